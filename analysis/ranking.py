@@ -1,0 +1,134 @@
+"""Ranks groups of runs by the mean of a final metric. Sweeps, `rank` and reports all come here.
+
+    rule = Rule.of(maximize="eval/val/dpo_accuracy", then_minimize="eval/val/loss")
+    best = rank([(1e-5, final_of_seed_0), (1e-5, final_of_seed_2), (2e-5, ...)], rule)[0].key
+
+A metric's mean is over the group's runs that have it. One non-finite value makes the mean
+non-finite, since a setting that diverges on one seed in two has not won. Such groups come after all
+others, and groups with no value at all come last. Groups that the rule cannot part keep their order.
+"""
+
+import math
+from collections.abc import Hashable, Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from analysis.errors import AnalysisError, nearest
+
+# Metrics are often float32, where 25/30 and the mean of 24/30 and 26/30 differ in the eighth digit.
+ROUNDING = 1e-6
+
+
+@dataclass(frozen=True)
+class Goal:
+    metric: str
+    maximize: bool
+
+    def __str__(self) -> str:
+        return f"{'highest' if self.maximize else 'lowest'} {self.metric}"
+
+
+@dataclass(frozen=True)
+class Rule:
+    goal: Goal
+    tie_break: Goal | None = None
+
+    @classmethod
+    def of(
+        cls,
+        maximize: str | None = None,
+        minimize: str | None = None,
+        then_maximize: str | None = None,
+        then_minimize: str | None = None,
+    ) -> "Rule":
+        if (goal := _goal(maximize, minimize, "maximize or minimize")) is None:
+            raise AnalysisError("Name the metric to rank by, with maximize or minimize.")
+        return cls(goal, _goal(then_maximize, then_minimize, "then_maximize or then_minimize"))
+
+    @property
+    def goals(self) -> list[Goal]:
+        return [self.goal, self.tie_break] if self.tie_break else [self.goal]
+
+    def as_dict(self) -> dict[str, str]:
+        """The arguments of `Rule.of` that give this rule."""
+        return {
+            prefix + ("maximize" if goal.maximize else "minimize"): goal.metric
+            for prefix, goal in zip(("", "then_"), self.goals, strict=False)
+        }
+
+    def check(self, known: Iterable[str]) -> None:
+        """Refuse a metric that is not among `known`, and suggest the nearest."""
+        names = set(known)
+        for goal in self.goals:
+            if goal.metric not in names:
+                raise AnalysisError(f"No run has the metric {goal.metric!r}. {nearest(goal.metric, names)}")
+
+    def __str__(self) -> str:
+        return ", then ".join(map(str, self.goals))
+
+
+def _goal(maximize: str | None, minimize: str | None, choice: str) -> Goal | None:
+    if maximize and minimize:
+        raise AnalysisError(f"Give {choice}, not both.")
+    metric = maximize or minimize
+    return Goal(metric, maximize=bool(maximize)) if metric else None
+
+
+@dataclass(frozen=True)
+class Standing[Key]:
+    """One group: how many runs it has, and each metric's final values and their mean."""
+
+    key: Key
+    runs: int
+    values: dict[str, list[float]]
+    metrics: dict[str, float]
+
+    def score(self, goal: Goal) -> float | None:
+        """The mean, signed so that more is better. None if it is missing or not finite."""
+        value = self.metrics.get(goal.metric, math.nan)
+        return (value if goal.maximize else -value) if math.isfinite(value) else None
+
+
+def rank[Key: Hashable](runs: Iterable[tuple[Key, Mapping[str, Any]]], rule: Rule) -> list[Standing[Key]]:
+    """Rank groups, best first, given each run's group key and final metrics. Non-numbers are ignored."""
+    groups: dict[Key, list[Mapping[str, Any]]] = {}
+    for key, final in runs:
+        groups.setdefault(key, []).append(final)
+    return _order([standing(key, finals) for key, finals in groups.items()], rule.goals)
+
+
+def standing[Key](key: Key, finals: Sequence[Mapping[str, Any]]) -> Standing[Key]:
+    values: dict[str, list[float]] = {}
+    for final in finals:
+        for name, value in final.items():
+            if isinstance(value, int | float):
+                values.setdefault(name, []).append(float(value))
+    return Standing(key, len(finals), values, {name: mean(column) for name, column in values.items()})
+
+
+def mean(values: Sequence[float]) -> float:
+    try:
+        return math.fsum(values) / len(values)  # exact, so the order of the runs cannot matter
+    except (OverflowError, ValueError):
+        return sum(values) / len(values)
+
+
+def equal_to_rounding(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=ROUNDING, abs_tol=1e-15)
+
+
+def _order[Key](groups: list[Standing[Key]], goals: list[Goal]) -> list[Standing[Key]]:
+    if not goals:
+        return groups
+    goal, *tie_breaks = goals
+    scores = {i: score for i, group in enumerate(groups) if (score := group.score(goal)) is not None}
+    ties: list[list[int]] = []
+    for i in sorted(scores, key=lambda i: -scores[i]):
+        # Held against the tie's best member, so that a chain of near-equal means cannot grow without end.
+        if ties and equal_to_rounding(scores[ties[-1][0]], scores[i]):
+            ties[-1].append(i)
+        else:
+            ties.append([i])
+    ordered = [group for tie in ties for group in _order([groups[i] for i in sorted(tie)], tie_breaks)]
+    unscored = [group for i, group in enumerate(groups) if i not in scores]
+    return ordered + sorted(unscored, key=lambda group: goal.metric not in group.metrics)
