@@ -5,11 +5,13 @@ them may be missing, and no manifest is needed, so archives that other scripts m
 with a `runs/` folder, as a store has, is read there alone.
 """
 
+import csv
 import json
 import os
 import zlib
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from posixpath import basename
 from typing import Any
@@ -17,10 +19,12 @@ from typing import Any
 import fsspec
 
 from analysis.errors import AnalysisError
-from analysis.run import Row, Run, flatten, last_values, number
+from analysis.redact import redact
+from analysis.run import Row, Run, flatten, flatten_metrics, last_values, revive
 
 METADATA, CONFIG, SUMMARY, HISTORY = "run_metadata.json", "config.json", "summary.json", "history.jsonl.gz"
 HISTORIES = (HISTORY, "history.jsonl")
+SYSTEM = "system_history_sampled.csv"
 MAX_DEPTH = 4
 
 
@@ -33,11 +37,14 @@ def read_archive(source: str | os.PathLike[str]) -> list[Run]:
             "is a file; `stepwell import` makes an archive of it" if fs.exists(root) else "does not exist"
         )
         raise AnalysisError(f"{source} {problem}. A source is an archive, a store or a report file.")
-    if fs.isdir(f"{root}/runs") and not fs.exists(f"{root}/{METADATA}"):
-        root = f"{root}/runs"
     with ThreadPoolExecutor(16) as pool:  # on a bucket, each small file is a round trip
-        folders = _run_folders(fs, root, pool)
+        folders = _search(fs, root, pool)
         return list(pool.map(lambda folder: _read_run(fs, folder, folders[folder], source), sorted(folders)))
+
+
+def run_folders(source: str | os.PathLike[str]) -> list[str]:
+    with ThreadPoolExecutor(16) as pool:
+        return sorted(_search(*_open(os.fspath(source)), pool))
 
 
 def read_samples(run: Run) -> list[dict[str, str]]:
@@ -61,8 +68,10 @@ def _open(url: str) -> tuple[Any, str]:
     return fs, path.rstrip("/") or "/"
 
 
-def _run_folders(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[str]]:
+def _search(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[str]]:
     """Each run's folder and the names in it. The search does not go into a run, or a hidden folder."""
+    if fs.isdir(f"{root}/runs") and not fs.exists(f"{root}/{METADATA}"):
+        root = f"{root}/runs"
     found, level = {}, [root]
     for _ in range(MAX_DEPTH + 1):
         below = []
@@ -84,25 +93,24 @@ def _run_folders(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[
 
 def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
     metadata, config, summary = (
-        _read_object(fs, f"{folder}/{name}") if name in names else {} for name in (METADATA, CONFIG, SUMMARY)
+        redact(_read_object(fs, f"{folder}/{name}")) if name in names else {}
+        for name in (METADATA, CONFIG, SUMMARY)
     )
-    state = str(metadata.get("state") or "finished").lower()
+    state = str(metadata.get("state") or "finished").strip().lower()
     history = next((f"{folder}/{name}" for name in HISTORIES if name in names), None)
-    rows = partial(_read_rows, fs, history, whole=state == "finished") if history else tuple
-    summary = flatten({key: value for key, value in summary.items() if key != "_wandb"}) or last_values(
-        rows()
-    )
+    rows = partial(read_rows, fs, history, whole=state == "finished") if history else tuple
     run_id = str(metadata.get("id") or basename(folder))
     return Run(
         id=run_id,
         name=str(metadata.get("name") or metadata.get("display_name") or run_id),
         state=state,
-        config=flatten(plain_config(config)),
-        summary={key: _revived(value) for key, value in summary.items()},
+        config=flatten(redact(plain_config(config))),
+        summary=revive(flatten_metrics(summary)) or last_values(rows()),
         metadata=metadata,
         source=source,
         folder=fs.unstrip_protocol(folder),
         rows=rows,
+        system_rows=partial(_read_system, fs, f"{folder}/{SYSTEM}") if SYSTEM in names else tuple,
     )
 
 
@@ -114,8 +122,15 @@ def plain_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _revived(value: Any) -> Any:
-    return revived if isinstance(value, str) and (revived := number(value)) is not None else value
+def _read_system(fs: Any, path: str) -> Iterator[Row]:
+    with fs.open(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+        for cells in csv.DictReader(file):
+            row = {}
+            for name, cell in cells.items():
+                with suppress(TypeError, ValueError):  # an empty cell, or text
+                    if name:
+                        row[name] = float(cell)
+            yield row
 
 
 def _read_json(fs: Any, path: str) -> Any:
@@ -132,7 +147,7 @@ def _read_object(fs: Any, path: str) -> dict[str, Any]:
     return value or {}
 
 
-def _read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
+def read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
     """A history's rows. Only that of an unfinished run may end in the middle of one."""
     line_number = 0
     try:
@@ -148,7 +163,7 @@ def _read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
                     return
                 if not isinstance(row, dict):
                     raise ValueError("each line must be a JSON object")
-                yield flatten(row) if line.count("{") > 1 else row
+                yield flatten_metrics(row) if line.count("{") > 1 else row
     except (EOFError, ValueError, RecursionError, OSError, zlib.error) as error:
         if whole or not isinstance(error, EOFError):
             reason = error.msg if isinstance(error, json.JSONDecodeError) else error

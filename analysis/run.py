@@ -5,31 +5,27 @@ demand and not kept: `rows` gives it as it was logged, `curves` as one series fo
 """
 
 import math
-from collections.abc import Callable, Iterable, Mapping
+import operator
+from bisect import bisect_left
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import cached_property
+from typing import Any, NamedTuple
 
 type Row = dict[str, Any]
 
 # W&B's `_step` counts calls to `log`. Where a trainer logs one of these, that is the training step.
 STEP_KEYS = ("train/global_step", "trainer/global_step", "global_step")
 
-NON_FINITE = {
-    "nan": math.nan,
-    "infinity": math.inf,
-    "inf": math.inf,
-    "-infinity": -math.inf,
-    "-inf": -math.inf,
-}
+NON_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
 
 
-@dataclass(frozen=True)
-class Curve:
-    """One metric in order of step, with one value a step. `times` are seconds into the run, or NaN."""
+class Curve(NamedTuple):
+    """One metric in order of step. `times` are seconds into the run, or NaN."""
 
-    steps: list[float]
-    values: list[float]
-    times: list[float]
+    steps: Sequence[float]
+    values: Sequence[float]
+    times: Sequence[float]
 
 
 @dataclass(frozen=True, eq=False)
@@ -43,13 +39,15 @@ class Run:
     source: str = ""
     folder: str = ""
     rows: Callable[[], Iterable[Row]] = field(default=tuple, repr=False)
+    system_rows: Callable[[], Iterable[Row]] = field(default=tuple, repr=False)
     step_key: str | None = None
+    step_offset: float = 0
 
     @property
     def finished(self) -> bool:
         return self.state == "finished"
 
-    @property
+    @cached_property
     def final(self) -> dict[str, float]:
         """The summary's metrics."""
         return {
@@ -58,8 +56,14 @@ class Run:
             if isinstance(value, int | float) and not name.startswith("_")
         }
 
+    @property
+    def last_step(self) -> float | None:
+        """The step at which the summary was made, if it says."""
+        steps = (number(self.summary.get(key)) for key in (self.step_key or "", *STEP_KEYS, "_step"))
+        return next((step + self.step_offset for step in steps if step is not None), None)
+
     def get(self, key: str) -> Any:
-        """A config value, a section of the config, or else a field such as `name`, `tags` or `source`."""
+        """A config value or section, else a field such as `name`, `tags` or `source`, else a final value."""
         if key in self.config:
             return self.config[key]
         prefix = f"{key}."
@@ -67,64 +71,111 @@ class Run:
             return section
         if key in ("id", "name", "state", "source"):
             return getattr(self, key)
-        return self.metadata.get(key)
+        return self.metadata.get(key, self.summary.get(key))
 
     def curves(self) -> dict[str, Curve]:
         """Every numeric metric of the history. Of values logged at the same step, the last counts."""
         rows = list(self.rows())
         step_key = self.step_key or next((k for k in STEP_KEYS if any(k in row for row in rows)), "_step")
+        steps, times = _steps(rows, step_key, self.step_offset), _times(rows)
         # Rows with the same keys are turned into columns together, which is several times faster.
-        shapes: dict[tuple[str, ...], list[tuple[Any, ...]]] = {}
-        step = 0.0
+        shapes: dict[tuple[str, ...], list[int]] = {}
         for index, row in enumerate(rows):
-            if (logged := number(row.get(step_key))) is not None and math.isfinite(logged):
-                step = logged
-            elif step_key == "_step":
-                step = index
-            time = number(row.get("_runtime"))
-            entry = (index, step, math.nan if time is None else time, *row.values())
-            shapes.setdefault(tuple(row), []).append(entry)
-        parts: dict[str, list[tuple[Any, ...]]] = {}
-        for names, entries in shapes.items():
-            order, steps, times, *columns = zip(*entries, strict=True)
-            rising = all(map(float.__lt__, map(float, steps), map(float, steps[1:])))
-            for name, column in zip(names, columns, strict=True):
+            shapes.setdefault(tuple(row), []).append(index)
+        parts: dict[str, list[tuple[list[int], Curve]]] = {}
+        for names, indices in shapes.items():
+            at, when = [steps[i] for i in indices], [times[i] for i in indices]
+            for name, column in zip(
+                names, zip(*(rows[i].values() for i in indices), strict=True), strict=True
+            ):
                 if not name.startswith("_") and name != step_key:
-                    parts.setdefault(name, []).append((rising, order, steps, column, times))
-        return {name: curve for name in parts if (curve := _join(parts[name])).steps}
+                    parts.setdefault(name, []).append((indices, Curve(at, column, when)))
+        curves = {name: curve for name in parts if (curve := _join(parts[name])).steps}
+        return _system_curves(self.system_rows(), steps, times) | curves
 
 
-def _join(parts: list[tuple[Any, ...]]) -> Curve:
-    rising, _, steps, column, times = parts[0]
-    if len(parts) == 1 and rising and set(map(type, column)) <= {int, float}:
-        return Curve(list(steps), list(column), list(times))
-    logged = sorted(point for _, *part in parts for point in zip(*part, strict=True))
+def _steps(rows: list[Row], key: str, offset: float) -> list[float]:
+    """Each row's step. A row that names none was logged at the step of the row before."""
+    if not any(key in row for row in rows):
+        return [index + offset for index in range(len(rows))]
+    steps, step = [], 0.0
+    for row in rows:
+        if (logged := number(row.get(key))) is not None and math.isfinite(logged):
+            step = logged
+        steps.append(step + offset)
+    return steps
+
+
+def _times(rows: list[Row]) -> list[float]:
+    key = "_runtime" if any("_runtime" in row for row in rows) else "_timestamp"
+    times = [math.nan if (time := number(row.get(key))) is None else time for row in rows]
+    start = min(filter(math.isfinite, times), default=0) if key == "_timestamp" else 0
+    return [time - start for time in times]
+
+
+def _join(parts: list[tuple[list[int], Curve]]) -> Curve:
+    only = parts[0][1]
+    if (
+        len(parts) == 1
+        and all(map(operator.lt, only.steps, only.steps[1:]))
+        and set(map(type, only.values)) <= {int, float}
+    ):
+        return only
+    logged = sorted(point for indices, curve in parts for point in zip(indices, *curve, strict=True))
     points = {step: (value, time) for _, step, raw, time in logged if (value := number(raw)) is not None}
-    ordered = sorted(points)
-    return Curve(ordered, [points[step][0] for step in ordered], [points[step][1] for step in ordered])
+    steps = sorted(points)
+    return Curve(steps, [points[step][0] for step in steps], [points[step][1] for step in steps])
+
+
+def _system_curves(samples: Iterable[Row], steps: list[float], times: list[float]) -> dict[str, Curve]:
+    """W&B samples the machine by the clock. Each sample is placed between the steps logged around it."""
+    clock = sorted((time, step) for time, step in zip(times, steps, strict=True) if math.isfinite(time))
+    points: dict[str, list[tuple[float, float, float]]] = {}
+    for sample in samples if clock else ():
+        if (time := number(sample.get("_runtime"))) is None:
+            continue
+        after = bisect_left(clock, (time,))
+        (t0, s0), (t1, s1) = clock[max(after - 1, 0)], clock[min(after, len(clock) - 1)]
+        step = s0 + (s1 - s0) * (time - t0) / (t1 - t0) if t1 > t0 else s1
+        for name, raw in sample.items():
+            if not name.startswith("_") and (value := number(raw)) is not None:
+                name = "system/" + name.removeprefix("system.").removeprefix("system/")
+                points.setdefault(name, []).append((step, time, value))
+    columns = {name: list(zip(*sorted(found), strict=True)) for name, found in points.items()}
+    return {name: Curve(at, values, when) for name, (at, when, values) in columns.items()}
+
+
+def last_step(curves: Mapping[str, Curve]) -> float | None:
+    return max((curve.steps[-1] for curve in curves.values()), default=None)
 
 
 def number(value: Any) -> float | None:
     """A logged value as a number, or None. W&B spells NaN and infinity as strings on some paths."""
-    if isinstance(value, int | float):
+    if isinstance(value, int | float) or (isinstance(value, str) and value.lower() in NON_FINITE):
         return float(value)
-    return NON_FINITE.get(value.lower()) if isinstance(value, str) else None
+    return None
+
+
+def revive(row: Row) -> Row:
+    """The row, with NaN and infinity as numbers."""
+    return {k: float(v) if isinstance(v, str) and v.lower() in NON_FINITE else v for k, v in row.items()}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
-    """Dotted keys for nested ones. W&B's media and histograms, marked by `_type`, stay whole."""
     flat: dict[str, Any] = {}
     for key, value in tree.items():
-        if isinstance(value, dict) and value and not ("_type" in value and _is_media(value)):
+        if isinstance(value, dict) and value:
             flat |= flatten(value, f"{prefix}{key}.")
         else:
             flat[f"{prefix}{key}"] = value
     return flat
 
 
-def _is_media(value: Mapping[str, Any]) -> bool:
-    kind = str(value["_type"])
-    return kind in ("histogram", "table", "videos", "audio") or "-" in kind or "/" in kind
+def flatten_metrics(row: Row) -> Row:
+    """Flatten a row or a summary. The sizes of W&B's images and tables, marked by `_type`, are no metrics."""
+    flat = flatten(row)
+    media = tuple(key.removesuffix("_type") for key in flat if key.endswith("._type"))
+    return {key: value for key, value in flat.items() if not key.startswith((*media, "_wandb"))}
 
 
 def last_values(rows: Iterable[Row]) -> Row:
@@ -132,4 +183,4 @@ def last_values(rows: Iterable[Row]) -> Row:
     last: Row = {}
     for row in rows:
         last |= {key: value for key, value in row.items() if value is not None}
-    return last
+    return revive(last)

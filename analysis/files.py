@@ -1,0 +1,51 @@
+"""Writes local files whole or not at all, so that a kill never leaves half of one."""
+
+import json
+import math
+import os
+import uuid
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import AnalysisError
+
+
+def write_bytes(path: Path, content: bytes) -> None:
+    """A file that already has this content is left untouched."""
+    temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    try:
+        if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
+            return
+        path.parent.mkdir(parents=True, exist_ok=True)
+        try:
+            temporary.write_bytes(content)
+            os.replace(temporary, path)
+        finally:
+            temporary.unlink(missing_ok=True)
+    except OSError as error:
+        raise AnalysisError(f"Cannot write {path}: {error.strerror}.") from error
+
+
+def write_json(path: Path, value: Any) -> None:
+    write_bytes(path, (json.dumps(value, indent=2, default=str) + "\n").encode())
+
+
+def read_json(path: Path) -> Any:
+    """One of our own notes, or None if it is absent or damaged, in which case the work is done again."""
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return None
+
+
+def strict_json(value: Any, indent: int | None = 2) -> str:
+    """JSON that any parser takes: NaN and infinity become null."""
+    return json.dumps(_finite(value), indent=indent, allow_nan=False)
+
+
+def _finite(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _finite(item) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value

@@ -1,0 +1,161 @@
+"""Reads histories that people saved: tables, W&B's chart exports, JSON Lines and `trainer_state.json`."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from analysis.archive import read_rows
+from analysis.errors import AnalysisError
+from analysis.importing.cells import NAME_COLUMNS, Columns, csv_columns, parquet_columns
+from analysis.importing.imported import Imported, named_after
+from analysis.run import STEP_KEYS, Row, flatten_metrics, revive
+from analysis.writer import digest, slug
+
+# What the x axis of a chart is called on W&B's pages, and what people call their step column.
+AXES = {
+    **dict.fromkeys(("_step", "step", "iteration", "iter"), "_step"),
+    **dict.fromkeys(("_runtime", "relative time (process)", "relative time (wall)"), "_runtime"),
+    **dict.fromkeys(("_timestamp", "wall time"), "_timestamp"),
+}
+INDEX_COLUMN = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+
+
+def read_table(path: Path, suffix: str) -> list[Imported]:
+    columns = parquet_columns(path) if suffix == ".parquet" else csv_columns(path)
+    columns = [(name, cells) for name, cells in columns if not INDEX_COLUMN.fullmatch(name)]
+    names = [name for name, _ in columns]
+    if len(names) > 1 and sum(" - " not in name for name in names) == 1:
+        return _chart(columns, path)
+    if {"Name", "State"} <= set(names) or {"Name", "Created"} <= set(names):
+        raise AnalysisError(
+            f"{path} is W&B's table of runs, which has no history. Export a chart, or use `pull`."
+        )
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise AnalysisError(f"{path} has two columns called {repeated[0]!r}. Rename or remove one.")
+    rows = [
+        dict(zip(names, cells, strict=True)) for cells in zip(*(cells for _, cells in columns), strict=True)
+    ]
+    return _runs(rows, path)
+
+
+def read_json_history(path: Path, suffix: str) -> list[Imported]:
+    fs = fsspec.filesystem("file")
+    if suffix != ".json":
+        return _runs(list(read_rows(fs, str(path), whole=True)), path)
+    with fs.open(path, "rb", compression="infer") as file:
+        try:
+            content = json.load(file)
+        except json.JSONDecodeError as error:
+            hint = " If it has one object a line, name it .jsonl." if error.msg == "Extra data" else ""
+            raise AnalysisError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.{hint}") from error
+    rows = content.get("log_history") if isinstance(content, dict) else content
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise AnalysisError(
+            f"{path} is neither a trainer_state.json, with a log_history, nor a list of rows."
+        )
+    return _trainer_state(content, path) if isinstance(content, dict) else _runs(rows, path)
+
+
+def _runs(rows: list[Row], path: Path) -> list[Imported]:
+    """One run, or one for each value of a column such as `run_id`."""
+    rows = [revive({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows]
+    names = {name.lower(): name for row in rows for name in row}
+    owner = next((names[name] for name in NAME_COLUMNS if name in names), None)
+    renamed = {}
+    for alias, ours in AXES.items():
+        if alias in names and ours not in renamed.values():
+            renamed[names[alias]] = ours
+    histories: dict[str | None, list[Row]] = {}
+    for row in filter(None, rows):
+        part = str(row.pop(owner, "")) or None if owner else None
+        histories.setdefault(part, []).append({renamed.get(key, key): value for key, value in row.items()})
+    if rows and not any(
+        isinstance(v, int | float) and k not in renamed for row in rows for k, v in row.items()
+    ):
+        raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
+    return [named_after(path, _stepped(history, path), part) for part, history in histories.items()]
+
+
+def _stepped(rows: list[Row], path: Path) -> list[Row]:
+    """Give every row a `_step`: its own, else its training step, else its place in the file."""
+    key = next((key for key in ("_step", *STEP_KEYS) if any(key in row for row in rows)), None)
+    for index, row in enumerate(rows):
+        step = row.get(key) if key else index
+        if step is None and key != "_step" and index:
+            step = rows[index - 1]["_step"]
+        if not isinstance(step, int | float) or not math.isfinite(step):
+            raise AnalysisError(
+                f"{path}: row {index + 1} of the data has no number as its step. Mend or remove it."
+            )
+        row["_step"] = int(step) if step == int(step) else step
+    return rows
+
+
+def _chart(columns: Columns, path: Path) -> list[Imported]:
+    """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A grouped chart has groups for runs."""
+    axis, places = next(column for column in columns if " - " not in column[0])
+    axis = AXES.get(axis.lower(), axis)
+    seen: Counter[str] = Counter()
+    runs: dict[tuple[str, int], dict[str, list[Any]]] = {}
+    for heading, cells in columns:
+        if " - " in heading:
+            name, _, metric = heading.rpartition(" - ")
+            runs.setdefault((name, seen[heading]), {})[metric] = cells
+            seen[heading] += 1  # W&B lets runs share a name
+    found = []
+    for (name, twin), metrics in runs.items():
+        # The bounds only repeat the value, unless a point stands for several runs or steps.
+        kept = {
+            metric: cells
+            for metric, cells in metrics.items()
+            if not metric.endswith(("__MIN", "__MAX"))
+            or not (metric.startswith("_") or repr(cells) == repr(metrics.get(metric[:-5])))
+        }
+        rows = [
+            {metric: cells[i] for metric, cells in kept.items() if cells[i] is not None}
+            for i in range(len(places))
+        ]
+        rows = [row | {axis: place} for row, place in zip(rows, places, strict=True) if row]
+        if not rows:
+            continue
+        if axis not in ("_runtime", "_timestamp"):
+            rows = _stepped([{"_step": row[axis]} | row for row in rows], path)
+        label = name.removeprefix("Group: ") + (f" ({twin + 1})" if twin else "")
+        metadata = {"state_assumed": True, "group": label if name.startswith("Group: ") else None}
+        found.append(
+            Imported(
+                f"{slug(label)}-{digest(f'{name}/{twin}')}", label, rows, metadata=metadata, from_chart=True
+            )
+        )
+    return found
+
+
+def _trainer_state(state: dict[str, Any], path: Path) -> list[Imported]:
+    """Metrics get the names that the Trainer gives them in W&B. The file has too little for a config."""
+    rows = [
+        {"_step": entry.get("step")}
+        | {_trainer_name(k): v for k, v in revive(entry).items() if k != "step" and v is not None}
+        for entry in state["log_history"]
+    ]
+    if not rows:
+        return []
+    run = named_after(path, _stepped(rows, path))
+    planned = state.get("max_steps")
+    reached = isinstance(planned, int | float) and 0 < planned <= rows[-1]["_step"]
+    ended = (
+        reached
+        or (planned and state.get("global_step") == planned)
+        or any("train/train_runtime" in r for r in rows)
+    )
+    run.state, run.metadata = "finished" if ended else "stopped", {"planned_steps": planned}
+    return [run]
+
+
+def _trainer_name(key: str) -> str:
+    prefix, _, rest = key.partition("_")
+    return f"{prefix}/{rest}" if prefix in ("eval", "test") and rest else f"train/{key}"

@@ -1,0 +1,137 @@
+"""What a reader must know before trusting a ranking. Reports and `rank` print these first."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+from analysis.data_identity import different_data, fingerprints
+from analysis.errors import counted, listed
+from analysis.metrics import is_evaluation
+from analysis.run import Run
+from analysis.settings import differing, identity, seeds
+from analysis.study import Study
+
+MUCH_SHORTER = 0.5
+BATCH_KEY = re.compile(r"(.*\.)?(train_|global_)?batch(_size)?")
+DATA_KEY = re.compile(r"(^|[._])(val|valid|validation|eval|test)[._]?(data|file|set|split|url|path|source)")
+
+
+@dataclass(frozen=True)
+class Notice:
+    kind: str
+    title: str
+    text: str
+
+    def __str__(self) -> str:
+        return f"{self.title}. {self.text}"
+
+
+def notices(study: Study, lengths: Mapping[Run, float | None]) -> list[Notice]:
+    """`lengths` gives each run's last step, where it is known."""
+    return [*data_notices(study.runs), *_completeness(study, lengths), *_seeds(study), *_grouping(study)]
+
+
+def batch_size(run: Run) -> float | None:
+    sizes = (value for key, value in run.config.items() if BATCH_KEY.fullmatch(key))
+    return next((size for size in sizes if isinstance(size, int | float) and size > 0), None)
+
+
+def _names(runs: Iterable[Run], limit: int = 3) -> str:
+    return listed([run.name for run in runs], limit)
+
+
+def data_notices(runs: Sequence[Run]) -> Iterator[Notice]:
+    different = different_data(runs)
+    for name, kinds in different.items():
+        sides = "; ".join(f"{mark[:12]} for {_names(members, 2)}" for mark, members in kinds.items())
+        text = f"The set {name!r} is {sides}. Its metrics cannot be compared between these runs."
+        yield Notice("different_data", "Evaluated on different data", text)
+    evaluated = [run for run in runs if any(map(is_evaluation, run.final))]
+    unmarked = [run for run in evaluated if run.finished and not fingerprints(run)]
+    if unmarked and len(evaluated) > 1 and not different:
+        who = "No run records a" if len(unmarked) == len(runs) else f"{_names(unmarked)}: no"
+        text = f"{who} fingerprint of its validation set."
+        if keys := [key for key in differing([run.config for run in evaluated]) if DATA_KEY.search(key)]:
+            text += f" The configs differ in {listed(keys)}, so the data may well be different."
+        yield Notice("unknown_data", "Cannot tell whether the validation data is the same", text)
+
+
+def _completeness(study: Study, lengths: Mapping[Run, float | None]) -> Iterator[Notice]:
+    runs = study.runs
+    finished = [run for run in runs if run.finished]
+    if unfinished := [run for run in runs if not run.finished]:
+        states = {state: [run for run in unfinished if run.state == state] for state in _states(unfinished)}
+        text = "; ".join(
+            f"{len(members)} {state} ({_names(members, 2)})" for state, members in states.items()
+        )
+        text += ". Their curves are drawn, but their last values are not ranked."
+        yield Notice("unfinished", counted(len(unfinished), "unfinished run"), text)
+    # Half the steps at twice the batch is the same amount of training.
+    batches = {run: batch_size(run) or 0 for run in finished}
+    work = {
+        run: n * (batches[run] if all(batches.values()) else 1) for run in finished if (n := lengths.get(run))
+    }
+    longest = max(work, key=work.__getitem__, default=None)
+    if longest and (short := [run for run in work if work[run] < MUCH_SHORTER * work[longest]]):
+        text = listed((f"{run.name} ends at step {lengths[run]:,.0f}" for run in short), 3)
+        yield Notice("shorter", "Much shorter runs", f"{text}; the longest, at step {lengths[longest]:,.0f}.")
+    if assumed := [run for run in finished if run.metadata.get("state_assumed")]:
+        text = f"The imported files of {_names(assumed)} do not say. Their last values are taken as final."
+        yield Notice("unknown_state", "Cannot tell whether some runs finished", text)
+    if study.rule:
+        metric = study.rule.goal.metric
+        if lacking := [run for run in finished if metric not in run.final]:
+            yield Notice("missing", f"No {metric}", f"{_names(lacking)}: not counted in any mean of it.")
+        if diverged := [run for run in finished if not math.isfinite(run.final.get(metric, 0))]:
+            text = f"{_names(diverged)}: a group with such a run ranks last."
+            yield Notice("non_finite", f"Non-finite {metric}", text)
+
+
+def _states(runs: Iterable[Run]) -> list[str]:
+    return [state for state, _ in Counter(run.state for run in runs).most_common()]
+
+
+def _seeds(study: Study) -> Iterator[Notice]:
+    by_count: dict[int, list[str]] = {}
+    for group in study.ranked:
+        by_count.setdefault(len(group.finished), []).append(group.label)
+    if len(by_count) > 1:
+        text = "; ".join(f"{count} for {listed(by_count[count], 2)}" for count in sorted(by_count))
+        yield Notice("seeds", "Different numbers of seeds", f"Finished runs: {text}.")
+    repeating = []
+    for group in study.ranked:
+        used = [identity(seeds(run)) for run in group.finished if seeds(run)]
+        if len(set(used)) < len(used) and not study.question.ignore:
+            repeating.append(group.label)
+    if repeating:
+        text = f"{listed(repeating, 3)}: runs share a seed, so their spread understates the noise."
+        yield Notice("repeated_seed", "A seed is repeated", text)
+
+
+def _grouping(study: Study) -> Iterator[Notice]:
+    by_keys: dict[str, list[str]] = {}
+    for label, keys in study.splits.items():
+        by_keys.setdefault(listed(keys, 8), []).append(label)
+    for differences, labels in by_keys.items():
+        text = f"The runs of {listed(labels, 3)} differ in {differences}, so they are not averaged together."
+        yield Notice("split", "Split", text)
+    if _mixes_code(study) and not any("code version" in keys for keys in study.splits.values()):
+        text = "The same steps were run with different code, which may explain a difference between groups."
+        yield Notice("code", "Different code versions", text)
+    if stale := [run for run in study.left_out if study.left_out[run].startswith("stale")]:
+        yield Notice("stale", "Stale runs left out", f"{_names(stale)}: an input has since been replaced.")
+    for conditions in study.idle_excludes:
+        yield Notice(
+            "idle_exclude", "Nothing excluded", f"No run matches {' and '.join(map(str, conditions))}."
+        )
+
+
+def _mixes_code(study: Study) -> bool:
+    codes: dict[str, set[str]] = {}
+    for run in study.runs:
+        if run.metadata.get("code") and isinstance(steps := run.metadata.get("steps"), list):
+            functions = sorted({str(step.get("function")) for step in steps if isinstance(step, dict)})
+            codes.setdefault(identity(functions), set()).add(str(run.metadata["code"]))
+    return any(len(found) > 1 for found in codes.values())

@@ -1,0 +1,90 @@
+"""Writes a study as one HTML file that works offline, and a record of how its runs were chosen.
+
+Python decides everything that is a claim (ranking, verdict, notices) and writes it as plain HTML. The
+page's script only draws: it gets each run's thinned curves, one block of data for each tab, and
+averages them along whichever x axis the reader picks.
+"""
+
+import os
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+from typing import Any
+
+from analysis.errors import AnalysisError, require
+from analysis.files import strict_json, write_bytes
+from analysis.noise import Verdict, judge
+from analysis.notices import Notice, notices
+from analysis.question import Question
+from analysis.run import Run
+from analysis.study import Study, make_study
+
+
+@dataclass(frozen=True)
+class Report:
+    page: Path
+    selection: Path
+    verdict: Verdict
+    notices: list[Notice]
+
+
+def write_report(
+    runs: Sequence[Run], out: str | os.PathLike[str], question: Question | None = None
+) -> Report:
+    """Write `X.html` and `X_selection.json` for these runs."""
+    return write_study(make_study(runs, question or Question()), out)
+
+
+def write_study(study: Study, out: str | os.PathLike[str], opening: str | None = None) -> Report:
+    """`opening` is HTML that takes the place of the verdict and the ranking."""
+    page = Path(out)
+    if page.suffix.lower() not in (".html", ".htm") or "://" in os.fspath(out):
+        raise AnalysisError(f"A report is written to a local file that ends in .html, which {out} is not.")
+    for module in ("numpy", "plotly"):
+        require(module)
+    from analysis.report.curves import gather
+    from analysis.report.page import render
+
+    curves = gather(study.runs)
+    found, verdict = notices(study, curves.lengths), judge(study)
+    html, tabs = render(study, curves, verdict, found, opening)
+    selection = ranking_record(study, verdict, found) | {
+        "metrics": sorted({*curves.metrics, *(name for run in study.runs for name in run.final)}),
+        "tabs": tabs,
+    }
+    report = Report(page, page.with_name(f"{page.stem}_selection.json"), verdict, found)
+    write_bytes(report.page, html.encode(errors="replace"))
+    write_bytes(report.selection, strict_json(selection).encode())
+    return report
+
+
+def ranking_record(study: Study, verdict: Verdict, found: Sequence[Notice]) -> dict[str, Any]:
+    """What `rank --json` prints, and the start of a selection file."""
+
+    def about(run: Run) -> dict[str, Any]:
+        return {"id": run.id, "name": run.name, "state": run.state, "source": run.source}
+
+    unranked = {run: why for run in study.runs if (why := study.why_unranked(run))}
+    return {
+        "groups": [
+            {
+                "key": group.key,
+                "label": group.label,
+                "runs": len(group.finished),
+                "metrics": group.standing.metrics,
+                "within_noise": verdict.leads[group].within_noise if group in verdict.leads else None,
+            }
+            for group in study.ranked
+        ],
+        "rule": study.rule and study.rule.as_dict(),
+        "rule_guessed": study.rule is not None and study.question.rule is None,
+        "verdict": {"status": verdict.status, "headline": verdict.headline, "detail": verdict.detail},
+        "notices": [asdict(notice) for notice in found],
+        "used": [
+            about(run) | {"group": group.label, "ranked": run not in unranked}
+            for group in study.groups
+            for run in group.runs
+        ],
+        "not_ranked": [about(run) | {"why": why} for run, why in unranked.items()],
+        "left_out": [about(run) | {"why": why} for run, why in study.left_out.items()],
+    }

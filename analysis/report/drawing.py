@@ -1,0 +1,137 @@
+"""The data that the page's script draws from: groups and their colours, runs, sweeps and curves."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from plotly.colors import sample_colorscale
+
+from analysis.metrics import is_evaluation, is_loss
+from analysis.noise import Z, sampling_error
+from analysis.notices import batch_size
+from analysis.report.curves import Curves
+from analysis.run import Run
+from analysis.settings import identity, show, telling
+from analysis.study import Group, Study
+
+PALETTE = [
+    *("#2563eb", "#ea580c", "#059669", "#c026d3", "#ca8a04", "#0891b2"),
+    *("#dc2626", "#65a30d", "#7c3aed", "#78716c", "#db2777", "#1e3a8a"),
+]
+RAMP = ["#4338ca", "#0284c7", "#0d9488", "#65a30d", "#eab308", "#ea580c", "#be123c"]
+PLANNED_STEPS = re.compile(r"(.*\.)?(steps|num_train_steps|max_steps|train_steps|total_steps)")
+MAX_SWEEP_CHARTS = 6
+
+
+def swept_keys(study: Study) -> list[str]:
+    return telling([group.settings for group in study.groups])[:MAX_SWEEP_CHARTS]
+
+
+def _is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
+def colours(study: Study) -> dict[Group, str]:
+    """In the order of the legend. One swept number gets a ramp, so that its trend shows in the curves."""
+    groups, keys = study.groups, swept_keys(study)
+    values = {group: group.settings.get(keys[0]) for group in groups} if len(keys) == 1 else {}
+    if len(groups) > 3 and values and all(map(_is_number, values.values())):
+        ordered = sorted(groups, key=lambda group: group.settings[keys[0]])
+        return dict(zip(ordered, sample_colorscale(RAMP, len(ordered)), strict=True))
+    return {group: PALETTE[index % len(PALETTE)] for index, group in enumerate(groups)}
+
+
+def page_data(study: Study, curves: Curves) -> dict[str, Any]:
+    number = {run: index for index, run in enumerate(study.runs)}
+    planned = {run: _planned(run, group, study, curves) for group in study.groups for run in group.runs}
+    colour = colours(study)
+    return {
+        "runs": [{"name": run.name, "state": run.state, "length": planned[run]} for run in number],
+        "groups": [
+            {"label": group.label, "colour": colour[group], "runs": [number[run] for run in group.runs]}
+            for group in study.groups
+        ],
+        "sweeps": _sweeps(study),
+    }
+
+
+def _planned(run: Run, group: Group, study: Study, curves: Curves) -> float:
+    """The step that is 100% of the run. For one that stopped early, that is where it was meant to end."""
+    own = curves.lengths[run] or 1
+    if run.finished:
+        return own
+    if siblings := [length for other in group.finished if (length := curves.lengths[other])]:
+        return max(own, *siblings)
+    stated = [
+        run.metadata.get("planned_steps"),
+        *(v for k, v in run.config.items() if PLANNED_STEPS.fullmatch(k)),
+    ]
+    if steps := [value for value in stated if isinstance(value, int | float) and value >= own]:
+        return max(steps)
+    batch = batch_size(run)
+    return max(
+        (length or 1) * ((batch_size(other) or batch) / batch if batch else 1)
+        for other, length in curves.lengths.items()
+    )
+
+
+def _sweeps(study: Study) -> list[dict[str, Any]]:
+    """Charts of a final metric: against each swept value, and by group where the settings do not say it all."""
+    if study.rule is None:
+        return []
+    keys: list[str | None] = [*swept_keys(study)]
+    if not keys or study.question.groups:
+        keys.insert(0, None)
+    charts = [_sweep(study, goal.metric, key) for key in keys for goal in study.rule.goals]
+    return [chart for chart in charts if chart["points"]]
+
+
+def _sweep(study: Study, metric: str, key: str | None) -> dict[str, Any]:
+    groups = [group for group in study.ranked if metric in group.standing.metrics]
+    places = [group.settings.get(key) if key else group.label for group in groups]
+    sizes = [place for place in places if isinstance(place, int | float) and _is_number(place)]
+    numeric = bool(sizes) and len(sizes) == len(places)
+    others = [other for other in swept_keys(study) if other != key]
+    before = [group.standing.metrics.get(f"before/{metric}") for group in groups]
+    return {
+        "metric": metric,
+        "key": key,
+        "scale": "category" if not numeric else "log" if 0 < 8 * min(sizes) <= max(sizes) else "linear",
+        "before": before[0] if len({identity(value and round(value, 5)) for value in before}) == 1 else None,
+        "points": [
+            {
+                "group": study.groups.index(group),
+                "x": place if numeric else show(place),
+                "text": show(place),
+                "mean": group.standing.metrics[metric],
+                "values": group.standing.values[metric],
+                "error": Z * (sampling_error(group, metric) or 0),
+                "line": identity([group.settings.get(other) for other in others]),
+            }
+            for group, place in zip(groups, places, strict=True)
+        ],
+    }
+
+
+def tab_data(names: Sequence[str], runs: Sequence[Run], curves: Curves) -> dict[str, Any]:
+    """Each series is [run, steps, times, values], where steps and times are places in `axes`."""
+    number = {run: index for index, run in enumerate(runs)}
+    axes: dict[str, int] = {}
+    charts = [
+        {
+            "metric": name,
+            "log": is_loss(name),
+            "evaluation": is_evaluation(name),
+            "series": [
+                [
+                    number[run],
+                    axes.setdefault(c.steps, len(axes)),
+                    axes.setdefault(c.times, len(axes)),
+                    c.values,
+                ]
+                for run, c in curves.metrics[name].items()
+            ],
+        }
+        for name in names
+    ]
+    return {"axes": list(axes), "charts": charts}

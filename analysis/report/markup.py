@@ -1,0 +1,37 @@
+"""Builds HTML in which every string is text unless it came from `tag`."""
+
+from collections.abc import Iterable
+from html import escape
+from typing import Any
+
+from analysis.files import strict_json
+
+
+class Html(str):
+    """Markup that has been escaped already."""
+
+
+def join(children: Iterable[Any]) -> Html:
+    return Html("".join(c if isinstance(c, Html) else escape(str(c)) for c in children if c is not None))
+
+
+def tag(name: str, *children: Any, **attributes: Any) -> Html:
+    """`name` may carry classes, as in "td.number". In an attribute's name, `_` stands for `-`."""
+    name, *classes = name.split(".")
+    attributes = {"class": " ".join(classes) or None} | attributes
+    written = "".join(
+        f' {key.replace("_", "-")}="{escape(str(value))}"'
+        for key, value in attributes.items()
+        if value is not None
+    )
+    return Html(f"<{name}{written}>{join(children)}</{name}>")
+
+
+def table(head: Iterable[Html], rows: Iterable[Html], classes: str = "") -> Html:
+    return tag(f"div.scroll{classes}", tag("table", tag("thead", tag("tr", *head)), tag("tbody", *rows)))
+
+
+def data_block(name: str, value: Any) -> Html:
+    # With no "<" in it, nothing in the data can end the script element.
+    text = strict_json(value, indent=None).replace("<", "\\u003c")
+    return tag("script", Html(text), type="application/json", id=name)

@@ -1,0 +1,152 @@
+"""The page's tables: the ranking, final values, runs, settings and sampled answers."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from analysis.archive import read_samples
+from analysis.errors import listed
+from analysis.noise import Verdict, figure, spread
+from analysis.report.markup import Html, join, table, tag
+from analysis.run import Run
+from analysis.settings import describe, differing, seeds, show
+from analysis.study import Group, Study
+
+MAX_SAMPLED_RUNS, MAX_SAMPLES = 12, 50
+
+type Colours = Mapping[Group, str]
+
+
+def named(group: Group, colours: Colours) -> Html:
+    return join([tag("span.dot", style=f"background:{colours[group]}"), group.label])
+
+
+def _metric_heading(metric: str, arrow: str = "") -> Html:
+    prefix, slash, leaf = metric.rpartition("/")
+    return tag("th.number", tag("small", prefix + slash), leaf, arrow)
+
+
+def _mean(group: Group, metric: str) -> Html:
+    if metric not in group.standing.metrics:
+        return tag("td.number.faint", "–")
+    deviation = spread(group, metric)
+    beside = None if deviation is None else tag("span.faint", f" ± {figure(deviation, 2)}")
+    return tag("td.number", figure(group.standing.metrics[metric]), beside)
+
+
+def ranking(study: Study, verdict: Verdict, colours: Colours) -> Html:
+    goals = study.rule.goals if study.rule else []
+    head = [tag("th.number", "#"), tag("th", "Group"), tag("th.number", "Runs")]
+    head += [_metric_heading(goal.metric, " ↑" if goal.maximize else " ↓") for goal in goals]
+    rows = []
+    for place, group in enumerate(study.groups, 1):
+        scored = bool(goals) and group.standing.score(goals[0]) is not None
+        count = len(group.finished)
+        cells = [
+            tag("td.number.faint", place if scored else "–"),
+            tag("td.name", named(group, colours)),
+            tag(
+                "td.number",
+                count,
+                tag("span.faint", f" of {len(group.runs)}") if count < len(group.runs) else None,
+            ),
+            *(_mean(group, goal.metric) for goal in goals),
+            tag("td", _against_first(group, verdict)),
+        ]
+        rows.append(tag("tr.first" if scored and place == 1 else "tr", *cells))
+    return table([*head, tag("th", "Behind the first" if verdict.leads else "")], rows, ".ranking")
+
+
+def _against_first(group: Group, verdict: Verdict) -> Html | None:
+    if not group.finished:
+        return tag("span.badge", listed(dict.fromkeys(run.state for run in group.runs)))
+    if (lead := verdict.leads.get(group)) is None:
+        return None
+    gap = tag("span.gap", figure(lead.size, 2) if lead.size else "level")
+    if lead.noise is None:
+        return join([gap, tag("span.badge", "noise unknown")])
+    badge, words = (
+        ("span.badge.close", "within noise") if lead.within_noise else ("span.badge", "beyond noise")
+    )
+    return join([gap, tag(badge, words, title=f"Noise is ±{figure(lead.noise, 2)}")])
+
+
+def _by_group(corner: str, rows: Mapping[str, list[Html]], groups: Sequence[Group], colours: Colours) -> Html:
+    head = [tag("th", corner), *(tag("th.number", named(group, colours)) for group in groups)]
+    return table(head, (tag("tr", tag("th", name), *cells) for name, cells in rows.items()), ".matrix")
+
+
+def final_values(study: Study, colours: Colours) -> Html:
+    names = sorted({name for run in study.runs for name in run.final})
+    rows = {name: [_mean(group, name) for group in study.groups] for name in names}
+    return _by_group("Metric", rows, study.groups, colours)
+
+
+def different_settings(study: Study, colours: Colours) -> Html | None:
+    keys = differing([group.settings for group in study.groups])
+    rows = {key: [tag("td.number", show(group.settings.get(key))) for group in study.groups] for key in keys}
+    return _by_group("Setting", rows, study.groups, colours) if keys else None
+
+
+def shared_settings(study: Study) -> Html | None:
+    different = set(differing([group.settings for group in study.groups]))
+    shared = {key: value for key, value in study.groups[0].settings.items() if key not in different}
+    return _pairs(shared) if shared else None
+
+
+def _pairs(values: Mapping[str, Any]) -> Html:
+    return tag("dl", *(tag("div", tag("dt", key), tag("dd", show(values[key]))) for key in sorted(values)))
+
+
+def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) -> Html:
+    metrics = [goal.metric for goal in study.rule.goals] if study.rule else []
+    head = [tag("th", title) for title in ("Run", "Group", "State", "Seeds", "Tags", "Source")]
+    rows = [
+        tag(
+            "tr",
+            tag("td.name", run.name, title=f"id {run.id}"),
+            tag("td.name", named(group, colours)),
+            tag("td", run.state if run.finished else tag("span.badge.close", run.state)),
+            tag("td", describe(seeds(run))),
+            tag("td", ", ".join(map(show, tags)) if isinstance(tags := run.get("tags"), list) else tags),
+            tag("td.faint", run.source),
+            tag("td.number", "–" if (length := lengths[run]) is None else f"{length:,.0f}"),
+            *(
+                tag(
+                    "td.number" if run.finished else "td.number.faint",
+                    figure(run.final[m]) if m in run.final else "–",
+                )
+                for m in metrics
+            ),
+        )
+        for group in study.groups
+        for run in group.runs
+    ]
+    return table([*head, tag("th.number", "Last step"), *map(_metric_heading, metrics)], rows)
+
+
+def left_out(study: Study) -> Html | None:
+    rows = [
+        tag("tr", tag("td.name", run.name), tag("td.faint", run.source), tag("td", why))
+        for run, why in study.left_out.items()
+    ]
+    return table([tag("th", title) for title in ("Run", "Source", "Why")], rows) if rows else None
+
+
+def samples(study: Study) -> Html | None:
+    """One run's answers at a time, the best group's first."""
+    options: list[Html] = []
+    tables = []
+    for run in study.runs:
+        if len(options) == MAX_SAMPLED_RUNS:
+            break
+        if found := read_samples(run):
+            rows = (tag("tr", *(tag("td", text) for text in row.values())) for row in found[:MAX_SAMPLES])
+            head = [tag("th", title) for title in ("Prompt", "Base model", "Tuned model")]
+            more = (
+                tag("p.note", f"The first {MAX_SAMPLES} of {len(found):,}.") if found[MAX_SAMPLES:] else None
+            )
+            tables.append(tag("div.answers", table(head, rows), more, hidden="" if options else None))
+            options.append(tag("option", run.name))
+    if not options:
+        return None
+    return join([tag("label.pick", "Run ", tag("select", *options, id="sampled-run")), *tables])

@@ -1,0 +1,96 @@
+"""Tells a run's settings from its seeds, its labels and its ways of running.
+
+Runs may be averaged only if their settings agree. A key that is wrongly taken for a setting splits a
+group in plain sight, whereas one wrongly ignored mixes experiments unseen. So the lists here are
+narrow (`model.name` is a setting), and `ignore` adds to them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from analysis.run import Run
+
+type Settings = dict[str, Any]
+
+SEED = re.compile(r"(.*\.)?((data|random|manual|init|shuffle|model|train)_)?seed")
+NOT_A_SETTING = re.compile(
+    r"resources(\..*)?|(.*\.)?micro_batch.*"
+    r"|(trainer\.)?(name|id|tags|notes|group|description)"
+    r"|(.*\.)?(run_name|run_id|exp_name|experiment_name|job_name|job_id|hub_model_id|hostname)"
+    r"|(.*\.)?(wandb|tracker)([._].*)?"
+    r"|(.*\.)?(output|out|log|logging|run|work|(\w+_)?save)_(dir|path)|(.*\.)?checkpointer\.\w*base_path"
+)
+# Digests that a store keeps beside the config. Runs that differ in one are different experiments.
+VERSIONS = ("code", "inputs")
+
+
+def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
+    """A key that is null counts as absent."""
+    return {
+        key: value
+        for key, value in run.config.items()
+        if value is not None
+        and not (SEED.fullmatch(key) or NOT_A_SETTING.fullmatch(key))
+        and not any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in ignore)
+    }
+
+
+def versions(run: Run) -> Settings:
+    return {f"{name} version": run.metadata[name] for name in VERSIONS if run.metadata.get(name)}
+
+
+def seeds(run: Run) -> Settings:
+    return {key: value for key, value in run.config.items() if SEED.fullmatch(key) and value is not None}
+
+
+def identity(value: Any) -> str:
+    """Equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
+    return json.dumps(_plain(value), sort_keys=True)
+
+
+def _plain(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_plain(item) for item in value]
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def differing(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({identity(config.get(key)) for config in configs}) > 1]
+
+
+def telling(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Few keys that still tell the configs apart, for labels."""
+    columns = {key: [identity(config.get(key)) for config in configs] for key in differing(configs)}
+    chosen: list[str] = []
+
+    def kinds(keys: Iterable[str]) -> int:
+        return len(set(zip(*(columns[key] for key in keys), strict=True)))
+
+    goal = kinds(columns)
+    while kinds(chosen) < goal:
+        chosen.append(
+            max(columns, key=lambda key: (kinds([*chosen, key]), -max(map(len, columns[key])) // 20))
+        )
+    return [key for key in columns if key in chosen]
+
+
+def show(value: Any) -> str:
+    """A config value as people write it: `2.5e-6`, `64`, `none`."""
+    if value is None:
+        return "none"
+    if isinstance(value, float):
+        return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.12g}")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def describe(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {show(value)[:7]}" if key.removesuffix(" version") in VERSIONS else f"{key}={show(value)}"
+        for key, value in values.items()
+    )

@@ -1,0 +1,227 @@
+"""Answers a question about runs: picks them, groups them and ranks the groups.
+
+A group holds only runs that differ in seeds and labels. Where the question would put others together,
+the group is split. Only finished runs are ranked; the rest stay in their group for their curves.
+"""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any
+
+from analysis.errors import AnalysisError, listed
+from analysis.filters import Filter, check_keys
+from analysis.metrics import guess_rule
+from analysis.question import NamedGroup, Question
+from analysis.ranking import Rule, Standing, rank, standing
+from analysis.run import Run, last_values
+from analysis.settings import Settings, describe, differing, identity, seeds, settings, telling, versions
+
+
+@dataclass(frozen=True, eq=False)
+class Group:
+    label: str
+    key: dict[str, Any]
+    settings: Settings
+    runs: list[Run]
+
+    @cached_property
+    def finished(self) -> list[Run]:
+        return [run for run in self.runs if run.finished]
+
+    @cached_property
+    def standing(self) -> Standing[str]:
+        return standing(self.label, [run.final for run in self.finished])
+
+
+@dataclass
+class Study:
+    """Groups are best first, and those with no finished run last."""
+
+    question: Question
+    rule: Rule | None = None
+    groups: list[Group] = field(default_factory=list)
+    left_out: dict[Run, str] = field(default_factory=dict)
+    splits: dict[str, list[str]] = field(default_factory=dict)  # a group's label: the keys that split it
+    idle_excludes: list[Filter] = field(default_factory=list)
+
+    @property
+    def runs(self) -> list[Run]:
+        return list(dict.fromkeys(run for group in self.groups for run in group.runs))
+
+    @property
+    def ranked(self) -> list[Group]:
+        return [group for group in self.groups if group.finished]
+
+    def why_unranked(self, run: Run) -> str | None:
+        if not run.finished:
+            return f"{run.state}: its last values are not final"
+        if self.rule and self.rule.goal.metric not in run.final:
+            return f"it has no {self.rule.goal.metric}"
+        return None
+
+
+def make_study(runs: Sequence[Run], question: Question) -> Study:
+    filters = [question.where, *question.exclude]
+    filters += [conditions for group in question.groups for conditions in (group.where, *group.exclude)]
+    check_keys([*question.by, *(condition.key for conditions in filters for condition in conditions)], runs)
+    study = Study(question)
+    study.idle_excludes = [f for f in question.exclude if not any(_all_hold(f, run) for run in runs)]
+    study.left_out = {run: why for run in runs if (why := _refusal(run, question.where, question.exclude))}
+    kept = [run for run in runs if run not in study.left_out]
+    if not kept:
+        raise AnalysisError(f"No run is left. {listed(dict.fromkeys(study.left_out.values()), 3)}")
+    study.rule = question.rule or guess_rule({name for run in kept for name in run.final})
+    if study.rule:
+        kept = [_with_final_values(run, study.rule) for run in kept]
+        # A sweep in which nothing has finished still has curves to show.
+        if any(run.finished for run in kept):
+            study.rule.check(name for run in kept for name in run.final)
+    if question.groups:
+        groups = [group for named in question.groups for group in _named(named, kept, study)]
+    else:
+        groups = _grouped("", kept, study)
+    study.groups = _in_rank_order(groups, study.rule)
+    used = set(study.runs)
+    study.left_out = dict.fromkeys(kept, "it is in none of the named groups") | study.left_out
+    study.left_out = {run: why for run, why in study.left_out.items() if run not in used}
+    return study
+
+
+def _all_hold(conditions: Filter, run: Run) -> bool:
+    return all(condition.holds(run) for condition in conditions)
+
+
+def _refusal(run: Run, where: Filter, exclude: Iterable[Filter]) -> str | None:
+    for condition in where:
+        if not condition.holds(run):
+            return f"does not match {condition}"
+    for conditions in exclude:
+        if _all_hold(conditions, run):
+            return f"excluded by {' and '.join(map(str, conditions))}"
+    return "stale: one of its inputs has been replaced" if run.state == "stale" else None
+
+
+def _with_final_values(run: Run, rule: Rule) -> Run:
+    """A summary can lack a metric that was logged: W&B may have been told to keep only its minimum."""
+    if all(goal.metric in run.final for goal in rule.goals):
+        return run
+    return replace(run, summary=last_values(run.rows()) | run.summary)
+
+
+def _named(named: NamedGroup, runs: list[Run], study: Study) -> list[Group]:
+    members = [run for run in runs if not _refusal(run, named.where, named.exclude)]
+    if not members:
+        conditions = " and ".join(map(str, named.where)) or "its exclusions"
+        raise AnalysisError(f"The group {named.name!r} is empty: no run is left after {conditions}.")
+    if not named.best:
+        return _grouped(named.name, members, study)
+    if study.rule is None:
+        raise AnalysisError(f"To find {named.name!r}, say what is best: add `select: {{maximize: METRIC}}`.")
+    candidates = Study(study.question, left_out=study.left_out)  # its splits are what `best` asks for
+    best, *others = _in_rank_order(_grouped("", members, candidates), study.rule)
+    study.left_out |= {run: f"not the best of {named.name!r}" for group in others for run in group.runs}
+    return [replace(best, label=named.name, key={"group": named.name} | best.key)]
+
+
+def _grouped(name: str, runs: list[Run], study: Study) -> list[Group]:
+    """The groups that `by` asks for among these runs, each split until its runs are alike."""
+    by, ignore = study.question.by, study.question.ignore
+
+    def nature(run: Run) -> Settings:
+        # Nothing says that two runs without a config are seeds of one experiment, unless the user does.
+        if not run.config and not name and all(run.get(key) is None for key in by):
+            return {"name": run.name, "id": run.id}
+        return settings(run, ignore) | versions(run)
+
+    groups = []
+    for members in _partition(_without_copies(runs, study), lambda run: [run.get(key) for key in by]):
+        asked = {key: members[0].get(key) for key in by}
+        label = ", ".join(filter(None, [name, describe(asked)]))
+        parts = _partition(members, nature)
+        natures = [nature(part[0]) for part in parts]
+        keys, shown = differing(natures), telling(natures)
+        if label and keys:
+            study.splits[label] = keys
+        for part, own in zip(parts, natures, strict=True):
+            detail = describe({key: own.get(key) for key in shown}) + _age(part, members, shown)
+            if "id" in own and not part[0].config:
+                detail = own["name"] + (f" ({own['id']})" if _has_namesake(part[0], members) else "")
+            groups.append(
+                Group(
+                    label=", ".join(filter(None, [label, detail])) or _shared_name(part),
+                    key=({"group": name} if name else {}) | asked | {key: own.get(key) for key in keys},
+                    settings=settings(part[0], ignore),
+                    runs=part,
+                )
+            )
+    return groups
+
+
+def _has_namesake(run: Run, runs: list[Run]) -> bool:
+    return sum(other.name == run.name for other in runs) > 1
+
+
+def _shared_name(runs: list[Run]) -> str:
+    return runs[0].name if len({run.name for run in runs}) == 1 else "all runs"
+
+
+def _age(part: list[Run], everyone: list[Run], shown: list[str]) -> str:
+    if not any(key.endswith(" version") for key in shown):
+        return ""
+    newest = max(everyone, key=lambda run: str(run.metadata.get("created_at") or ""))
+    return " (older)" if newest.metadata.get("created_at") and versions(part[0]) != versions(newest) else ""
+
+
+def _partition(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]]:
+    parts: dict[str, list[Run]] = {}
+    for run in runs:
+        parts.setdefault(identity(key(run)), []).append(run)
+    return list(parts.values())
+
+
+def _without_copies(runs: list[Run], study: Study) -> list[Run]:
+    """Drop a run that is another one again: it would count as a second seed that agrees perfectly."""
+    copies = {}
+    for alike in _partition(runs, lambda run: [settings(run), seeds(run)]):
+        originals: list[Run] = []
+        for run in sorted(
+            alike, key=lambda run: (not run.finished, -len(_hashes(run)), -(run.last_step or 0))
+        ):
+            if original := next((other for other in originals if _is_copy(run, other)), None):
+                copies[run] = f"the same work as {original.name} in {original.source}"
+            else:
+                originals.append(run)
+    study.left_out |= copies
+    return [run for run in runs if run not in copies]
+
+
+def _hashes(run: Run) -> set[str]:
+    steps = run.metadata.get("steps")
+    return (
+        {str(step.get("hash")) for step in steps if isinstance(step, dict)}
+        if isinstance(steps, list)
+        else set()
+    )
+
+
+def _is_copy(run: Run, other: Run) -> bool:
+    """The same steps of a store under another name, or one W&B run in two archives."""
+    if hashes := _hashes(run):
+        return hashes <= _hashes(other)
+    if run.id != other.id:
+        return False
+    created = run.metadata.get("created_at")
+    return (
+        created == other.metadata.get("created_at")
+        if created
+        else identity(run.final) == identity(other.final)
+    )
+
+
+def _in_rank_order(groups: list[Group], rule: Rule | None) -> list[Group]:
+    if rule is None:
+        return sorted(groups, key=lambda group: not group.finished)
+    ranked = [entry.key for entry in rank(((g, run.final) for g in groups for run in g.finished), rule)]
+    unranked = [group for group in groups if not group.finished]
+    return ranked + sorted(unranked, key=lambda group: -max(run.last_step or 0 for run in group.runs))
