@@ -1,0 +1,11 @@
+"""Everything that needs JAX. Only running steps import this package, never code that builds a graph."""
+
+import glob
+import os
+import tempfile
+
+# Levanter's storage layer and JAX's TPU client would otherwise ask a cloud's metadata service where they are.
+os.environ.setdefault("MARIN_PREFIX", tempfile.gettempdir())
+if not glob.glob("/dev/accel*") and not glob.glob("/dev/vfio/[0-9]*"):
+    os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
+os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

@@ -1,0 +1,59 @@
+"""The devices of this process: one mesh axis, over which both the rows of a pass and the weights are cut."""
+
+import functools
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import haliax as hax
+import jax
+import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
+from levanter.utils.mesh import create_mesh_from_axis_specs
+
+from posttrain.hub import cache_folder
+
+WEIGHTS = {"embed": "data"}
+_ACTIVATIONS = {"batch": "data"}
+_COMPILE_EVENTS = ("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")
+_compile_times: list[float] = []
+
+
+@functools.cache
+def mesh() -> jax.sharding.Mesh:
+    if jax.config.jax_compilation_cache_dir is None:
+        jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+    jax.monitoring.register_event_duration_secs_listener(_note_compilation)
+    return create_mesh_from_axis_specs(ici_axes={"data": jax.device_count()}, dcn_axes={})
+
+
+@contextmanager
+def on_devices() -> Iterator[None]:
+    with hax.partitioning.set_mesh(mesh()), hax.axis_mapping(_ACTIVATIONS):
+        yield
+
+
+def compile_seconds() -> float:
+    """The time that this process has spent compiling so far."""
+    return sum(_compile_times)
+
+
+def by_rows(tree: Any) -> Any:
+    """Puts host arrays on the devices, cut along their first axis. Every host holds the same arrays."""
+    sharding = NamedSharding(mesh(), PartitionSpec("data"))
+    return jax.tree.map(lambda x: jax.make_array_from_callback(x.shape, sharding, x.__getitem__), tree)
+
+
+def replicated(array: jax.Array) -> jax.Array:
+    """Marks a compiled function's result as one that every host reads."""
+    return jax.lax.with_sharding_constraint(array, PartitionSpec())
+
+
+def scalars(**values: float) -> dict[str, np.ndarray]:
+    """As arrays, since Equinox would compile again for each value of a Python number."""
+    return {name: np.asarray(value, np.float32) for name, value in values.items()}
+
+
+def _note_compilation(event: str, duration_secs: float, **_: str | int) -> None:
+    if event.endswith(_COMPILE_EVENTS):
+        _compile_times.append(duration_secs)

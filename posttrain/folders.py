@@ -1,0 +1,194 @@
+"""Hugging Face model folders, read and written a tensor at a time, with no accelerator and no JAX.
+
+A training step leaves only what it trained: a PEFT adapter, or all the weights. `write_merged` makes a whole
+model of that and the folder that it started from.
+"""
+
+import json
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import ml_dtypes  # noqa: F401  (teaches NumPy bfloat16)
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+
+from executor import UsageError
+from posttrain.config import Lora
+from posttrain.data import cache
+
+type Tensors = dict[str, np.ndarray]
+
+FAMILIES = {"llama": "levanter.models.llama.LlamaConfig"}
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+_INDEX = "model.safetensors.index.json"
+_PEFT_PREFIX = "base_model.model."
+_SHARD_BYTES = 4 * 2**30
+_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
+
+
+def read_json(file: Path) -> dict:
+    return json.loads(file.read_bytes())
+
+
+def write_json(file: Path, value: dict) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def model_folder(path: Path) -> Path:
+    """The model in `path`, which may be the output of `export`."""
+    for folder in (path, path / "merged"):
+        if (folder / "config.json").is_file():
+            return folder
+    raise UsageError(f"{path} is not a Hugging Face model folder: it has no config.json.")
+
+
+def tokenizer_folder(path: Path) -> Path:
+    return path / "merged" if (path / "merged").is_dir() else path
+
+
+def family(path: Path) -> str:
+    """The name of the Levanter configuration class that runs this model."""
+    config = read_json(model_folder(path) / "config.json")
+    if config.get("model_type") not in FAMILIES:
+        raise UsageError(
+            f"The architecture {config.get('model_type')!r} is not supported. Use {' or '.join(FAMILIES)}."
+        )
+    if "quantization_config" in config:
+        raise UsageError("The model is quantized. Use the model that it was made from.")
+    if config.get("attention_bias", False) != config.get("mlp_bias", False):
+        raise UsageError("A model with biases in only one of its attention and MLP layers is not supported.")
+    return FAMILIES[config["model_type"]]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    names = read_json(folder / _INDEX)["weight_map"].values() if (folder / _INDEX).exists() else []
+    files = [folder / name for name in sorted(set(names) or {"model.safetensors"})]
+    for file in files:
+        if file.parent != folder or not file.is_file():
+            raise UsageError(f"The model has no {file.name}. Its weights must be in safetensors format.")
+    return files
+
+
+def check_model(folder: Path, data: Path) -> None:
+    """Refuses a model that cannot be run, or that would misread the tokens in the cache `data`."""
+    from tokenizers import Tokenizer
+
+    family(folder)
+    weight_files(folder)
+    vocabulary = read_json(data / cache.VOCABULARY)
+    fits = vocabulary["largest"] < read_json(folder / "config.json")["vocab_size"]
+    if fits and (folder / "tokenizer.json").exists():
+        own = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # Not all need agree: a chat tokenizer may rename some of its base model's spare tokens.
+        fits = np.mean([own.token_to_id(piece) == id for piece, id in vocabulary["sample"].items()]) > 0.8
+    if not fits:
+        raise UsageError(
+            f"The model in {folder} has another vocabulary than the tokenizer. "
+            "`model`, `reference` and `tokenizer` must share one."
+        )
+
+
+def write_trained(out: Path, tensors: Tensors, adapter: Lora | None) -> None:
+    if adapter is None:
+        _write_weights(out, tensors.items())
+        return
+    _save(tensors, out / ADAPTER_WEIGHTS)
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha or adapter.rank,
+        "lora_dropout": 0.0,
+        "bias": "none",
+        "inference_mode": True,
+        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+    }
+    write_json(out / ADAPTER_CONFIG, config)
+
+
+def write_merged(out: Path, base: Path, run: Path | None) -> None:
+    """In float32: most of a small update is below bfloat16's last digit."""
+    out.mkdir(exist_ok=True)
+    _write_weights(out, _merged(base, run))
+    config = read_json(base / "config.json")
+    config.pop("auto_map", None)
+    write_json(out / "config.json", config | {"torch_dtype": "float32", "dtype": "float32"})
+
+
+def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) -> None:
+    out.mkdir()
+    shutil.copyfile(run / ADAPTER_WEIGHTS, out / ADAPTER_WEIGHTS)
+    origin = {"base_model_name_or_path": base_name, "revision": revision}
+    write_json(out / ADAPTER_CONFIG, read_json(run / ADAPTER_CONFIG) | origin)
+
+
+def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str, stop_tokens: list[int]) -> None:
+    """The tokenizer as it came, with what a server needs to start a turn and to end it."""
+    for file in (file for pattern in _TOKENIZER_FILES for file in tokenizer.glob(pattern)):
+        if file.is_file() and file.suffix != ".py":
+            shutil.copyfile(file, out / file.name)
+    config = read_json(tokenizer / "tokenizer_config.json")
+    config.pop("auto_map", None)
+    write_json(out / "tokenizer_config.json", config | {"chat_template": template})
+
+    generation = (
+        read_json(base / "generation_config.json") if (base / "generation_config.json").exists() else {}
+    )
+    generation.pop("_from_model_config", None)  # with it, transformers may rebuild the file from config.json
+    inherited = generation.get("eos_token_id")
+    stops = [*stop_tokens, *(inherited if isinstance(inherited, list) else [inherited])]
+    generation["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None]
+    write_json(out / "generation_config.json", generation)
+
+
+def _merged(base: Path, run: Path | None) -> Iterator[tuple[str, np.ndarray]]:
+    if run is None or not (run / ADAPTER_CONFIG).exists():
+        yield from _read_weights(run or base)
+        return
+    config, adapter = read_json(run / ADAPTER_CONFIG), load_file(run / ADAPTER_WEIGHTS)
+    for name, weight in _read_weights(base):
+        a, b = (_PEFT_PREFIX + name.removesuffix("weight") + f"lora_{side}.weight" for side in "AB")
+        if a in adapter:
+            weight = weight + np.float32(config["lora_alpha"] / config["r"]) * (
+                adapter.pop(b) @ adapter.pop(a)
+            )
+        yield name, weight
+    if adapter:
+        raise UsageError(f"The adapter is for another model: {base} has no layer for {min(adapter)}.")
+
+
+def _read_weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+    for file in weight_files(folder):
+        with safe_open(file, framework="numpy") as tensors:
+            for name in sorted(tensors.keys()):
+                yield name, tensors.get_tensor(name).astype(np.float32)
+
+
+def _write_weights(out: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:
+    places: dict[str, str] = {}
+    shard: Tensors = {}
+    shards = total = 0
+
+    def flush(file: str) -> None:
+        _save(shard, out / file)
+        places.update(dict.fromkeys(shard, file))
+        shard.clear()
+
+    for name, tensor in tensors:
+        if shard and total >= (shards + 1) * _SHARD_BYTES:
+            shards += 1
+            flush(f"model-{shards:05}.safetensors")
+        shard[name] = tensor
+        total += tensor.nbytes
+    flush(f"model-{shards + 1:05}.safetensors" if shards else "model.safetensors")
+    if shards:
+        write_json(out / _INDEX, {"metadata": {"total_size": total}, "weight_map": places})
+
+
+def _save(tensors: Tensors, file: Path) -> None:
+    # safetensors writes an array's memory as it lies, so a transposed view would come back scrambled.
+    contiguous = {name: np.ascontiguousarray(tensor) for name, tensor in tensors.items()}
+    save_file(contiguous, file, metadata={"format": "pt"})

@@ -1,0 +1,49 @@
+"""What happens at each step of a run. All of it is a function of the step's number, so a resume needs no more.
+
+Step n is the state after n updates: step 0 is the starting model.
+"""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+from functools import lru_cache
+
+import numpy as np
+
+from posttrain.config import Training
+
+
+@dataclass(frozen=True)
+class Schedule:
+    training: Training
+    examples: int
+
+    @property
+    def steps(self) -> int:
+        # As a decimal fraction, since 1.1 * 800 / 8 is just above 110 in floating point.
+        epochs = Fraction(str(self.training.epochs or 0))
+        return self.training.steps or math.ceil(epochs * self.examples / self.training.batch_size)
+
+    def evaluates(self, step: int) -> bool:
+        return step == self.steps or step % (self.training.eval_every or math.ceil(self.steps / 4)) == 0
+
+    def learning_rate(self, step: int) -> float:
+        """The rate of the update that leads to `step`. It is never 0, which would waste a batch."""
+        warmup = round(self.training.warmup * self.steps)
+        if step <= warmup:
+            return self.training.lr * step / warmup
+        spent = (step - 1 - warmup) / (self.steps - warmup)
+        left = {"cosine": (1 + math.cos(math.pi * spent)) / 2, "linear": 1 - spent, "constant": 1}
+        return self.training.lr * left[self.training.decay]
+
+    def batch(self, step: int) -> np.ndarray:
+        """The examples of the update that leads to `step`. An epoch's last batch is filled from the next."""
+        size = self.training.batch_size
+        places = (divmod(place, self.examples) for place in range((step - 1) * size, step * size))
+        return np.array([_order(self.training.data_seed, epoch, self.examples)[at] for epoch, at in places])
+
+
+@lru_cache(maxsize=2)
+def _order(seed: int, epoch: int, examples: int) -> np.ndarray:
+    # NumPy promises that RandomState's stream never changes, and does not promise that of Generator's.
+    return np.random.RandomState([seed, epoch]).permutation(examples)

@@ -1,0 +1,152 @@
+"""The packed path against one plain forward pass for each sequence."""
+
+from pathlib import Path
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+import pytest
+from levanter.layers.attention import AttentionMask
+
+from posttrain import Holdout, Lora
+from posttrain.compute import devices, logprobs, models, update
+from posttrain.compute.profile import choose_attention
+from posttrain.data.build import build_cache
+from posttrain.data.cache import Examples, open_sets
+from posttrain.data.chat import Chat
+from posttrain.objectives import Dpo
+from posttrain.packing import Shape
+
+MEMBERS = np.arange(6)
+OBJECTIVE = Dpo(np.random.RandomState(0).normal(-40, 3, (6, 2)), beta=0.2)
+
+
+@pytest.fixture(scope="module", autouse=True)
+def mesh():
+    with devices.on_devices():
+        yield
+
+
+@pytest.fixture(scope="module")
+def batch(config, tmp_path_factory):
+    out = tmp_path_factory.mktemp("cache")
+    build_cache(out, Chat(Path(config.model)), [config.train_data], {}, Holdout(), 512)
+    return [open_sets(out)["train"][member] for member in MEMBERS]
+
+
+def policy(config, lora, attention="vanilla"):
+    model = models.load(Path(config.model), attention, "float32")
+    if not lora:
+        return None, model
+    rng = np.random.RandomState(0)
+    adapters = models.new_adapters(model, Lora(6, 9), np.asarray(0, np.uint32))
+    return model, jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape).astype(np.float32), adapters)
+
+
+@pytest.fixture(scope="module", params=[True, False], ids=["lora", "full"])
+def plain(request, config, batch):
+    """Whether it is LoRA, then the loss, log-probs and gradient from causal attention and whole logits."""
+    frozen, trained = policy(config, request.param)
+    tokens, scored = np.zeros((12, 64), int), np.zeros((12, 64), bool)
+    for row, (prompt, answer) in enumerate(
+        (each.prompt, answer) for each in batch for answer in each.answers
+    ):
+        tokens[row, : len(prompt) + len(answer)] = [*prompt, *answer]
+        scored[row, len(prompt) : len(prompt) + len(answer)] = True
+
+    def loss(trained):
+        model = models.assemble(frozen, trained, "float32")
+        logits = model(hax.named(tokens, ("batch", "position")), AttentionMask.causal()).array
+        each = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], axis=-1)[..., 0]
+        sums = (each * scored[:, 1:]).sum(axis=1).reshape(6, 2)
+        gain = sums - OBJECTIVE.reference
+        return jnp.log1p(jnp.exp(-0.2 * (gain[:, 0] - gain[:, 1]))).mean(), sums
+
+    (value, sums), grads = eqx.filter_jit(jax.value_and_grad(loss, has_aux=True))(trained)
+    return request.param, value, sums, grads
+
+
+@pytest.mark.parametrize(
+    ("attention", "shape"),
+    [("vanilla", Shape(1, 96, 64, shared=True)), ("jax_flash", Shape(2, 1024, 96, shared=False))],
+    ids=["tree", "segments"],
+)
+def test_packed_logprobs_loss_and_gradients_match_the_plain_ones(
+    config, batch, plain, attention, shape, monkeypatch
+):
+    monkeypatch.setattr(logprobs, "_LOGITS_AT_ONCE", 80 * 330)  # one chunk for the tree, two for segments
+    lora, loss, sums, grads = plain
+    frozen, trained = policy(config, lora, attention)
+    packed = update.gradient(
+        frozen, trained, batch, OBJECTIVE.loss, OBJECTIVE.terms(MEMBERS), shape, "float32"
+    )
+    np.testing.assert_allclose(packed.logprobs, sums, atol=1e-4)
+    assert OBJECTIVE.metrics(MEMBERS, packed.logprobs)["loss"] == pytest.approx(float(loss), abs=1e-5)
+    for ours, theirs in zip(jax.tree.leaves(packed.total), jax.tree.leaves(grads), strict=True):
+        assert np.abs(theirs).max() > 0
+        np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
+
+
+def test_bfloat16_stays_close_and_gives_float32_logprobs(config, batch):
+    frozen, trained = policy(config, lora=True)
+    shape = Shape(1, 96, 64, shared=True)
+    full, half = (logprobs.score(frozen, trained, batch, shape, dtype) for dtype in ("float32", "bfloat16"))
+    assert 0 < np.abs(full - half).max() < 0.3
+    assert (half != half.astype(jnp.bfloat16)).any()
+
+
+def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_from_decay():
+    def tree(seed):
+        rng = np.random.RandomState(seed)
+        matrix, norm = (jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in [(3, 4), (2, 4)])
+        return [hax.named(matrix, ("mlp", "embed")), hax.named(norm, ("layer", "embed"))]
+
+    theirs = optax.chain(optax.clip_by_global_norm(2), optax.adamw(0.1, weight_decay=0.5, mask=[True, False]))
+    weights = jax.tree.leaves(tree(0))
+    state, their_state = update.start(tree(0)), theirs.init(weights)
+    for seed in (1, 2, 3):
+        state, norm = update.apply(
+            (tree(seed), devices.scalars(lr=0.1, max_grad_norm=2, weight_decay=0.5)), state
+        )
+        changes, their_state = theirs.update(jax.tree.leaves(tree(seed)), their_state, weights)
+        weights = optax.apply_updates(weights, changes)
+        assert norm == pytest.approx(float(optax.tree.norm(tree(seed))))
+    for ours, expected in zip(jax.tree.leaves(state.trained), weights, strict=True):
+        np.testing.assert_allclose(ours, expected, atol=1e-6)
+
+
+def test_adapters_start_as_in_peft_on_all_linear_layers(config):
+    base = models.load(Path(config.model), "vanilla", "float32")
+    tensors = models.to_tensors(base, models.new_adapters(base, Lora(6, 9), np.asarray(0, np.uint32)))
+    assert len(tensors) == 2 * 7 * 2
+    for name, tensor in tensors.items():
+        bound = tensor.shape[1] ** -0.5 if "lora_A" in name else 0
+        assert 0.9 * bound <= np.abs(tensor).max() <= bound
+
+
+def test_only_short_rows_on_a_cpu_get_an_explicit_mask():
+    short, long = (Examples(np.empty(0), np.array([[0, length, 5, 5]])) for length in (100, 4000))
+    chosen = [
+        choose_attention(platform, [each]) for platform in ("cpu", "gpu", "tpu") for each in (short, long)
+    ]
+    assert chosen == ["vanilla", "jax_flash", "jax_flash", "jax_flash", "splash", "splash"]
+
+
+def test_metrics_follow_their_definitions():
+    objective = Dpo(np.array([[-10.0, -12.0], [-5.0, -5.0]]), beta=0.5)
+    losses = np.log1p(np.exp([-2.0, 1.0]))
+    assert objective.evaluation(np.array([[-9.0, -15.0], [-7.0, -5.0]])) == pytest.approx(
+        {
+            "loss": losses.mean(),
+            "loss_stderr": np.ptp(losses) / 2,
+            "dpo_accuracy": 0.5,
+            "dpo_chosen_reward": -0.25,
+            "dpo_rejected_reward": -0.75,
+            "dpo_margin_policy": 2.0,
+            "dpo_margin_ref": 1.0,
+            "pairs": 2,
+        }
+    )
