@@ -1,0 +1,24 @@
+"""What a step can depend on."""
+
+from abc import ABC, abstractmethod
+from pathlib import Path
+from typing import Any
+
+
+class Artifact(ABC):
+    """The output of a step, or a source from outside. Pass one as an argument to depend on it."""
+
+    @property
+    @abstractmethod
+    def path(self) -> Path:
+        """Where it lies on this machine. It is fetched from a bucket on first use."""
+
+    @property
+    @abstractmethod
+    def url(self) -> str:
+        """Where it lies, for streaming through fsspec."""
+
+    @property
+    def result(self) -> Any:
+        """The JSON value that the step returned. A source has none."""
+        return None

@@ -1,0 +1,5 @@
+"""Worker processes on this machine."""
+
+from executor.backends.local.pool import LocalBackend
+
+__all__ = ["LocalBackend"]

@@ -1,0 +1,71 @@
+"""What `python EXPERIMENT.py` and `stepwell sweep` share: their flags, their output and their exit status."""
+
+import argparse
+import contextlib
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from executor.errors import StoreError, UsageError
+from executor.interrupts import Interrupted
+from executor.scheduler import State
+from executor.session import Session
+from executor.summary import strict_json, tally
+from executor.text import printable
+
+
+@contextlib.contextmanager
+def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that prints the JSON document. If one is wanted, all else goes to standard error."""
+    if not wanted:
+        yield lambda document: None
+        return
+    documents: list[Any] = []
+    # Before any flush, so that what the script printed earlier, if it is still buffered, moves too.
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield documents.append
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+        for document in documents:
+            print(strict_json(document), flush=True)
+
+
+def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    """Run a command, and turn the errors that we raise on purpose into a message and a status."""
+    try:
+        return command(args)
+    except (UsageError, StoreError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        again = "without --force " if getattr(args, "force", None) else ""
+        if isinstance(interrupt, Interrupted):
+            print(f"Stopped. Run the same command {again}to go on from here.", file=sys.stderr)
+        return getattr(interrupt, "exit_status", 130)
+
+
+def conclude(session: Session) -> int:
+    """Print how the launch went. Returns the exit status."""
+    rows = session.rows.values()
+    failed = [row.node.name for row in rows if row.state is State.FAILED]
+    print(tally(rows))
+    if session.halted:
+        print(
+            f"{session.halted} The rest were not started: fix the error, and run it again.", file=sys.stderr
+        )
+    if failed:
+        more = f" and {len(failed) - 10} more" if len(failed) > 10 else ""
+        print(
+            f"Failed: {', '.join(failed[:10])}{more}. Running it again retries only what is unfinished.",
+            file=sys.stderr,
+        )
+    return 1 if failed else 0

@@ -1,0 +1,38 @@
+"""The flags of a launch. They have a module of their own so that `--help` need not import the executor."""
+
+import argparse
+
+
+def add_store_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--store", metavar="URL", help="a folder or bucket (default: outputs)")
+
+
+def add_json_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--json", action="store_true", help="print one JSON document, and all else to stderr")
+
+
+def add_launch_flags(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("overrides", nargs="*", metavar="key=value", help="set a field of the config")
+    add_store_flag(parser)
+    parser.add_argument("--workers", type=int, metavar="N", help="steps at a time (default: one a processor)")
+    parser.add_argument("--dry-run", action="store_true", help="say what would run and why, and stop")
+    parser.add_argument(
+        "--force",
+        action="append",
+        default=[],
+        metavar="NAME",
+        help="rerun a step, a function or a glob of them, and all that is built on it",
+    )
+    add_json_flag(parser)
+
+
+def parse(parser: argparse.ArgumentParser, argv: list[str] | None = None) -> argparse.Namespace:
+    """Parse a command line in which overrides may stand before, between and after the flags."""
+    args, rest = parser.parse_known_args(argv)
+    takes_overrides = hasattr(args, "overrides")
+    if unknown := [word for word in rest if word.startswith("-") or not takes_overrides]:
+        hint = " To set a field, write key=value, without dashes." if takes_overrides else ""
+        parser.error(f"unrecognized arguments: {' '.join(unknown)}.{hint}")
+    if takes_overrides:
+        args.overrides += rest
+    return args

@@ -1,0 +1,222 @@
+"""The canonical, type-tagged encoding of values as JSON.
+
+None, booleans, numbers, strings and lists stand for themselves. Everything else is an object whose key
+is its tag, so no two different values share an encoding.
+"""
+
+import argparse
+import dataclasses
+import datetime
+import functools
+import hashlib
+import inspect
+import os
+import re
+import sys
+import types
+from collections import OrderedDict
+from collections.abc import Callable
+from enum import Enum
+from pathlib import PurePath
+from typing import Any
+
+from executor import secrets
+from executor.arguments import MAX_DEPTH, is_hashed, is_instance_of_dataclass
+from executor.artifacts import Artifact
+from executor.digests import canonical
+from executor.errors import UsageError
+from executor.identity.snapshot import in_project
+from executor.steps import StepFunction
+
+_KNOWN_BY_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
+_ALSO_KNOWN_BY_TEXT = {("decimal", "Decimal"), ("fractions", "Fraction")}
+
+type Refer = Callable[[Any], Any]
+
+
+class Encoder:
+    """Encodes arguments, and refuses what it cannot encode reliably.
+
+    `code` gives the encoding of a function's or class's source; `methods` gives that of the behaviour of a
+    dataclass or enum; `artifact` gives that of a dependency.
+    """
+
+    def __init__(self, code: Refer, methods: Refer, artifact: Refer) -> None:
+        self._code, self._methods, self._artifact = code, methods, artifact
+        self._enclosing: list[int] = []
+        self._captured = 0
+
+    def encode(self, value: Any, where: str) -> Any:
+        if value is None or type(value) in (bool, int, float):
+            return value
+        if isinstance(value, str) and not isinstance(value, Enum):
+            return self._text(value)
+        if id(value) in self._enclosing:
+            return {"enclosing": self._enclosing.index(id(value))}
+        if len(self._enclosing) > MAX_DEPTH:
+            raise UsageError(f"{where} is nested more than {MAX_DEPTH} deep. Flatten it.")
+        self._enclosing.append(id(value))
+        try:
+            return self._compound(value, where)
+        finally:
+            self._enclosing.pop()
+
+    def captured(self, function: Any, where: str, defaults: bool = True) -> dict[str, Any]:
+        """The values that a function carries with it, which its source does not show."""
+        # The source shows all there is to a function that its name leads to, decorators included.
+        if not isinstance(function, types.FunctionType) or is_found_by_name(function):
+            return {}
+        values = {}
+        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+            if name != "__class__" and cell != types.CellType():
+                values[name] = cell.cell_contents
+        if defaults:
+            given = {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
+            values |= {name: value for name, value in given.items() if value}
+        self._captured += 1
+        try:
+            return {
+                name: self.encode(value, f"{name!r}, captured by {where}") for name, value in values.items()
+            }
+        finally:
+            self._captured -= 1
+
+    def _text(self, value: str) -> Any:
+        return str(value)
+
+    def _compound(self, value: Any, where: str) -> Any:
+        kind = type(value)
+        if isinstance(value, Artifact):
+            return self._artifact(value)
+        if isinstance(value, Enum):
+            return self._record(kind, {"name": value.name, "value": value.value}, where)
+        if is_instance_of_dataclass(value):
+            return self._record(kind, _hashed_attributes(value), where)
+        if isinstance(value, tuple) and hasattr(value, "_asdict"):
+            return self._record(kind, value._asdict(), where)
+        if kind in (list, tuple):
+            items = [self.encode(item, f"{where}[{index}]") for index, item in enumerate(value)]
+            return items if kind is list else {"tuple": items}
+        if kind in (set, frozenset):
+            return {"set": sorted((self.encode(item, where) for item in value), key=canonical)}
+        if isinstance(value, dict | types.MappingProxyType):
+            # Dicts among the arguments are in one order by now. Any other's order is part of its meaning.
+            pairs = [[self.encode(key, where), self.encode(value[key], f"{where}[{key!r}]")] for key in value]
+            return {"ordered" if isinstance(value, OrderedDict) else "dict": pairs}
+        if kind in (bytes, bytearray):
+            return {"bytes": hashlib.sha256(value).hexdigest()}
+        if kind in _KNOWN_BY_TEXT or kind is datetime.datetime or _name(kind) in _ALSO_KNOWN_BY_TEXT:
+            return {kind.__name__: str(value)}
+        if callable(value) and (encoded := self._callable(value, where)):
+            return encoded
+        return self._object(value, where) if self._captured else self._unknown(value, where)
+
+    def _record(self, kind: type, fields: dict[str, Any], where: str) -> Any:
+        encoded = {name: self.encode(value, f"{where}.{name}") for name, value in fields.items()}
+        methods = self._methods(kind)
+        return {"type": kind.__name__, "fields": encoded} | ({"code": methods} if methods else {})
+
+    def _callable(self, value: Any, where: str) -> Any:
+        if isinstance(value, StepFunction):
+            return {"step function": value.version or self.encode(value.body, where), "name": value.__name__}
+        if isinstance(value, functools.partial):
+            parts = [value.func, list(value.args), dict(sorted(value.keywords.items()))]
+            return {"partial": self.encode(parts, where)}
+        owner = getattr(value, "__self__", None)
+        if inspect.isroutine(value) and owner is not None and not inspect.ismodule(owner):
+            return {"method": value.__name__, "of": self.encode(owner, where)}
+        if isinstance(value, types.FunctionType | type) or is_found_by_name(value):
+            name = value.__name__
+            captured = self.captured(value, f"{name} in {where}")
+            return {"function": name, "code": self._code(value)} | (
+                {"captured": captured} if captured else {}
+            )
+        return None
+
+    def _object(self, value: Any, where: str) -> Any:
+        """Kinds that make poor arguments, but that closures and constants hold as a matter of course."""
+        kind = type(value)
+        if isinstance(value, PurePath):
+            return {"path": self._text(str(value))}
+        if isinstance(value, re.Pattern):
+            return {"pattern": [self.encode(value.pattern, where), value.flags]}
+        if isinstance(value, types.ModuleType):
+            return {"module": self._code(value)}
+        if kind.__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
+            return {
+                "array": [str(value.dtype), list(value.shape), hashlib.sha256(value.tobytes()).hexdigest()]
+            }
+        if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+            return self._record(kind, vars(value), where)
+        if hasattr(value, "__dict__") and all(map(is_project_class, kind.__mro__[:-1])):
+            return self._record(kind, vars(value), where)
+        return self._unknown(value, where)
+
+    def _unknown(self, value: Any, where: str) -> Any:
+        if isinstance(value, os.PathLike):
+            fix = "Pass Source(path) to depend on the file's content, or str(path) for its name alone."
+        else:
+            fix = "Use plain values, containers, enums, dataclasses, functions and artifacts."
+        raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
+
+
+class ConstantEncoder(Encoder):
+    """Encodes the live value of a module's variable, as far as that adds to what its source says.
+
+    It is `strict` for a variable that has no source to speak for it, as in a notebook.
+    """
+
+    def __init__(self, code: Refer, methods: Refer, strict: bool = False) -> None:
+        super().__init__(code, methods, artifact=lambda _: {"opaque": "Artifact"})
+        self._captured = 1
+        self._strict = strict
+        self._secrets = secrets.apparent_values()
+
+    def _text(self, value: str) -> Any:
+        # Where things lie and who is logged in differ between machines that must agree on the hash.
+        local = value in self._secrets or (os.path.isabs(value) and not self._strict)
+        return {"opaque": "local"} if local else str(value)
+
+    def _unknown(self, value: Any, where: str) -> Any:
+        if self._strict and type(value).__module__ != "logging":
+            return super()._unknown(value, where)
+        return {"opaque": type(value).__name__}
+
+
+def outline(value: Any) -> Any:
+    """A constant's encoding with code known by name alone: enough to tell if two processes agree on it."""
+    return ConstantEncoder(code=lambda code: code.__name__, methods=lambda _: None).encode(
+        value, "a constant"
+    )
+
+
+def is_found_by_name(value: Any) -> bool:
+    """Whether `value` is what its own module and name lead to."""
+    module, name = _name(value)
+    found: Any = sys.modules.get(module or type(value).__module__)
+    for part in (name or "<nameless>").split("."):
+        found = getattr(found, part, None)
+    return found is value or (isinstance(found, StepFunction) and found.body is value)
+
+
+def is_project_class(kind: type) -> bool:
+    module = sys.modules.get(kind.__module__)
+    path = getattr(module, "__file__", None)
+    return in_project(path) if path else kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def _name(value: Any) -> tuple[str | None, str | None]:
+    name = getattr(value, "__qualname__", None) or getattr(value, "__name__", None)
+    return getattr(value, "__module__", None), name
+
+
+def _hashed_attributes(value: Any) -> dict[str, Any]:
+    fields = {field.name: field for field in dataclasses.fields(value)}
+    attributes = {name: getattr(value, name, None) for name in fields}
+    # State that `__post_init__` kept beside the fields counts too, unless it is only a cache.
+    for name, item in getattr(value, "__dict__", {}).items():
+        if not isinstance(getattr(type(value), name, None), functools.cached_property):
+            attributes[name] = item
+    return {
+        name: item for name, item in attributes.items() if name not in fields or is_hashed(fields[name], item)
+    }

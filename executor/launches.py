@@ -1,0 +1,84 @@
+"""What was asked for, and under which names. Results are keyed by hash, so this is how people find them."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from executor import secrets
+from executor.digests import digest
+from executor.errors import StoreError
+from executor.graph import Graph
+from executor.store.ledger import Ledger
+from executor.store.records import Record
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run, as reports see it: one config and all the steps that it leads to."""
+
+    name: str
+    config: dict[str, Any]
+    steps: list[str]  # Each after its inputs.
+    group: str | None = None
+    optional: list[str] = field(default_factory=list)  # Steps that only a sweep's winner runs.
+
+    @property
+    def id(self) -> str:
+        return digest(sorted(self.steps))[:16]
+
+    def scrubbed(self, values: list[str]) -> Self:
+        name = " ".join(secrets.scrub(self.name.split(" "), values))
+        return dataclasses.replace(self, name=name, config=secrets.scrub(self.config, values))
+
+
+@dataclass(frozen=True)
+class Launch(Record):
+    name: str
+    steps: dict[str, list[str]]  # The name and function of each hash.
+    members: list[Member]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return super().from_json(values | {"members": [Member(**member) for member in values["members"]]})
+
+
+def record_launch(ledger: Ledger, launch: Launch) -> bool:
+    """Make `launch` the latest, unless it is so already. Returns whether anything was written."""
+    data = launch.to_bytes()
+    suffix = f"-{digest(data.decode())[:16]}.json"
+    earlier = sorted(ledger.files.names("launches"))
+    if earlier and earlier[-1].endswith(suffix):
+        return False
+    # A store that cannot be written can still serve what it has.
+    with contextlib.suppress(OSError, StoreError):
+        ledger.files.write(f"launches/{time.time_ns()}{suffix}", data)
+        for name in (name for name in earlier if name.endswith(suffix)):
+            ledger.files.remove(f"launches/{name}")
+        return True
+    return False
+
+
+def read_launches(ledger: Ledger) -> Iterator[Launch]:
+    """Newest first."""
+    for name in sorted(ledger.files.names("launches"), reverse=True):
+        if launch := Launch.from_bytes(ledger.files.read(f"launches/{name}")):
+            yield launch
+
+
+def split_into_runs(graph: Graph, parts: dict[Any, list[str]]) -> dict[Any, list[str]]:
+    """The steps of each run in a script's targets, given the targets under each key of its list or dict.
+
+    They are one run, unless several parts end in the same function, as in `[dpo(a), dpo(b)]`.
+    """
+    everything = graph.upstream(hash for hashes in parts.values() for hash in hashes)
+    used = {other for hash in everything for other in graph.nodes[hash].inputs}
+    ends = {
+        key: {graph.nodes[hash].function for hash in hashes if hash not in used}
+        for key, hashes in parts.items()
+    }
+    if len(set().union(*ends.values())) == sum(map(len, ends.values())):
+        return {None: everything}
+    return {key: graph.upstream(hashes) for key, hashes in parts.items() if ends[key]}

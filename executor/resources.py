@@ -1,0 +1,58 @@
+"""What a step needs from the machine that runs it."""
+
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from executor.errors import UsageError
+
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(i?)B?", re.IGNORECASE)
+_ACCELERATOR = re.compile(r"[A-Za-z][\w.-]*(:[1-9]\d*)?")
+
+
+@dataclass(frozen=True)
+class Resources:
+    """A request for hardware. It is never part of a step's identity.
+
+    `memory` and `disk` are sizes such as "16GB". `accelerator` is a TPU slice ("v5p-8"), GPUs
+    ("H100:4"), "any" for whatever devices the machine has, or a list of alternatives.
+    """
+
+    cpus: float = 1
+    memory: int | str | None = None
+    disk: int | str | None = None
+    accelerator: str | Sequence[str] | None = None
+    hosts: int = 1
+    regions: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if not isinstance(self.accelerator, str | None):
+            object.__setattr__(self, "accelerator", tuple(self.accelerator))
+        object.__setattr__(self, "regions", _one_or_many(self.regions))
+        if not self.cpus >= 0 or self.hosts < 1:
+            raise UsageError(f"{self} is impossible: cpus must be 0 or more, and hosts 1 or more.")
+        for accelerator in self.accelerators:
+            if not _ACCELERATOR.fullmatch(accelerator):
+                raise UsageError(f"{accelerator!r} is no accelerator: write it like 'v5p-8' or 'H100:4'.")
+        to_bytes(self.memory)
+        to_bytes(self.disk)
+
+    @property
+    def accelerators(self) -> tuple[str, ...]:
+        return _one_or_many(self.accelerator)
+
+
+def to_bytes(size: int | str | None) -> int:
+    if size is None:
+        return 0
+    # A small bare number was surely meant as gigabytes or megabytes, and there is no telling which.
+    if isinstance(size, int | float) and size >= 2**20:
+        return int(size)
+    if match := _SIZE.fullmatch(str(size).strip()):
+        number, prefix, binary = match.groups()
+        return int(float(number) * (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1))
+    raise UsageError(f"{size!r} is no size: give a unit, as in '16GB' or '512MiB'.")
+
+
+def _one_or_many(names: str | Sequence[str] | None) -> tuple[str, ...]:
+    return (names,) if isinstance(names, str) else tuple(names or ())

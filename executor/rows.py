@@ -1,0 +1,54 @@
+"""How each step of a launch stands: the driver writes these rows, and displays and summaries read them."""
+
+import time
+from dataclasses import dataclass, field
+from typing import Protocol
+
+from executor.graph import Node
+from executor.jobs import Status
+from executor.scheduler import State
+from executor.store.outputs import Output
+
+
+@dataclass
+class Row:
+    node: Node
+    state: State = State.PLANNED
+    why: str | None = None
+    attempts: int = 0
+    output: Output | None = None
+    error: str | None = None
+    log: str | None = None
+    status: Status = field(default_factory=Status)
+    started: float = 0
+    seconds: float = 0
+    first_progress: tuple[float, int] | None = None
+
+    def begin(self) -> None:
+        self.status, self.started, self.first_progress = Status(), time.monotonic(), None
+
+    def update(self, status: Status) -> None:
+        if status.done and not self.first_progress:
+            self.first_progress = time.monotonic(), status.done
+        self.status = status
+
+    @property
+    def seconds_left(self) -> float | None:
+        """At the pace since the first unit of work, which leaves out loading and compiling."""
+        if not self.first_progress or self.status.done <= self.first_progress[1]:
+            return None
+        since, done_then = self.first_progress
+        pace = (time.monotonic() - since) / (self.status.done - done_then)
+        return pace * max(0, self.status.total - self.status.done)
+
+
+class Display(Protocol):
+    def changed(self, row: Row) -> None:
+        """The row's state has changed."""
+
+    def tick(self) -> None:
+        """Time has passed, and the status of running rows may have changed."""
+
+    def say(self, message: str) -> None: ...
+
+    def close(self) -> None: ...

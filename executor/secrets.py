@@ -1,0 +1,58 @@
+"""Keeping secrets out of records and logs."""
+
+import os
+import re
+from collections.abc import Iterable
+from typing import Any
+
+MASK = "[secret]"
+_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+_URL_PASSWORD = re.compile(r"(?<=://)[^/\s@]+:[^/\s@]+(?=@)")
+_SECRET_ARGUMENT = re.compile(r"^(-*[\w.-]+)=.+", re.DOTALL)
+_SHORTEST_GUESSED = 8  # Masking a short value that only looks secret would mangle ordinary words.
+
+
+def declared_values(names: Iterable[str]) -> list[str]:
+    return sorted(filter(None, map(os.environ.get, names)), key=len, reverse=True)
+
+
+def apparent_values() -> list[str]:
+    """The values of variables that nobody declared, but that are named like secrets."""
+    names = [name for name in os.environ if _SECRET_NAME.search(name)]
+    return [value for value in declared_values(names) if len(value) >= _SHORTEST_GUESSED]
+
+
+def mask(value: Any, secrets: list[str]) -> Any:
+    """A JSON value with each of `secrets` masked wherever it occurs."""
+    if not secrets:
+        return value
+    if isinstance(value, str):
+        for secret in secrets:
+            value = value.replace(secret, MASK)
+        return value
+    if isinstance(value, dict):
+        return {mask(key, secrets): mask(item, secrets) for key, item in value.items()}
+    return [mask(item, secrets) for item in value] if isinstance(value, list | tuple) else value
+
+
+def scrub(value: Any, secrets: list[str]) -> Any:
+    """Like `mask`, for provenance: also hides passwords in URLs and settings that are named like secrets."""
+    if isinstance(value, str):
+        argument = _SECRET_ARGUMENT.match(value)
+        if argument and _is_secret_name(argument[1]):
+            return f"{argument[1]}={MASK}"
+        return mask(_URL_PASSWORD.sub(MASK, value), secrets)
+    if isinstance(value, dict):
+        return {
+            key: MASK if isinstance(item, str) and _is_secret_name(key) else scrub(item, secrets)
+            for key, item in value.items()
+        }
+    return [scrub(item, secrets) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _is_secret_name(name: str) -> bool:
+    # In this field `pad_token` and `eos_token` are settings, so only tokens of known services count.
+    name = re.sub(r"[.-]", "_", name).lower()
+    if name.endswith("token"):
+        return name.endswith(("hf_token", "hub_token", "auth_token", "api_token", "access_token"))
+    return bool(_SECRET_NAME.search(name))

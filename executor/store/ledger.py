@@ -1,0 +1,169 @@
+"""The commit protocol: who may work on a hash, and which of its attempts counts.
+
+Attempts at a hash are numbered from 1. Each has one claim and one ending, both create-only and never
+deleted. Only the latest attempt counts: a hash is finished if that one is done and was built on the
+commits of its inputs that count now.
+
+A done attempt also gets an empty marker whose name says so, which lets a listing answer for thousands of
+steps. Markers are derived from endings, and anyone may restore a missing one.
+"""
+
+import dataclasses
+import json
+import time
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+from executor.digests import digest
+from executor.errors import UsageError
+from executor.store.files import Files, open_files
+from executor.store.records import FORMAT, Claim, Ending, Outcome, check_format, new_id
+
+_ROOT_RECORD = "stepwell-store.json"
+
+
+@dataclass(frozen=True)
+class Commit:
+    attempt: int
+    id: str
+
+
+@dataclass(frozen=True)
+class Head:
+    """The latest attempt at a hash. Attempt 0 means that there has been none."""
+
+    attempt: int = 0
+    ended: bool = True
+    commit_id: str | None = None
+    built_on: str | None = None
+
+    def commit(self, inputs: dict[str, str]) -> Commit | None:
+        """The commit, if the attempt is done and was built on exactly these commits."""
+        return (
+            Commit(self.attempt, self.commit_id)
+            if self.commit_id and self.built_on == _seal(inputs)
+            else None
+        )
+
+    @classmethod
+    def after(cls, ending: Ending) -> "Head":
+        if ending.outcome is Outcome.DONE:
+            return cls(ending.attempt, True, ending.id, _seal(ending.inputs))
+        return cls(ending.attempt)
+
+
+def _seal(inputs: dict[str, str]) -> str:
+    return digest(inputs)[:16]
+
+
+class Ledger:
+    def __init__(self, files: Files) -> None:
+        self.files = files
+
+    @classmethod
+    def open(cls, url: str) -> "Ledger":
+        """Open a store without writing to it. It need not exist yet."""
+        files = open_files(url)
+        try:
+            if root := files.read(_ROOT_RECORD):
+                check_format(json.loads(root)["format"])
+        except NotADirectoryError:
+            raise UsageError(f"The store {url} is a file. Name a folder with --store.") from None
+        return cls(files)
+
+    def exists(self) -> bool:
+        return self.files.exists(_ROOT_RECORD)
+
+    def prepare(self) -> None:
+        """Create the store if it is new, and make sure that it can settle a race."""
+
+        def create() -> bool:
+            return self.files.create(
+                _ROOT_RECORD, json.dumps({"format": FORMAT, "id": new_id()}).encode(), True
+            )
+
+        try:
+            if not self.exists():
+                is_new_folder = (folder := self.files.local("")) and not folder.exists()
+                if create() and is_new_folder:
+                    self.files.write(".gitignore", b"*\n")
+            overwritten = create()
+        except OSError as error:
+            raise UsageError(
+                f"Cannot write to the store {self.files.root}: {error}. Choose another."
+            ) from None
+        if overwritten:
+            raise UsageError(
+                f"The store {self.files.root} does not honour create-if-absent, so two workers could both "
+                "commit one step. Use a local folder, GCS, or an S3 service with conditional writes."
+            )
+
+    def heads(self, hashes: Iterable[str] | None = None) -> dict[str, Head]:
+        """The latest attempt at each of `hashes` that has one, or at every hash, in at most 256 listings."""
+        wanted = None if hashes is None else set(hashes)
+        shards = self.files.names("records") if wanted is None else {hash[:2] for hash in wanted}
+        heads: dict[str, Head] = {}
+        for names in self.files.each(lambda shard: self.files.names(f"records/{shard}"), shards):
+            for name in sorted(names):  # Within an attempt: claim, then end, then made.
+                if wanted is not None and name[:64] not in wanted:
+                    continue
+                match name.split("."):
+                    case [hash, attempt, "claim" | "end" | "made" as kind, *marker] if attempt.isdigit():
+                        if int(attempt) >= heads.get(hash, Head()).attempt:
+                            heads[hash] = Head(int(attempt), kind != "claim", *marker[:2])
+        unmarked = [hash for hash, head in heads.items() if head.ended and not head.commit_id]
+        endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
+        return heads | {ending.hash: Head.after(ending) for ending in endings if ending}
+
+    def latest_attempt(self, hash: str, at_least: int = 0) -> int:
+        while self.files.exists(_key(hash, at_least + 1, "claim")):
+            at_least += 1
+        return at_least
+
+    def is_current(self, hash: str, commit: Commit) -> bool:
+        return self.latest_attempt(hash, commit.attempt) == commit.attempt
+
+    def claim(self, hash: str, attempt: int) -> Claim | None:
+        return Claim.from_bytes(self.files.read(_key(hash, attempt, "claim")))
+
+    def ending(self, hash: str, attempt: int) -> Ending | None:
+        data = self.files.read(_key(hash, attempt, "end"))
+        if data is None:
+            return None
+        return Ending.from_bytes(data) or Ending(hash, attempt, Outcome.LOST, error="Its record is damaged.")
+
+    def has_ended(self, claim: Claim) -> bool:
+        return self.files.exists(_key(claim.hash, claim.attempt, "end"))
+
+    def acquire(self, claim: Claim) -> bool:
+        return self.files.create(_key(claim.hash, claim.attempt, "claim"), claim.to_bytes())
+
+    def end(self, ending: Ending, durable: bool = False) -> Ending:
+        """Try to end an attempt in this way. Returns the ending that won."""
+        ending = dataclasses.replace(ending, ended=time.time())
+        if not self.files.create(_key(ending.hash, ending.attempt, "end"), ending.to_bytes(), durable):
+            return self.ending(ending.hash, ending.attempt) or ending
+        if ending.outcome is Outcome.DONE:
+            self.files.write(
+                _key(ending.hash, ending.attempt, f"made.{ending.id}.{_seal(ending.inputs)}"), b""
+            )
+        return ending
+
+    def remember(self, kind: str, value: Any) -> str:
+        """Keep a JSON value that many records share. Returns its key."""
+        key = f"{kind}/{digest(value)[:16]}.json"
+        if not self.files.exists(key):
+            self.files.write(key, json.dumps(value).encode())
+        return key
+
+    def recall(self, key: str) -> Any:
+        """The JSON value in a file, or None if it is missing or incomplete."""
+        try:
+            return json.loads(self.files.read(key) or b"null")
+        except ValueError:
+            return None
+
+
+def _key(hash: str, attempt: int, kind: str) -> str:
+    return f"records/{hash[:2]}/{hash}.{attempt}.{kind}"

@@ -1,0 +1,142 @@
+"""What the store remembers. Every record is a JSON object that is written once and carries its format."""
+
+import json
+import os
+import re
+from dataclasses import dataclass, field, fields
+from enum import StrEnum
+from typing import Any, Self
+
+from executor.errors import UsageError
+
+FORMAT = 1
+
+
+class Outcome(StrEnum):
+    DONE = "done"
+    FAILED = "failed"  # The step raised, ran past its timeout or crashed its process.
+    OUT_OF_MEMORY = "out of memory"
+    LOST = "lost"  # The holder died or fell silent, and an observer said so.
+    UNSTARTED = "unstarted"  # The worker never got as far as a claim, so the store has no record of it.
+    STOPPED = "stopped"  # It was given notice.
+    PAUSED = "paused"  # It reached the point where a sweep wanted to judge it.
+    SUPERSEDED = "superseded"  # One of its inputs was replaced.
+
+
+@dataclass(frozen=True)
+class Record:
+    def to_bytes(self) -> bytes:
+        return json.dumps({"format": FORMAT, **vars(self)}, default=vars).encode()
+
+    @classmethod
+    def from_bytes(cls, data: bytes | None) -> Self | None:
+        """None for a file that is missing, or that a power cut left incomplete."""
+        try:
+            values = json.loads(data or b"")
+        except ValueError:
+            return None
+        check_format(values["format"])
+        return cls.from_json(values)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return cls(**{item.name: values[item.name] for item in fields(cls) if item.name in values})
+
+
+def check_format(found: int) -> None:
+    if found > FORMAT:
+        raise UsageError(
+            f"This store is in format {found}, and this Stepwell reads up to {FORMAT}. Upgrade Stepwell."
+        )
+
+
+@dataclass(frozen=True)
+class SavedCheckpoint(Record):
+    step: int
+    folder: str
+    files: dict[str, int]
+    history: str  # The history file of the attempt that made it,
+    history_bytes: int  # and how much of that had been written.
+    keep: str | None = None
+
+
+@dataclass(frozen=True)
+class Claim(Record):
+    """The right to make attempt number `attempt` at a hash. If that succeeds, `id` is the commit's id."""
+
+    hash: str
+    attempt: int
+    id: str
+    name: str
+    function: str
+    inputs: dict[str, str]  # The commit of each input, by its hash.
+    lease_seconds: float
+    holder: dict[str, Any] = field(default_factory=dict)
+    started: float = 0
+    region: str = "local"
+    checkpoints: list[SavedCheckpoint] = field(default_factory=list)  # Inherited, oldest first.
+    identity: dict[str, Any] = field(default_factory=dict)
+    provenance: dict[str, Any] = field(default_factory=dict)
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return super().from_json(
+            values | {"checkpoints": list(map(SavedCheckpoint.from_json, values["checkpoints"]))}
+        )
+
+    @property
+    def folder(self) -> str:
+        """Where the output goes."""
+        return f"{folder_name(self.name)}-{self.hash[:12]}/{self.attempt}"
+
+    @property
+    def work(self) -> str:
+        """Where the log, history, heartbeat and checkpoints go."""
+        return f"{self.folder}.work"
+
+    @property
+    def log(self) -> str:
+        return f"{self.work}/log.txt"
+
+    @property
+    def history(self) -> str:
+        return f"{self.work}/history.jsonl"
+
+    @property
+    def heartbeat(self) -> str:
+        return f"{self.work}/heartbeat.json"
+
+    def ending(self, outcome: Outcome, **details: Any) -> "Ending":
+        return Ending(self.hash, self.attempt, outcome, self.id, self.inputs, self.folder, **details)
+
+
+@dataclass(frozen=True)
+class Ending(Record):
+    """How an attempt ended. Its holder and its observers race to write this, and exactly one wins."""
+
+    hash: str
+    attempt: int
+    outcome: Outcome
+    id: str = ""
+    inputs: dict[str, str] = field(default_factory=dict)
+    folder: str = ""
+    files: dict[str, int] = field(default_factory=dict)
+    result: Any = None
+    error: str | None = None
+    progress: list[int] | None = None  # Units done, and their total.
+    devices: list[str] = field(default_factory=list)
+    ended: float = 0
+    nonce: str = field(default_factory=lambda: new_id())
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return super().from_json(values | {"outcome": Outcome(values["outcome"])})
+
+
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
+def folder_name(name: str) -> str:
+    """A name made safe for any file system. It is always followed by a hash, so it need not be unique."""
+    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:100] or "step"

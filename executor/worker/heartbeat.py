@@ -1,0 +1,67 @@
+"""The holder's side of a lease."""
+
+import json
+import threading
+import time
+from collections.abc import Callable
+
+from executor.errors import StoreError
+from executor.jobs import Status
+from executor.store.ledger import Ledger
+from executor.store.records import Claim
+
+_LONGEST_INTERVAL = 10
+
+
+class Heartbeat:
+    """Renews a claim until stopped. If it is lost, or cannot be renewed for a whole lease, calls `lost`."""
+
+    def __init__(
+        self,
+        ledger: Ledger,
+        claim: Claim,
+        status: Callable[[], Status],
+        also: Callable[[], None],
+        lost: Callable[[], None],
+    ) -> None:
+        self._ledger, self._claim, self._status, self._also, self._lost = ledger, claim, status, also, lost
+        self._interval = min(claim.lease_seconds / 6, _LONGEST_INTERVAL)
+        self._renewed = time.monotonic()
+        self._stopped = threading.Event()
+        self._deciding = threading.Lock()
+        threading.Thread(target=self._watch, daemon=True).start()
+
+    def stop(self) -> None:
+        """After this returns, `lost` is not called: the holder's own ending cannot be taken for a loss."""
+        with self._deciding:
+            self._stopped.set()
+
+    def _watch(self) -> None:
+        # Renewals have threads of their own, because a request to an unreachable store may never return.
+        renewal, beats, missed = None, 0, 0
+        while not self._stopped.wait(self._interval):
+            missed = missed + 1 if time.monotonic() - self._renewed > 2 * self._interval else 0
+            # Counting missed beats, and not time, spares a holder whose whole machine was asleep.
+            if missed * self._interval > self._claim.lease_seconds:
+                self._give_up()
+            if renewal is None or not renewal.is_alive():
+                beats += 1
+                renewal = threading.Thread(target=self._renew, args=[beats], daemon=True)
+                renewal.start()
+
+    def _renew(self, beat: int) -> None:
+        try:
+            if self._ledger.has_ended(self._claim):
+                self._give_up()
+                return
+            pulse = {"beat": beat, "time": time.time(), **vars(self._status())}
+            self._ledger.files.write(self._claim.heartbeat, json.dumps(pulse).encode())
+            self._renewed = time.monotonic()
+            self._also()
+        except (OSError, StoreError):
+            pass  # `_watch` decides when this has gone on for too long.
+
+    def _give_up(self) -> None:
+        with self._deciding:
+            if not self._stopped.is_set():
+                self._lost()
