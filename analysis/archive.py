@@ -8,11 +8,13 @@ with a `runs/` folder, as a store has, is read there alone.
 import csv
 import json
 import os
+import re
 import zlib
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
+from importlib.util import find_spec
 from posixpath import basename
 from typing import Any
 
@@ -92,10 +94,10 @@ def _search(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[str]]
 
 
 def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
-    metadata, config, summary = (
-        redact(_read_object(fs, f"{folder}/{name}")) if name in names else {}
-        for name in (METADATA, CONFIG, SUMMARY)
-    )
+    def read(name: str) -> dict[str, Any]:
+        return _read_object(fs, f"{folder}/{name}") if name in names else {}
+
+    metadata, config, summary = map(redact, (read(METADATA), plain_config(read(CONFIG)), read(SUMMARY)))
     state = str(metadata.get("state") or "finished").strip().lower()
     history = next((f"{folder}/{name}" for name in HISTORIES if name in names), None)
     rows = partial(read_rows, fs, history, whole=state == "finished") if history else tuple
@@ -104,7 +106,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
         id=run_id,
         name=str(metadata.get("name") or metadata.get("display_name") or run_id),
         state=state,
-        config=flatten(redact(plain_config(config))),
+        config=flatten(config),
         summary=revive(flatten_metrics(summary)) or last_values(rows()),
         metadata=metadata,
         source=source,
@@ -147,16 +149,26 @@ def _read_object(fs: Any, path: str) -> dict[str, Any]:
     return value or {}
 
 
+@cache
+def _row_parser() -> Callable[[str], Any]:
+    """Parsing is most of a report's time. The extra brings a parser that is four times as fast as `json`."""
+    if find_spec("pydantic_core") is None:
+        return json.loads
+    from pydantic_core import from_json
+
+    return partial(from_json, allow_inf_nan=True)
+
+
 def read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
     """A history's rows. Only that of an unfinished run may end in the middle of one."""
-    line_number = 0
+    line_number, parse = 0, _row_parser()
     try:
         with fs.open(path, "rt", compression="infer", encoding="utf-8-sig") as lines:
             for line_number, line in enumerate(lines, 1):  # noqa: B007
                 if not line.strip():
                     continue
                 try:
-                    row = json.loads(line)
+                    row = parse(line)
                 except ValueError:
                     if whole or line.endswith("\n"):
                         raise
@@ -166,7 +178,7 @@ def read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
                 yield flatten_metrics(row) if line.count("{") > 1 else row
     except (EOFError, ValueError, RecursionError, OSError, zlib.error) as error:
         if whole or not isinstance(error, EOFError):
-            reason = error.msg if isinstance(error, json.JSONDecodeError) else error
+            reason = re.sub(r"(:| at) line 1 column", " at column", str(error))
             raise AnalysisError(
                 f"{path} is damaged at line {max(line_number, 1)}: {reason}. Mend it, or fetch it again."
             ) from error

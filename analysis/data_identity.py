@@ -27,7 +27,7 @@ def _sizes(run: Run) -> dict[str, str]:
 
 def different_data(runs: Sequence[Run], metric: str | None = None) -> dict[str, dict[str, list[Run]]]:
     """For each set that is known to differ (or only that of `metric`): its versions, and the runs of each."""
-    found = {}
+    found: dict[str, dict[str, list[Run]]] = {}
     for marks in (_sizes, fingerprints):
         sets: dict[str, dict[str, list[Run]]] = {}
         for run in runs:

@@ -14,10 +14,9 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from analysis.errors import AnalysisError, nearest
-from analysis.run import Run
+from analysis.run import FIELDS, Run
 
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
-FIELDS = ("id", "name", "state", "source", "group", "tags")
 
 
 @dataclass(frozen=True)
@@ -30,14 +29,15 @@ class Condition:
     def parse(cls, text: str) -> "Condition":
         found = re.fullmatch(r"([^=!<>]+)(==|!=|<=|>=|=|<|>)(.*)", text, re.DOTALL)
         if found is None:
-            return cls("name", "=", (text.strip(),))
+            return cls("run.name", "=", (text.strip(),))
         key, relation, value = (part.strip() for part in found.groups())
         if relation in ORDERS and _float(value) is None:
             raise AnalysisError(f"In {text!r}, {relation} needs a number after it.")
         return cls("tags" if key == "tag" else key, relation.replace("==", "="), (value,))
 
     def holds(self, run: Run) -> bool:
-        value = run.get(self.key)
+        if (value := run.get(self.key)) is None and self.key not in run.config:
+            value = run.final.get(self.key)
         if self.relation in ORDERS:
             value = _float(value) if isinstance(value, str | int | float) else None
             return value is not None and ORDERS[self.relation](value, float(self.values[0]))
@@ -46,7 +46,7 @@ class Condition:
         return any(_matches(item, text) for item in candidates for text in texts) == (self.relation == "=")
 
     def __str__(self) -> str:
-        return f"{self.key}{self.relation}{','.join(self.values)}"
+        return f"{self.key.removeprefix('run.')}{self.relation}{','.join(self.values)}"
 
 
 type Filter = tuple[Condition, ...]  # all must hold
@@ -71,10 +71,11 @@ def _float(value: str | float) -> float | None:
         return None
 
 
-def check_keys(keys: Iterable[str], runs: Sequence[Run]) -> None:
+def check_keys(runs: Sequence[Run], conditions: Iterable[Condition], by: Iterable[str] = ()) -> None:
     """Refuse a key that no run has: a typing slip would otherwise pick all runs, or none."""
-    known = {key for run in runs for key in run.config} | set(FIELDS)
-    others = {key for run in runs for key in (*run.metadata, *run.summary)}
-    for key in keys:
-        if key not in known | others and not any(name.startswith(f"{key}.") for name in known):
-            raise AnalysisError(f"No run has the config key {key!r}. {nearest(key, known)}")
+    known = {key for run in runs for key in run.config} | {*FIELDS, *(f"run.{name}" for name in FIELDS)}
+    metrics = {name for run in runs for name in run.final}
+    for key in [*by, *(condition.key for condition in conditions if condition.key not in metrics)]:
+        if key not in known and not any(name.startswith(f"{key}.") for name in known):
+            choices = (name for name in known if not name.startswith("run."))
+            raise AnalysisError(f"No run has the config key {key!r}. {nearest(key, choices)}")

@@ -24,11 +24,8 @@ def load(*sources: str | os.PathLike[str]) -> Frames:
     """
     pandas = require("pandas")
     runs, _ = read_sources(sources)
-    described = [
-        {key: run.metadata.get(key) for key in ("id", "name", "state", "group", "tags", "source")}
-        | {"id": run.id, "name": run.name, "state": run.state, "source": run.source}
-        for run in runs
-    ]
+    fields = ("id", "name", "state", "group", "tags", "source")
+    described = [{name: run.get(f"run.{name}") for name in fields} for run in runs]
     table = [
         about | {f"config.{key}": value for key, value in run.config.items()} | run.summary | about
         for about, run in zip(described, runs, strict=True)

@@ -19,7 +19,8 @@ from pathlib import Path
 from analysis.comparison import Comparison, paired
 from analysis.data_identity import different_data
 from analysis.errors import AnalysisError, nearest
-from analysis.noise import figure, student
+from analysis.figures import figure
+from analysis.noise import student
 from analysis.ranking import mean
 from analysis.run import Curve, last_step
 from analysis.yamlfile import Entry, read_yaml
@@ -156,7 +157,7 @@ def _obstacle(gate: Gate, found: Comparison, a: Curve, b: Curve) -> str | None:
 def _on_shared_range(curve: Curve, other: Curve) -> Curve:
     """The part of a curve that the other also covers, with its ends interpolated."""
     start, end = max(curve.steps[0], other.steps[0]), min(curve.steps[-1], other.steps[-1])
-    points = {}
+    points: dict[float, float] = {}
     for (x0, y0), (x1, y1) in pairwise(zip(curve.steps, curve.values, strict=True)):
         if x0 < x1 and x0 < end and start < x1:
             points |= {x: y0 + (y1 - y0) * (x - x0) / (x1 - x0) for x in (max(x0, start), min(x1, end))}

@@ -72,7 +72,7 @@ def _tab(name: str, suites: set[str]) -> tuple[str, int]:
     if is_machine(name):
         return TIMING, 8
     if is_size(name):
-        return SIZES, 7
+        return SIZES, 10
     if name.rpartition("/")[0] in suites and not _has(name, "dpo"):
         kind = "bpb" if _has(parts[-1], "bpb") else "loss"
         if len(parts) > 3 and not _has(name, "macro|micro"):

@@ -7,11 +7,11 @@ per-example results are not kept; on a shared set that errs towards "undecided".
 """
 
 import math
-import statistics
 from dataclasses import dataclass
 
-from analysis.data_identity import different_data
+from analysis.data_identity import different_data, fingerprints
 from analysis.errors import listed
+from analysis.figures import figure
 from analysis.metrics import is_accuracy, is_evaluation
 from analysis.ranking import Goal, equal_to_rounding
 from analysis.study import Group, Study
@@ -23,18 +23,6 @@ _STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571)
 def student(freedom: int) -> float:
     """The two-sided 95% point of Student's t: tabled, then by its series in 1/freedom."""
     return _STUDENT[freedom - 1] if freedom <= len(_STUDENT) else Z + 2.372 / freedom + 3.2 / freedom**2
-
-
-def figure(value: float, digits: int = 4) -> str:
-    if not math.isfinite(value):
-        return "NaN" if math.isnan(value) else "∞" if value > 0 else "−∞"
-    return f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
-
-
-def spread(group: Group, metric: str) -> float | None:
-    """The standard deviation over the group's finished runs."""
-    values = group.standing.values.get(metric, [])
-    return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
 
 
 def sample_size(group: Group, metric: str) -> float | None:
@@ -72,7 +60,7 @@ class Lead:
 
 @dataclass(frozen=True)
 class Verdict:
-    """`status` is decided, likely (a part of the noise is unknown), undecided, incomparable or none."""
+    """`status` is decided, likely (something is not recorded), undecided, incomparable or none."""
 
     status: str
     headline: str
@@ -113,7 +101,11 @@ def judge(study: Study) -> Verdict:
             others = f"All {len(close)} other groups are" if close == rivals else f"{len(close)} groups are"
             detail += f" {others} within noise of it."
         return Verdict("undecided", f"Undecided: {first.label} comes first, but within noise", detail, leads)
-    if lead.seeds is None or (lead.sampling is None and is_evaluation(goal.metric)):
+    evaluated = is_evaluation(goal.metric)
+    unmarked = evaluated and not all(fingerprints(run) for group in scored for run in group.finished)
+    if unmarked:
+        detail += " The lead holds only if the validation data was the same."
+    if unmarked or lead.seeds is None or (evaluated and lead.sampling is None):
         return Verdict("likely", f"{first.label} leads by more than the known noise", detail, leads)
     return Verdict("decided", f"{first.label} wins, by more than noise", detail, leads)
 
@@ -122,7 +114,7 @@ def _pooled_variance(groups: list[Group], metric: str) -> tuple[float, int]:
     """The variance between seeds over all these groups, and its degrees of freedom."""
     freedoms = {group: len(group.standing.values[metric]) - 1 for group in groups}
     total = sum(freedoms.values())
-    squares = sum(freedom * (spread(group, metric) or 0) ** 2 for group, freedom in freedoms.items())
+    squares = sum(freedom * (group.spread(metric) or 0) ** 2 for group, freedom in freedoms.items())
     return (squares / total if total else 0), total
 
 

@@ -2,7 +2,6 @@
 
 import math
 import re
-from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -51,8 +50,8 @@ def data_notices(runs: Sequence[Run]) -> Iterator[Notice]:
     evaluated = [run for run in runs if any(map(is_evaluation, run.final))]
     unmarked = [run for run in evaluated if run.finished and not fingerprints(run)]
     if unmarked and len(evaluated) > 1 and not different:
-        who = "No run records a" if len(unmarked) == len(runs) else f"{_names(unmarked)}: no"
-        text = f"{who} fingerprint of its validation set."
+        whose = "any run" if len(unmarked) == len(runs) else _names(unmarked)
+        text = f"No fingerprint of the validation set is recorded for {whose}."
         if keys := [key for key in differing([run.config for run in evaluated]) if DATA_KEY.search(key)]:
             text += f" The configs differ in {listed(keys)}, so the data may well be different."
         yield Notice("unknown_data", "Cannot tell whether the validation data is the same", text)
@@ -62,11 +61,11 @@ def _completeness(study: Study, lengths: Mapping[Run, float | None]) -> Iterator
     runs = study.runs
     finished = [run for run in runs if run.finished]
     if unfinished := [run for run in runs if not run.finished]:
-        states = {state: [run for run in unfinished if run.state == state] for state in _states(unfinished)}
-        text = "; ".join(
-            f"{len(members)} {state} ({_names(members, 2)})" for state, members in states.items()
-        )
-        text += ". Their curves are drawn, but their last values are not ranked."
+        states: dict[str, list[Run]] = {}
+        for run in unfinished:
+            states.setdefault(run.state, []).append(run)
+        text = " ".join(f"{state.capitalize()}: {_names(members)}." for state, members in states.items())
+        text += " Such runs are drawn, but their last values are not ranked."
         yield Notice("unfinished", counted(len(unfinished), "unfinished run"), text)
     # Half the steps at twice the batch is the same amount of training.
     batches = {run: batch_size(run) or 0 for run in finished}
@@ -87,10 +86,6 @@ def _completeness(study: Study, lengths: Mapping[Run, float | None]) -> Iterator
         if diverged := [run for run in finished if not math.isfinite(run.final.get(metric, 0))]:
             text = f"{_names(diverged)}: a group with such a run ranks last."
             yield Notice("non_finite", f"Non-finite {metric}", text)
-
-
-def _states(runs: Iterable[Run]) -> list[str]:
-    return [state for state, _ in Counter(run.state for run in runs).most_common()]
 
 
 def _seeds(study: Study) -> Iterator[Notice]:

@@ -110,27 +110,22 @@ def _server_filters(where: Filter) -> dict[str, Any]:
         return sorted({part.strip() for text in condition.values for part in (text, *text.split(","))})
 
     return {
-        c.key: {"$in": values(c)}
+        c.key.removeprefix("run."): {"$in": values(c)}
         for c in where
-        if c.key in ("tags", "group", "state")
+        if c.key in ("run.tags", "run.group", "run.state")
         and c.relation == "="
         and not any(set(text) & set("*?[") or text.lower() in ("null", "none", "~", "") for text in values(c))
     }
 
 
 def _matching(remotes: Sequence[Any], where: Filter) -> list[Any]:
-    runs = {}
-    for remote in remotes:
-        fields = _metadata(remote)
-        # The run's own name, group and tags come before config keys that happen to be called the same.
-        config = flatten(remote.config) | {key: fields[key] for key in ("name", "group", "tags", "state")}
-        runs[remote.id] = (
-            remote,
-            Run(remote.id, fields["name"], remote.state, config, remote.summary_metrics, fields),
-        )
+    runs = {
+        Run(r.id, r.name or r.id, r.state, flatten(r.config), flatten(r.summary_metrics), _metadata(r)): r
+        for r in {remote.id: remote for remote in remotes}.values()  # pages can overlap as runs are added
+    }
     if runs:
-        check_keys((condition.key for condition in where), [run for _, run in runs.values()])
-    return [remote for remote, run in runs.values() if all(condition.holds(run) for condition in where)]
+        check_keys(list(runs), where)
+    return [remote for run, remote in runs.items() if all(condition.holds(run) for condition in where)]
 
 
 def _metadata(remote: Any) -> dict[str, Any]:

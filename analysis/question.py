@@ -67,7 +67,7 @@ def read_sources(
     `refresh` is called with each archive or store before it is read.
     """
     runs, question = [], Question()
-    for source in dict.fromkeys(map(os.fspath, sources)):
+    for source in dict.fromkeys(os.fspath(source) for source in sources):
         if source.lower().endswith((".yaml", ".yml")):
             found, asked = _read_report_file(Path(source), refresh)
             question = question.amended(asked)
@@ -133,7 +133,7 @@ def _group(name: str, entry: Entry, sources: Mapping[str, Entry]) -> NamedGroup:
         for wanted in source.texts():
             if wanted not in sources:
                 raise source.error(f"no source is called {wanted!r}. {nearest(wanted, sources)}")
-        where = (Condition("source", "=", source.texts()), *where)
+        where = (Condition("run.source", "=", source.texts()), *where)
     return NamedGroup(
         name, where, _filters(fields.get("exclude")), "best" in fields and fields["best"].flag()
     )

@@ -6,8 +6,10 @@ demand and not kept: `rows` gives it as it was logged, `curves` as one series fo
 
 import math
 import operator
+from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -17,6 +19,7 @@ type Row = dict[str, Any]
 # W&B's `_step` counts calls to `log`. Where a trainer logs one of these, that is the training step.
 STEP_KEYS = ("train/global_step", "trainer/global_step", "global_step")
 
+FIELDS = ("id", "name", "state", "source", "group", "tags", "job_type", "sweep", "commit", "code", "inputs")
 NON_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
 
 
@@ -26,6 +29,14 @@ class Curve(NamedTuple):
     steps: Sequence[float]
     values: Sequence[float]
     times: Sequence[float]
+
+
+class _Part(NamedTuple):
+    """A metric's raw values in the rows of one shape."""
+
+    rows: list[int]
+    curve: Curve
+    rising: bool
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,15 +74,14 @@ class Run:
         return next((step + self.step_offset for step in steps if step is not None), None)
 
     def get(self, key: str) -> Any:
-        """A config value or section, else a field such as `name`, `tags` or `source`, else a final value."""
+        """A config value or section, else one of `FIELDS`. `run.name` is the field whatever the config has."""
         if key in self.config:
             return self.config[key]
         prefix = f"{key}."
         if section := {k.removeprefix(prefix): v for k, v in self.config.items() if k.startswith(prefix)}:
             return section
-        if key in ("id", "name", "state", "source"):
-            return getattr(self, key)
-        return self.metadata.get(key, self.summary.get(key))
+        name = key.removeprefix("run.")
+        return getattr(self, name, self.metadata.get(name)) if name in FIELDS else None
 
     def curves(self) -> dict[str, Curve]:
         """Every numeric metric of the history. Of values logged at the same step, the last counts."""
@@ -82,14 +92,14 @@ class Run:
         shapes: dict[tuple[str, ...], list[int]] = {}
         for index, row in enumerate(rows):
             shapes.setdefault(tuple(row), []).append(index)
-        parts: dict[str, list[tuple[list[int], Curve]]] = {}
+        parts: dict[str, list[_Part]] = {}
         for names, indices in shapes.items():
-            at, when = [steps[i] for i in indices], [times[i] for i in indices]
-            for name, column in zip(
-                names, zip(*(rows[i].values() for i in indices), strict=True), strict=True
-            ):
+            at, when = array("d", (steps[i] for i in indices)), array("d", (times[i] for i in indices))
+            rising = all(map(operator.lt, at, at[1:]))
+            columns = zip(*(rows[i].values() for i in indices), strict=True)
+            for name, column in zip(names, columns, strict=True):
                 if not name.startswith("_") and name != step_key:
-                    parts.setdefault(name, []).append((indices, Curve(at, column, when)))
+                    parts.setdefault(name, []).append(_Part(indices, Curve(at, column, when), rising))
         curves = {name: curve for name in parts if (curve := _join(parts[name])).steps}
         return _system_curves(self.system_rows(), steps, times) | curves
 
@@ -113,15 +123,11 @@ def _times(rows: list[Row]) -> list[float]:
     return [time - start for time in times]
 
 
-def _join(parts: list[tuple[list[int], Curve]]) -> Curve:
-    only = parts[0][1]
-    if (
-        len(parts) == 1
-        and all(map(operator.lt, only.steps, only.steps[1:]))
-        and set(map(type, only.values)) <= {int, float}
-    ):
-        return only
-    logged = sorted(point for indices, curve in parts for point in zip(indices, *curve, strict=True))
+def _join(parts: list[_Part]) -> Curve:
+    if len(parts) == 1 and parts[0].rising:
+        with suppress(TypeError):  # some values are not numbers
+            return parts[0].curve._replace(values=array("d", parts[0].curve.values))
+    logged = sorted(point for part in parts for point in zip(part.rows, *part.curve, strict=True))
     points = {step: (value, time) for _, step, raw, time in logged if (value := number(raw)) is not None}
     steps = sorted(points)
     return Curve(steps, [points[step][0] for step in steps], [points[step][1] for step in steps])

@@ -4,6 +4,9 @@ A group holds only runs that differ in seeds and labels. Where the question woul
 the group is split. Only finished runs are ranked; the rest stay in their group for their curves.
 """
 
+import math
+import statistics
+from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -32,6 +35,11 @@ class Group:
     @cached_property
     def standing(self) -> Standing[str]:
         return standing(self.label, [run.final for run in self.finished])
+
+    def spread(self, metric: str) -> float | None:
+        """The standard deviation of a final value over the finished runs."""
+        values = self.standing.values.get(metric, [])
+        return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
 
 
 @dataclass
@@ -64,7 +72,7 @@ class Study:
 def make_study(runs: Sequence[Run], question: Question) -> Study:
     filters = [question.where, *question.exclude]
     filters += [conditions for group in question.groups for conditions in (group.where, *group.exclude)]
-    check_keys([*question.by, *(condition.key for conditions in filters for condition in conditions)], runs)
+    check_keys(runs, (condition for conditions in filters for condition in conditions), question.by)
     study = Study(question)
     study.idle_excludes = [f for f in question.exclude if not any(_all_hold(f, run) for run in runs)]
     study.left_out = {run: why for run in runs if (why := _refusal(run, question.where, question.exclude))}
@@ -128,42 +136,34 @@ def _grouped(name: str, runs: list[Run], study: Study) -> list[Group]:
     """The groups that `by` asks for among these runs, each split until its runs are alike."""
     by, ignore = study.question.by, study.question.ignore
 
-    def nature(run: Run) -> Settings:
-        # Nothing says that two runs without a config are seeds of one experiment, unless the user does.
-        if not run.config and not name and all(run.get(key) is None for key in by):
-            return {"name": run.name, "id": run.id}
-        return settings(run, ignore) | versions(run)
+    def add(runs: list[Run], label: str, key: dict[str, Any]) -> None:
+        key = ({"group": name} if name else {}) | key
+        groups.append(Group(label or _shared_name(runs), key, settings(runs[0], ignore), runs))
 
-    groups = []
-    for members in _partition(_without_copies(runs, study), lambda run: [run.get(key) for key in by]):
+    groups: list[Group] = []
+    runs = _without_copies(runs, study)
+    # Nothing says that two runs without a config are seeds of one experiment, unless the user does.
+    alone = {run for run in runs if not run.config and not name and all(run.get(key) is None for key in by)}
+    for members in _partition((r for r in runs if r not in alone), lambda run: [run.get(key) for key in by]):
         asked = {key: members[0].get(key) for key in by}
         label = ", ".join(filter(None, [name, describe(asked)]))
-        parts = _partition(members, nature)
-        natures = [nature(part[0]) for part in parts]
+        parts = _partition(members, lambda run: settings(run, ignore) | versions(run))
+        natures = [settings(part[0], ignore) | versions(part[0]) for part in parts]
         keys, shown = differing(natures), telling(natures)
         if label and keys:
             study.splits[label] = keys
         for part, own in zip(parts, natures, strict=True):
             detail = describe({key: own.get(key) for key in shown}) + _age(part, members, shown)
-            if "id" in own and not part[0].config:
-                detail = own["name"] + (f" ({own['id']})" if _has_namesake(part[0], members) else "")
-            groups.append(
-                Group(
-                    label=", ".join(filter(None, [label, detail])) or _shared_name(part),
-                    key=({"group": name} if name else {}) | asked | {key: own.get(key) for key in keys},
-                    settings=settings(part[0], ignore),
-                    runs=part,
-                )
-            )
+            add(part, ", ".join(filter(None, [label, detail])), asked | {key: own.get(key) for key in keys})
+    namesakes = Counter(run.name for run in alone)
+    for run in runs:
+        if run in alone:
+            add([run], run.name if namesakes[run.name] == 1 else f"{run.name} ({run.id})", {"name": run.name})
     return groups
 
 
-def _has_namesake(run: Run, runs: list[Run]) -> bool:
-    return sum(other.name == run.name for other in runs) > 1
-
-
 def _shared_name(runs: list[Run]) -> str:
-    return runs[0].name if len({run.name for run in runs}) == 1 else "all runs"
+    return listed(dict.fromkeys(run.name for run in runs), 2)
 
 
 def _age(part: list[Run], everyone: list[Run], shown: list[str]) -> str:
@@ -182,12 +182,16 @@ def _partition(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]
 
 def _without_copies(runs: list[Run], study: Study) -> list[Run]:
     """Drop a run that is another one again: it would count as a second seed that agrees perfectly."""
+    # Of two copies, the one whose code most runs share is kept, so that it stays with its other seeds.
+    codes = Counter(identity(versions(run)) for run in runs)
+
+    def worth(run: Run) -> tuple[float, ...]:
+        return run.finished, codes[identity(versions(run))], len(_hashes(run)), run.last_step or 0
+
     copies = {}
     for alike in _partition(runs, lambda run: [settings(run), seeds(run)]):
         originals: list[Run] = []
-        for run in sorted(
-            alike, key=lambda run: (not run.finished, -len(_hashes(run)), -(run.last_step or 0))
-        ):
+        for run in sorted(alike, key=worth, reverse=True):
             if original := next((other for other in originals if _is_copy(run, other)), None):
                 copies[run] = f"the same work as {original.name} in {original.source}"
             else:
@@ -207,8 +211,8 @@ def _hashes(run: Run) -> set[str]:
 
 def _is_copy(run: Run, other: Run) -> bool:
     """The same steps of a store under another name, or one W&B run in two archives."""
-    if hashes := _hashes(run):
-        return hashes <= _hashes(other)
+    if (ours := _hashes(run)) and (theirs := _hashes(other)):
+        return ours <= theirs or (bool(run.config) and theirs <= ours)
     if run.id != other.id:
         return False
     created = run.metadata.get("created_at")

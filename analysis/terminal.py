@@ -5,11 +5,12 @@ from collections.abc import Sequence
 
 from analysis.comparison import Comparison
 from analysis.errors import listed
+from analysis.figures import figure, written_means
 from analysis.gates import Outcome, overall
-from analysis.noise import Verdict, figure, spread
+from analysis.noise import Verdict
 from analysis.notices import Notice, data_notices
 from analysis.settings import show
-from analysis.study import Group, Study
+from analysis.study import Study
 
 
 def printable(text: str) -> str:
@@ -26,6 +27,7 @@ def columns(rows: Sequence[Sequence[str]]) -> str:
 def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> str:
     goals = study.rule.goals if study.rule else []
     rows = [["#", "group", "runs", *(goal.metric for goal in goals), ""]]
+    means = [written_means(study.groups, goal.metric) for goal in goals]
     for place, group in enumerate(study.groups, 1):
         lead = verdict.leads.get(group)
         remark = "within noise of the first" if lead and lead.within_noise else ""
@@ -34,7 +36,7 @@ def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> s
                 str(place) if goals and group.standing.score(goals[0]) is not None else "-",
                 group.label,
                 str(len(group.finished)) + (f" of {len(group.runs)}" if group.finished != group.runs else ""),
-                *(_mean(group, goal.metric) for goal in goals),
+                *(" ± ".join(filter(None, column[place - 1])) for column in means),
                 remark if group.finished else listed(dict.fromkeys(run.state for run in group.runs)),
             ]
         )
@@ -49,15 +51,6 @@ def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> s
         f"{verdict.headline}.\n{verdict.detail}",
     ]
     return printable("\n\n".join(filter(None, parts)))
-
-
-def _mean(group: Group, metric: str) -> str:
-    if metric not in group.standing.metrics:
-        return "-"
-    deviation = spread(group, metric)
-    return figure(group.standing.metrics[metric]) + (
-        "" if deviation is None else f" ± {figure(deviation, 2)}"
-    )
 
 
 def comparison_text(found: Comparison, outcomes: Sequence[Outcome]) -> str:

@@ -116,12 +116,14 @@ def rank(args: Namespace) -> int:
     from analysis.noise import judge
     from analysis.notices import notices
     from analysis.report import ranking_record
+    from analysis.run import last_step
     from analysis.terminal import ranking_text
 
     study = _study(args)
     if study.rule is None:
         raise AnalysisError("Name the metric to rank by, with --maximize or --minimize.")
-    verdict, found = judge(study), notices(study, {run: run.last_step for run in study.runs})
+    lengths = {run: run.last_step or last_step(run.curves()) for run in study.runs}
+    verdict, found = judge(study), notices(study, lengths)
     _answer(args, ranking_record(study, verdict, found), ranking_text(study, verdict, found))
     return 0
 
@@ -198,7 +200,7 @@ def pull(args: Namespace) -> int:
     if args.workers < 1:
         raise AnalysisError("--workers must be at least 1.")
     fields = {"name": args.name, "tags": args.tag, "group": args.group, "state": args.state}
-    where = [Condition(key, "=", tuple(values)) for key, values in fields.items() if values]
+    where = [Condition(f"run.{key}", "=", tuple(values)) for key, values in fields.items() if values]
     where += map(Condition.parse, args.where)
     tally: Counter[str] = Counter()
 

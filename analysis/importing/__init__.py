@@ -32,7 +32,7 @@ def import_files(paths: Iterable[str | os.PathLike[str]], out: str | os.PathLike
                 run.rows = merged_by_step(old, run.rows)
             elif len(run.rows) < len(old):
                 raise AnalysisError(
-                    f"{out} has {len(old):,} rows of the run {run.name!r}, and these files only {len(run.rows):,}. "
+                    f"{out} has {len(old):,} rows of {run.name!r}, and these files only {len(run.rows):,}. "
                     f"Give all of its files, or delete {archive.folder(run.id)} first. Nothing was changed."
                 )
         entries = []

@@ -66,7 +66,7 @@ def _runs(rows: list[Row], path: Path) -> list[Imported]:
     rows = [revive({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows]
     names = {name.lower(): name for row in rows for name in row}
     owner = next((names[name] for name in NAME_COLUMNS if name in names), None)
-    renamed = {}
+    renamed: dict[str, str] = {}
     for alias, ours in AXES.items():
         if alias in names and ours not in renamed.values():
             renamed[names[alias]] = ours
@@ -97,7 +97,7 @@ def _stepped(rows: list[Row], path: Path) -> list[Row]:
 
 
 def _chart(columns: Columns, path: Path) -> list[Imported]:
-    """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A grouped chart has groups for runs."""
+    """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A group stands in for a run."""
     axis, places = next(column for column in columns if " - " not in column[0])
     axis = AXES.get(axis.lower(), axis)
     seen: Counter[str] = Counter()

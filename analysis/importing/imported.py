@@ -55,7 +55,7 @@ def named_after(path: Path, rows: list[Row], part: str | None = None) -> Importe
 
 
 def merged_by_step(*histories: list[Row]) -> list[Row]:
-    merged: dict[tuple[float, float], Row] = {}
+    merged: dict[tuple[Any, Any], Row] = {}
     for history in histories:
         for row in history:
             # Without steps, only rows that were logged at the same moment belong together.

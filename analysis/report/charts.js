@@ -4,8 +4,9 @@ const INK = "#1c2433";
 const FAINT = "#667085";
 const TIME_UNITS = [[172800, 86400, "days"], [7200, 3600, "hours"], [180, 60, "minutes"], [0, 1, "seconds"]];
 
-// Plotly reads tags in its labels, and users' names must stay text.
-const plain = (text) => String(text).replaceAll("&", "&amp;").replaceAll("<", "&lt;").replaceAll(">", "&gt;");
+// Plotly reads tags and %{templates} in its labels, and users' names must stay text.
+const ENTITIES = { "&": "&amp;", "<": "&lt;", ">": "&gt;", "%": "&#37;" };
+const plain = (text) => String(text).replace(/[&<>%]/g, (character) => ENTITIES[character]);
 const gaps = (values) => values.map((value) => (Number.isFinite(value) ? value : null));
 
 function layout(xaxis, yaxis) {
@@ -62,12 +63,32 @@ function line(series, name, colour, { markers, dashed, width }) {
   };
 }
 
+// Smoothing and thinning flatten a spike, and a band is too faint to show one, so each gets a stem.
+function stems(found, colour, name) {
+  return {
+    x: found.flatMap(([x]) => [x, x, null]), y: found.flatMap(([, from, to]) => [from, to, null]),
+    name: plain(name), meta: "spike", mode: "lines+markers", line: { color: colour, width: 1 },
+    marker: { color: colour, size: found.flatMap(() => [0, 4, 0]), opacity: 1, line: { width: 0 } },
+    hovertemplate: "%{fullData.name}<br><b>%{y:.5~g}</b> near %{x:,.4~r}<extra></extra>",
+  };
+}
+
+// Plotly labels every digit of a log axis, which crowds it when it spans a decade or two.
+function logAxis(all) {
+  const low = Math.min(...all.map((series) => Math.min(...series.low.filter(Number.isFinite))));
+  const high = Math.max(...all.map((series) => Math.max(...series.high.filter(Number.isFinite))));
+  if (!(high / low > 6 && high / low < 1000)) return { type: "log", minorloglabels: "complete" };
+  const decades = [0, 1, 2, 3].map((i) => Math.floor(Math.log10(low)) + i);
+  const tickvals = decades.flatMap((power) => [1, 2, 5].map((digit) => Number(`${digit}e${power}`)));
+  return { type: "log", tickvals, ticktext: tickvals.map(String) };
+}
+
 function curveFigure(chart, axes, study, view) {
   const byRun = new Map();
   for (const [run, steps, times, values] of chart.series) {
     if (!view.groups.some((group) => group.runs.includes(run))) continue;
     const series = placed(axes(steps), axes(times), decode(values, Float32Array), view.axis, study.runs[run].length);
-    if (series.x.length) byRun.set(run, view.smooth && !chart.evaluation ? smoothed(series) : series);
+    if (series.x.length) byRun.set(run, view.smooth && !chart.evaluation && jagged(series) ? smoothed(series) : series);
   }
   const all = [...byRun.values()];
   let title = view.axis === "percent" ? "% of run" : "step";
@@ -79,8 +100,8 @@ function curveFigure(chart, axes, study, view) {
   }
 
   const bands = [], lines = [], marks = [];
-  // The best group is drawn last, on top.
-  for (const group of [...view.groups].reverse()) {
+  // The first group's thick line lies on top of a crowd, but under a lone rival, which it could hide.
+  for (const group of view.groups.length > 2 ? [...view.groups].reverse() : view.groups) {
     const members = group.runs.filter((run) => byRun.has(run));
     const first = group === study.groups[0];
     const markers = chart.evaluation && members.every((run) => byRun.get(run).x.length <= 60);
@@ -103,6 +124,8 @@ function curveFigure(chart, axes, study, view) {
     }
     for (const run of members) {
       const { x, y } = byRun.get(run);
+      const found = spikes(byRun.get(run));
+      if (found.length) lines.push(stems(found, group.colour, study.runs[run].name));
       const bad = [...y.keys()].filter((i) => !Number.isFinite(y[i]));
       const words = bad.map((i) => String(y[i]));
       if (bad.length) marks.push(nonFiniteMarks(bad.map((i) => x[i]), words, group.colour, study.runs[run].name));
@@ -110,13 +133,15 @@ function curveFigure(chart, axes, study, view) {
   }
   // A log scale would hide a zero or a negative value.
   const log = chart.log && view.log && all.every((series) => series.low.every((value) => !(value <= 0)));
-  const yaxis = log ? { type: "log", minorloglabels: "complete" } : { type: "linear" };
-  const notes = [log && "log scale", marks.length && "non-finite values"].filter(Boolean);
+  const yaxis = log ? logAxis(all) : { type: "linear" };
+  const notes = [
+    all.some((series) => series.smoothed) && "smoothed", log && "log scale", marks.length && "non-finite values",
+  ].filter(Boolean);
   if (!all.length) notes.push(view.axis === "time" ? "no times were logged" : "not logged by the groups shown");
   return { data: [...bands, ...lines, ...marks], layout: layout({ title }, yaxis), notes, alarm: marks.length > 0 };
 }
 
-// A marker for each point of the run that has the most, and for the piece's ends.
+// A marker for each point of the run that has the most.
 function evaluatedSizes(piece, runs) {
   const fullest = new Set(runs.reduce((a, b) => (b.x.length > a.x.length ? b : a)).x);
   return piece.x.map((x) => (fullest.has(x) || piece.x.length === 1 ? 5.5 : 0));
@@ -155,7 +180,7 @@ function sweepFigure(sweep, study) {
       text: each((point) => plain(point.label)),
       marker: {
         color: each((point) => point.colour), opacity: 1, line: { width: 1.5, color: "#fff" },
-        size: each((point) => (point.group === 0 ? 15 : 11)),
+        size: each((point) => (point.group === 0 ? 14 : 10)),
         symbol: each((point) => (point.group === 0 ? "diamond" : "circle")),
       },
     },
@@ -168,8 +193,11 @@ function sweepFigure(sweep, study) {
   if (category || places.length <= 12) {
     const ticks = places.map((x) => points.find((point) => point.x === x));
     const short = (text) => (text.length > 28 ? `${text.slice(0, 12)}…${text.slice(-15)}` : text);
-    Object.assign(xaxis, { tickvals: ticks.map(at), ticktext: ticks.map((p) => plain(short(p.text))), ticks: "outside" });
-    Object.assign(xaxis, { tickcolor: "#d5d9e2" }, category && { range: [-0.5, places.length - 0.5] });
+    Object.assign(xaxis, {
+      tickvals: ticks.map(at), ticktext: ticks.map((point) => plain(short(point.text))),
+      ticks: "outside", ticklen: 3, tickcolor: "#d5d9e2", tickfont: { size: 10 },
+    });
+    if (category) xaxis.range = [-0.5, places.length - 0.5];
   }
   const figure = { data, layout: layout(xaxis, {}), notes: [singles.length ? "● mean  ○ one run" : "● one run"] };
   if (points.some((point) => point.error)) figure.notes.push("bar: 95% sampling error");

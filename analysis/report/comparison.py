@@ -5,11 +5,12 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from analysis.comparison import Comparison
+from analysis.figures import figure
 from analysis.gates import Outcome, overall
-from analysis.noise import figure
 from analysis.question import Question
 from analysis.report import Report, write_study
 from analysis.report.markup import Html, join, table, tag
+from analysis.report.page import TONES, banner
 from analysis.settings import settings, show
 from analysis.study import Group, Study
 
@@ -20,14 +21,14 @@ def write_comparison(found: Comparison, outcomes: Sequence[Outcome], out: str | 
     study = Study(Question(title=f"{found.a.name} against {found.b.name}"), groups=groups)
     status = overall(outcomes) if outcomes else "none"
     headline = f"Gates: {status}" if outcomes else found.headline
-    gates = [(o.gate, tag(f"span.badge.{o.status}", o.status), o.reason) for o in outcomes]
+    gates = [(o.gate, tag(f"span.badge.{TONES[o.status]}", o.status), o.reason) for o in outcomes]
     config = [(key, show(a), show(b)) for key, (a, b) in found.config.items()]
     parted = [
         (name, f"{p.step:,.0f}", figure(p.a, 9), figure(p.b, 9), figure(p.largest, 2))
         for name, p in found.parted.items()
     ]
     opening = [
-        tag(f"div.verdict.{status}", tag("h2", headline), tag("p", found.headline) if outcomes else None),
+        banner(status, headline, found.headline if outcomes else ""),
         _card("Gates", ("Gate", "Outcome", "Why"), gates),
         _card("Config", ("Key", "A", "B"), config),
         _card("Where metrics first part", ("Metric", "Step", "A", "B", "Largest difference"), parted),

@@ -15,7 +15,7 @@ import numpy as np
 from analysis.run import Curve, Run, last_step
 
 POINTS_IN_PAGE = 220_000  # about 3.5 MB
-FEWEST_BUCKETS, MOST_BUCKETS = 80, 1000
+FEWEST_BUCKETS, MOST_BUCKETS = 80, 500
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 
@@ -51,7 +51,7 @@ def gather(runs: Sequence[Run]) -> Curves:
 
 
 def thin(curve: Curve, buckets: int) -> tuple[Any, Any, Any]:
-    steps, values, times = (np.fromiter(column, float, len(column)) for column in curve)
+    steps, values, times = (np.asarray(column, float) for column in curve)
     times = np.fmax.accumulate(times)  # the clock of a resumed run may start again
     if len(values) <= buckets:
         return steps, times, values

@@ -1,7 +1,9 @@
 """The data that the page's script draws from: groups and their colours, runs, sweeps and curves."""
 
+import math
 import re
 from collections.abc import Sequence
+from itertools import pairwise
 from typing import Any
 
 from plotly.colors import sample_colorscale
@@ -76,7 +78,7 @@ def _planned(run: Run, group: Group, study: Study, curves: Curves) -> float:
 
 
 def _sweeps(study: Study) -> list[dict[str, Any]]:
-    """Charts of a final metric: against each swept value, and by group where the settings do not say it all."""
+    """Charts of a final metric: against each swept value, and by group where the groups have names."""
     if study.rule is None:
         return []
     keys: list[str | None] = [*swept_keys(study)]
@@ -91,12 +93,11 @@ def _sweep(study: Study, metric: str, key: str | None) -> dict[str, Any]:
     places = [group.settings.get(key) if key else group.label for group in groups]
     sizes = [place for place in places if isinstance(place, int | float) and _is_number(place)]
     numeric = bool(sizes) and len(sizes) == len(places)
-    others = [other for other in swept_keys(study) if other != key]
     before = [group.standing.metrics.get(f"before/{metric}") for group in groups]
     return {
         "metric": metric,
         "key": key,
-        "scale": "category" if not numeric else "log" if 0 < 8 * min(sizes) <= max(sizes) else "linear",
+        "scale": _scale(sizes) if numeric else "category",
         "before": before[0] if len({identity(value and round(value, 5)) for value in before}) == 1 else None,
         "points": [
             {
@@ -106,11 +107,23 @@ def _sweep(study: Study, metric: str, key: str | None) -> dict[str, Any]:
                 "mean": group.standing.metrics[metric],
                 "values": group.standing.values[metric],
                 "error": Z * (sampling_error(group, metric) or 0),
-                "line": identity([group.settings.get(other) for other in others]),
+                "line": identity({other: value for other, value in group.settings.items() if other != key}),
             }
             for group, place in zip(groups, places, strict=True)
         ],
     }
+
+
+def _scale(values: Sequence[float]) -> str:
+    """Linear or log, whichever leaves more room between the closest two values."""
+
+    def room(places: list[float]) -> float:
+        return min(b - a for a, b in pairwise(places)) / (places[-1] - places[0])
+
+    places = sorted(set(values))
+    if len(places) < 3 or places[0] <= 0:
+        return "linear"
+    return "log" if room([math.log(place) for place in places]) > room(places) else "linear"
 
 
 def tab_data(names: Sequence[str], runs: Sequence[Run], curves: Curves) -> dict[str, Any]:

@@ -17,8 +17,13 @@ from analysis.settings import differing
 from analysis.study import Study
 
 # The browser itself then refuses any request that the page might try to make.
-POLICY = "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; style-src 'unsafe-inline'; img-src data: blob:"
+POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
+    "style-src 'unsafe-inline'; img-src data: blob:"
+)
 OVERVIEW_CURVES = 6
+TONES = {"decided": "good", "likely": "fair", "undecided": "unsure", "incomparable": "bad", "none": "plain"}
+TONES |= {"pass": "good", "inconclusive": "unsure", "fail": "bad"}
 
 
 def render(
@@ -30,11 +35,8 @@ def render(
     ranked_by = (
         [goal.metric for goal in study.rule.goals if goal.metric in curves.metrics] if study.rule else []
     )
-    leading = list(dict.fromkeys([*ranked_by, *next(iter(metric_tabs.values()), [])]))
-    training = [name for name in ("train/loss",) if name in curves.metrics]
-    overview = list(dict.fromkeys([*ranked_by, *training, *leading]))[
-        : 3 if len(leading) < 6 else OVERVIEW_CURVES
-    ]
+    leading = [*ranked_by, *({"train/loss"} & curves.metrics.keys()), *next(iter(metric_tabs.values()), [])]
+    overview = list(dict.fromkeys(leading))[:OVERVIEW_CURVES]
 
     panels: list[tuple[str, Html | None, list[str]]] = [
         ("Overview", Html(opening) if opening else _overview(study, verdict, colour), overview),
@@ -91,7 +93,7 @@ def render(
 
 
 def banner(status: str, headline: str, detail: str) -> Html:
-    return tag(f"div.verdict.{status}", tag("h2", headline), tag("p", detail))
+    return tag(f"div.verdict.{TONES[status]}", tag("h2", headline), tag("p", detail))
 
 
 def _asset(name: str) -> Html:
@@ -99,7 +101,7 @@ def _asset(name: str) -> Html:
 
 
 def _title(study: Study) -> str:
-    sweeps = {str(run.get("group") or "") for run in study.runs}
+    sweeps = {str(run.get("run.group") or "") for run in study.runs}
     if len(sweeps) == 1 and (sweep := sweeps.pop()):
         return sweep
     keys = [] if study.question.groups else study.question.by or swept_keys(study)
@@ -129,9 +131,8 @@ def _overview(study: Study, verdict: Verdict, colour: tables.Colours) -> Html:
     settings = (
         None if labels_say_it else _card("Settings that differ", tables.different_settings(study, colour))
     )
-    return join(
-        [tag("div.lead", ranking, tag("div", id="first-sweep")), settings, tag("div.charts", id="sweeps")]
-    )
+    lead = tag("div.lead", tag("div.stack", ranking, settings), tag("div.stack", id="first-sweep"))
+    return join([lead, tag("div.charts", id="sweeps")])
 
 
 def _runs(study: Study, curves: Curves, colour: tables.Colours) -> Html:

@@ -21,16 +21,38 @@ function placed(steps, times, values, axis, length) {
   return series;
 }
 
-// A centred mean over about 2% of the curve. It does not lag, and leaves the ends and short curves alone.
+// Whether a curve is long and jagged enough to be worth smoothing. A schedule or a counter is not.
+function jagged({ y }) {
+  const turns = y.filter((value, i) => (value - y[i - 1]) * (y[i + 1] - value) < 0);
+  return y.length >= 50 && turns.length > y.length / 5;
+}
+
+// A centred, triangular mean over about 3% of the curve. It does not lag, and keeps the starting value.
 function smoothed(series) {
   const { y } = series;
-  const widest = Math.round(y.length / 100);
+  const widest = Math.ceil(y.length / 70);
   const mean = (value, i) => {
-    const reach = Math.min(widest, i, y.length - 1 - i);
-    const around = y.slice(i - reach, i + reach + 1);
-    return around.every(Number.isFinite) ? around.reduce((a, b) => a + b) / around.length : value;
+    const reach = Math.min(widest, i);
+    let sum = 0, total = 0;
+    for (let j = i - reach; j <= i + reach && Number.isFinite(value); j++) {
+      const weight = Number.isFinite(y[j]) ? reach + 1 - Math.abs(j - i) : 0;
+      if (weight) [sum, total] = [sum + weight * y[j], total + weight];
+    }
+    return total ? sum / total : value;
   };
-  return { ...series, y: y.map(mean) };
+  return { ...series, y: y.map(mean), smoothed: true };
+}
+
+// Points far outside the curve's usual scatter, as [x, the curve's value there, the point's value].
+function spikes({ x, y, low, high }) {
+  const furthest = y.map((value, i) => (high[i] - value >= value - low[i] ? high[i] : low[i]));
+  const gaps = furthest.map((value, i) => Math.abs(value - y[i]));
+  const sorted = gaps.filter(Number.isFinite).sort((a, b) => a - b);
+  const usual = sorted[Math.floor(0.9 * sorted.length)];
+  const level = (i) => [y[i - 1], y[i + 1]].some((value) => value === furthest[i]); // a step, not a spike
+  const found = [...x.keys()].filter((i) => gaps[i] > 4 * usual && Number.isFinite(gaps[i]) && !level(i));
+  const largest = (i) => !found.some((j) => Math.abs(j - i) <= y.length / 70 + 1 && gaps[j] > gaps[i]);
+  return found.filter(largest).map((i) => [x[i], y[i], furthest[i]]);
 }
 
 // The series at each of `xs`: interpolated between its own points, and null outside them.

@@ -5,7 +5,8 @@ from typing import Any
 
 from analysis.archive import read_samples
 from analysis.errors import listed
-from analysis.noise import Verdict, figure, spread
+from analysis.figures import figure, written_means
+from analysis.noise import Verdict
 from analysis.report.markup import Html, join, table, tag
 from analysis.run import Run
 from analysis.settings import describe, differing, seeds, show
@@ -25,18 +26,18 @@ def _metric_heading(metric: str, arrow: str = "") -> Html:
     return tag("th.number", tag("small", prefix + slash), leaf, arrow)
 
 
-def _mean(group: Group, metric: str) -> Html:
-    if metric not in group.standing.metrics:
-        return tag("td.number.faint", "–")
-    deviation = spread(group, metric)
-    beside = None if deviation is None else tag("span.faint", f" ± {figure(deviation, 2)}")
-    return tag("td.number", figure(group.standing.metrics[metric]), beside)
+def _means(groups: Sequence[Group], metric: str) -> list[Html]:
+    return [
+        tag("td.number", mean, tag("span.faint", f" ± {deviation}") if deviation else None)
+        for mean, deviation in written_means(groups, metric)
+    ]
 
 
 def ranking(study: Study, verdict: Verdict, colours: Colours) -> Html:
     goals = study.rule.goals if study.rule else []
     head = [tag("th.number", "#"), tag("th", "Group"), tag("th.number", "Runs")]
     head += [_metric_heading(goal.metric, " ↑" if goal.maximize else " ↓") for goal in goals]
+    means = [_means(study.groups, goal.metric) for goal in goals]
     rows = []
     for place, group in enumerate(study.groups, 1):
         scored = bool(goals) and group.standing.score(goals[0]) is not None
@@ -49,7 +50,7 @@ def ranking(study: Study, verdict: Verdict, colours: Colours) -> Html:
                 count,
                 tag("span.faint", f" of {len(group.runs)}") if count < len(group.runs) else None,
             ),
-            *(_mean(group, goal.metric) for goal in goals),
+            *(column[place - 1] for column in means),
             tag("td", _against_first(group, verdict)),
         ]
         rows.append(tag("tr.first" if scored and place == 1 else "tr", *cells))
@@ -65,7 +66,7 @@ def _against_first(group: Group, verdict: Verdict) -> Html | None:
     if lead.noise is None:
         return join([gap, tag("span.badge", "noise unknown")])
     badge, words = (
-        ("span.badge.close", "within noise") if lead.within_noise else ("span.badge", "beyond noise")
+        ("span.badge.unsure", "within noise") if lead.within_noise else ("span.badge", "beyond noise")
     )
     return join([gap, tag(badge, words, title=f"Noise is ±{figure(lead.noise, 2)}")])
 
@@ -77,7 +78,7 @@ def _by_group(corner: str, rows: Mapping[str, list[Html]], groups: Sequence[Grou
 
 def final_values(study: Study, colours: Colours) -> Html:
     names = sorted({name for run in study.runs for name in run.final})
-    rows = {name: [_mean(group, name) for group in study.groups] for name in names}
+    rows = {name: _means(study.groups, name) for name in names}
     return _by_group("Metric", rows, study.groups, colours)
 
 
@@ -105,9 +106,9 @@ def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) ->
             "tr",
             tag("td.name", run.name, title=f"id {run.id}"),
             tag("td.name", named(group, colours)),
-            tag("td", run.state if run.finished else tag("span.badge.close", run.state)),
+            tag("td", run.state if run.finished else tag("span.badge.unsure", run.state)),
             tag("td", describe(seeds(run))),
-            tag("td", ", ".join(map(show, tags)) if isinstance(tags := run.get("tags"), list) else tags),
+            tag("td", ", ".join(map(show, tags)) if isinstance(tags := run.get("run.tags"), list) else tags),
             tag("td.faint", run.source),
             tag("td.number", "–" if (length := lengths[run]) is None else f"{length:,.0f}"),
             *(

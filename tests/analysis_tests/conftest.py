@@ -1,0 +1,31 @@
+import argparse
+import json
+from typing import NamedTuple
+
+import pytest
+
+from stepwell.analysis_commands import add_commands
+
+
+class Finished(NamedTuple):
+    status: int
+    out: str
+    err: str
+
+    @property
+    def json(self):
+        return json.loads(self.out, parse_constant=lambda name: pytest.fail(f"{name} is not JSON"))
+
+
+@pytest.fixture
+def cli(capsys, tmp_path, monkeypatch):
+    """Runs a command in this process, in the test's folder. Bad input raises AnalysisError."""
+    monkeypatch.chdir(tmp_path)
+    parser = argparse.ArgumentParser()
+    add_commands(parser.add_subparsers())
+
+    def run(*arguments):
+        args = parser.parse_args(list(map(str, arguments)))
+        return Finished(args.run(args), *capsys.readouterr())
+
+    return run
