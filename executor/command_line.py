@@ -11,8 +11,13 @@ from executor.errors import StoreError, UsageError
 from executor.interrupts import Interrupted
 from executor.scheduler import State
 from executor.session import Session
+from executor.settings import Settings, load_settings
 from executor.summary import strict_json, tally
 from executor.text import printable
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    return load_settings(store=args.store, workers=args.workers)
 
 
 @contextlib.contextmanager

@@ -12,7 +12,7 @@ from typing import Any, NoReturn
 from executor import flags
 from executor.arguments import is_instance_of_dataclass, plain, type_hints
 from executor.artifacts import Artifact
-from executor.command_line import conclude, exit_status, json_output
+from executor.command_line import conclude, exit_status, json_output, settings_from
 from executor.errors import RunFailed, UsageError
 from executor.graph import Graph, map_steps, parts_of, steps_in
 from executor.identity.snapshot import restart_if_stale
@@ -84,7 +84,7 @@ def default_config(build: Callable[..., Any]) -> Any:
 
 def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
     with json_output(args.json) as emit:
-        settings = load_settings(store=args.store, workers=args.workers)
+        settings = settings_from(args)
         shape, config = _built(steps, config, parse_assignments(args.overrides))
         graph = Graph()
         targets = graph.add(steps_in(shape))

@@ -11,9 +11,11 @@ import importlib.abc
 import importlib.util
 import io
 import linecache
+import marshal
 import os
 import pickle
 import sys
+import types
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from importlib.machinery import ModuleSpec
@@ -105,6 +107,8 @@ class _CallPickler(cloudpickle.Pickler):
         if isinstance(value, Source):
             pinned = next((source for source in self._node.sources if source == value), value)
             return pinned.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+        if isinstance(value, types.CodeType):  # cloudpickle would drop the file name that tracebacks need.
+            return marshal.loads, (marshal.dumps(value),)
         return super().reducer_override(value)
 
 
@@ -158,7 +162,7 @@ class Importer(importlib.abc.MetaPathFinder):
             name, file.path, loader=_Loader(file), submodule_search_locations=file.folders or None
         )
 
-    @functools.cache  # noqa: B019 - there is one importer, and it lives as long as its process.
+    @functools.cache  # noqa: B019 - the one importer lives as long as its process.
     def match_constants(self) -> None:
         """Give each constant the value that was hashed, where importing it here made another."""
         for constant in self._bundle.constants:

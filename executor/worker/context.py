@@ -89,7 +89,7 @@ class Context:
             self._update(loss=loss)
 
     def progress(self, done: int, total: int) -> None:
-        """Report units of real work finished, in the units that `log` counts steps in."""
+        """Report real work finished, in the units of `log`'s steps. A total of 0 means unknown."""
         before_now = self._claim.checkpoints[-1].step if self._claim.checkpoints else 0
         self._update(done=int(done), total=int(total), advanced=self.status.advanced or done > before_now)
 
@@ -100,10 +100,14 @@ class Context:
     @property
     def checkpoint_due(self) -> bool:
         """Whether the timer has run out, a stop notice has come, or the sweep wants a pause here."""
+        return self.stopping or time.monotonic() - self._last_saved >= self._job.settings.checkpoint_seconds
+
+    @property
+    def stopping(self) -> bool:
+        """Whether the next checkpoint will end this attempt."""
         if not self.status.heeds_notice:
             self._update(heeds_notice=True)
-        overdue = time.monotonic() - self._last_saved >= self._job.settings.checkpoint_seconds
-        return overdue or self._notice.is_set() or self._at_pause()
+        return self._notice.is_set() or self._at_pause()
 
     @contextlib.contextmanager
     def checkpoint(self, step: int, keep: str | None = None) -> Iterator[Path]:
@@ -125,7 +129,7 @@ class Context:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         self._save(step, key, keep)
-        if self._notice.is_set() or self._at_pause():
+        if self.stopping:
             raise AttemptOver(Outcome.STOPPED if self._notice.is_set() else Outcome.PAUSED)
 
     def gather_kept_checkpoints(self) -> None:
@@ -178,7 +182,7 @@ class Context:
 
     def _at_pause(self) -> bool:
         pause, status = self._job.pause, self.status
-        if pause is None or not status.done or status.done >= status.total:
+        if pause is None or not status.done or 0 < status.total <= status.done:
             return False
         return min(status.done, self._judged_step) >= pause.target(status.total)
 

@@ -1,0 +1,65 @@
+import random
+
+import pytest
+
+from executor import Resources
+from executor.scheduler import Machine, Scheduler, State, Task
+from executor.store.records import Outcome
+
+
+def starts(scheduler):
+    return list(iter(scheduler.next_start, None))
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_history_respects_inputs_and_capacity_and_settles_every_task(seed):
+    rng = random.Random(seed)
+    tasks = {}
+    for hash in map(str, range(200)):
+        inputs = rng.sample(list(tasks), min(len(tasks), rng.randrange(3)))
+        resources = Resources(cpus=rng.choice([0.5, 1, 4, 99]), accelerator=rng.choice([None, None, "any"]))
+        tasks[hash] = Task(hash, tuple(inputs), resources, retries=rng.randrange(2))
+    scheduler, running = Scheduler(tasks.values(), Machine(slots=6, cpus=8, memory=2**30)), []
+    while running := running + starts(scheduler):
+        wanted = [tasks[hash].resources for hash in running]
+        assert len(running) <= 6 and sum(min(each.cpus, 8) for each in wanted) <= 8
+        assert sum(bool(each.accelerator) for each in wanted) <= 1
+        assert all(scheduler.states[other] is State.DONE for hash in running for other in tasks[hash].inputs)
+        outcome = rng.choices([Outcome.DONE, Outcome.FAILED, Outcome.LOST, Outcome.STOPPED], [20, 1, 4, 2])[0]
+        scheduler.ended(running.pop(rng.randrange(len(running))), outcome)
+    for hash, task in tasks.items():
+        blocked = any(scheduler.states[other] is not State.DONE for other in task.inputs)
+        assert scheduler.states[hash] in ([State.SKIPPED] if blocked else [State.DONE, State.FAILED])
+
+
+def test_losses_are_forgiven_while_work_gets_done_and_not_otherwise():
+    scheduler = Scheduler([Task("a", ())], Machine(1, 1, 1))
+    for _ in range(100):
+        assert starts(scheduler) == ["a"]
+        scheduler.advanced("a")
+        scheduler.ended("a", Outcome.LOST)
+    while starts(scheduler):
+        scheduler.ended("a", Outcome.LOST)
+    assert scheduler.states["a"] is State.FAILED
+
+
+def siblings():
+    return Scheduler([Task(hash, (), siblings="train") for hash in "abcd"], Machine(4, 4, 1))
+
+
+def test_siblings_wait_until_their_canary_has_advanced():
+    scheduler = siblings()
+    assert starts(scheduler) == ["a"]
+    scheduler.advanced("a")
+    assert starts(scheduler) == ["b", "c", "d"]
+    for hash in "bc":
+        scheduler.ended(hash, Outcome.FAILED, "diverged")
+    assert not scheduler.halted
+
+
+def test_the_same_error_from_two_canaries_halts_the_launch():
+    scheduler = siblings()
+    for hash, error in [("a", "one"), ("b", "another"), ("c", "one")]:
+        assert starts(scheduler) == [hash]
+        scheduler.ended(hash, Outcome.FAILED, error)
+    assert scheduler.halted and not starts(scheduler)
