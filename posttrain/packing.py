@@ -76,7 +76,8 @@ def choose_shape(
     shortest = _round_up(max(longest(examples, shared) for examples in sets), multiple)
     most_scored = max(int(examples.answer_lengths.sum(axis=1).max()) for examples in sets)
     largest = max(sets, key=len)
-    draws = np.random.RandomState(0).randint(len(largest), size=(_SAMPLED_BATCHES, batch_size))
+    order = np.random.RandomState(0).permutation(len(largest))
+    draws = np.resize(order, (_SAMPLED_BATCHES, batch_size))
     batches = [_measure([largest[number] for number in draw], shared) for draw in draws]
     density = sum(sum(batch.scored) for batch in batches) / sum(sum(batch.tokens) for batch in batches)
 

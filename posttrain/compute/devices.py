@@ -23,6 +23,7 @@ _compile_times: list[float] = []
 def mesh() -> jax.sharding.Mesh:
     if jax.config.jax_compilation_cache_dir is None:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
+        jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.monitoring.register_event_duration_secs_listener(_note_compilation)
     return create_mesh_from_axis_specs(ici_axes={"data": jax.device_count()}, dcn_axes={})
 

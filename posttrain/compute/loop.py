@@ -49,7 +49,10 @@ def train(
         done = ctx.last_checkpoint.step if ctx.last_checkpoint else 0
         compiled = devices.compile_seconds()
         with _timed(ctx, "load", done):
-            profile = profile_for(ctx, [task.examples, *sets.values()], compute, schedule.training.batch_size)
+            profile = profile_for(
+                ctx, compute, list(sets.values()), task.examples, schedule.training.batch_size
+            )
+            print(profile)
             run = _Run(ctx, task, validation, schedule, compute, profile, model)
         if ctx.last_checkpoint:
             before = scores.load_all(ctx.last_checkpoint.path, scores.BEFORE, sets)
@@ -102,6 +105,7 @@ class _Run:
             self.state = load_checkpoint(self.state, saved, axis_mapping=devices.WEIGHTS, mesh=devices.mesh())
 
     def update(self, step: int) -> None:
+        assert self.profile.training
         began = time.perf_counter()
         training, objective = self.schedule.training, self.task.objective
         members = self.schedule.batch(step)

@@ -22,6 +22,7 @@ from transformers import AutoConfig
 from executor import UsageError
 from posttrain import folders
 from posttrain.compute.devices import WEIGHTS
+from posttrain.compute.profile import KERNEL_BLOCK
 from posttrain.config import Lora
 
 type Tree = Any
@@ -44,7 +45,7 @@ def load(folder: Path, attention: str, dtype: str) -> Tree:
         head_dim=hf_config.head_dim,
         use_bias=hf_config.attention_bias,
         attn_backend=AttentionBackend(attention),
-        flash_attention_block_size=512,
+        flash_attention_block_size=KERNEL_BLOCK,
     )
     # Built by hand, because Levanter's own constructors trust remote code and fetch other tokenizers.
     # All that it asks of a tokenizer here is its length.

@@ -6,6 +6,7 @@ is what makes a resumed run bit-identical.
 
 import json
 from dataclasses import asdict, dataclass
+from functools import partial
 from pathlib import Path
 
 import jax
@@ -17,6 +18,7 @@ from posttrain.packing import Shape, choose_shape, longest
 
 FILE = "profile.json"
 SCORING_BATCH = 256
+KERNEL_BLOCK = 512
 _LONGEST_EXPLICIT_MASK = 2048
 
 
@@ -26,7 +28,7 @@ class Profile:
     oom_retries: int
     attention: str  # the name of one of Levanter's backends
     scoring: Shape
-    training: Shape
+    training: Shape | None
 
     def save(self, folder: Path) -> None:
         (folder / FILE).write_text(json.dumps(asdict(self), indent=2))
@@ -34,36 +36,37 @@ class Profile:
     @staticmethod
     def load(folder: Path) -> "Profile":
         fields = json.loads((folder / FILE).read_text())
-        return Profile(**fields | {name: Shape(**fields[name]) for name in ("scoring", "training")})
+        return Profile(
+            **fields | {name: Shape(**fields[name]) for name in ("scoring", "training") if fields[name]}
+        )
 
 
 def profile_for(
-    ctx: Context, sets: list[Examples], compute: Compute, batch_size: int = SCORING_BATCH
+    ctx: Context,
+    compute: Compute,
+    scored: list[Examples],
+    trained: Examples | None = None,
+    batch_size: int = 1,
 ) -> Profile:
     devices = f"{jax.device_count()} x {jax.devices()[0].device_kind}"
     saved = Profile.load(ctx.last_checkpoint.path) if ctx.last_checkpoint else None
     if saved and (saved.devices, saved.oom_retries) == (devices, ctx.oom_retries):
-        profile = saved
-    else:
-        attention = choose_attention(jax.default_backend(), sets)
-        shared = attention == "vanilla"
-        limit = compute.micro_batch or (640 if shared else 4096)
-        if shared:
-            limit = min(limit, _LONGEST_EXPLICIT_MASK)
-        scoring, training = (
-            choose_shape(
-                sets,
-                size,
-                rows=jax.device_count(),
-                shared=shared,
-                limit=limit >> ctx.oom_retries,
-                multiple=32 if shared else 512,  # the blocks of the fused kernels
-            )
-            for size in (SCORING_BATCH, batch_size)
-        )
-        profile = Profile(devices, ctx.oom_retries, attention, scoring, training)
-    print(profile)
-    return profile
+        return saved
+
+    attention = choose_attention(jax.default_backend(), [*scored, trained] if trained else scored)
+    shared = attention == "vanilla"
+    limit = min(compute.micro_batch or 640, _LONGEST_EXPLICIT_MASK) if shared else compute.micro_batch or 4096
+    shape = partial(
+        choose_shape,
+        rows=jax.device_count(),
+        shared=shared,
+        limit=limit >> ctx.oom_retries,
+        multiple=32 if shared else KERNEL_BLOCK,
+    )
+    scoring = shape(scored, min(SCORING_BATCH, max(map(len, scored))))
+    return Profile(
+        devices, ctx.oom_retries, attention, scoring, shape([trained], batch_size) if trained else None
+    )
 
 
 def choose_attention(platform: str, sets: list[Examples]) -> str:

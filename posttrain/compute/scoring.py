@@ -24,7 +24,8 @@ def score_sets(
 
     with devices.on_devices():
         ctx.phase("loading")
-        profile = profile_for(ctx, list(sets.values()), compute)
+        profile = profile_for(ctx, compute, list(sets.values()))
+        print(profile)
         weights = models.resident(model, profile.attention, compute.precision)
         ctx.phase("scoring")
         done, total = 0, sum(map(len, sets.values()))

@@ -1,0 +1,115 @@
+"""Pinning and downloading, against a stand-in for the Hub on loopback."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from pathlib import Path
+
+import pytest
+from huggingface_hub import constants
+
+from executor import RunFailed, UsageError, run
+from posttrain import HubModel, download, hub
+
+FIRST, SECOND = "a" * 40, "b" * 40
+
+
+class Hub(BaseHTTPRequestHandler):
+    def do_GET(self):
+        server = self.server
+        server.awake.wait()
+        path = self.path.partition("?")[0]
+        name = path.rpartition("/")[2]
+        if "/org/model/" not in path:
+            return self.send_error(404)
+        if "/revision/" in path:
+            siblings = [{"rfilename": file} for file in server.files]
+            body = json.dumps({"id": "org/model", "sha": server.commit, "siblings": siblings}).encode()
+        elif "/tree/" in path:
+            listing = [{"type": "file", "path": n, "size": len(x), "oid": n} for n, x in server.files.items()]
+            body = json.dumps(listing).encode()
+        else:
+            body = server.files[name]
+            server.fetched.add(name)
+        self.send_response(200)
+        for header, value in {
+            "Content-Length": len(body),
+            "ETag": name,
+            "X-Repo-Commit": server.commit,
+        }.items():
+            self.send_header(header, value)
+        self.end_headers()
+        return self.wfile.write(body if self.command == "GET" else b"")
+
+    do_HEAD = do_GET
+
+    def log_message(self, *_):
+        pass
+
+
+@pytest.fixture
+def server(monkeypatch, tmp_path, config):
+    server = ThreadingHTTPServer(("127.0.0.1", 0), Hub)
+    server.commit, server.fetched, server.awake = FIRST, set(), threading.Event()
+    server.files = {file.name: file.read_bytes() for file in Path(config.model).iterdir()}
+    server.awake.set()
+    threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
+    url = f"http://127.0.0.1:{server.server_port}"
+    monkeypatch.setattr(constants, "ENDPOINT", url)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", False)
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path / "hub"))
+    variables = {
+        "HF_ENDPOINT": url,
+        "HF_HUB_OFFLINE": 0,
+        "HF_HUB_CACHE": tmp_path / "hub",
+        "XDG_CACHE_HOME": tmp_path,
+    }
+    for name, value in variables.items():
+        monkeypatch.setenv(name, str(value))
+    yield server
+    server.awake.set()
+    server.shutdown()
+    server.server_close()
+
+
+def test_a_name_follows_its_branch_and_keeps_its_last_commit_when_the_hub_is_silent(server, monkeypatch):
+    assert HubModel("org/model").pin() == f"org/model@{FIRST}"
+    server.commit = SECOND
+    assert HubModel("org/model").pin() == f"org/model@{SECOND}"
+    server.commit = FIRST
+    server.awake.clear()
+    monkeypatch.setattr(hub, "TIMEOUT_SECONDS", 0.1)
+    assert HubModel("org/model").pin() == f"org/model@{SECOND}"
+
+
+def test_offline_a_model_that_another_program_cached_is_found(server, monkeypatch, tmp_path):
+    refs = tmp_path / "hub" / "models--org--model" / "refs"
+    refs.mkdir(parents=True)
+    (refs / "main").write_text(SECOND)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    assert HubModel("org/model").pin() == f"org/model@{SECOND}"
+
+
+def test_an_unknown_model_is_refused_by_name(server):
+    with pytest.raises(UsageError, match=r"org/typo.*HTTP 404"):
+        HubModel("org/typo").pin()
+
+
+def test_a_download_leaves_out_code_and_pickles_and_works_again_offline(server, tmp_path, monkeypatch):
+    wanted = set(server.files)
+    server.files |= {"modeling.py": b"", "pytorch_model.bin": b""}
+    online = run(download(HubModel("org/model")), store=tmp_path / "first")
+    assert {file.name for file in online.path.iterdir()} == server.fetched == wanted
+
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
+    offline = run(download(HubModel("org/model")), store=tmp_path / "second")
+    assert offline.hash == online.hash
+    assert (offline.path / "model.safetensors").read_bytes() == server.files["model.safetensors"]
+
+
+def test_another_architecture_is_refused_before_its_weights_are_fetched(server, tmp_path):
+    server.files["config.json"] = b'{"model_type": "mamba"}'
+    with pytest.raises(RunFailed, match="'mamba' is not supported"):
+        run(download(HubModel("org/model")), store=tmp_path / "store")
+    assert "model.safetensors" not in server.fetched
