@@ -45,6 +45,10 @@ class Pass(NamedTuple):
     members: np.ndarray  # [rows, SLOTS]: which of the packed examples is in each slot, or -1
     filled: int  # tokens that are not padding
 
+    def scatter(self, values: np.ndarray, into: np.ndarray) -> None:
+        """Puts what the pass computed for each slot at the place of that slot's example."""
+        into[self.members[self.members >= 0]] = values[self.members >= 0]
+
 
 def pack(examples: Sequence[Example], shape: Shape) -> Iterator[Pass]:
     for groups in batched(_fit(_measure(examples, shape.shared), shape), shape.rows):
@@ -78,7 +82,7 @@ def choose_shape(
     largest = max(sets, key=len)
     order = np.random.RandomState(0).permutation(len(largest))
     draws = np.resize(order, (_SAMPLED_BATCHES, batch_size))
-    batches = [_measure([largest[number] for number in draw], shared) for draw in draws]
+    batches = [_measure([largest[number] for number in draw.tolist()], shared) for draw in draws]
     density = sum(sum(batch.scored) for batch in batches) / sum(sum(batch.tokens) for batch in batches)
 
     def shape_of(length: int) -> Shape:

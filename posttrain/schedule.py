@@ -1,4 +1,4 @@
-"""What happens at each step of a run. All of it is a function of the step's number, so a resume needs no more.
+"""What happens at each step of a run. All of it follows from the step's number, so a resume needs no more.
 
 Step n is the state after n updates: step 0 is the starting model.
 """

@@ -10,6 +10,8 @@ from pathlib import Path
 from executor import Artifact, Context, Source, step
 from posttrain.config import Compute, Holdout, Training
 
+_HOLDOUT, _COMPUTE = Holdout(), Compute()
+
 
 @step(version="1")
 def tokenize(
@@ -17,7 +19,7 @@ def tokenize(
     tokenizer: Artifact,
     train: Artifact,
     validation: dict[str, Artifact] | None = None,
-    holdout: Holdout = Holdout(),
+    holdout: Holdout = _HOLDOUT,
     max_length: int = 512,
     chat_template: str | None = None,
     smoke: bool = False,
@@ -41,7 +43,7 @@ def cache_stats(ctx: Context, data: Artifact) -> dict:
 
 
 @step(version="1")
-def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: Compute = Compute()) -> dict:
+def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: Compute = _COMPUTE) -> dict:
     """Scores both sides of every training and validation pair, once for all runs on this model and data."""
     from posttrain import scores
     from posttrain.compute.scoring import score_sets
@@ -63,7 +65,7 @@ def train_dpo(
     reference: Artifact,
     training: Training,
     beta: float,
-    compute: Compute = Compute(),
+    compute: Compute = _COMPUTE,
     model_is_reference: bool = False,
 ) -> dict:
     """Trains against the output of `reference_logprobs`. With `model_is_reference`, that is step 0's too."""
@@ -101,7 +103,7 @@ def evaluate(
     reference: Artifact,
     run: Artifact | None = None,
     beta: float = 0.1,
-    compute: Compute = Compute(),
+    compute: Compute = _COMPUTE,
 ) -> dict:
     """The metrics of `run`, which started from `model`, on the validation sets of `data`.
 

@@ -101,9 +101,8 @@ def main() -> int:
                 ]
                 subprocess.run(command, check=True, cwd=scratch, env=os.environ | {"HF_HUB_OFFLINE": "1"})
                 differences.append(np.abs(np.load(theirs) - np.load(policy.path / "logits.npy")).max())
-                print(
-                    f"{name}, {folder}/: logits differ by {differences[-1]:.1e}; they had moved by {policy.result['moved']:.1e}"
-                )
+                moved = policy.result["moved"]
+                print(f"{name}, {folder}/: logits moved by {moved:.1e} and differ by {differences[-1]:.1e}")
     return 0 if all(difference < TOLERANCE for difference in differences) else 1
 
 

@@ -1,7 +1,6 @@
 """The log-probability of each answer in packed rows: the one forward pass that all steps share."""
 
-from collections.abc import Iterable, Sequence
-from itertools import batched
+from collections.abc import Iterator
 from typing import NamedTuple
 
 import equinox as eqx
@@ -14,9 +13,10 @@ from levanter.layers.attention import AttentionMask
 from posttrain.compute.devices import by_rows, replicated
 from posttrain.compute.models import Tree, assemble
 from posttrain.compute.profile import SCORING_BATCH
-from posttrain.data.cache import Example, Examples
-from posttrain.packing import SLOTS, Pass, Rows, Shape, pack
+from posttrain.data.cache import Examples
+from posttrain.packing import SLOTS, Rows, Shape, pack
 
+UNSCORED = 1.0  # no log-probability is above 0
 _LOGITS_AT_ONCE = 2**25  # on one device: 128 MB in float32
 
 
@@ -45,27 +45,31 @@ def answer_logprobs(frozen: Tree, trained: Tree, rows: Rows, forward: Forward) -
     return jnp.where(owned, tokens[:, None, :], 0).sum(axis=-1).reshape(-1, SLOTS, forward.answers)
 
 
-def score(
-    frozen: Tree, trained: Tree, examples: Sequence[Example], shape: Shape, precision: str
-) -> np.ndarray:
-    """[examples, answers]"""
-    forward = Forward(precision, shape.shared, len(examples[0].answers))
-    passes = [(each, _score(frozen, trained, by_rows(each.rows), forward)) for each in pack(examples, shape)]
-    return collect(passes, len(examples), forward.answers)
-
-
 def score_set(frozen: Tree, trained: Tree, examples: Examples, shape: Shape, precision: str) -> np.ndarray:
-    batches = ([examples[n] for n in numbers] for numbers in batched(range(len(examples)), SCORING_BATCH))
-    return np.concatenate([score(frozen, trained, batch, shape, precision) for batch in batches])
-
-
-def collect(passes: Iterable[tuple[Pass, jax.Array]], examples: int, answers: int) -> np.ndarray:
-    """Puts what the passes computed back in the order of their examples."""
-    logprobs = np.empty((examples, answers), np.float32)
-    for each, values in passes:
-        present = each.members >= 0
-        logprobs[each.members[present]] = np.asarray(values)[present]
+    """[examples, answers]"""
+    logprobs = unscored(examples)
+    for _ in score_into(logprobs, frozen, trained, examples, shape, precision):
+        pass
     return logprobs
+
+
+def unscored(examples: Examples) -> np.ndarray:
+    return np.full(examples.answer_lengths.shape, UNSCORED, np.float32)
+
+
+def score_into(
+    logprobs: np.ndarray, frozen: Tree, trained: Tree, examples: Examples, shape: Shape, precision: str
+) -> Iterator[None]:
+    """Fills in what is unscored, and yields after each pass. The passes do not depend on where it resumes."""
+    forward = Forward(precision, shape.shared, logprobs.shape[1])
+    for first in range(0, len(examples), SCORING_BATCH):
+        part = logprobs[first : first + SCORING_BATCH]
+        if UNSCORED not in part:
+            continue
+        for each in pack([examples[first + n] for n in range(len(part))], shape):
+            if UNSCORED in part[each.members[each.members >= 0]]:
+                each.scatter(np.asarray(_score(frozen, trained, by_rows(each.rows), forward)), part)
+                yield
 
 
 @eqx.filter_jit

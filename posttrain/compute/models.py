@@ -67,7 +67,7 @@ def resident(folder: Path, attention: str, dtype: str) -> Tree:
 
 
 @eqx.filter_jit
-def new_adapters(base: Tree, adapter: Lora, seed: jax.Array) -> Tree:
+def new_adapters(base: Tree, adapter: Lora, seed: jax.typing.ArrayLike) -> Tree:
     """Starts as PEFT does, with A uniform and B zero, so that learning rates carry over."""
     key = jax.random.key(seed)
     config = lora.LoraConfig(r=adapter.rank, alpha=adapter.alpha or adapter.rank, zero_init_b=True)

@@ -14,7 +14,7 @@ import numpy as np
 import optax
 
 from posttrain.compute.devices import WEIGHTS, by_rows, replicated
-from posttrain.compute.logprobs import Forward, answer_logprobs, collect
+from posttrain.compute.logprobs import Forward, answer_logprobs
 from posttrain.compute.models import Tree
 from posttrain.data.cache import Example
 from posttrain.objectives import Loss, Terms
@@ -59,7 +59,10 @@ def gradient(
         total, logprobs = _accumulate((frozen, trained, *inputs), total, loss, forward)
         passes.append((each, logprobs))
     padding = 1 - sum(each.filled for each, _ in passes) / (len(passes) * shape.rows * shape.length)
-    return Gradient(total, collect(passes, len(batch), forward.answers), padding)
+    found = np.empty((len(batch), forward.answers), np.float32)
+    for each, logprobs in passes:
+        each.scatter(np.asarray(logprobs), found)
+    return Gradient(total, found, padding)
 
 
 @eqx.filter_jit(donate="all-except-first")

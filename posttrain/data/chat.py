@@ -77,7 +77,7 @@ def split_prompt(prompt: list[int], chats: Sequence[list[int]], max_length: int)
     longest = max(map(len, chats))
     if longest > max_length:
         raise Unusable("too_long", f"it has {longest} tokens and max_length is {max_length}")
-    shared = len(os.path.commonprefix([prompt, *chats]))
+    shared = len(os.path.commonprefix([prompt, *chats]))  # noqa: RUF071  (of token lists, not paths)
     answers = [chat[shared:] for chat in chats]
     if shared == 0 or not all(answers):
         raise Unusable("template_error", "the chat template leaves no tokens for the prompt or an answer")

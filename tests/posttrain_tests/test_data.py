@@ -12,6 +12,7 @@ from posttrain.data.chat import Chat
 from tests.posttrain_tests.tiny import BOS, EOS, TURN_END, build_tiny_model, tiny_pairs, write_rows
 
 PAIR = {"prompt": "red cat\n\nblue", "chosen": "sun 月 please", "rejected": "moon"}
+UNRELATED = tiny_pairs(1, seed=99)
 PLAIN = "{% for m in messages %}{{ m.role }}: {{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -33,7 +34,7 @@ def build(tmp_path, chat):
     """Tokenizes rows, or a file's bytes. Unless `val` is None, all of them stay in the training set."""
     folders = (tmp_path / str(n) for n in count())
 
-    def build(rows, val=tuple(tiny_pairs(1, seed=99)), chat=chat, holdout=Holdout(), max_length=512):
+    def build(rows, val=UNRELATED, chat=chat, holdout=None, max_length=512):
         out = next(folders)
         out.mkdir()
         if isinstance(rows, bytes):
@@ -41,7 +42,9 @@ def build(tmp_path, chat):
         else:
             write_rows(out / "data", rows)
         validation = {"val": [write_rows(out / "val", val)]} if val else {}
-        return build_cache(out, chat, [str(out / "data")], validation, holdout, max_length), open_sets(out)
+        return build_cache(
+            out, chat, [str(out / "data")], validation, holdout or Holdout(), max_length
+        ), open_sets(out)
 
     return build
 

@@ -18,7 +18,7 @@ from posttrain.data.build import build_cache
 from posttrain.data.cache import Examples, open_sets
 from posttrain.data.chat import Chat
 from posttrain.objectives import Dpo
-from posttrain.packing import Shape
+from posttrain.packing import Shape, pack
 
 MEMBERS = np.arange(6)
 OBJECTIVE = Dpo(np.random.RandomState(0).normal(-40, 3, (6, 2)), beta=0.2)
@@ -31,10 +31,15 @@ def mesh():
 
 
 @pytest.fixture(scope="module")
-def batch(config, tmp_path_factory):
+def examples(config, tmp_path_factory):
     out = tmp_path_factory.mktemp("cache")
     build_cache(out, Chat(Path(config.model)), [config.train_data], {}, Holdout(), 512)
-    return [open_sets(out)["train"][member] for member in MEMBERS]
+    return open_sets(out)["train"]
+
+
+@pytest.fixture(scope="module")
+def batch(examples):
+    return [examples[member] for member in MEMBERS]
 
 
 def policy(config, lora, attention="vanilla"):
@@ -90,12 +95,28 @@ def test_packed_logprobs_loss_and_gradients_match_the_plain_ones(
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
-def test_bfloat16_stays_close_and_gives_float32_logprobs(config, batch):
+def test_bfloat16_stays_close_and_gives_float32_logprobs(config, examples):
     frozen, trained = policy(config, lora=True)
     shape = Shape(1, 96, 64, shared=True)
-    full, half = (logprobs.score(frozen, trained, batch, shape, dtype) for dtype in ("float32", "bfloat16"))
+    full, half = (
+        logprobs.score_set(frozen, trained, examples, shape, dtype) for dtype in ("float32", "bfloat16")
+    )
     assert 0 < np.abs(full - half).max() < 0.3
     assert (half != half.astype(jnp.bfloat16)).any()
+
+
+def test_scoring_resumes_after_any_pass_with_the_same_bits_and_no_pass_repeated(
+    config, examples, monkeypatch
+):
+    monkeypatch.setattr(logprobs, "SCORING_BATCH", 16)
+    job = *policy(config, lora=True), examples, Shape(1, 96, 64, shared=True), "float32"
+    whole, pieced = logprobs.unscored(examples), logprobs.unscored(examples)
+    passes = len(list(logprobs.score_into(whole, *job)))
+    for _ in range(passes):
+        next(logprobs.score_into(pieced, *job))
+    assert passes > 3
+    assert (whole < 0).all()
+    np.testing.assert_array_equal(pieced, whole)
 
 
 def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_from_decay():
@@ -133,6 +154,19 @@ def test_only_short_rows_on_a_cpu_get_an_explicit_mask():
         choose_attention(platform, [each]) for platform in ("cpu", "gpu", "tpu") for each in (short, long)
     ]
     assert chosen == ["vanilla", "jax_flash", "jax_flash", "jax_flash", "splash", "splash"]
+
+
+@pytest.mark.parametrize(("attention", "platform"), [("splash", "tpu"), ("jax_flash", "cuda")])
+def test_lowered_for_an_accelerator_a_long_row_has_no_quadratic_array(config, batch, attention, platform):
+    frozen, trained = policy(config, lora=True, attention=attention)
+    [only] = pack(batch, Shape(1, 4096, 128, shared=False))
+    forward = logprobs.Forward("bfloat16", shared=False, answers=2)
+    grad = jax.jit(
+        jax.grad(lambda trained: logprobs.answer_logprobs(frozen, trained, only.rows, forward).sum())
+    )
+    program = grad.trace(trained).lower(lowering_platforms=(platform,)).as_text()
+    assert ("tpu_custom_call" in program) == (platform == "tpu")
+    assert "4096x4096" not in program
 
 
 def test_metrics_follow_their_definitions():

@@ -28,7 +28,7 @@ def test_a_run_killed_again_and_again_ends_like_one_left_alone(runs, config, sto
         "stdout": subprocess.PIPE,
     }
 
-    # While the checkpoint of an evaluated step is being written; just after another such; between evaluations.
+    # During the checkpoint of an evaluated step, just after another such, and between evaluations.
     for moment in ("*-step-6", "*-step-12.json", "*-step-15.json"):
         with subprocess.Popen(command, **how) as driver:
             while not any(own_store.glob(f"**/checkpoints/{moment}")):
