@@ -7,7 +7,7 @@ from typing import NoReturn
 from analysis import AnalysisError
 from executor import UsageError, flags
 from executor.command_line import exit_status
-from stepwell import analysis_commands, store_commands
+from stepwell import analysis_commands, store_commands, sweep
 
 
 def main() -> NoReturn:
@@ -15,7 +15,7 @@ def main() -> NoReturn:
         prog="stepwell", description="Run sweeps, look into a store, and compare runs.", allow_abbrev=False
     )
     commands = parser.add_subparsers(required=True, metavar="COMMAND")
-    for module in (store_commands, analysis_commands):
+    for module in (sweep, store_commands, analysis_commands):
         module.add_commands(commands)
     sys.exit(exit_status(_run, flags.parse(parser)))
 

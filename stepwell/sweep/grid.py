@@ -1,0 +1,117 @@
+"""From axes to cells: `matrix`, `zip`, `exclude` and `include`."""
+
+import itertools
+import math
+from collections.abc import Iterator
+from typing import Any
+
+from executor.arguments import plain
+from executor.errors import UsageError, suggest
+from executor.overrides import untyped
+from stepwell.sweep.entries import Entry
+from stepwell.sweep.names import value_at
+from stepwell.sweep.spec import Cell, Experiment
+
+type Axis = list[Cell]  # Zipped keys share one axis.
+
+
+def read_axes(matrix: Entry | None, zipped: Entry | None) -> list[Axis]:
+    together = [[column] for column in _columns(matrix)] if matrix else []
+    for item in zipped.items() if zipped else ():
+        if not item.is_mapping:
+            raise item.error(
+                "zip holds the axes themselves, as in `zip: {lr: [1e-5, 2e-5], beta: [0.1, 0.2]}`."
+            )
+        together.append(list(_columns(item)))
+    seen: dict[str, Entry] = {}
+    for key, entry in itertools.chain.from_iterable(together):
+        if (earlier := seen.setdefault(key, entry)) is not entry:
+            raise entry.error(f"{key} is already an axis on line {earlier.line}. Remove one.")
+    return [_axis(dict(columns)) for columns in together if columns]
+
+
+def _columns(mapping: Entry, prefix: str = "") -> Iterator[tuple[str, Entry]]:
+    for key, entry in mapping.fields().items():
+        if entry.is_mapping and entry.raw:
+            yield from _columns(entry, f"{prefix}{key}.")
+        else:
+            yield prefix + key, entry
+
+
+def _axis(columns: dict[str, Entry]) -> Axis:
+    values = {key: entry.items() for key, entry in columns.items()}
+    first = next(iter(values))
+    for key, entry in columns.items():
+        if not values[key]:
+            raise entry.error(f"the axis {key} is empty. Give it values, as in [1, 2], or remove it.")
+        if len(values[key]) != len(values[first]):
+            lengths = f"{first} has {len(values[first])} values and {key} has {len(values[key])}"
+            raise entry.error(f"zipped axes must be of equal length, but {lengths}.")
+    return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
+
+
+def size(axes: list[Axis]) -> int:
+    return math.prod(map(len, axes))
+
+
+def product(axes: list[Axis]) -> list[Cell]:
+    return [
+        {key: entry for part in parts for key, entry in part.items()} for parts in itertools.product(*axes)
+    ]
+
+
+def without(cells: list[Cell], exclusions: list[Entry], base: Cell, experiment: Experiment) -> list[Cell]:
+    """Cells are matched before they are configs, since one may be excluded for making no valid config."""
+    matcher = _Matcher(cells[0], experiment)
+    excluded: set[int] = set()
+    for exclusion in exclusions:
+        if not (wanted := dict(_columns(exclusion))):
+            raise exclusion.error("this exclude is empty. Name the values to leave out, as in {lr: 1e-5}.")
+        matches = list(range(len(cells)))
+        for key, entry in wanted.items():
+            matches = [n for n in matches if matcher.matches(key, entry, cells[n], base)]
+            if not matches:
+                raise entry.error(f"this exclude matches no member. {_alternatives(key, cells)}")
+        excluded.update(matches)
+    return [cell for n, cell in enumerate(cells) if n not in excluded]
+
+
+def _alternatives(key: str, cells: list[Cell]) -> str:
+    if key not in cells[0]:
+        return f"{key} is no axis. {suggest(key, cells[0])}"
+    values = list(dict.fromkeys(str(cell[key].raw) for cell in cells))
+    return f"Correct or remove it: {key} takes {', '.join(values[:12])}{', ...' if values[12:] else ''}."
+
+
+class _Matcher:
+    """Compares values by what their field makes of them: `1e-5` is `0.00001`, but in text `1.10` is not `1.1`."""
+
+    def __init__(self, sample: Cell, experiment: Experiment) -> None:
+        self._sample, self._experiment = sample, experiment
+        self._meanings: dict[tuple[str, str, type], Any] = {}
+
+    def matches(self, key: str, wanted: Entry, cell: Cell, base: Cell) -> bool:
+        if (own := _setting(cell, key) or _setting(base, key)) is None:
+            return False
+        meaning = self._meaning(key, own)
+        choices = [wanted] if isinstance(meaning, list) else wanted.items() or [wanted]
+        return any(self._meaning(key, choice) == meaning for choice in choices)
+
+    def _meaning(self, key: str, entry: Entry) -> Any:
+        if (index := (key, repr(entry.raw), type(entry.raw))) not in self._meanings:
+            try:
+                value = value_at(plain(self._experiment.configure(self._sample | {key: entry})), key)
+            except UsageError:
+                value = None
+            self._meanings[index] = untyped(entry.raw) if value is None else value
+        return self._meanings[index]
+
+
+def _setting(cell: Cell, key: str) -> Entry | None:
+    """The entry for a dotted key, which may lie inside a mapping."""
+    if key in cell:
+        return cell[key]
+    for name, entry in cell.items():
+        if key.startswith(f"{name}.") and entry.is_mapping:
+            return _setting(entry.fields(), key.removeprefix(f"{name}."))
+    return None

@@ -1,0 +1,145 @@
+"""Successive halving, in rounds: all groups run to a rung, and the best of them go on to the next.
+
+A member is judged on the first value of the metric at or after the rung, which is read from the store.
+That value is the same whether the member paused there a moment ago, ran past it last week or has finished,
+so a driver that is killed and replaced reaches the same decisions, and starts nothing for it.
+"""
+
+import json
+import math
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from analysis.ranking import Standing, rank
+from executor.jobs import Pause
+from executor.launches import Member
+from executor.plan import Plan
+from executor.scheduler import State
+from executor.session import Session
+from executor.store.records import Ending, Outcome
+from stepwell.sweep.roster import Group, needed
+from stepwell.sweep.spec import Halving, Rung
+
+type Reading = dict[str, Any]
+type Execute = Callable[[Sequence[str], Mapping[str, Pause]], None]
+
+
+@dataclass(frozen=True)
+class Round:
+    """Standings are best first. A group that could not be judged has none, and goes on."""
+
+    rung: Rung
+    kept: list[Standing[Group]]
+    pruned: list[Standing[Group]]
+    unjudged: list[Group]
+
+
+class Halver:
+    def __init__(self, halving: Halving, session: Session, execute: Execute) -> None:
+        self._halving, self._session, self._execute = halving, session, execute
+        self._metric = halving.rule.goal.metric
+        self._readings: dict[tuple[str, Rung], Reading] = {}
+
+    def rounds(self, groups: list[Group]) -> Iterator[Round]:
+        # A step that groups share cannot tell them apart, and so is never paused.
+        sharers = Counter(hash for group in groups for hash in needed(group.members))
+        own = {hash for hash, count in sharers.items() if count == 1}
+        for rung in self._halving.rungs:
+            if len(groups) < 2:
+                return
+            self._run_to(rung, [member for group in groups for member in group.members], own)
+            readings = {group: [self._verdict(member, rung) for member in group.members] for group in groups}
+            unjudged = [group for group in groups if not all(readings[group])]
+            judged = [(group, each) for group in groups if all(readings[group]) for each in readings[group]]
+            standings = rank(judged, self._halving.rule)
+            places = math.ceil(len(standings) * self._halving.keep - 1e-9)
+            yield Round(rung, standings[:places], standings[places:], unjudged)
+            going_on = {standing.key for standing in standings[:places]}
+            groups = [group for group in groups if group in going_on]
+
+    def _verdict(self, member: Member, rung: Rung) -> Reading:
+        """Empty if there is nothing to judge by. A member that failed on its way here counts as diverged."""
+        failed = any(self._session.rows[hash].state is State.FAILED for hash in member.steps)
+        return self._readings.get((member.id, rung)) or ({self._metric: math.nan} if failed else {})
+
+    def _run_to(self, rung: Rung, members: list[Member], own: set[str]) -> None:
+        """One layer of steps at a time, since the judged step may finish, and what follows it must wait."""
+        started: set[str] = set()
+        while members := [member for member in members if (member.id, rung) not in self._readings]:
+            plan, layer = self._session.plan(needed(members)), []
+            for member in members:
+                steps = [hash for hash in needed([member]) if hash in own]
+                if reading := self._read(steps, rung, plan):
+                    self._readings[member.id, rung] = reading
+                else:
+                    layer += [
+                        hash for hash in steps if hash not in started and self._is_next(hash, plan, own)
+                    ]
+            if not layer:
+                return
+            started.update(layer)
+            self._execute(layer, dict.fromkeys(layer, rung.pause(self._metric)))
+
+    def _is_next(self, hash: str, plan: Plan, own: set[str]) -> bool:
+        row = self._session.rows[hash]
+        waits = any(other in own and other not in plan.commits for other in row.node.inputs)
+        return row.state is State.PLANNED and not waits
+
+    def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Reading | None:
+        """From the first of `steps` that logs the metric as a curve."""
+        for hash in steps:
+            attempts = [each for each in self._attempts(hash, plan) if each.has_curve(self._metric)]
+            if attempts:
+                return next(filter(None, (each.reading(self._metric, rung) for each in attempts)), None)
+        return None
+
+    def _attempts(self, hash: str, plan: Plan) -> list["_Attempt"]:
+        """Those that paused or finished on today's inputs, since the last rerun.
+
+        Oldest first: a program without checkpoints starts again after a pause, and may not repeat itself.
+        """
+        ledger, node = self._session.ledger, self._session.graph.nodes[hash]
+        inputs = {other: plan.commits[other].id for other in node.inputs if other in plan.commits}
+        latest = plan.heads[hash].attempt if hash in plan.heads and len(inputs) == len(node.inputs) else 0
+        found = []
+        for attempt in range(latest, plan.replacing.get(hash, 0), -1):
+            claim, ending = ledger.claim(hash, attempt), ledger.ending(hash, attempt)
+            if not (claim and ending and ending.outcome in (Outcome.PAUSED, Outcome.DONE)):
+                continue
+            if claim.inputs != inputs or (ending.outcome is Outcome.DONE and attempt < latest):
+                break
+            lines = (ledger.files.read(claim.history) or b"").split(b"\n")[:-1]
+            found.append(_Attempt(ending, list(map(json.loads, lines))))
+        return found[::-1]
+
+
+@dataclass(frozen=True)
+class _Attempt:
+    ending: Ending
+    rows: list[dict[str, Any]]
+
+    def has_curve(self, metric: str) -> bool:
+        """A lone value, such as a baseline's score, is no curve."""
+        is_training = self.ending.progress or self.ending.outcome is Outcome.PAUSED
+        return len(self._curve(metric)) >= (1 if is_training else 2)
+
+    def reading(self, metric: str, rung: Rung) -> Reading | None:
+        """The latest value of everything, at the step that is judged. A run too short has its last values."""
+        curve, finished = self._curve(metric), self.ending.outcome is Outcome.DONE
+        if rung.share and not (self.ending.progress or finished):
+            return None  # It does not say how long it is.
+        total = self.ending.progress[1] if self.ending.progress else curve[-1]["_step"]
+        if rung.iteration:
+            reached = curve[rung.iteration :]
+        else:
+            reached = [row for row in curve if row["_step"] >= rung.pause(metric).target(total)]
+        if not (reached or finished):
+            return None
+        judged = reached[0] if reached else curve[-1]
+        earlier = (row for row in self.rows if row["_step"] <= judged["_step"])
+        return {name: value for row in [*earlier, judged] for name, value in row.items()}
+
+    def _curve(self, metric: str) -> list[dict[str, Any]]:
+        return [row for row in self.rows if isinstance(row.get(metric), int | float)]

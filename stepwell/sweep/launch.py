@@ -1,0 +1,139 @@
+"""The command from end to end: read the file, apply the flags, run, and say how it went."""
+
+import contextlib
+import sys
+from argparse import Namespace
+from dataclasses import replace
+from typing import Any
+
+from executor import secrets
+from executor.command_line import conclude, json_output, settings_from
+from executor.errors import UsageError
+from executor.identity.snapshot import restart_if_stale
+from executor.overrides import parse_assignments
+from executor.session import Session
+from executor.settings import Settings
+from executor.summary import results, steps_as_json, tally
+from executor.text import printable
+from stepwell.sweep import summary
+from stepwell.sweep.driver import Driver
+from stepwell.sweep.entries import Entry
+from stepwell.sweep.experiment import project_imports
+from stepwell.sweep.halving import Round
+from stepwell.sweep.matrix_file import read_matrix
+from stepwell.sweep.report import write_sweep_report
+from stepwell.sweep.spec import MAX_MEMBERS, Halving, Sweep
+
+
+def launch(args: Namespace) -> int:
+    settings = settings_from(args)
+    with contextlib.ExitStack() as project:
+        project.enter_context(project_imports())
+        with json_output(args.json):  # An experiment may print as it is imported.
+            sweep = _with_flags(_read(args), args)
+        restart_if_stale()
+        with json_output(args.json) as emit:
+            for note in sweep.notes:
+                print(f"note: {printable(note)}", file=sys.stderr)
+            driver = Driver(
+                _as_tried_so_far(sweep, settings) if args.only or args.force else sweep, args.only
+            )
+            session = Session(driver.roster.graph, settings, args.force, sweep.canary)
+            report = None
+            try:
+                with session:
+                    status = _dry_run(driver, session) if args.dry_run else _run(driver, session)
+                project.close()
+                report = None if args.dry_run else write_sweep_report(driver, settings.store)
+            finally:
+                if args.json:
+                    emit(_document(driver, session) | {"report": report and str(report)})
+    if driver.problem:
+        raise driver.problem
+    return status
+
+
+def _read(args: Namespace) -> Sweep:
+    top = Entry.read(args.file)
+    overrides = parse_assignments(args.overrides) | ({"smoke": "true"} if args.smoke else {})
+    if args.code:
+        raise UsageError("--code is for W&B sweep files. In an experiment, write command(..., code=[...]).")
+    return read_matrix(top, overrides)
+
+
+def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
+    if args.canary is not None:
+        sweep = replace(sweep, canary=args.canary)
+    if args.halving is False:
+        sweep = replace(sweep, halving=None)
+    elif args.halving and not sweep.halving:
+        if not sweep.selection:
+            raise UsageError(
+                f"--halving must know what is best. Add `select: {{maximize: METRIC}}` to {sweep.file}."
+            )
+        sweep = replace(sweep, halving=Halving(sweep.selection.rule))
+    if args.trials is not None:
+        if not sweep.search:
+            raise UsageError(
+                f"--trials is for a search, and {sweep.file} is a grid. Pick members with --only."
+            )
+        if not 1 <= args.trials <= (most := MAX_MEMBERS // len(sweep.cells)):
+            raise UsageError(f"--trials must be from 1 to {most:,}.")
+        sweep = replace(sweep, search=replace(sweep.search, trials=args.trials))
+    return sweep
+
+
+def _as_tried_so_far(sweep: Sweep, settings: Settings) -> Sweep:
+    """Members must be known before they can be picked or forced, so a search becomes the list of its trials."""
+    if not (sweep.search and sweep.search.adapts):
+        return sweep
+    driver = Driver(sweep)
+    with Session(driver.roster.graph, settings) as session:
+        driver.run(session, dry_run=True)
+    return replace(sweep, cells=driver.roster.cells, search=None)
+
+
+def _dry_run(driver: Driver, session: Session) -> int:
+    driver.run(session, dry_run=True)
+    print(printable(summary.opening(driver.sweep.name, driver.roster)))
+    print(f"\n{summary.members_table(driver.roster, session.rows)}\n")
+    sweep = driver.sweep
+    if sweep.halving and not driver.winner:
+        rungs = ", ".join(map(str, sweep.halving.rungs[:4]))
+        print(
+            f"Halving will keep {sweep.halving.keep:.0%} of the groups at each of {rungs}, so less will run."
+        )
+    if sweep.selection and sweep.selection.winner_only and not driver.winner:
+        print(f"Only the winner will run {', '.join(entry.text() for entry in sweep.selection.winner_only)}.")
+    if sweep.search and sweep.search.adapts and not driver.winner:
+        print(
+            f"The search will choose further trials from these results, up to {sweep.search.trials:,} in all."
+        )
+    print(tally(session.rows.values()))
+    return 0
+
+
+def _run(driver: Driver, session: Session) -> int:
+    def show(verdict: Round) -> None:
+        if driver.sweep.halving and (text := summary.round_text(verdict, driver.sweep.halving.rule)):
+            print(f"\n{printable(text)}\n", flush=True)
+
+    print(printable(summary.opening(driver.sweep.name, driver.roster)), flush=True)
+    driver.run(session, dry_run=False, on_round=show)
+    if driver.ranking and driver.sweep.selection:
+        print(f"\n{printable(summary.ranking_text(driver, driver.sweep.selection.rule))}")
+    members = driver.winner.members if driver.winner else [] if driver.ranking else driver.roster.members
+    if shown := results([session.rows[hash] for hash in dict.fromkeys(h for m in members for h in m.steps)]):
+        print(f"\n{shown}")
+    print()
+    return conclude(session)
+
+
+def _document(driver: Driver, session: Session) -> dict[str, Any]:
+    members = [member.scrubbed(secrets.apparent_values()) for member in driver.roster.members]
+    return {
+        "steps": steps_as_json(session.rows.values(), session.ledger.files),
+        "members": summary.members_as_json(driver.roster, session.rows, members),
+        "ranking": summary.ranking_as_json(driver.ranking),
+        "winner": driver.winner and driver.winner.key,
+    }

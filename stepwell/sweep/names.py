@@ -1,0 +1,119 @@
+"""Names for members, made from their values: `lora_lr2p5e6_seed0`."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Hashable, Mapping, Sequence
+from decimal import Decimal
+from pathlib import PurePosixPath
+from typing import Any
+
+from analysis.run import flatten
+from executor.digests import canonical, digest
+from executor.errors import suggest
+from stepwell.sweep.entries import Entry
+
+type Config = Mapping[str, Any]
+
+_FIELD = re.compile(r"\{\s*([^{}:\s]*)\s*(?::([^{}]*))?\}")
+_LONGEST_VALUE = 40
+
+
+def value_at(config: Any, key: str) -> Any:
+    """The value of a dotted key, or None. A W&B config can have dots inside its own keys."""
+    if not isinstance(config, Mapping):
+        return None
+    if key in config:
+        return config[key]
+    inner = next((name for name in config if key.startswith(f"{name}.")), None)
+    return None if inner is None else value_at(config[inner], key.removeprefix(f"{inner}."))
+
+
+def check_key(key: str, configs: Sequence[Config], where: Entry) -> None:
+    if not any(key in config or value_at(config, key) is not None for config in configs):
+        known = {name for config in configs for name in flatten(config)}
+        # A key below a null, such as adapter.rank in full training, cannot be told from a mistyped one.
+        if not any(key == name or key.startswith(f"{name}.") for name in known):
+            raise where.error(f"the config has no key {key!r}. {suggest(key, known)}")
+
+
+def slug(value: Any) -> str:
+    if value is None or isinstance(value, bool):
+        return str(value).lower()
+    if isinstance(value, int | float):
+        return _number(value)
+    if isinstance(value, Mapping):
+        text = "-".join(f"{key}{slug(item)}" for key, item in value.items() if item is not None)
+    elif isinstance(value, list):
+        text = "-".join(map(slug, value))
+    else:
+        text = PurePosixPath(str(value)).name or str(value)
+    return re.sub(r"[^\w.-]+", "-", text).strip("-")[:_LONGEST_VALUE] or "empty"
+
+
+def _number(value: float) -> str:
+    """Small numbers are the common case, so `1e5` is 1e-5. The large one is `100000`."""
+    exact = Decimal(repr(value))
+    if not exact.is_finite():
+        return repr(value).replace("-", "m")
+    if value % 1 and len(exact.as_tuple().digits) > 6:  # A search drew it.
+        exact = Decimal(f"{value:.4g}")
+    text = format(exact.normalize(), "f" if not value or 0.01 <= abs(value) < 1e12 else "e")
+    return text.replace("e-", "e").replace("e+", "eplus").replace(".", "p").replace("-", "m")
+
+
+class Namer:
+    def __init__(self, template: Entry | None, keys: Sequence[str], fallback: str) -> None:
+        self._template, self._keys, self._fallback = template, keys, fallback
+        endings = Counter(key.rpartition(".")[2] for key in keys)
+        self._short = {key: end if endings[end := key.rpartition(".")[2]] == 1 else key for key in keys}
+        self._taken: set[str] = set()
+
+    def names(self, configs: Sequence[Config]) -> list[str]:
+        """For distinct configs. Namesakes get the keys that part them, and as a last resort a digest."""
+        if self._template:
+            for key, _ in _FIELD.findall(self._template.text()):
+                check_key(key, configs, self._template)
+            names = [self._filled(self._template, config) for config in configs]
+        else:
+            keys = self._differing(configs) or self._keys
+            names = [self.label(config, keys) or self._fallback for config in configs]
+        for places in self._clashes(names):
+            keys = self._differing([configs[n] for n in places])
+            for n in places if self._template and keys else ():
+                names[n] += f"_{self.label(configs[n], keys)}"
+        for places in self._clashes(names):
+            for n in places:
+                names[n] += f"_{digest(configs[n])[:8]}"
+        self._taken.update(name.casefold() for name in names)
+        return names
+
+    def label(self, config: Config, keys: Sequence[str]) -> str:
+        parts = ((slug(self._short[key]), slug(value := value_at(config, key)), value) for key in keys)
+        return "_".join(
+            key + text if type(value) in (int, float) else f"{key}-{text}" for key, text, value in parts
+        )
+
+    def _differing(self, configs: Sequence[Config]) -> list[str]:
+        return [key for key in self._keys if len({canonical(value_at(each, key)) for each in configs}) > 1]
+
+    def _clashes(self, names: list[str]) -> list[list[int]]:
+        places: dict[Hashable, list[int]] = defaultdict(list)
+        for n, name in enumerate(names):
+            places[name.casefold()].append(n)
+        return [found for name, found in places.items() if len(found) > 1 or name in self._taken]
+
+    @staticmethod
+    def _filled(template: Entry, config: Config) -> str:
+        def field(match: re.Match[str]) -> str:
+            value = value_at(config, match[1])
+            try:
+                return slug(format(value, match[2]) if match[2] and value is not None else value)
+            except (ValueError, TypeError) as error:
+                raise template.error(
+                    f"{match[0]} cannot show {value!r}: {error}. Write {{{match[1]}}}."
+                ) from None
+
+        name = _FIELD.sub(field, template.text())
+        if "{" in name or "}" in name:
+            raise template.error("name has an unmatched brace. Write keys like this: lr{lr}_seed{seed}.")
+        return re.sub(r"[^\w.=+-]+", "_", name)

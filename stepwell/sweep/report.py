@@ -1,0 +1,34 @@
+"""The report that ends every sweep."""
+
+import sys
+from pathlib import Path
+
+from executor.store.files import local_path
+from executor.text import printable, short_path
+from stepwell.runs import refresh
+from stepwell.sweep.driver import Driver
+
+
+def write_sweep_report(driver: Driver, store: str) -> Path | None:
+    """Into the store's `reports/`, or the working directory's if the store is a bucket. It never raises."""
+    from analysis import AnalysisError, Question, read_archive, write_report
+
+    roster, selection = driver.roster, driver.sweep.selection
+    page = Path(local_path(store) or Path.cwd(), "reports", f"{driver.sweep.name}.html")
+    try:
+        refresh(store)
+        ids = {member.id for member in roster.distinct}
+        runs = [run for run in read_archive(store) if run.id in ids]
+        if not runs:
+            return None
+        by = [key for key in roster.groups[0].key if any(run.get(key) is not None for run in runs)]
+        rule = selection.rule if selection and not driver.problem else None
+        question = Question(tuple(by), rule, ignore=roster.mean_over, title=driver.sweep.name)
+        page.parent.mkdir(parents=True, exist_ok=True)
+        write_report(runs, page, question)
+    except Exception as error:  # Days of training have succeeded, and the exit status must say so.
+        cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
+        print(printable(f"No report was written. {cause}"), file=sys.stderr)
+        return None
+    print(printable(f"Report: {short_path(str(page))}"))
+    return page

@@ -1,0 +1,115 @@
+"""A sweep as its file describes it, whichever format that was in."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Protocol
+
+from analysis.ranking import Rule
+from executor.jobs import Pause
+from stepwell.sweep.entries import Entry
+
+MAX_MEMBERS = 100_000
+
+type Cell = dict[str, Entry]  # What sets one member apart: a value for each dotted key, as it was written.
+
+
+class Experiment(Protocol):
+    def configure(self, cell: Cell) -> Any:
+        """The member's config: a dataclass or a dict."""
+
+    def build(self, config: Any, cell: Cell) -> Any:
+        """The member's steps. `cell` is for pointing at the line that an error comes from."""
+
+
+@dataclass(frozen=True)
+class Selection:
+    where: Entry
+    rule: Rule
+    mean_over: tuple[str, ...] | None = None  # By default, the swept keys that are seeds.
+    winner_only: tuple[Entry, ...] = ()
+
+
+@dataclass(frozen=True)
+class Rung:
+    """A point at which groups are judged: a share of the work, a step, or an iteration.
+
+    Iterations are W&B's unit. They count the times that the metric was logged, from 0.
+    """
+
+    share: float | None = None
+    step: int | None = None
+    iteration: int | None = None
+
+    def pause(self, metric: str) -> Pause:
+        return Pause(metric, self.share, self.iteration or self.step)
+
+    def __str__(self) -> str:
+        if self.share:
+            return f"{self.share:.0%}"
+        return f"step {self.step}" if self.step else f"iteration {self.iteration}"
+
+
+@dataclass(frozen=True)
+class Halving:
+    rule: Rule
+    rungs: tuple[Rung, ...] = (Rung(share=1 / 4), Rung(share=1 / 2))
+    keep: float = 1 / 3
+
+
+@dataclass(frozen=True)
+class Range:
+    """What a search may try for one key: one of `choices`, or else the `quantile` of a number in (0, 1)."""
+
+    where: Entry
+    choices: tuple[Entry, ...] = ()
+    quantile: Callable[[float], Any] | None = None
+
+
+@dataclass(frozen=True)
+class Search:
+    ranges: dict[str, Range]
+    bayesian: bool
+    trials: int
+    seed: int = 0
+    batch: int = 4  # Not the number of workers, which must not change what is tried.
+    target: float | None = None  # No more is tried once the metric is this good.
+
+    @property
+    def adapts(self) -> bool:
+        """Whether later trials depend on the results of earlier ones."""
+        return self.bayesian or self.target is not None
+
+
+@dataclass(frozen=True)
+class Sweep:
+    """With a `search`, each of its trials is run with each of the `cells`."""
+
+    file: Path
+    experiment: Experiment
+    cells: list[Cell]
+    template: Entry | None = None
+    selection: Selection | None = None
+    halving: Halving | None = None
+    search: Search | None = None
+    canary: bool = True
+    notes: list[str] = field(default_factory=list)
+
+    @property
+    def name(self) -> str:
+        return self.file.stem
+
+    @property
+    def keys(self) -> list[str]:
+        """The keys that are swept."""
+        searched = self.search.ranges if self.search else {}
+        return list(dict.fromkeys(key for cell in [searched, *self.cells] for key in cell))
+
+
+def check_size(members: int, where: Entry) -> None:
+    if members > MAX_MEMBERS:
+        size = f"{members:,}" if members < 10**15 else "far more"
+        raise where.error(
+            f"a sweep is limited to {MAX_MEMBERS:,} members, and this makes {size}. "
+            "Shorten an axis, or search over ranges instead."
+        )

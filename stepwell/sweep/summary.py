@@ -1,0 +1,136 @@
+"""What a sweep says about its members, for people and as JSON."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from analysis.errors import listed
+from analysis.ranking import Rule, Standing, equal_to_rounding
+from executor.launches import Member
+from executor.rows import Row
+from executor.scheduler import State
+from executor.text import count, table
+from stepwell.sweep.driver import Driver
+from stepwell.sweep.halving import Round
+from stepwell.sweep.names import value_at
+from stepwell.sweep.roster import Group, Roster, needed, shown
+
+# The first of these that any of a member's steps is in is the state of the member.
+_MEMBER_STATES = (State.FAILED, State.PRUNED, State.PLANNED, State.DONE, State.CACHED)
+_COUNTS_AS = {State.SKIPPED: State.FAILED, State.PAUSED: State.PLANNED}
+
+
+def member_state(member: Member, rows: Mapping[str, Row]) -> State:
+    steps = [*needed([member]), *(hash for hash in member.optional if rows[hash].state is not State.PRUNED)]
+    states = {_COUNTS_AS.get(rows[hash].state, rows[hash].state) for hash in steps}
+    return next((state for state in _MEMBER_STATES if state in states), State.PLANNED)
+
+
+def opening(name: str, roster: Roster) -> str:
+    lines = [f"{name}: {count(len(roster.members), 'member')}"]
+    if roster.repeats:
+        repeated = listed(f"{member} ({extra + 1} times)" for member, extra in roster.repeats.items())
+        lines.append(f"Equal members run once: {repeated}.")
+    if roster.same_as:
+        twins = listed(f"{twin} is the same work as {first}" for twin, first in roster.same_as.items())
+        lines.append(f"Equal members run once: {twins}.")
+    return "\n".join(lines)
+
+
+def members_table(roster: Roster, rows: Mapping[str, Row]) -> str:
+    def line(member: Member) -> list[str]:
+        to_run = [rows[hash].node.step.name for hash in member.steps if rows[hash].state is State.PLANNED]
+        values = [shown(value_at(member.config, key)) for key in roster.keys]
+        return [member.name, *values, member_state(member, rows), listed(to_run, 8)]
+
+    return table([["member", *roster.keys, "state", "to run"], *map(line, roster.members)])
+
+
+def round_text(verdict: Round, rule: Rule) -> str:
+    lines = []
+    if standings := verdict.kept + verdict.pruned:
+        lines.append(
+            f"Halving at {verdict.rung}: {len(verdict.kept)} of {count(len(standings), 'group')} go on."
+        )
+        fates = ["goes on"] * len(verdict.kept) + ["pruned"] * len(verdict.pruned)
+        body = [[s.key.label, *_means(s, rule), fate] for s, fate in zip(standings, fates, strict=True)]
+        lines.append(table([["group", *(goal.metric for goal in rule.goals), ""], *body]))
+    if verdict.pruned and _are_tied(verdict.kept[-1], verdict.pruned[0], rule):
+        lines.append(
+            "The cut fell inside a tie, which the lower setting won. Add a tie-break, or judge later."
+        )
+    if verdict.unjudged:
+        lines.append(
+            f"Halving cannot judge {listed((group.label for group in verdict.unjudged), 3)} at {verdict.rung}, "
+            f"so they go on. A step must log {rule.goal.metric} as it trains, and call ctx.progress(done, total)."
+        )
+    return "\n".join(lines)
+
+
+def _are_tied(one: Standing[Group], other: Standing[Group], rule: Rule) -> bool:
+    pairs = [(one.score(goal), other.score(goal)) for goal in rule.goals]
+    return all(a is not None and b is not None and equal_to_rounding(a, b) for a, b in pairs)
+
+
+def _means(standing: Standing[Group], rule: Rule) -> list[str]:
+    means = (standing.metrics.get(goal.metric) for goal in rule.goals)
+    return ["-" if mean is None else f"{mean:.6g}" for mean in means]
+
+
+def ranking_text(driver: Driver, rule: Rule) -> str:
+    """Groups that did not finish come last, and have no figures: theirs are not final."""
+    body = []
+    for place, each in enumerate(driver.ranking, 1):
+        runs = (
+            str(each.runs)
+            if each.runs == len(each.key.members)
+            else f"{each.runs} of {len(each.key.members)}"
+        )
+        body.append([str(place), each.key.label, runs, *_means(each, rule), ""])
+    ranked = {each.key for each in driver.ranking}
+    fates = {s.key: f"pruned at {each.rung}" for each in reversed(driver.rounds) for s in each.pruned}
+    fates |= {group: "failed" for group in driver.roster.groups if group not in fates}
+    for group in (group for group in fates if group not in ranked):
+        body.append(
+            ["-", group.label, f"0 of {len(group.members)}", *("-" for _ in rule.goals), fates[group]]
+        )
+    header = [
+        "#",
+        "group",
+        "seeds" if driver.roster.mean_over else "runs",
+        *(g.metric for g in rule.goals),
+        "",
+    ]
+    lines = [f"Ranked by {rule}:", table([header, *body])]
+    if driver.winner:
+        lines.append(
+            f"Winner: {driver.winner.label} ({listed(member.name for member in driver.winner.members)})"
+        )
+    return "\n".join(lines)
+
+
+def members_as_json(
+    roster: Roster, rows: Mapping[str, Row], members: Sequence[Member]
+) -> list[dict[str, Any]]:
+    return [
+        {
+            "name": member.name,
+            "config": member.config,
+            "steps": member.steps,
+            "state": member_state(member, rows),
+        }
+        | ({"same_as": roster.same_as[member.name]} if member.name in roster.same_as else {})
+        for member in members
+        if all(hash in rows for hash in member.steps)
+    ]
+
+
+def ranking_as_json(ranking: Sequence[Standing[Group]]) -> list[dict[str, Any]]:
+    return [
+        {
+            "key": each.key.key,
+            "runs": each.runs,
+            "metrics": {name: mean for name, mean in each.metrics.items() if not name.startswith("_")},
+            "members": [member.name for member in each.key.members],
+        }
+        for each in ranking
+    ]
