@@ -178,7 +178,7 @@ def read_rows(fs: Any, path: str, whole: bool) -> Iterator[Row]:
                 yield flatten_metrics(row) if line.count("{") > 1 else row
     except (EOFError, ValueError, RecursionError, OSError, zlib.error) as error:
         if whole or not isinstance(error, EOFError):
-            reason = re.sub(r"(:| at) line 1 column", " at column", str(error))
+            reason = re.sub(r"(:| at) line \d+ column.*", "", str(error))  # the parser saw only one line
             raise AnalysisError(
                 f"{path} is damaged at line {max(line_number, 1)}: {reason}. Mend it, or fetch it again."
             ) from error

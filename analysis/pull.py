@@ -59,7 +59,7 @@ def pull(
         except Exception as error:  # the client raises a dozen unrelated types
             raise AnalysisError(
                 f"Cannot list the runs of {project}: {redact_text(str(error)).rstrip('.')}. "
-                "Check the name, and log in with `wandb login` or WANDB_API_KEY."
+                "Check the name, the connection and your key (WANDB_API_KEY, or `wandb login`)."
             ) from error
         remotes = _matching(listed, where)
         if not remotes:
@@ -85,7 +85,9 @@ def pull(
 def _client(scratch: Path) -> Iterator[Any]:
     """The wandb module, set to keep its logs and caches in `scratch` and to send no error reports."""
     settings = {"WANDB_DIR": str(scratch), "WANDB_CACHE_DIR": str(scratch), "WANDB_ERROR_REPORTING": "false"}
-    settings |= {"WANDB_SILENT": "true", "WANDB_X_FILE_TRANSFER_RETRY_MAX": "3"}
+    # The client's own 20 retries would hold a pull for a quarter of an hour on one broken run.
+    settings |= {"WANDB_X_GRAPHQL_RETRY_MAX": "6", "WANDB_X_FILE_TRANSFER_RETRY_MAX": "3"}
+    settings |= {"WANDB_SILENT": "true"}
     before = {name: os.environ.get(name) for name in settings}
     os.environ.update(settings)
     try:

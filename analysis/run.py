@@ -6,6 +6,7 @@ demand and not kept: `rows` gives it as it was logged, `curves` as one series fo
 
 import math
 import operator
+import re
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -20,6 +21,7 @@ type Row = dict[str, Any]
 STEP_KEYS = ("train/global_step", "trainer/global_step", "global_step")
 
 FIELDS = ("id", "name", "state", "source", "group", "tags", "job_type", "sweep", "commit", "code", "inputs")
+NUMBER = re.compile(r"[+-]?((\d+(\.\d*)?|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 NON_FINITE = {"nan", "inf", "-inf", "infinity", "-infinity"}
 
 
@@ -62,9 +64,9 @@ class Run:
     def final(self) -> dict[str, float]:
         """The summary's metrics."""
         return {
-            name: float(value)
-            for name, value in self.summary.items()
-            if isinstance(value, int | float) and not name.startswith("_")
+            name: value
+            for name, raw in self.summary.items()
+            if not name.startswith(("_", "fingerprints/")) and (value := number(raw)) is not None
         }
 
     @property
@@ -74,7 +76,7 @@ class Run:
         return next((step + self.step_offset for step in steps if step is not None), None)
 
     def get(self, key: str) -> Any:
-        """A config value or section, else one of `FIELDS`. `run.name` is the field whatever the config has."""
+        """A config value or section, else one of `FIELDS`. `run.name` always means the field."""
         if key in self.config:
             return self.config[key]
         prefix = f"{key}."
@@ -156,8 +158,8 @@ def last_step(curves: Mapping[str, Curve]) -> float | None:
 
 
 def number(value: Any) -> float | None:
-    """A logged value as a number, or None. W&B spells NaN and infinity as strings on some paths."""
-    if isinstance(value, int | float) or (isinstance(value, str) and value.lower() in NON_FINITE):
+    """A logged value as a number, or None. W&B sends NaN as text, and so does a script's `default=str`."""
+    if isinstance(value, int | float) or (isinstance(value, str) and NUMBER.fullmatch(value)):
         return float(value)
     return None
 

@@ -38,8 +38,9 @@ def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
     }
 
 
-def versions(run: Run) -> Settings:
-    return {f"{name} version": run.metadata[name] for name in VERSIONS if run.metadata.get(name)}
+def versions(run: Run, ignore: Sequence[str] = ()) -> Settings:
+    names = (name for name in VERSIONS if run.metadata.get(name) and name not in ignore)
+    return {f"{name} version": run.metadata[name] for name in names}
 
 
 def seeds(run: Run) -> Settings:

@@ -147,8 +147,8 @@ def _grouped(name: str, runs: list[Run], study: Study) -> list[Group]:
     for members in _partition((r for r in runs if r not in alone), lambda run: [run.get(key) for key in by]):
         asked = {key: members[0].get(key) for key in by}
         label = ", ".join(filter(None, [name, describe(asked)]))
-        parts = _partition(members, lambda run: settings(run, ignore) | versions(run))
-        natures = [settings(part[0], ignore) | versions(part[0]) for part in parts]
+        parts = _partition(members, lambda run: settings(run, ignore) | versions(run, ignore))
+        natures = [settings(part[0], ignore) | versions(part[0], ignore) for part in parts]
         keys, shown = differing(natures), telling(natures)
         if label and keys:
             study.splits[label] = keys

@@ -108,7 +108,10 @@ def _answer(args: Namespace, document: Any, text: str) -> None:
     from analysis.files import strict_json
     from analysis.terminal import printable
 
-    print(strict_json(document) if args.json else printable(text))
+    encoding = sys.stdout.encoding or "utf-8"
+    print(
+        strict_json(document) if args.json else printable(text).encode(encoding, "replace").decode(encoding)
+    )
 
 
 def rank(args: Namespace) -> int:

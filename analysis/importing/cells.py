@@ -8,11 +8,11 @@ from typing import Any
 import fsspec
 
 from analysis.errors import AnalysisError, require
+from analysis.run import NUMBER
 
 type Columns = list[tuple[str, list[Any]]]  # a name can occur twice
 
 MISSING = {"", "-", "na", "n/a", "#n/a", "null", "none", "<na>", "undefined"}
-NUMBER = re.compile(r"[+-]?((\d+\.?\d*|\.\d+)(e[+-]?\d+)?|nan|inf|infinity)", re.IGNORECASE | re.ASCII)
 NUMBER_LIKE = re.compile(r"[(+\-−$€£']*\s?[\d.,][\d.,'\s]*(e[+-]?\d+)?\s?[%)$€£-]?", re.IGNORECASE)
 NAME_COLUMNS = ("run_id", "run", "run_name", "name")
 

@@ -13,7 +13,7 @@ from analysis.archive import read_rows
 from analysis.errors import AnalysisError
 from analysis.importing.cells import NAME_COLUMNS, Columns, csv_columns, parquet_columns
 from analysis.importing.imported import Imported, named_after
-from analysis.run import STEP_KEYS, Row, flatten_metrics, revive
+from analysis.run import STEP_KEYS, Row, flatten_metrics, number, revive
 from analysis.writer import digest, slug
 
 # What the x axis of a chart is called on W&B's pages, and what people call their step column.
@@ -29,7 +29,8 @@ def read_table(path: Path, suffix: str) -> list[Imported]:
     columns = parquet_columns(path) if suffix == ".parquet" else csv_columns(path)
     columns = [(name, cells) for name, cells in columns if not INDEX_COLUMN.fullmatch(name)]
     names = [name for name, _ in columns]
-    if len(names) > 1 and sum(" - " not in name for name in names) == 1:
+    plain = [name for name in names if " - " not in name]
+    if plain and plain != names and (len(plain) == 1 or any(name.endswith("__MIN") for name in names)):
         return _chart(columns, path)
     if {"Name", "State"} <= set(names) or {"Name", "Created"} <= set(names):
         raise AnalysisError(
@@ -74,9 +75,7 @@ def _runs(rows: list[Row], path: Path) -> list[Imported]:
     for row in filter(None, rows):
         part = str(row.pop(owner, "")) or None if owner else None
         histories.setdefault(part, []).append({renamed.get(key, key): value for key, value in row.items()})
-    if rows and not any(
-        isinstance(v, int | float) and k not in renamed for row in rows for k, v in row.items()
-    ):
+    if rows and not any(number(v) is not None and k not in renamed for row in rows for k, v in row.items()):
         raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
     return [named_after(path, _stepped(history, path), part) for part, history in histories.items()]
 
@@ -85,10 +84,10 @@ def _stepped(rows: list[Row], path: Path) -> list[Row]:
     """Give every row a `_step`: its own, else its training step, else its place in the file."""
     key = next((key for key in ("_step", *STEP_KEYS) if any(key in row for row in rows)), None)
     for index, row in enumerate(rows):
-        step = row.get(key) if key else index
+        step = number(row.get(key)) if key else index
         if step is None and key != "_step" and index:
             step = rows[index - 1]["_step"]
-        if not isinstance(step, int | float) or not math.isfinite(step):
+        if step is None or not math.isfinite(step):
             raise AnalysisError(
                 f"{path}: row {index + 1} of the data has no number as its step. Mend or remove it."
             )
@@ -98,7 +97,8 @@ def _stepped(rows: list[Row], path: Path) -> list[Row]:
 
 def _chart(columns: Columns, path: Path) -> list[Imported]:
     """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A group stands in for a run."""
-    axis, places = next(column for column in columns if " - " not in column[0])
+    plain = [column for column in columns if " - " not in column[0]]
+    axis, places = min(plain, key=lambda column: column[0].lower() not in AXES and column[0] not in STEP_KEYS)
     axis = AXES.get(axis.lower(), axis)
     seen: Counter[str] = Counter()
     runs: dict[tuple[str, int], dict[str, list[Any]]] = {}
@@ -145,8 +145,8 @@ def _trainer_state(state: dict[str, Any], path: Path) -> list[Imported]:
     if not rows:
         return []
     run = named_after(path, _stepped(rows, path))
-    planned = state.get("max_steps")
-    reached = isinstance(planned, int | float) and 0 < planned <= rows[-1]["_step"]
+    planned = number(state.get("max_steps"))
+    reached = planned is not None and 0 < planned <= rows[-1]["_step"]
     ended = (
         reached
         or (planned and state.get("global_step") == planned)

@@ -11,7 +11,7 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError, require
+from analysis.errors import AnalysisError, listed, require
 from analysis.files import strict_json, write_bytes
 from analysis.noise import Verdict, judge
 from analysis.notices import Notice, notices
@@ -47,6 +47,9 @@ def write_study(study: Study, out: str | os.PathLike[str], opening: str | None =
 
     curves = gather(study.runs)
     found, verdict = notices(study, curves.lengths), judge(study)
+    drawn = {run for series in curves.metrics.values() for run in series}
+    if empty := [run.name for run in study.runs if run not in drawn and run.summary.get("_step")]:
+        found.append(Notice("no_history", "Missing history", f"No rows were saved for {listed(empty, 3)}."))
     html, tabs = render(study, curves, verdict, found, opening)
     selection = ranking_record(study, verdict, found) | {
         "metrics": sorted({*curves.metrics, *(name for run in study.runs for name in run.final)}),

@@ -61,6 +61,7 @@ FORMS = {
     "strings.jsonl": "\n".join(map(json.dumps, ROWS))
     .replace("NaN", '"NaN"')
     .replace("Infinity", '"Infinity"'),
+    "as_text.jsonl": "\n".join(json.dumps({key: str(v) for key, v in row.items()}) for row in ROWS),
     "list.json": json.dumps(ROWS),
     "columns.parquet": parquet(ROWS),
 }
@@ -122,13 +123,9 @@ def chart(axis, columns, *rows):
 
 
 def test_charts_of_different_metrics_join_into_the_same_runs(imported):
-    imported(
-        {
-            "loss.csv": chart(
-                "Step", ["a - b - loss", "../c - loss"], [0, *[1] * 3, *[2] * 3], [5, *[3] * 3, *[""] * 3]
-            )
-        }
-    )
+    rows = [0, 1, 1, 1, 2, 2, 2], [5, 3, 3, 3, "", "", ""]
+    lines = chart("Step", ["a - b - loss", "../c - loss"], *rows).splitlines()
+    imported({"loss.csv": "\n".join(f"{line},a note of mine" for line in lines)})
     runs = imported({"acc.csv": chart("Step", ["a - b - acc"], [5, *["NaN"] * 3])})
     assert str(curves(runs["a - b"])) == "{'acc': [(5.0, nan)], 'loss': [(0.0, 1.0), (5.0, 3.0)]}"
     assert curves(runs["../c"]) == {"loss": [(0, 2)]}
@@ -166,7 +163,8 @@ import wandb
 config = {"lr": 1e-5, "opt": {"b1": 0.9}, "hf_token": "a-secret-value"}
 with wandb.init(mode="offline", id="abc", name="my run", tags=["t"], group="g", config=config) as run:
     for step in range(400):
-        run.log({"loss": float("nan") if step == 1 else 1 / (step + 3), "eval": {"acc": step}, "pad": "x" * 200})
+        loss = float("nan") if step == 1 else 1 / (step + 3)
+        run.log({"loss": loss, "eval": {"acc": step}, "pad": "x" * 200})
     run.config.update({"opt": {"b1": 0.8}}, allow_val_change=True)
     run.summary["best"] = 7
 """

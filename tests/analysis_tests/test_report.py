@@ -47,6 +47,13 @@ def test_a_sweep_in_which_nothing_finished_still_gets_a_report(tmp_path):
     )
 
 
+def test_a_history_that_an_export_lost_is_pointed_out(tmp_path):
+    write_run(tmp_path / "archive", "a", summary={"_step": 99, "loss": "0.5", "fingerprints/val": "1234"})
+    report = write_report(read_archive(tmp_path / "archive"), tmp_path / "x.html")
+    assert [notice.kind for notice in report.notices] == ["no_history"]
+    assert json.loads(report.selection.read_text())["groups"][0]["metrics"] == {"loss": 0.5}
+
+
 def test_a_report_never_overwrites_the_file_that_describes_it(tmp_path, cli):
     write_run(tmp_path / "archive", "a", history([1]))
     with pytest.raises(AnalysisError, match=r"ends in \.html"):

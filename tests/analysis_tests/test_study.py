@@ -142,6 +142,7 @@ def test_an_older_version_is_split_off_and_called_older(add, rank, digest):
     add("old", 0.8, {"lr": 1, "seed": 1}, created_at="2026-01-01", **{digest: "a" * 64})
     labels = [group["label"] for group in rank()["groups"]]
     assert labels == [f"lr=1, {digest} version bbbbbbb", f"lr=1, {digest} version aaaaaaa (older)"]
+    assert [group["runs"] for group in rank("--ignore", digest)["groups"]] == [2]
 
 
 def test_seeds_labels_and_ways_of_running_split_nothing(add, rank):
