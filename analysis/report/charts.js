@@ -201,6 +201,7 @@ function sweepFigure(sweep, study) {
   }
   const figure = { data, layout: layout(xaxis, {}), notes: [singles.length ? "● mean  ○ one run" : "● one run"] };
   if (points.some((point) => point.error)) figure.notes.push("bar: 95% sampling error");
+  if (points.some((point) => point.mean === null)) figure.notes.push("×: not finite");
   if (sweep.before !== null) {
     const y = sweep.before;
     const dotted = { color: FAINT, width: 1, dash: "dot" };

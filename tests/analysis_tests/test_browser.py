@@ -102,6 +102,8 @@ def test_users_text_stays_text(tmp_path, opened):
     report = opened()
     assert report.page.title() == text
     assert report.page.locator("#first-sweep .xtitle").text_content() == text
+    report.page.locator("#first-sweep .point").last.hover(force=True)
+    assert text in report.page.locator(".hovertext").text_content()
     for tab in report.page.get_by_role("tab").all():
         tab.click()
         report.wait()
@@ -115,6 +117,9 @@ def test_compare_overlays_the_two_runs(tmp_path, cli, opened):
     a, b = write_run(tmp_path, "a", history([2, 1])), write_run(tmp_path, "b", history([2, 1.5]))
     cli("compare", a, b, "--out", "both.html")
     report = opened(tmp_path / "both.html")
+    report.chart("train/loss").scroll_into_view_if_needed()
+    report.chart("train/loss").evaluate("plot => Plotly.Fx.hover(plot, [{curveNumber: 1, pointNumber: 1}])")
+    assert report.page.locator(".hovertext").text_content() == "B: b1.5 at 1"
     assert "first part at step 1" in report.page.locator(".verdict").inner_text()
     assert {trace["name"]: trace["y"] for trace in report.traces("train/loss")} == {
         "A: a": [2, 1],
