@@ -6,6 +6,7 @@ Work flows one way: declare (`steps`), identify (`graph`, `identity`), plan (`pl
 
 from executor.arguments import setting
 from executor.artifacts import Artifact
+from executor.commands import command
 from executor.errors import RunFailed, UsageError, require
 from executor.launch import main, run
 from executor.resources import Resources
@@ -22,6 +23,7 @@ __all__ = [
     "Source",
     "Step",
     "UsageError",
+    "command",
     "main",
     "require",
     "run",

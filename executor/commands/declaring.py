@@ -1,0 +1,116 @@
+"""From a command line to a step whose hash holds the content of its files, and none of their locations."""
+
+import os
+import re
+import sys
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+
+from executor.artifacts import Artifact
+from executor.commands import running
+from executor.commands.code import Code
+from executor.commands.finding import KNOWN_SUFFIXES, MAX_BYTES, SCRIPT_SUFFIXES
+from executor.errors import UsageError
+from executor.identity.snapshot import in_project
+from executor.sources import Source
+from executor.steps import Step
+
+type Part = str | int | float | os.PathLike[str] | Artifact
+type Word = Part | tuple[Part, ...]
+
+_OPTION = re.compile(r"[-+]*[\w.-]+=|@")
+# What follows such a flag is written by the program, and exists only because it has run before.
+_OUTPUT_FLAG = re.compile(r"(^|[-_.])(o|out|output|save|log|results?|metrics)([-_]?(file|path|to|json))?=?$")
+
+
+def command(
+    argv: Sequence[Word],
+    *,
+    code: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
+    env: Mapping[str, Word] | None = None,
+    config: Mapping[str, Any] | None = None,
+) -> Step:
+    """A step that runs `argv`, never through a shell.
+
+    An artifact among the words is a dependency, and becomes its local path. A tuple is joined into one
+    word, as in `("--data=", tokenized)`. `{out}`, `{checkpoints}`, `{resume}`, `{metrics}` and `{config}`
+    become paths. `code` names further files and folders to hash. `env` is hashed, unlike that of
+    `.options`. `config` is handed over as a JSON file, and as `wandb.config`.
+    """
+    if isinstance(argv, str | bytes) or not argv:
+        raise UsageError("command takes a list of words, as in ['python', 'train.py', '--lr', 1e-5].")
+    line = _Line()
+    words = [line.word(word, before) for before, word in zip([None, *argv], argv, strict=False)]
+    variables = {name: line.word(word, f"--{name.lower()}") for name, word in sorted((env or {}).items())}
+    texts = [word for word in argv if isinstance(word, str)]
+
+    def after(*flags: str) -> tuple[str, ...]:
+        return tuple(word for flag, word in pairwise(texts) if flag in flags)
+
+    declared = [code] if isinstance(code, str | os.PathLike) else code
+    modules = tuple(name for name in after("-m", "--module") if re.fullmatch(r"\w+(\.\w+)*", name))
+    scripts = [Path(file).stem for file in line.files if file.endswith(SCRIPT_SUFFIXES)]
+    name = [*scripts, *modules, *(Path(file).stem for file in line.files), "command"][0]
+    program = Code(
+        location=name,
+        folder=os.getcwd(),
+        named=tuple(line.files),
+        modules=modules,
+        inline=after("-c", "-lc", "-ec"),
+        launchers=tuple(word for word in texts[:3] if re.fullmatch(r"\w[\w-]*", word)),
+        declared=tuple(map(os.path.abspath, declared)),
+        python_path=str((env or {}).get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))),
+    )
+    step = running.command(words, program, variables, None if config is None else dict(config))
+    return step.options(name=name)
+
+
+class _Line:
+    def __init__(self) -> None:
+        self.files: list[str] = []
+
+    def word(self, word: Word, before: Word | None) -> list[running.Part]:
+        if isinstance(word, tuple):
+            return [part for piece in word for part in self.word(piece, "") if part != ""]
+        if isinstance(word, Artifact):
+            return [word]
+        if not isinstance(word, str | int | float | os.PathLike):
+            raise UsageError(
+                f"{word!r} cannot be a word of a command. Use text, a number, a path or an artifact."
+            )
+        text = os.fspath(word) if isinstance(word, os.PathLike) else str(word)
+        if text == sys.executable:
+            return ["{python}"]
+        option = match[0] if (match := _OPTION.match(text)) else ""
+        path, flag = text.removeprefix(option), option or (before if str(before).startswith("-") else "")
+        is_program = before is None and "/" in path and _is_a_program_of_the_project(path)
+        is_known = path.lower().endswith(KNOWN_SUFFIXES) and not _OUTPUT_FLAG.search(str(flag))
+        if not ((is_program or is_known or path.endswith(SCRIPT_SUFFIXES)) and os.path.isfile(path)):
+            if isinstance(word, os.PathLike) and os.path.exists(path) and before not in (None, ""):
+                raise UsageError(
+                    f"Pass Source({path!r}) to depend on its content, or str(path) for its name alone."
+                )
+            return [text]
+        if os.path.getsize(path) > MAX_BYTES // 4:
+            return [option, Source(path)]
+        self.files.append(os.path.abspath(path))
+        return [option, len(self.files) - 1]
+
+
+def _is_a_program_of_the_project(path: str) -> bool:
+    absolute = os.path.abspath(path)
+    installed = (
+        "/bin/",
+        "/sbin/",
+        "/usr/bin/",
+        "/usr/local/bin/",
+        f"{sys.prefix}/",
+        f"{sys.base_prefix}/bin/",
+    )
+    return (
+        in_project(absolute)
+        and not absolute.startswith(installed)
+        and not Path(path).name.startswith("python")
+    )

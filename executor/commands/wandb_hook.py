@@ -1,0 +1,87 @@
+"""Runs as `sitecustomize` in a program's own Python, and reports what the program gives to W&B.
+
+The client's offline file is buffered and has no public reader, which is too late for a canary or a pause.
+That Python may be old and need not have Stepwell, so this uses the standard library alone.
+"""
+
+from __future__ import annotations
+
+import contextlib
+import functools
+import importlib.machinery
+import importlib.util
+import json
+import os
+import sys
+from collections.abc import Mapping
+from typing import Any
+
+
+def _numbers(values: Mapping[Any, Any]) -> dict[str, Any]:
+    found: dict[str, Any] = {}
+    for name, value in values.items():
+        if isinstance(value, Mapping):
+            found[str(name)] = _numbers(value)
+        elif isinstance(value, (int, float)):
+            found[str(name)] = value
+        elif hasattr(value, "item"):
+            with contextlib.suppress(Exception):  # Each array library has its own error for "not one number".
+                found.update(_numbers({name: value.item()}))
+    return found
+
+
+def _report(**report: Any) -> None:
+    with open(os.environ["STEPWELL_METRICS"], "a") as file:
+        file.write(json.dumps(report) + "\n")
+
+
+def _wrap(wandb: Any) -> None:
+    run, summary = wandb.sdk.wandb_run.Run, wandb.sdk.wandb_summary.Summary
+    their_log, their_update = run.log, summary.update
+    current = int(os.environ.get("STEPWELL_RESUME_STEP") or -1) + 1
+
+    @functools.wraps(their_log)
+    def log(self: Any, data: Any, step: int | None = None, commit: bool | None = None, **rest: Any) -> None:
+        nonlocal current
+        numbers = _numbers(data) if isinstance(data, Mapping) else {}  # The client rewrites what it is given.
+        their_log(self, data, step, commit, **rest)
+        if step is None or step >= current:  # W&B drops a step that is past.
+            current = current if step is None else int(step)
+            _report(step=current, metrics=numbers)
+            current += bool(commit or (commit is None and step is None))
+
+    @functools.wraps(their_update)
+    def update(self: Any, values: Any) -> None:
+        _report(result=_numbers(values))
+        their_update(self, values)
+
+    run.log, summary.update = log, update
+
+
+class _WhenImported:
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
+        spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "wandb" else None
+        if spec is None or spec.origin is None:
+            return None
+        execute = spec.loader.exec_module
+
+        def execute_and_wrap(module: Any) -> None:
+            execute(module)
+            if hasattr(module, "sdk"):
+                _wrap(module)
+
+        spec.loader.exec_module = execute_and_wrap
+        return spec
+
+
+def _run_the_sitecustomize_that_this_hides() -> None:
+    others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
+    spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
+    if spec and spec.loader:
+        spec.loader.exec_module(importlib.util.module_from_spec(spec))
+
+
+if __name__ == "sitecustomize":
+    if "STEPWELL_METRICS" in os.environ:
+        sys.meta_path.insert(0, _WhenImported())
+    _run_the_sitecustomize_that_this_hides()
