@@ -47,7 +47,7 @@ class PythonExperiment:
             raise self._located(f"building a member failed:\n{_traceback(error)}", "", cell) from None
 
     def _located(self, problem: str, key: str, cell: Cell) -> UsageError:
-        """Blame the setting of `key`, or else one that the problem names, whichever layer had the last word."""
+        """Blame the latest setting of `key`, or else of a key that the problem names."""
         layers: list[Mapping[str, Entry | None]] = [dict.fromkeys(self.overrides), cell, self.base]
         settings = [(name, entry) for layer in layers for name, entry in layer.items()]
         words = set(re.findall(r"\w+", problem.splitlines()[-1]))
@@ -63,7 +63,8 @@ class PythonExperiment:
             for part in key.removeprefix(name).split(".")[1:]:
                 entry = entry.fields().get(part, entry) if entry.is_mapping else entry
             return entry.error(problem)
-        return next(iter(cell.values()), self.where).error(problem)
+        member = ", ".join(f"{name}={entry.raw}" for name, entry in cell.items())
+        return self.where.error(f"for {member}: {problem}" if member else problem)
 
 
 def _raw(cell: Cell) -> dict[str, Any]:

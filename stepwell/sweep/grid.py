@@ -54,10 +54,9 @@ def size(axes: list[Axis]) -> int:
     return math.prod(map(len, axes))
 
 
-def product(axes: list[Axis]) -> list[Cell]:
-    return [
-        {key: entry for part in parts for key, entry in part.items()} for parts in itertools.product(*axes)
-    ]
+def product(axes: list[Axis], most: int | None = None) -> list[Cell]:
+    rows = itertools.islice(itertools.product(*axes), most)
+    return [{key: entry for part in row for key, entry in part.items()} for row in rows]
 
 
 def without(cells: list[Cell], exclusions: list[Entry], base: Cell, experiment: Experiment) -> list[Cell]:
@@ -84,7 +83,7 @@ def _alternatives(key: str, cells: list[Cell]) -> str:
 
 
 class _Matcher:
-    """Compares values by what their field makes of them: `1e-5` is `0.00001`, but in text `1.10` is not `1.1`."""
+    """Compares values as their field reads them: `1e-5` is `0.00001`, but as text `1.10` is not `1.1`."""
 
     def __init__(self, sample: Cell, experiment: Experiment) -> None:
         self._sample, self._experiment = sample, experiment

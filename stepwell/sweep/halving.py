@@ -132,7 +132,7 @@ class _Attempt:
             return None  # It does not say how long it is.
         total = self.ending.progress[1] if self.ending.progress else curve[-1]["_step"]
         if rung.iteration:
-            reached = curve[rung.iteration :]
+            reached = curve[rung.iteration - 1 :]
         else:
             reached = [row for row in curve if row["_step"] >= rung.pause(metric).target(total)]
         if not (reached or finished):

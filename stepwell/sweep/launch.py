@@ -23,6 +23,7 @@ from stepwell.sweep.halving import Round
 from stepwell.sweep.matrix_file import read_matrix
 from stepwell.sweep.report import write_sweep_report
 from stepwell.sweep.spec import MAX_MEMBERS, Halving, Sweep
+from stepwell.sweep.wandb_file import Program, is_wandb_file, read_wandb
 
 
 def launch(args: Namespace) -> int:
@@ -48,14 +49,18 @@ def launch(args: Namespace) -> int:
             finally:
                 if args.json:
                     emit(_document(driver, session) | {"report": report and str(report)})
-    if driver.problem:
+    if driver.problem and sweep.selection and sweep.selection.must_be_logged:
         raise driver.problem
+    if driver.problem:
+        print(f"note: {printable(str(driver.problem))}", file=sys.stderr)
     return status
 
 
 def _read(args: Namespace) -> Sweep:
     top = Entry.read(args.file)
     overrides = parse_assignments(args.overrides) | ({"smoke": "true"} if args.smoke else {})
+    if is_wandb_file(top):
+        return read_wandb(top, overrides, args.code, args.dry_run)
     if args.code:
         raise UsageError("--code is for W&B sweep files. In an experiment, write command(..., code=[...]).")
     return read_matrix(top, overrides)
@@ -67,16 +72,16 @@ def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
     if args.halving is False:
         sweep = replace(sweep, halving=None)
     elif args.halving and not sweep.halving:
+        if isinstance(sweep.experiment, Program):
+            raise UsageError(f"--halving needs brackets. Add early_terminate to {sweep.file}.")
         if not sweep.selection:
             raise UsageError(
-                f"--halving must know what is best. Add `select: {{maximize: METRIC}}` to {sweep.file}."
+                f"--halving must know what is best. Add `select: {{maximize: X}}` to {sweep.file}."
             )
         sweep = replace(sweep, halving=Halving(sweep.selection.rule))
     if args.trials is not None:
         if not sweep.search:
-            raise UsageError(
-                f"--trials is for a search, and {sweep.file} is a grid. Pick members with --only."
-            )
+            raise UsageError(f"--trials is for a search, and {sweep.file} is a grid. Use --only.")
         if not 1 <= args.trials <= (most := MAX_MEMBERS // len(sweep.cells)):
             raise UsageError(f"--trials must be from 1 to {most:,}.")
         sweep = replace(sweep, search=replace(sweep.search, trials=args.trials))
@@ -106,9 +111,7 @@ def _dry_run(driver: Driver, session: Session) -> int:
     if sweep.selection and sweep.selection.winner_only and not driver.winner:
         print(f"Only the winner will run {', '.join(entry.text() for entry in sweep.selection.winner_only)}.")
     if sweep.search and sweep.search.adapts and not driver.winner:
-        print(
-            f"The search will choose further trials from these results, up to {sweep.search.trials:,} in all."
-        )
+        print(f"The search will choose further trials, up to {sweep.search.trials:,} in all.")
     print(tally(session.rows.values()))
     return 0
 

@@ -126,7 +126,7 @@ def _lowest(entry: Entry) -> Entry:
 
 
 def _range(entry: Entry, whole: bool) -> Range:
-    """The field's type says whether it takes whole numbers, so `{min: 0, max: 1}` can be a range of floats."""
+    """The field's type says whether it is `whole`, so `{min: 0, max: 1}` can be a range of floats."""
     if not entry.is_mapping:
         return Range(entry, choices=tuple(entry.items()))
     fields = entry.fields()

@@ -28,13 +28,14 @@ class Selection:
     rule: Rule
     mean_over: tuple[str, ...] | None = None  # By default, the swept keys that are seeds.
     winner_only: tuple[Entry, ...] = ()
+    must_be_logged: bool = True  # W&B lets a grid name a metric that nothing logs.
 
 
 @dataclass(frozen=True)
 class Rung:
     """A point at which groups are judged: a share of the work, a step, or an iteration.
 
-    Iterations are W&B's unit. They count the times that the metric was logged, from 0.
+    Iterations are W&B's unit. They count the times that the metric was logged.
     """
 
     share: float | None = None
@@ -103,7 +104,7 @@ class Sweep:
     def keys(self) -> list[str]:
         """The keys that are swept."""
         searched = self.search.ranges if self.search else {}
-        return list(dict.fromkeys(key for cell in [searched, *self.cells] for key in cell))
+        return list(dict.fromkeys([*searched, *(key for cell in self.cells for key in cell)]))
 
 
 def check_size(members: int, where: Entry) -> None:

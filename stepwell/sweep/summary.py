@@ -60,8 +60,8 @@ def round_text(verdict: Round, rule: Rule) -> str:
         )
     if verdict.unjudged:
         lines.append(
-            f"Halving cannot judge {listed((group.label for group in verdict.unjudged), 3)} at {verdict.rung}, "
-            f"so they go on. A step must log {rule.goal.metric} as it trains, and call ctx.progress(done, total)."
+            f"Halving cannot judge {listed((group.label for group in verdict.unjudged), 3)} at {verdict.rung}"
+            f", so they go on. A step must log {rule.goal.metric} as it trains, and report its progress."
         )
     return "\n".join(lines)
 
