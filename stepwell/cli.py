@@ -1,6 +1,7 @@
 """The `stepwell` command."""
 
 import argparse
+import io
 import sys
 from typing import NoReturn
 
@@ -11,6 +12,8 @@ from stepwell import analysis_commands, store_commands, sweep
 
 
 def main() -> NoReturn:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot write must not end a sweep.
+        sys.stdout.reconfigure(errors="backslashreplace")
     parser = argparse.ArgumentParser(
         prog="stepwell", description="Run sweeps, look into a store, and compare runs.", allow_abbrev=False
     )

@@ -1,5 +1,6 @@
 """The files of an outside program, as a source that is read once and carries what it read."""
 
+import os
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -41,8 +42,13 @@ class Code(Source):
     def found(self) -> Found:
         return vars(self)["_found"]
 
+    @property
+    def is_at_home(self) -> bool:
+        """False on a cluster's machine, where the program has nothing but copies."""
+        return os.getcwd() == self.folder
+
     def check_unchanged(self) -> None:
         """Most files are run from a copy. These are the ones that the program may read where they lie."""
-        for path in self.found.in_place if Path(self.folder).is_dir() else ():
+        for path in self.found.in_place if self.is_at_home else ():
             if not Path(path).is_file() or Path(path).read_bytes() != self.found.files[path].content:
                 raise UsageError(f"{path} changed after the run was planned. Run the command again.")

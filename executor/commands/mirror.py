@@ -23,9 +23,11 @@ class Mirror:
             self.path(path).write_bytes(file.content)
             self.path(path).chmod(file.mode)
         for folder in self._folders:
-            with contextlib.suppress(OSError):  # On another machine there is nothing to link to.
-                for name in set(os.listdir(folder)) - {"__pycache__", *os.listdir(self.path(folder))}:
-                    (self.path(folder) / name).symlink_to(folder / name)
+            # On another machine, the rest of the project lies around the worker's own directory.
+            live = Path(os.path.abspath(os.path.relpath(folder, working_directory)))
+            with contextlib.suppress(OSError):
+                for name in set(os.listdir(live)) - {"__pycache__", *os.listdir(self.path(folder))}:
+                    (self.path(folder) / name).symlink_to(live / name)
 
     def path(self, original: str | Path) -> Path:
         return self._root / Path(original).relative_to("/")

@@ -67,7 +67,7 @@ def command(
         _set_up_python(variables, code, mirror, scratch)
         _set_up_wandb(variables, config, scratch)
         reports = Reports(ctx, Path(paths["metrics"]), Path(checkpoints))
-        folder = code.folder if os.path.isdir(code.folder) else str(mirror.path(code.folder))
+        folder = code.folder if code.is_at_home else str(mirror.path(code.folder))
         try:
             with Process(["".join(map(text, word)) for word in argv], folder, variables) as process:
                 _follow(ctx, process, reports, Path(checkpoints))
@@ -120,7 +120,7 @@ def _set_up_python(variables: dict[str, str], code: Code, mirror: Mirror, scratc
     variables.setdefault("PYTHONUNBUFFERED", "1")
     if code.modules and not any(path.endswith(".py") for path in code.named):
         variables["PYTHONSAFEPATH"] = "1"  # Or -m would prefer the working directory to the mirror.
-    for path in (Path(path) for path in code.found.in_place if path.endswith(".py")):
+    for path in (Path(path) for path in code.found.in_place if path.endswith(".py") and code.is_at_home):
         # A .pyc survives an edit of the same size within a second.
         bytecode = Path(importlib.util.cache_from_source(str(path)))
         if bytecode.exists() and path.stat().st_ctime_ns >= bytecode.stat().st_mtime_ns:

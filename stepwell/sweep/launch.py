@@ -6,14 +6,16 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from analysis.errors import listed
 from executor import secrets
 from executor.command_line import conclude, json_output, settings_from
 from executor.errors import UsageError
 from executor.identity.snapshot import restart_if_stale
 from executor.overrides import parse_assignments
+from executor.scheduler import State
 from executor.session import Session
 from executor.settings import Settings
-from executor.summary import results, steps_as_json, tally
+from executor.summary import plan_table, results, steps_as_json, tally
 from executor.text import printable
 from stepwell.sweep import summary
 from stepwell.sweep.driver import Driver
@@ -24,6 +26,8 @@ from stepwell.sweep.matrix_file import read_matrix
 from stepwell.sweep.report import write_sweep_report
 from stepwell.sweep.spec import MAX_MEMBERS, Halving, Sweep
 from stepwell.sweep.wandb_file import Program, is_wandb_file, read_wandb
+
+_MOST_STEPS_SHOWN = 100
 
 
 def launch(args: Namespace) -> int:
@@ -89,7 +93,7 @@ def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
 
 
 def _as_tried_so_far(sweep: Sweep, settings: Settings) -> Sweep:
-    """Members must be known before they can be picked or forced, so a search becomes the list of its trials."""
+    """Members must be known to be picked or forced, so a search becomes the list of its trials."""
     if not (sweep.search and sweep.search.adapts):
         return sweep
     driver = Driver(sweep)
@@ -100,11 +104,14 @@ def _as_tried_so_far(sweep: Sweep, settings: Settings) -> Sweep:
 
 def _dry_run(driver: Driver, session: Session) -> int:
     driver.run(session, dry_run=True)
+    to_run = [row for row in session.rows.values() if row.state is State.PLANNED]
+    if 0 < len(to_run) <= _MOST_STEPS_SHOWN:
+        print(plan_table(to_run), end="\n\n")
     print(printable(summary.opening(driver.sweep.name, driver.roster)))
     print(f"\n{summary.members_table(driver.roster, session.rows)}\n")
     sweep = driver.sweep
     if sweep.halving and not driver.winner:
-        rungs = ", ".join(map(str, sweep.halving.rungs[:4]))
+        rungs = listed(map(str, sweep.halving.rungs), 3)
         print(
             f"Halving will keep {sweep.halving.keep:.0%} of the groups at each of {rungs}, so less will run."
         )

@@ -273,3 +273,22 @@ def test_commands_are_halved_through_their_checkpoints(trainer):
 
 def test_a_command_runs_on_a_bucket(trainer, bucket):
     assert trainer.run("--store", bucket).steps["train"]["result"]["loss"] == pytest.approx(0.9**8)
+
+
+def test_a_program_runs_where_its_project_is_absent(project):
+    project.write("launch/go.sh", '"$1" show.py > "$STEPWELL_OUT/said"')
+    project.write("launch/show.py", "import value\nprint(value.VALUE)")
+    project.write("launch/value.py", "VALUE = 'carried'")
+    project.script("""
+        import shutil
+
+        @step
+        def leave(ctx):
+            shutil.rmtree("launch")
+
+        os.chdir("launch")
+        program = command(["sh", "go.sh", sys.executable, leave()])
+        os.chdir("..")
+        main(program)
+    """)
+    assert Path(project.run().steps["go"]["path"], "said").read_text() == "carried\n"
