@@ -110,9 +110,13 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, dict | types.MappingProxyType):
         key_hint, value_hint = typing.get_args(options.get(dict) or options.get(Mapping)) or (Any, Any)
         pairs = [(inner(key, key_hint), inner(item, value_hint)) for key, item in value.items()]
-        if isinstance(value, OrderedDict):
-            return OrderedDict(pairs)
-        return dict(sorted(pairs, key=lambda pair: _key_order(pair[0])))
+        if not isinstance(value, OrderedDict):
+            pairs.sort(key=lambda pair: _key_order(pair[0]))
+        twin = copy.copy(value) if isinstance(value, dict) else {}
+        twin.clear()
+        for key, item in pairs:
+            twin[key] = item
+        return twin
     if type(value) in (list, tuple, set, frozenset):
         kinds = (list, tuple, Sequence, Iterable) if isinstance(value, Sequence) else (set, frozenset)
         kind = next((kind for kind in (type(value), *kinds) if kind in options), type(value))

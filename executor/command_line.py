@@ -2,11 +2,13 @@
 
 import argparse
 import contextlib
+import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterator
 from typing import Any
 
+from executor import background
 from executor.errors import StoreError, UsageError
 from executor.interrupts import Interrupted
 from executor.scheduler import State
@@ -17,7 +19,8 @@ from executor.text import printable
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
-    return load_settings(store=args.store, workers=args.workers)
+    settings = load_settings(store=args.store, workers=args.workers)
+    return dataclasses.replace(settings, regions={}, coordinator=None) if args.local else settings
 
 
 @contextlib.contextmanager
@@ -44,6 +47,8 @@ def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
 def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     """Run a command, and turn the errors that we raise on purpose into a message and a status."""
     try:
+        if hasattr(args, "detach") and not args.dry_run and (args.detach or settings_from(args).regions):
+            background.split(args.detach, args.json)
         return command(args)
     except (UsageError, StoreError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)

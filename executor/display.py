@@ -4,6 +4,7 @@ import sys
 import time
 from collections import Counter
 
+from executor.placement import LOCAL
 from executor.rows import Display, Row
 from executor.scheduler import State
 from executor.text import duration, printable, short_path
@@ -18,7 +19,7 @@ def open_display(rows: list[Row]) -> Display:
 
 def _line(row: Row) -> str:
     detail = {
-        State.RUNNING: row.why,
+        State.RUNNING: row.why if row.region == LOCAL else f"{row.why}; in {row.region}",
         State.ELSEWHERE: "another driver is running it",
         State.DONE: duration(row.seconds),
         State.CACHED: "another driver made it",
@@ -107,8 +108,9 @@ class LiveDisplay:
             phase, *figures = map(Text, _progress(row))
             state = Text("running" if row.state is State.RUNNING else "waiting", "cyan")
             bar = ProgressBar(row.status.total, row.status.done, width=16) if row.status.total else ""
+            region = Text("" if row.region in (None, LOCAL) else str(row.region), "dim")
             elapsed = Text(duration(self._drawn - row.started), "dim")
-            table.add_row(state, Text(row.node.name), phase, bar, *figures, elapsed)
+            table.add_row(state, Text(row.node.name), region, phase, bar, *figures, elapsed)
         counts = Counter(row.state for row in self._rows)
         tally = Text(", ".join(f"{counts[state]} {state}" for state in State if counts[state]), "dim")
         self._live.update(Group(table, tally), refresh=True)

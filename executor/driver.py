@@ -8,37 +8,26 @@ import json
 import math
 import re
 import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
 
 from executor.backends import Backend
 from executor.errors import UsageError
-from executor.jobs import Died, Ended, Event, Job, Status, Taken, Update
+from executor.flights import Flight
+from executor.jobs import Died, Ended, Event, Job, Queued, Status, Taken, Update
+from executor.placement import LOCAL, Place
 from executor.plan import Plan
 from executor.rows import Display, Row
 from executor.scheduler import Scheduler, State
-from executor.store.leases import LeaseWatch, is_known_dead
+from executor.store.leases import Observer
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.outputs import Output
-from executor.store.records import Claim, Ending, Outcome
+from executor.store.records import Ending, Outcome
 from executor.worker.workspace import Workspace
 
 _TICK_SECONDS = 0.2
-_SECONDS_TO_CLAIM = 120
-# A step that has never asked whether a checkpoint is due has no use for a long grace.
-_SHORT_GRACE_SECONDS = 5
+_CANCELLED = "It was cancelled. Its checkpoints are kept, so running it again resumes it."
 
-type MakeJob = Callable[[str, int, dict[str, Commit], int], Job]  # hash, attempt, inputs, OOM retries
-
-
-@dataclass
-class _Flight:
-    """An attempt that this driver submitted."""
-
-    job: Job
-    submitted: float
-    noticed: float | None = None
-    timed_out: bool = False
+type MakeJob = Callable[[str, int, dict[str, Commit], Place], Job]
 
 
 class Driver:
@@ -51,34 +40,37 @@ class Driver:
         backend: Backend,
         display: Display,
         make_job: MakeJob,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.must_replan = False
         self._plan, self._scheduler, self._rows, self._ledger = plan, scheduler, rows, ledger
-        self._backend, self._display, self._make_job = backend, display, make_job
-        self._flights: dict[str, _Flight] = {}
+        self._backend, self._display, self._make_job, self._clock = backend, display, make_job, clock
+        self._observer = Observer(ledger)
+        self._flights: dict[str, Flight] = {}
         self._elsewhere: set[str] = set()
-        self._watches: dict[str, LeaseWatch] = {}
+        self._cancelled: set[str] = set()
         self._looked: dict[str, float] = {}
-        self._look_seconds = _TICK_SECONDS if ledger.files.local("") else 1.0
-        self._stopping = False
+        self._stopping = self._heard_of_a_stop = False
 
-    def step(self) -> bool:
-        """Start what can start and take in what has happened. Returns whether there is more to wait for."""
-        while hash := self._scheduler.next_start():
-            self._start(hash)
+    def start_ready(self) -> bool:
+        """Start what can start. Returns whether there is anything to wait for."""
+        while started := self._scheduler.next_start():
+            self._start(*started)
         self._show()
-        if not self._flights and (self._scheduler.halted or not self._elsewhere):
-            return False
+        return bool(
+            self._flights or (not self._scheduler.halted and (self._elsewhere or self._scheduler.has_ready))
+        )
+
+    def listen(self) -> None:
+        """Wait a moment, and take in what has happened."""
         for event in self._backend.events(_TICK_SECONDS):
             self._handle(event)
-        now = time.monotonic()
+        now = self._clock()
         for hash in list(self._elsewhere):
-            if self._is_time_to_look(hash, now, self._look_seconds):
+            if self._is_time_to_look(hash, now, _TICK_SECONDS if self._ledger.files.local("") else 1):
                 self._look_elsewhere(hash)
         for hash, flight in self._flights.items():
             self._supervise(hash, flight, now)
-        self._show()
-        return True
 
     def stop(self) -> None:
         """Start nothing more, and ask the running steps to checkpoint."""
@@ -87,51 +79,80 @@ class Driver:
             self._display.say(
                 "Stopping: running steps may checkpoint first. Interrupt again to end them now."
             )
-            for hash, flight in self._flights.items():
-                self._give_notice(hash, flight)
+            for hash in self._flights:
+                self._give_notice(hash)
 
-    def _start(self, hash: str) -> None:
+    def cancel(self, hashes: Iterable[str]) -> None:
+        for hash in set(hashes).intersection(self._scheduler.tasks) - self._cancelled:
+            self._cancelled.add(hash)
+            if hash in self._flights:
+                self._give_notice(hash)
+            elif self._scheduler.states[hash] in (State.PLANNED, State.ELSEWHERE):
+                self._elsewhere.discard(hash)
+                self._fail(hash, _CANCELLED)
+
+    def heard_of_a_stop(self) -> bool:
+        """Whether an attempt has stopped since the last call. If it was cancelled, it must not start again."""
+        heard, self._heard_of_a_stop = self._heard_of_a_stop, False
+        return heard
+
+    def waiting(self) -> dict[str, str]:
+        """Why each step that has its inputs is not running."""
+        reasons = self._scheduler.waiting()
+        for hash, flight in self._flights.items():
+            if flight.began is None and (place := flight.job.place).demand:
+                verb = "waiting for a free" if flight.queued else "starting on"
+                reasons[hash] = f"{verb} {place.demand} in {place.region}"
+        return reasons
+
+    def _start(self, hash: str, place: Place | UsageError) -> None:
         row, head = self._rows[hash], self._plan.heads.get(hash, Head())
         commit = head.commit(self._input_ids(hash))
         if commit and self._counts(hash, head.attempt):
             self._finish(hash, commit, State.CACHED)
         elif not head.ended:
             self._await_other(hash, head.attempt)
+        elif isinstance(place, UsageError):
+            self._fail(hash, str(place))
         else:
-            inputs = {other: self._plan.commits[other] for other in row.node.inputs}
             try:
                 job = self._make_job(
-                    hash, head.attempt + 1, inputs, self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY]
+                    hash, head.attempt + 1, {i: self._plan.commits[i] for i in row.node.inputs}, place
                 )
             except UsageError as error:
-                row.error = str(error)
-                self._scheduler.failed(hash, row.error)
+                self._fail(hash, str(error))
                 return
+            oom_retries = self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY]
+            job = dataclasses.replace(job, oom_retries=oom_retries)
             row.begin()
-            row.log = self._ledger.files.url(job.claim.log)
-            self._flights[hash] = _Flight(job, row.started)
-            self._backend.submit(dataclasses.replace(job, resume=self._counts(hash, head.attempt)))
+            row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
+            self._flights[hash] = Flight(job, self._clock())
+            self._backend.submit(job)
 
     def _handle(self, event: Event) -> None:
-        if isinstance(event, Update):
-            self._update(event.hash, event.status)
-            return
-        flight = self._flights.pop(event.hash)
-        self._watches.pop(event.hash, None)
+        flight = self._flights[event.hash]
         match event:
+            case Update():
+                flight.began = self._clock() if flight.began is None else flight.began
+                self._update(event.hash, event.status)
+            case Queued():
+                flight.queued = True
             case Ended():
-                self._conclude(event.ending, flight)
+                self._conclude(event.ending, self._flights.pop(event.hash))
             case Died():
-                self._account_for_death(event, flight)
+                self._account_for(event, self._flights.pop(event.hash))
             case Taken():
+                del self._flights[event.hash]
+                if event.spoilt:
+                    self._scheduler.capacity.shun(event.hash)
                 self._await_other(event.hash, flight.job.claim.attempt)
 
     def _update(self, hash: str, status: Status) -> None:
         self._rows[hash].update(status)
         if status.advanced:
-            self._scheduler.advanced(hash)
+            self._scheduler.advanced(hash, saved=status.checkpointed)
 
-    def _account_for_death(self, death: Died, flight: _Flight) -> None:
+    def _account_for(self, death: Died, flight: Flight) -> None:
         wanted = flight.job.claim
         claim = self._ledger.claim(death.hash, wanted.attempt)
         if claim is None or claim.id != wanted.id:
@@ -140,49 +161,56 @@ class Driver:
                 wanted.ending(Outcome.UNSTARTED, error=f"The worker did not start. {death.reason}"), flight
             )
             return
-        if flight.timed_out:
-            ending = claim.ending(Outcome.FAILED, error=_timeout_error(flight))
-        elif flight.noticed:
-            ending = claim.ending(Outcome.STOPPED)
-        else:
-            ending = claim.ending(
-                Outcome.OUT_OF_MEMORY if death.out_of_memory else Outcome.FAILED, error=death.reason
-            )
-        remains = Workspace(self._ledger.files, claim)
-        remains.sync()
-        remains.close(committed=False)
-        self._conclude(self._ledger.end(ending), flight)
+        if flight.job.place.region == LOCAL:
+            remains = Workspace(self._ledger, claim)
+            remains.sync()
+            remains.close(committed=False)
+        outcome, error = flight.cause_of(death)
+        self._conclude(self._ledger.end(claim.ending(outcome, error=error)), flight)
 
-    def _conclude(self, ending: Ending, flight: _Flight | None = None) -> None:
+    def _conclude(self, ending: Ending, flight: Flight | None = None) -> None:
         hash, row, outcome = ending.hash, self._rows[ending.hash], ending.outcome
-        if outcome is Outcome.SUPERSEDED:
-            self.must_replan = True
-        elif outcome is not Outcome.UNSTARTED:
+        self._observer.forget(hash)
+        self.must_replan |= outcome is Outcome.SUPERSEDED
+        self._heard_of_a_stop |= outcome is Outcome.STOPPED
+        if outcome not in (Outcome.SUPERSEDED, Outcome.UNSTARTED):
             self._plan.heads[hash], row.attempts = Head.after(ending), ending.attempt
-        row.seconds += time.monotonic() - row.started
+        row.seconds, row.error = row.seconds + time.monotonic() - row.started, ending.error
         if outcome is Outcome.DONE:
             self._finish(hash, Commit(ending.attempt, ending.id), State.DONE)
             return
-        row.error = ending.error
-        if flight and flight.timed_out and outcome is Outcome.STOPPED:
-            outcome, row.error = Outcome.FAILED, _timeout_error(flight)
-        self._scheduler.ended(hash, outcome, _signature(row.error or ""))
+        if outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED):
+            self._scheduler.capacity.shun(hash)
+        if hash in self._cancelled:
+            self._fail(hash, _CANCELLED)
+        elif flight and flight.withdrawn:
+            self._scheduler.requeue(hash)
+        elif flight and flight.timed_out and outcome is Outcome.STOPPED:
+            self._set_back(row, Outcome.FAILED, flight.timeout_error)
+        else:
+            self._set_back(row, outcome, ending.error)
+
+    def _set_back(self, row: Row, outcome: Outcome, error: str | None) -> None:
+        hash, row.error = row.node.hash, error
+        self._scheduler.ended(hash, outcome, _signature(error or ""))
         if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
             tries = self._scheduler.setbacks[hash][outcome]
-            row.error = f"{row.error or ''}\nGave up after {tries} attempts that ended {outcome}.".lstrip()
+            row.error = f"{error or ''}\nGave up after {tries} attempts ended ({outcome}) and saved no progress.".lstrip()
         elif self._scheduler.states[hash] is State.PLANNED:
+            where = "" if row.region == LOCAL else f" in {row.region}"
             sequel = "" if self._scheduler.halted else "; trying again"
-            self._display.say(f"{row.node.name}: attempt {ending.attempt} ended ({outcome}){sequel}.")
+            self._display.say(f"{row.node.name}: an attempt ended{where} ({outcome}){sequel}.")
 
     def _finish(self, hash: str, commit: Commit, state: State) -> None:
         row = self._rows[hash]
         self._plan.commits[hash] = commit
-        row.output, row.attempts, row.error = (
-            Output(self._ledger, hash, commit, row.node.name),
-            commit.attempt,
-            None,
-        )
+        row.output = Output(self._ledger, hash, commit, row.node.name)
+        row.attempts, row.error = commit.attempt, None
         self._scheduler.finished(hash, state)
+
+    def _fail(self, hash: str, error: str) -> None:
+        self._rows[hash].error = error
+        self._scheduler.failed(hash, hash if error == _CANCELLED else error)
 
     def _await_other(self, hash: str, attempt: int) -> None:
         self._plan.heads[hash] = Head(attempt, ended=False)
@@ -192,64 +220,65 @@ class Driver:
         self._look_elsewhere(hash)
 
     def _look_elsewhere(self, hash: str) -> None:
-        attempt = self._ledger.latest_attempt(hash, self._plan.heads[hash].attempt)
-        self._plan.heads[hash], self._rows[hash].attempts = Head(attempt, ended=False), attempt
-        ending = self._ledger.ending(hash, attempt) or self._end_if_lost(hash, attempt)
+        row, attempt = self._rows[hash], self._ledger.latest_attempt(hash, self._plan.heads[hash].attempt)
+        self._plan.heads[hash], row.attempts = Head(attempt, ended=False), attempt
+        ending = self._observer.look(hash, attempt, self._clock())
         if ending is None:
-            self._update(hash, _status_in(self._ledger.files.read(self._watches[hash].claim.heartbeat)))
+            row.region = self._observer.claim(hash).region
+            self._update(hash, _status_in(self._observer.heartbeat(hash)))
             return
         self._elsewhere.remove(hash)
-        self._watches.pop(hash, None)
+        self._heard_of_a_stop |= ending.outcome is Outcome.STOPPED
         self._plan.heads[hash] = Head.after(ending)
-        same_work = ending.inputs == self._input_ids(hash) and self._counts(hash, attempt)
-        if ending.outcome is Outcome.FAILED and same_work:
-            # It failed while we waited. Running it again for each waiting driver would only multiply that.
-            self._rows[hash].log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
+        # A failure that we waited for is ours too: to run it again for each driver would only multiply it.
+        shared = (
+            ending.outcome is Outcome.FAILED
+            and ending.inputs == self._input_ids(hash)
+            and self._counts(hash, attempt)
+        )
+        if (
+            shared
+            or ending.outcome is Outcome.LOST
+            or (hash in self._cancelled and ending.outcome is not Outcome.DONE)
+        ):
+            row.log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
             self._conclude(ending)
-        elif ending.outcome is Outcome.LOST:
-            self._conclude(ending)
+        elif (commit := self._plan.heads[hash].commit(self._input_ids(hash))) and self._counts(hash, attempt):
+            self._finish(hash, commit, State.CACHED)
         else:
             self._scheduler.requeue(hash)
 
-    def _end_if_lost(self, hash: str, attempt: int, ours: bool = False) -> Ending | None:
-        """Watch a claim that exists. If its lease has expired, race its holder to end the attempt."""
-        if hash not in self._watches or self._watches[hash].claim.attempt != attempt:
-            claim = self._ledger.claim(hash, attempt)
-            if claim is None:
-                return self._ledger.end(Ending(hash, attempt, Outcome.LOST, error="Its claim is damaged."))
-            self._watches[hash] = LeaseWatch(claim)
-        watch = self._watches[hash]
-        if not ours and is_known_dead(watch.claim.holder):
-            verdict: str | None = "Its process is gone."
-        else:
-            verdict = watch.verdict(self._ledger, time.monotonic())
-        return self._ledger.end(watch.claim.ending(Outcome.LOST, error=verdict)) if verdict else None
-
-    def _supervise(self, hash: str, flight: _Flight, now: float) -> None:
-        job, age = flight.job, now - flight.submitted
-        if age > (job.how.timeout or math.inf) and not flight.timed_out:
+    def _supervise(self, hash: str, flight: Flight, now: float) -> None:
+        if flight.is_past_timeout(now) and not flight.timed_out:
             flight.timed_out = True
-            self._give_notice(hash, flight)
-        if flight.noticed:
-            grace = job.settings.grace_seconds
-            if not self._rows[hash].status.heeds_notice:
-                grace = 0 if flight.timed_out else min(grace, _SHORT_GRACE_SECONDS)
-            if now - flight.noticed >= grace:
-                self._backend.kill(hash)
-        interval = min(job.claim.lease_seconds / 4, 15)
-        if age > interval and self._is_time_to_look(hash, now, interval) and self._is_silent(job.claim, age):
+            self._give_notice(hash)
+        if flight.is_past_grace(self._rows[hash].status, now) or self._is_frozen(hash, flight, now):
             self._backend.kill(hash)
+        elif (
+            flight.began is None and not flight.withdrawn and (flight.queued or flight.is_late_to_begin(now))
+        ):
+            at_once = not flight.is_late_to_begin(now)
+            flight.withdrawn = self._scheduler.capacity.has_better(self._scheduler.tasks[hash], at_once)
+            # A job that is queued stays, since that is what makes an autoscaler act. Any other is stuck.
+            if flight.withdrawn or not flight.queued:
+                self._backend.kill(hash)
 
-    def _is_silent(self, wanted: Claim, age: float) -> bool:
-        """Whether our own worker has frozen. If it has died, the backend is about to say how."""
-        claim = self._ledger.claim(wanted.hash, wanted.attempt)
-        if claim is None:
-            return age > _SECONDS_TO_CLAIM + wanted.lease_seconds
-        return claim.id == wanted.id and self._end_if_lost(wanted.hash, wanted.attempt, ours=True) is not None
+    def _is_frozen(self, hash: str, flight: Flight, now: float) -> bool:
+        claim = flight.job.claim
+        interval = min(claim.lease_seconds / 4, 15)
+        if (
+            flight.began is None
+            or now - flight.began < interval
+            or not self._is_time_to_look(hash, now, interval)
+        ):
+            return False
+        ending = self._observer.look(hash, claim.attempt, now, ours=True)
+        return ending is not None and ending.outcome is Outcome.LOST
 
-    def _give_notice(self, hash: str, flight: _Flight) -> None:
-        flight.noticed = flight.noticed or time.monotonic()
-        self._backend.give_notice(hash)
+    def _give_notice(self, hash: str) -> None:
+        if self._flights[hash].noticed is None:
+            self._flights[hash].noticed = self._clock()
+            self._backend.give_notice(hash)
 
     def _is_time_to_look(self, hash: str, now: float, interval: float) -> bool:
         if now - self._looked.get(hash, -math.inf) < interval:
@@ -266,14 +295,10 @@ class Driver:
     def _show(self) -> None:
         for hash in self._scheduler.changes():
             row, state = self._rows[hash], self._scheduler.states[hash]
-            if state is not row.state:
+            if state is not row.state or state is State.RUNNING:
                 row.state = state
                 self._display.changed(row)
         self._display.tick()
-
-
-def _timeout_error(flight: _Flight) -> str:
-    return f"It ran past its timeout of {flight.job.how.timeout:g} s. Raise that with .options(timeout=...)."
 
 
 def _status_in(heartbeat: bytes | None) -> Status:

@@ -23,6 +23,10 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="rerun a step, a function or a glob of them, and all that is built on it",
     )
+    parser.add_argument("--detach", action="store_true", help="return at once, and go on in the background")
+    parser.add_argument(
+        "--local", action="store_true", help="run on this machine, whatever regions are set up"
+    )
     add_json_flag(parser)
 
 

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -12,9 +13,11 @@ from executor.digests import digest
 from executor.errors import UsageError
 from executor.identity.reach import Code
 from executor.identity.snapshot import Snapshot
-from executor.identity.values import Encoder
+from executor.identity.values import Encoder, is_defined_in_a_file
 from executor.sources import Source
 from executor.steps import Step, StepFunction
+
+_RECURSION_FOR_LONG_EXPRESSIONS = 10_000  # Each `elif`, and each term of a sum, is a level of a syntax tree.
 
 
 @dataclass(frozen=True)
@@ -43,6 +46,7 @@ class Graph:
 
     def add(self, steps: Iterable[Step]) -> list[str]:
         """Hash `steps` and everything that they depend on. Returns their hashes."""
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_FOR_LONG_EXPRESSIONS))
         targets = list(steps)
         stack = targets[::-1]
         drafts: dict[Step, tuple[dict[str, Any], _Holes]] = {}
@@ -79,13 +83,16 @@ class Graph:
 
     def pinned(self, source: Source) -> Source:
         """`source` with its content named. It is looked at once, however many steps use it."""
-        key = type(source), repr(source)
+        key = _source_key(source)
         if key not in self._pinned:
             try:
                 self._pinned[key] = source.pinned_to(source.pin())
             except OSError as error:
                 raise UsageError(f"Cannot read the source {source.location}: {error}") from None
         return self._pinned[key]
+
+    def pinned_already(self, source: Source) -> Source | None:
+        return self._pinned.get(_source_key(source))
 
     def _encoder(self, holes: "_Holes") -> Encoder:
         def hole(artifact: Artifact) -> dict[str, Any]:
@@ -115,8 +122,10 @@ class Graph:
         else:
             identity["version"] = function.version
             self.code.snapshot.module_of(getattr(function.body, "__globals__", globals()))  # Workers need it.
-        if captured := self._encoder(holes).captured(function.body, function.__name__, defaults=False):
-            identity["captured"] = captured
+        if not is_defined_in_a_file(function.body):
+            identity["captured"] = self._encoder(holes).captured(
+                function.body, function.__name__, defaults=False
+            )
         return identity, holes
 
     def _finish(self, step: Step, identity: dict[str, Any], holes: "_Holes") -> None:
@@ -132,6 +141,10 @@ class Graph:
         hash = self.hashes[step] = digest(identity)
         if hash not in self.nodes:
             self.nodes[hash] = Node(hash, step.name, step, identity, tuple(inputs), tuple(sources.values()))
+
+
+def _source_key(source: Source) -> tuple[type, str]:
+    return type(source), repr(sorted(item for item in vars(source).items() if item[0] != "_only_name"))
 
 
 type _Holes = list[tuple[dict[str, Any], Artifact]]

@@ -23,7 +23,8 @@ class Interrupts:
 
     def __enter__(self) -> Self:
         if threading.current_thread() is threading.main_thread():
-            self._earlier = {number: signal.signal(number, self._handle) for number in _SIGNALS}
+            hangup = () if signal.getsignal(signal.SIGHUP) is signal.SIG_IGN else (signal.SIGHUP,)  # nohup
+            self._earlier = {number: signal.signal(number, self._handle) for number in _SIGNALS + hangup}
         return self
 
     def __exit__(self, *_: object) -> None:

@@ -1,12 +1,16 @@
 """What passes between the driver and a worker: a job one way, events the other."""
 
 from dataclasses import dataclass
-from typing import Any
 
+from executor.placement import Place
 from executor.settings import Settings
+from executor.sources import Source
 from executor.steps import Options
 from executor.store.ledger import Commit
-from executor.store.records import Claim, Ending
+from executor.store.records import Claim, Ending, Outcome
+
+# A step that has never asked whether a checkpoint is due has no use for a long grace.
+_SHORT_GRACE_SECONDS = 5
 
 
 @dataclass(frozen=True)
@@ -23,18 +27,31 @@ class Pause:
 
 
 @dataclass(frozen=True)
+class Seat:
+    """One host's place in a gang, and how it reaches rank 0."""
+
+    rank: int
+    hosts: int
+    address: str
+    ports: tuple[int, ...]  # For the gang itself, for JAX, and for an outside program.
+    key: bytes
+
+
+@dataclass(frozen=True)
 class Job:
     """One attempt that the driver would like made. The worker completes the claim and tries to acquire it."""
 
     claim: Claim
     call: bytes  # The function and its arguments, pickled.
     inputs: dict[str, Commit]
-    sources: tuple[Any, ...]
+    sources: tuple[Source, ...]
     how: Options
     settings: Settings
-    resume: bool = True
-    oom_retries: int = 0
+    place: Place
     pause: Pause | None = None
+    oom_retries: int = 0
+    moved_bytes: int = 0  # Sent ahead for it by the driver.
+    seat: Seat | None = None
 
 
 @dataclass(frozen=True)
@@ -45,37 +62,54 @@ class Status:
     done: int = 0
     total: int = 0
     loss: float | None = None
-    advanced: bool = False  # It has finished real work, or a checkpoint, in this attempt.
+    advanced: bool = False  # It has finished real work in this attempt,
+    checkpointed: bool = False  # and has saved some.
     heeds_notice: bool = False  # It has shown that it checkpoints.
+
+    def grace(self, settings: Settings) -> float:
+        """How long after a notice the step is ended by force."""
+        return (
+            settings.grace_seconds if self.heeds_notice else min(settings.grace_seconds, _SHORT_GRACE_SECONDS)
+        )
 
 
 @dataclass(frozen=True)
 class Update:
+    """The first of these says that the attempt has begun."""
+
     hash: str
     status: Status
+
+
+@dataclass(frozen=True)
+class Queued:
+    """The cluster has nothing free for the job, which waits there."""
+
+    hash: str
 
 
 @dataclass(frozen=True)
 class Ended:
     hash: str
     ending: Ending
+    spoilt: bool = False  # Its worker must not be used again.
 
 
 @dataclass(frozen=True)
 class Taken:
-    """Someone else made this attempt, or has declared it lost."""
+    """Someone else made this attempt, or has ended it."""
 
     hash: str
-    midway: bool = False  # The step was running, and its process is ending.
+    spoilt: bool = False  # The step had started.
 
 
 @dataclass(frozen=True)
 class Died:
-    """The worker is gone and has not said how the attempt ended."""
+    """The worker is gone and has not recorded an ending. If it had a claim, this is the one to record."""
 
     hash: str
     reason: str
-    out_of_memory: bool = False
+    outcome: Outcome = Outcome.FAILED
 
 
-type Event = Update | Ended | Taken | Died
+type Event = Update | Queued | Ended | Taken | Died

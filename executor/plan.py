@@ -27,6 +27,7 @@ def make_plan(graph: Graph, targets: Sequence[str], ledger: Ledger, replacing: d
     """Plan `targets` and their inputs. `replacing` says which attempts the user has forced out."""
     order = graph.upstream(targets)
     heads = ledger.heads(order)
+    replacing = replacing | {hash: head.attempt for hash, head in heads.items() if head.retired}
     damaged: dict[str, str] = {}
     checked: set[str] = set()
     while True:

@@ -1,15 +1,19 @@
 """Where a result came from, beyond what is in its hash."""
 
+import json
 import os
 import subprocess
 import sys
 from pathlib import Path
 from typing import Any
 
+HANDED_OVER = "_STEPWELL_PROVENANCE"  # Set for a coordinator that was left on a cluster.
 _MOST_DIRTY_FILES = 200
 
 
 def of_launch() -> dict[str, Any]:
+    if HANDED_OVER in os.environ:
+        return json.loads(os.environ[HANDED_OVER])
     script = Path(sys.argv[0]).absolute()
     in_script_folder = script.suffix == ".py" and script.is_file()
     return {

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 
 from executor.errors import UsageError
 
-_SIZE = re.compile(r"(\d+(?:\.\d+)?) *([KMGT])(i?)B?", re.IGNORECASE)
+_SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?=\D)([KMGT]?)(i?)B?", re.IGNORECASE)
+_ZONE = re.compile(r"([a-z]+-[a-z-]+\d+)-?[a-z]")
 _ACCELERATOR = re.compile(r"[A-Za-z][\w.-]*(:[1-9]\d*)?")
 
 
@@ -34,6 +35,8 @@ class Resources:
         for accelerator in self.accelerators:
             if not _ACCELERATOR.fullmatch(accelerator):
                 raise UsageError(f"{accelerator!r} is no accelerator: write it like 'v5p-8' or 'H100:4'.")
+        for region in self.regions:
+            check_region(region)
         to_bytes(self.memory)
         to_bytes(self.disk)
 
@@ -42,15 +45,20 @@ class Resources:
         return _one_or_many(self.accelerator)
 
 
+def check_region(name: str) -> None:
+    if zone := _ZONE.fullmatch(name):
+        raise UsageError(f"{name} is a zone. Name its region, {zone[1]}.")
+
+
 def to_bytes(size: int | str | None) -> int:
     if size is None:
         return 0
     # A small bare number was surely meant as gigabytes or megabytes, and there is no telling which.
-    if isinstance(size, int | float) and size >= 2**20:
+    if isinstance(size, int | float) and (size >= 2**20 or size == 0):
         return int(size)
     if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
-        return int(float(number) * (1024 if binary else 1000) ** ("KMGT".index(prefix.upper()) + 1))
+        return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix.upper() or " "))
     raise UsageError(f"{size!r} is no size: give a unit, as in '16GB' or '512MiB'.")
 
 

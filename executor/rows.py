@@ -16,6 +16,8 @@ class Row:
     state: State = State.PLANNED
     why: str | None = None
     attempts: int = 0
+    region: str | None = None
+    moved_bytes: int = 0  # What the plan expects to copy into its region.
     output: Output | None = None
     error: str | None = None
     log: str | None = None

@@ -68,7 +68,7 @@ class RunReader:
     def samples(self, member: Member) -> bytes | None:
         for entry in reversed(self._entries_of(member)):
             if entry.ending and _SAMPLES in entry.ending.files:
-                return self._ledger.files.read(f"{entry.ending.folder}/{_SAMPLES}")
+                return self._ledger.home(entry.ending.store).read(f"{entry.ending.folder}/{_SAMPLES}")
         return None
 
     def metadata(self, member: Member) -> dict[str, Any]:

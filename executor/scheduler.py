@@ -6,12 +6,13 @@ from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-from executor.resources import Resources, to_bytes
+from executor.errors import UsageError
+from executor.placement import Capacity, Place, Task
 from executor.store.records import Outcome
 
-# How often in a row each kind of ending may happen, with no work finished in between, and still be retried.
+# How often in a row each kind of ending may happen, with no new checkpoint in between, and still be retried.
 # A step's own exceptions count against its `retries`.
-BUDGETS = {Outcome.LOST: 5, Outcome.STOPPED: 20, Outcome.UNSTARTED: 2, Outcome.OUT_OF_MEMORY: 3}
+BUDGETS = {Outcome.LOST: 10, Outcome.STOPPED: 20, Outcome.UNSTARTED: 2, Outcome.OUT_OF_MEMORY: 3}
 
 
 class State(StrEnum):
@@ -24,43 +25,6 @@ class State(StrEnum):
     SKIPPED = "skipped"
     PAUSED = "paused"
     PRUNED = "pruned"
-
-
-@dataclass(frozen=True)
-class Task:
-    hash: str
-    inputs: tuple[str, ...]  # Those that are not finished yet.
-    resources: Resources = field(default_factory=Resources)
-    retries: int = 0
-    siblings: Hashable = None  # Tasks that share this wait until one of them has shown real progress.
-
-
-@dataclass
-class Machine:
-    """What is free on this machine. A request larger than the machine gets all of it."""
-
-    slots: int
-    cpus: float
-    memory: int
-
-    def __post_init__(self) -> None:
-        self._total = (self.slots, self.cpus, self.memory, 1)
-        self._held: dict[str, tuple[float, ...]] = {}
-
-    def take(self, task: Task) -> bool:
-        wanted = task.resources
-        asked = (1, wanted.cpus, to_bytes(wanted.memory), bool(wanted.accelerator))
-        need = tuple(map(min, asked, self._total))
-        if any(
-            sum(parts) > total + 1e-9
-            for total, *parts in zip(self._total, need, *self._held.values(), strict=True)
-        ):
-            return False
-        self._held[task.hash] = need
-        return True
-
-    def release(self, hash: str) -> None:
-        self._held.pop(hash, None)
 
 
 @dataclass
@@ -78,17 +42,18 @@ class Canaries:
 class Scheduler:
     """Tasks must come after their inputs. Among those that could start, the earliest goes first."""
 
-    def __init__(self, tasks: Iterable[Task], machine: Machine, canaries: Canaries | None = None) -> None:
+    def __init__(self, tasks: Iterable[Task], capacity: Capacity, canaries: Canaries | None = None) -> None:
         self.tasks = {task.hash: task for task in tasks}
         self.states = dict.fromkeys(self.tasks, State.PLANNED)
         self.setbacks: dict[str, Counter[Outcome]] = defaultdict(Counter)
         self.halted: str | None = None  # Why nothing more will be started.
-        self._machine, self._canaries = machine, canaries or Canaries()
+        self.capacity, self._canaries = capacity, canaries or Canaries()
         self._position = {hash: position for position, hash in enumerate(self.tasks)}
         self._missing = {hash: len(task.inputs) for hash, task in self.tasks.items()}
         self._dependents: dict[str, list[str]] = defaultdict(list)
         # One queue for each kind of request, so that a blocked kind is passed over in one look.
         self._ready: dict[Hashable, list[tuple[int, str]]] = {}
+        self._queued_under: dict[str, Hashable] = {}
         self._changes: list[str] = []
         for task in self.tasks.values():
             for other in task.inputs:
@@ -96,46 +61,64 @@ class Scheduler:
             if not task.inputs:
                 self._enqueue(task)
 
-    def next_start(self) -> str | None:
-        """A task that can start now. It counts as running from here on."""
-        if self.halted:
-            return None
-        for kind, queue in sorted(self._ready.items(), key=lambda item: item[1][0]):
+    @property
+    def has_ready(self) -> bool:
+        return bool(self._ready)
+
+    def next_start(self) -> tuple[str, Place | UsageError] | None:
+        """A task that can start now and its place, or why it never can. It counts as running from here on."""
+        for queue in sorted(self._ready.values(), key=lambda queue: queue[0]) if not self.halted else ():
             task = self.tasks[queue[0][1]]
-            if not self._canaries.holds_back(task) and self._machine.take(task):
-                heapq.heappop(queue)
-                if not queue:
-                    del self._ready[kind]
+            if self._canaries.holds_back(task):
+                continue
+            place: Place | UsageError | None
+            try:
+                place = self.capacity.take(task)
+            except UsageError as error:
+                place = error
+            if place:
+                self._dequeue(task)
                 self._canaries.trying[task.siblings] = task.hash
                 self._set(task.hash, State.RUNNING)
-                return task.hash
+                return task.hash, place
         return None
+
+    def waiting(self) -> dict[str, str]:
+        """Why each task that has its inputs has not started."""
+        reasons: dict[str, str] = {}
+        for queue in self._ready.values():
+            first = self.tasks[queue[0][1]]
+            held_back = self._canaries.holds_back(first)
+            reason = "another member must show progress first" if held_back else self.capacity.why_not(first)
+            reasons |= {hash: reason for _, hash in queue}
+        return reasons
 
     def changes(self) -> Iterator[str]:
         """The tasks whose state has changed since the last call."""
         changed, self._changes = self._changes, []
         return iter(dict.fromkeys(changed))
 
-    def advanced(self, hash: str) -> None:
-        """The task has finished real work, so it is sound, and its bad luck so far is forgiven."""
+    def advanced(self, hash: str, saved: bool = True) -> None:
+        """The task has finished real work, so it is sound. If it has `saved` that, its bad luck is forgiven."""
         self._canaries.proven.add(self.tasks[hash].siblings)
-        for outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED):
+        for outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED) if saved else ():
             self.setbacks[hash].pop(outcome, None)
 
     def held_elsewhere(self, hash: str) -> None:
-        self._machine.release(hash)
+        self.capacity.release(hash)
         self._set(hash, State.ELSEWHERE)
 
     def requeue(self, hash: str) -> None:
         self._leave(hash, State.PLANNED)
-        self._enqueue(self.tasks[hash])
+        # It may have to stay away from a region, which must not hold up the others of its kind.
+        self._enqueue(self.tasks[hash], apart=True)
 
     def finished(self, hash: str, state: State = State.DONE) -> None:
         self._canaries.proven.add(self.tasks[hash].siblings)
         self._leave(hash, state)
         for other in self._dependents[hash]:
             self._missing[other] -= 1
-            if not self._missing[other]:
+            if not self._missing[other] and self.states[other] is State.PLANNED:
                 self._enqueue(self.tasks[other])
 
     def ended(self, hash: str, outcome: Outcome, error: str = "") -> None:
@@ -154,6 +137,8 @@ class Scheduler:
                 self.failed(hash, error)
 
     def failed(self, hash: str, error: str) -> None:
+        if hash in self._queued_under:
+            self._dequeue(self.tasks[hash])
         self._leave(hash, State.FAILED)
         stack = list(self._dependents[hash])
         while stack:
@@ -166,12 +151,23 @@ class Scheduler:
                 self.halted = "Two members failed in the same way before any had made progress."
             self._canaries.errors[siblings].add(error)
 
-    def _enqueue(self, task: Task) -> None:
-        queue = self._ready.setdefault((task.resources, task.siblings), [])
-        heapq.heappush(queue, (self._position[task.hash], task.hash))
+    def _enqueue(self, task: Task, apart: bool = False) -> None:
+        kind = self._queued_under[task.hash] = task.hash if apart else (task.resources, task.siblings)
+        heapq.heappush(self._ready.setdefault(kind, []), (self._position[task.hash], task.hash))
+
+    def _dequeue(self, task: Task) -> None:
+        kind = self._queued_under.pop(task.hash)
+        queue = self._ready[kind]
+        if queue[0][1] == task.hash:
+            heapq.heappop(queue)
+        else:
+            queue.remove((self._position[task.hash], task.hash))
+            heapq.heapify(queue)
+        if not queue:
+            del self._ready[kind]
 
     def _leave(self, hash: str, state: State) -> None:
-        self._machine.release(hash)
+        self.capacity.release(hash)
         if self._canaries.trying.get(self.tasks[hash].siblings) == hash:
             del self._canaries.trying[self.tasks[hash].siblings]
         self._set(hash, state)

@@ -44,7 +44,9 @@ def scrub(value: Any, secrets: list[str]) -> Any:
         return mask(_URL_PASSWORD.sub(MASK, value), secrets)
     if isinstance(value, dict):
         return {
-            key: MASK if isinstance(item, str) and _is_secret_name(key) else scrub(item, secrets)
+            scrub(key, secrets): MASK
+            if isinstance(item, str) and _is_secret_name(key)
+            else scrub(item, secrets)
             for key, item in value.items()
         }
     return [scrub(item, secrets) for item in value] if isinstance(value, list | tuple) else value

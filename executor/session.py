@@ -1,40 +1,38 @@
 """One launch: a graph, a store and warm workers, through which one or more rounds of targets are run."""
 
-import os
+import signal
 import time
 from collections.abc import Iterable, Mapping, Sequence
-from functools import cached_property
-from typing import Any, Self
+from typing import Self
 
-import psutil
-
-from executor import provenance, secrets
-from executor.arguments import plain
-from executor.backends import Backend
-from executor.backends.local import LocalBackend
+from executor import background
+from executor.backends import Site, open_site
+from executor.dispatch import Dispatch, check_secrets
 from executor.display import open_display
 from executor.driver import Driver
-from executor.errors import UsageError
 from executor.graph import Graph
 from executor.interrupts import Interrupted, Interrupts
-from executor.jobs import Job, Pause
+from executor.jobs import Pause
 from executor.launches import Launch, Member, record_launch
+from executor.placement import Task
 from executor.plan import Plan, make_plan, matching
-from executor.rows import Display, Row
+from executor.rows import Row
 from executor.runs import publish_runs
-from executor.scheduler import Canaries, Machine, Scheduler, State, Task
+from executor.scheduler import Canaries, Scheduler, State
 from executor.settings import Settings
-from executor.shipping import make_bundle, pack_call
-from executor.store.ledger import Commit, Head, Ledger
+from executor.store.drivers import EVERYTHING, Presence
+from executor.store.ledger import Head, Ledger
 from executor.store.outputs import Output
-from executor.store.records import Claim, new_id
-from executor.worker.devices import available_cpus
+from executor.summary import steps_as_json
 
 _PUBLISH_SECONDS = 60
 
 
 class Session:
-    """With `canary`, one step of each function and kind of hardware must advance before the rest start."""
+    """Call `plan`, then `announce`, then `execute` once for each round.
+
+    With `canary`, one step of each function and kind of hardware must advance before the rest start.
+    """
 
     def __init__(
         self, graph: Graph, settings: Settings, force: Sequence[str] = (), canary: bool = False
@@ -43,14 +41,15 @@ class Session:
         self.ledger = Ledger.open(settings.store)
         self.rows: dict[str, Row] = {}
         self.halted: str | None = None
-        self.members: list[Member] = []
+        self._site: Site = open_site(settings, graph, self.ledger, self.rows)
         self._canaries = Canaries() if canary else None
         forced = matching(graph, force)
         heads = self.ledger.heads(forced)
         self._replacing = {hash: heads.get(hash, Head()).attempt for hash in forced}
-        self._member_of: dict[str, Member] = {}
+        self._dispatch = Dispatch(graph, settings, [])
+        self._retired: set[tuple[str, int]] = set()
+        self._presence: Presence | None = None
         self._last_plan: tuple[Sequence[str], Plan] | None = None
-        self._backend: Backend | None = None
         self._published = time.monotonic()
         self._runs_outdated = False
 
@@ -58,16 +57,23 @@ class Session:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        if self._backend:
-            self._backend.close()
+        self._site.close()
+        if self._presence:
+            self._presence.leave()
         if self._runs_outdated and kind in (None, Interrupted):
             publish_runs(self.ledger, self.members)
 
+    @property
+    def members(self) -> list[Member]:
+        return self._dispatch.members
+
     def plan(self, targets: Sequence[str]) -> Plan:
-        """Find out what is finished, and bring the rows up to date. Writes nothing."""
+        """Find out what is finished and where the rest would run, and update the rows. Writes nothing."""
         plan = make_plan(self.graph, targets, self.ledger, self._replacing)
         self._replacing, self._last_plan = plan.replacing, (targets, plan)
-        for hash in self.graph.upstream(targets):
+        order = self.graph.upstream(targets)
+        unseen = [hash for hash in plan.why if hash not in self.rows]
+        for hash in order:
             row = self.rows.setdefault(hash, Row(self.graph.nodes[hash]))
             row.attempts = plan.heads.get(hash, Head()).attempt
             if commit := plan.commits.get(hash):
@@ -75,27 +81,42 @@ class Session:
                 row.state = State.DONE if row.state is State.DONE else State.CACHED
             elif row.state not in (State.FAILED, State.SKIPPED):
                 row.state, row.output, row.why = State.PLANNED, None, row.why or plan.why[hash]
+        if unseen:
+            self._site.preview([self.rows[hash] for hash in unseen])
         return plan
 
     def announce(self, name: str, members: Iterable[Member]) -> None:
         """Tell the store about this launch, so that its steps can be found by name and its runs reported."""
-        self._check_secrets()
-        self.members = [member.scrubbed(self._secrets) for member in members]
-        self._member_of = {hash: member for member in reversed(self.members) for hash in member.steps}
-        if any(row.state is State.PLANNED for row in self.rows.values()):
+        self._dispatch = Dispatch(self.graph, self.settings, members)
+        planned = [row.node for row in self.rows.values() if row.state is State.PLANNED]
+        for node in planned:
+            check_secrets(node)
+        if planned:
             self.ledger.prepare()
+            self._site.prepare()
         steps = {hash: [row.node.name, row.node.function] for hash, row in self.rows.items()}
         self._runs_outdated |= record_launch(self.ledger, Launch(name, steps, self.members))
+        if planned and not self._presence:
+            self._presence = Presence(self.ledger, name)
+            if background.is_wanted() and self.settings.coordinator:
+                where = self._site.hand_over(self._dispatch.secret_names)
+                background.hand_over(name, self.ledger.files, where, self._as_json())
+            self._presence.refresh(dict)
+            background.launched(name, self.ledger.files, self._presence.id, self._as_json)
 
     def execute(self, targets: Sequence[str], pauses: Mapping[str, Pause] | None = None) -> None:
         """Run whatever `targets` need. A step in `pauses` stops early, and its dependents wait."""
+        self._dispatch.pauses = pauses or {}
         must_plan = True
         while must_plan and not self.halted:
-            is_fresh = self._last_plan and self._last_plan[0] == targets
-            plan = self._last_plan[1] if self._last_plan and is_fresh else self.plan(targets)
+            plan = (
+                self._last_plan[1]
+                if self._last_plan and self._last_plan[0] == targets
+                else self.plan(targets)
+            )
             self._last_plan = None
             tasks = self._tasks(plan)
-            must_plan = bool(tasks) and self._drive(plan, tasks, pauses or {})
+            must_plan = bool(tasks) and self._drive(plan, tasks)
 
     def _tasks(self, plan: Plan) -> list[Task]:
         tasks: dict[str, Task] = {}
@@ -109,36 +130,22 @@ class Session:
                 tasks[hash] = Task(hash, waits_for, how.resources, how.retries, siblings)
         return list(tasks.values())
 
-    def _drive(self, plan: Plan, tasks: list[Task], pauses: Mapping[str, Pause]) -> bool:
-        slots = self.settings.workers or available_cpus()
-        machine = Machine(slots, max(slots, available_cpus()), psutil.virtual_memory().total)
-        scheduler = Scheduler(tasks, machine, self._canaries)
-        self._backend = self._backend or LocalBackend(make_bundle(self.graph), most_idle=slots)
+    def _drive(self, plan: Plan, tasks: list[Task]) -> bool:
+        """Returns whether the plan was overtaken, and must be made again."""
         self._runs_outdated = True
-
-        def make_job(hash: str, attempt: int, inputs: dict[str, Commit], oom_retries: int) -> Job:
-            node = self.graph.nodes[hash]
-            claim, call = self._claim(hash, attempt, inputs), pack_call(self.graph, node)
-            return Job(
-                claim,
-                call,
-                inputs,
-                node.sources,
-                node.step.how,
-                self.settings,
-                True,
-                oom_retries,
-                pauses.get(hash),
-            )
-
-        display: Display = open_display([self.rows[task.hash] for task in tasks])
-        driver = Driver(plan, scheduler, self.rows, self.ledger, self._backend, display, make_job)
+        self._retire_replaced()
+        scheduler = Scheduler(tasks, self._site.capacity(), self._canaries)
+        display = open_display([self.rows[task.hash] for task in tasks])
+        driver = Driver(
+            plan, scheduler, self.rows, self.ledger, self._site.backend(), display, self._dispatch.job
+        )
         try:
             with Interrupts() as interrupts:
-                while driver.step():
+                while driver.start_ready():
+                    driver.listen()
+                    self._keep_in_touch(driver, interrupts)
                     if interrupts.received:
                         driver.stop()
-                    self._publish_now_and_then()
         finally:
             display.close()
             for row in self.rows.values():
@@ -148,47 +155,24 @@ class Session:
         self.halted = scheduler.halted
         return driver.must_replan
 
-    def _claim(self, hash: str, attempt: int, inputs: dict[str, Commit]) -> Claim:
-        node, member = self.graph.nodes[hash], self._member_of.get(hash)
-        details = {
-            "config": member.config if member else None,
-            "arguments": plain(node.step.arguments),
-            "resources": plain(node.step.how.resources),
-            "sources": {source.location: source.pinned for source in node.sources},
-        }
-        return Claim(
-            hash,
-            attempt,
-            new_id(),
-            node.name,
-            node.function,
-            {other: commit.id for other, commit in inputs.items()},
-            self.settings.lease_seconds,
-            identity=secrets.scrub(node.identity, self._secrets),
-            provenance=self._provenance | secrets.scrub(details, self._secrets),
-        )
+    def _retire_replaced(self) -> None:
+        """Put what is forced out on record at once, so that it stays out if this launch is cut short."""
+        fresh = [item for item in self._replacing.items() if item[1] and item not in self._retired]
+        self.ledger.files.each(lambda item: self.ledger.retire(*item), fresh)
+        self._retired.update(fresh)
 
-    @cached_property
-    def _provenance(self) -> dict[str, Any]:
-        return secrets.scrub(provenance.of_launch(), self._secrets)
-
-    @cached_property
-    def _secrets(self) -> list[str]:
-        declared = {name for step in self.graph.hashes for name in step.how.secrets}
-        return secrets.declared_values(declared) + secrets.apparent_values()
-
-    def _check_secrets(self) -> None:
-        for row in self.rows.values():
-            for name in row.node.step.how.secrets if row.state is State.PLANNED else ():
-                if name not in os.environ:
-                    raise UsageError(
-                        f"{row.node.name} needs the secret {name}. Set that environment variable."
-                    )
-
-    def _publish_now_and_then(self) -> None:
+    def _keep_in_touch(self, driver: Driver, interrupts: Interrupts) -> None:
+        if self._presence and self._presence.refresh(driver.waiting) | driver.heard_of_a_stop():
+            cancelled = self._presence.cancelled()
+            driver.cancel(cancelled)
+            if EVERYTHING in cancelled:
+                interrupts.received = interrupts.received or signal.SIGTERM
         if time.monotonic() - self._published > _PUBLISH_SECONDS:
             running = {hash for hash, row in self.rows.items() if row.state is State.RUNNING}
             publish_runs(
                 self.ledger, [member for member in self.members if running.intersection(member.steps)]
             )
             self._published = time.monotonic()
+
+    def _as_json(self) -> dict[str, object]:
+        return {"steps": steps_as_json(self.rows.values(), self.ledger.files)}

@@ -1,17 +1,36 @@
 """Settings come from flags, then STEPWELL_* variables, then the nearest stepwell.toml."""
 
 import dataclasses
+import json
 import os
 import tomllib
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from executor.errors import UsageError
-from executor.overrides import OverrideError, override
+from executor.errors import UsageError, suggest
+from executor.overrides import override
+from executor.resources import check_region, to_bytes
 from executor.store.files import local_path
 
 FILE_NAME = "stepwell.toml"
+HANDED_OVER = "_STEPWELL_SETTINGS"  # Set for a coordinator that was left on a cluster.
+
+
+@dataclass(frozen=True)
+class Region:
+    ray: str
+    store: str
+    token_file: str | None = None
+    token_env: str | None = None
+    accelerators: dict[str, int] = field(default_factory=dict)  # Slices or GPUs that its autoscaler may add.
+    prices: dict[str, float] = field(default_factory=dict)  # Dollars an hour for a slice, a GPU or a "cpu".
+
+    def __post_init__(self) -> None:
+        if not self.ray.startswith(("http://", "https://")):
+            raise UsageError(
+                f"ray must be the address of Ray's dashboard, such as http://head:8265, not {self.ray}."
+            )
 
 
 @dataclass(frozen=True)
@@ -21,29 +40,47 @@ class Settings:
     checkpoint_seconds: float = 600
     lease_seconds: float = 60
     grace_seconds: float = 120  # How long a step that was given notice has for its checkpoint.
+    stall_seconds: float = 3600  # How long a step that has reported progress may then report nothing.
+
+    regions: dict[str, Region] = field(default_factory=dict)
+    coordinator: str | None = None  # The region where --detach leaves the coordinator, if not this machine.
+    start_seconds: float = 600  # How long a job may take to start before it tries elsewhere.
+    cooldown_seconds: float = 120
+    max_transfer: int | str = "100GB"  # The most that one launch may copy between regions.
 
     def __post_init__(self) -> None:
         if not self.store.strip():
             raise UsageError("store is empty: name a folder or a bucket.")
         if self.workers is not None and self.workers < 1:
             raise UsageError(f"workers must be 1 or more, not {self.workers}.")
-        if not (self.lease_seconds > 0 and self.checkpoint_seconds >= 0 and self.grace_seconds >= 0):
-            raise UsageError("lease_seconds must be positive, and the other times 0 or more.")
+        for name in ("lease_seconds", "stall_seconds", "start_seconds"):
+            if not getattr(self, name) > 0:
+                raise UsageError(f"{name} must be more than 0.")
+        for name in self.regions:
+            check_region(name)
+        to_bytes(self.max_transfer)
+
+    @property
+    def token_files(self) -> list[str]:
+        return [region.token_file for region in self.regions.values() if region.token_file]
 
 
 def load_settings(**flags: Any) -> Settings:
-    file = next(
-        (path for folder in [Path.cwd(), *Path.cwd().parents] if (path := folder / FILE_NAME).is_file()), None
-    )
+    if HANDED_OVER in os.environ:
+        return override(Settings(), json.loads(os.environ[HANDED_OVER]))
+    files = (folder / FILE_NAME for folder in [Path.cwd(), *Path.cwd().parents])
+    file = next(filter(Path.is_file, files), None)
     settings = _from_file(file) if file else Settings()
-    for field in dataclasses.fields(Settings):
-        variable = f"STEPWELL_{field.name.upper()}"
+    for setting in dataclasses.fields(Settings):
+        variable = f"STEPWELL_{setting.name.upper()}"
         if os.environ.get(variable):
-            settings = _applied(settings, {field.name: os.environ[variable]}, variable)
+            settings = _applied(settings, {setting.name: os.environ[variable]}, variable)
     settings = dataclasses.replace(
         settings, **{key: value for key, value in flags.items() if value is not None}
     )
-    return dataclasses.replace(settings, store=local_path(settings.store) or settings.store)
+    if settings.coordinator and settings.coordinator not in settings.regions:
+        raise UsageError(f"coordinator must name a region. {suggest(settings.coordinator, settings.regions)}")
+    return dataclasses.replace(settings, store=_located(Path.cwd(), settings.store))
 
 
 def _from_file(file: Path) -> Settings:
@@ -52,16 +89,26 @@ def _from_file(file: Path) -> Settings:
     except ValueError as error:
         raise UsageError(f"{file} is not valid TOML in UTF-8: {error}") from None
     settings = _applied(Settings(), values, str(file))
-    return dataclasses.replace(settings, store=beside(file, settings.store))
+    regions = {
+        name: dataclasses.replace(
+            region,
+            store=_located(file.parent, region.store),
+            token_file=region.token_file and _located(file.parent, region.token_file),
+        )
+        for name, region in settings.regions.items()
+    }
+    return dataclasses.replace(settings, store=_located(file.parent, settings.store), regions=regions)
 
 
-def beside(file: Path, location: str) -> str:
-    """A location that was written in `file`. A relative path is relative to that file."""
-    return location if "://" in location else str(file.parent / os.path.expanduser(location))
+def _located(folder: Path, location: str) -> str:
+    """A URL, or an absolute path. A relative one is taken from `folder`."""
+    if local_path(location) is None:
+        return location.rstrip("/")
+    return os.path.abspath(folder / os.path.expanduser(location.removeprefix("file://")))
 
 
 def _applied(settings: Settings, values: dict[str, Any], origin: str) -> Settings:
     try:
         return override(settings, values)
-    except (OverrideError, UsageError) as error:
+    except UsageError as error:
         raise UsageError(f"{origin}: {error}") from None

@@ -1,24 +1,23 @@
-"""Getting the code that was hashed to a worker.
+"""Packing the code that was hashed, for a worker.
 
 The project's modules travel as the bytes in the snapshot, and workers import those in place of the files.
 What cannot be imported (a script's own functions, closures, notebook cells) travels as live objects, which
-were hashed as such. A script is therefore never run a second time.
+were hashed as such. A script is therefore never run a second time: only those of its statements that
+configure something which a step uses are replayed.
 """
 
+import ast
+import dataclasses
 import functools
-import importlib
-import importlib.abc
-import importlib.util
 import io
-import linecache
 import marshal
 import os
 import pickle
 import sys
 import types
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
-from importlib.machinery import ModuleSpec
+from pathlib import Path
 from typing import Any, NoReturn
 
 import cloudpickle
@@ -26,9 +25,13 @@ import cloudpickle
 from executor.artifacts import Artifact
 from executor.errors import UsageError
 from executor.graph import Graph, Node
-from executor.identity.values import outline
+from executor.identity import live, syntax
+from executor.identity.effects import Effect
+from executor.identity.values import Trust, is_found_by_name, outline
 from executor.sources import Source
 from executor.steps import Step, StepFunction, not_run
+
+_CachedFunction = type(functools.cache(print))
 
 
 @dataclass(frozen=True)
@@ -44,8 +47,19 @@ class Constant:
 
     module: str
     name: str
+    trust: Trust
     outline: Any
     pickled: bytes | None
+
+
+@dataclass(frozen=True)
+class Replay:
+    """A statement to run in a module's globals or in pickled ones. With no `code`, the import is enough."""
+
+    module: str | None
+    code: bytes = b""
+    globals: bytes = b""
+    is_a_seed: bool = False  # Then it is run before every attempt, as it would be in a new process.
 
 
 @dataclass(frozen=True)
@@ -53,12 +67,36 @@ class Bundle:
     modules: dict[str, SourceFile]
     scripts: list[SourceFile]  # Only so that tracebacks show the right lines.
     constants: list[Constant]
+    replays: list[Replay]
     search_path: list[str]
     folder: str
 
+    def serves(self, other: "Bundle") -> bool:
+        """Whether workers that were given this bundle have all that `other` would give them."""
+        ours, theirs = ({(each.module, each.name) for each in bundle.constants} for bundle in (self, other))
+        return (
+            self.modules.keys() >= other.modules.keys()
+            and ours >= theirs
+            and len(self.replays) >= len(other.replays)
+        )
+
+    def moved(self, root: Path, copy: Path) -> "Bundle":
+        """This bundle on another machine, where `copy` is the project that lies at `root` on the driver's."""
+
+        def there(path: str) -> str:
+            return str(copy / Path(path).relative_to(root)) if Path(path).is_relative_to(root) else path
+
+        modules = {
+            name: SourceFile(there(file.path), file.source, list(map(there, file.folders)))
+            for name, file in self.modules.items()
+        }
+        search_path = [there(entry) for entry in self.search_path if there(entry) != entry] + sys.path
+        folder = there(self.folder) if Path(self.folder).is_relative_to(root) else str(copy)
+        return dataclasses.replace(self, modules=modules, search_path=search_path, folder=folder)
+
 
 def make_bundle(graph: Graph) -> Bundle:
-    graph.code.snapshot.loaded()
+    graph.code.running()
     modules, scripts = {}, []
     for module in graph.code.snapshot.modules():
         if module.path and module.is_python:
@@ -67,53 +105,122 @@ def make_bundle(graph: Graph) -> Bundle:
                 modules[module.name] = file
             else:
                 scripts.append(file)
-    constants = []
-    for holder in sorted(graph.code.live_values, key=lambda holder: (holder.module.name, holder.name)):
-        if holder.module.importable and holder.module.namespace:
-            value = holder.module.namespace[holder.name]
-            constants.append(Constant(holder.module.name, holder.name, outline(value), _try_to_pickle(value)))
-    return Bundle(modules, scripts, constants, [os.path.abspath(entry) for entry in sys.path], os.getcwd())
+    constants = [
+        Constant(holder.module.name, holder.name, trust, outline(value, trust), _try_to_pickle(value))
+        for holder, trust in graph.code.live_values.items()
+        if holder.module.importable
+        for value in [live.value_of(holder)]
+    ]
+    effects = sorted(
+        graph.code.effects, key=lambda effect: (not effect.module.importable, effect.statement.lineno)
+    )
+    replays = list(filter(None, map(_replay, effects)))
+    return Bundle(
+        modules, scripts, constants, replays, [os.path.abspath(entry) for entry in sys.path], os.getcwd()
+    )
 
 
-def _try_to_pickle(value: Any) -> bytes | None:
-    try:
-        return cloudpickle.dumps(value)
-    except Exception:  # Most constants never need to travel, because the worker's import makes them too.
-        return None
+def _replay(effect: Effect) -> Replay | None:
+    module, statement = effect.module, effect.statement
+    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.If | syntax.Definition)
+    is_a_seed = (
+        isinstance(statement, ast.Expr) and effect.changes_a_library and "seed" in ast.unparse(statement)
+    )
+    code = compile(ast.Module([statement], []), module.path or "<script>", "exec")
+    if module.importable and module.namespace is not None:
+        if is_a_seed:
+            return Replay(module.name, marshal.dumps(code), is_a_seed=True)
+        return Replay(module.name) if effect.changes_imported_code else None
+    if module.namespace and is_simple and (effect.changes_a_library or effect.changes_imported_code):
+        names = {"__name__", *syntax.global_names(code)} & module.namespace.keys()
+        values = _pickled(
+            {name: module.namespace[name] for name in names}, f"Line {statement.lineno} of {module.path}"
+        )
+        return Replay(None, marshal.dumps(code), values, is_a_seed)
+    return None
 
 
 def pack_call(graph: Graph, node: Node) -> bytes:
     """The step's function and arguments, with each artifact replaced by a reference."""
+    # Code that looks names up as it runs needs more of its script than the pickler can see it use.
+    scripts = [module for module in graph.code.whole_scripts if module.namespace]
+    names = {
+        name: (module.namespace or {}).get(name) for module in scripts for name in module.names_on_import
+    }
+    names = {name: value for name, value in names.items() if _try_to_pickle(value)}
+    return _pickled((node.step.function, node.step.arguments, names), node.name, graph, node)
+
+
+def unpack_call(
+    call: bytes, sources: Sequence[Source], bind: Callable[[str, str], Artifact]
+) -> tuple[StepFunction[...], Mapping[str, Any]]:
+    """The inverse of `pack_call`. `bind(hash, name)` gives the artifact for an input."""
+
+    class Unpickler(pickle.Unpickler):
+        def find_class(self, module: str, name: str) -> Any:
+            if (module, name) == (__name__, _reference.__name__):
+                return lambda kind, *key: sources[key[0]] if kind == "source" else bind(*key)
+            return super().find_class(module, name)
+
+    function, arguments, names = Unpickler(io.BytesIO(call)).load()
+    for value in (function.body, *names.values(), *arguments.values()):
+        value = getattr(value, "body", value)
+        if isinstance(value, types.FunctionType) and value.__globals__.get("__name__") == "__main__":
+            value.__globals__.update(names)
+            # So that the step can itself pickle the script's functions and classes, as multiprocessing does.
+            vars(sys.modules["__main__"]).update(value.__globals__)
+    return function, arguments
+
+
+def _pickled(value: Any, what: str, graph: Graph | None = None, node: Node | None = None) -> bytes:
     buffer = io.BytesIO()
     try:
-        _CallPickler(buffer, graph, node).dump((node.step.function, node.step.arguments))
+        _Pickler(buffer, graph, node).dump(value)
     except Exception as error:
         raise UsageError(
-            f"{node.name} cannot be sent to a worker: {error}. If it uses a global such as a lock, a client "
+            f"{what} cannot be sent to a worker: {error}. If it uses a global such as a lock, a client "
             "or an open file, make that inside the step, or move both into a module that the script imports."
         ) from None
     return buffer.getvalue()
 
 
-class _CallPickler(cloudpickle.Pickler):
-    def __init__(self, file: io.BytesIO, graph: Graph, node: Node) -> None:
+def _try_to_pickle(value: Any) -> bytes | None:
+    try:
+        return _pickled(value, "A constant")
+    except UsageError:  # Most constants never need to travel, because the worker's import makes them too.
+        return None
+
+
+class _Pickler(cloudpickle.Pickler):
+    def __init__(self, file: io.BytesIO, graph: Graph | None, node: Node | None) -> None:
         super().__init__(file)
         self._graph, self._node = graph, node
 
     def reducer_override(self, value: Any) -> Any:
         if isinstance(value, Step):
-            hash = self._graph.hashes.get(value)
-            return _input, (hash if hash in self._node.inputs else None, value.name)
-        if isinstance(value, Source):
-            pinned = next((source for source in self._node.sources if source == value), value)
-            return pinned.__reduce_ex__(pickle.DEFAULT_PROTOCOL)
+            hash = self._graph.hashes.get(value) if self._graph else None
+            is_input = self._node and hash in self._node.inputs
+            return (_reference, ("step", hash, value.name)) if is_input else (_Undeclared, (value.name,))
+        if isinstance(value, Source) and self._graph and self._node:
+            pinned = self._graph.pinned_already(value)
+            for index, source in enumerate(self._node.sources):
+                if source is pinned:
+                    return _reference, ("source", index)
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name that tracebacks need.
             return marshal.loads, (marshal.dumps(value),)
+        if isinstance(value, _CachedFunction) and (
+            value.__module__ == "__main__" or not is_found_by_name(value)
+        ):
+            return _cached_function, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
 
-def _input(hash: str | None, name: str) -> NoReturn:
+def _reference(*key: Any) -> NoReturn:
     raise AssertionError("This stands in a pickle for the unpickler's own lookup, and is never called.")
+
+
+def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
+    return functools.lru_cache(**parameters)(function)
 
 
 class _Undeclared(Artifact):
@@ -126,69 +233,3 @@ class _Undeclared(Artifact):
         raise not_run(self.name)
 
     path = url = result = property(_refuse)
-
-
-def unpack_call(call: bytes, bind: Any) -> tuple[StepFunction[...], Mapping[str, Any]]:
-    """The inverse of `pack_call`. `bind(hash, name)` gives the artifact for an input."""
-
-    class Unpickler(pickle.Unpickler):
-        def find_class(self, module: str, name: str) -> Any:
-            if (module, name) == (__name__, _input.__name__):
-                return lambda hash, name: bind(hash, name) if hash else _Undeclared(name)
-            return super().find_class(module, name)
-
-    function, arguments = Unpickler(io.BytesIO(call)).load()
-    if function.body.__module__ == "__main__":
-        # So that the step can itself pickle the script's functions and classes, as multiprocessing does.
-        vars(sys.modules["__main__"]).update(getattr(function.body, "__globals__", {}))
-    return function, arguments
-
-
-class Importer(importlib.abc.MetaPathFinder):
-    """Serves a bundle's modules from memory, so that later edits and old bytecode are never seen."""
-
-    def __init__(self, bundle: Bundle) -> None:
-        self._bundle = bundle
-        sys.path[:] = bundle.search_path
-        sys.meta_path.insert(0, self)
-        for file in [*bundle.modules.values(), *bundle.scripts]:
-            lines = file.source.decode(errors="replace").splitlines(keepends=True)
-            linecache.cache[file.path] = (len(file.source), None, lines, file.path)
-
-    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
-        if (file := self._bundle.modules.get(name)) is None:
-            return None
-        return importlib.util.spec_from_file_location(
-            name, file.path, loader=_Loader(file), submodule_search_locations=file.folders or None
-        )
-
-    @functools.cache  # noqa: B019 - the one importer lives as long as its process.
-    def match_constants(self) -> None:
-        """Give each constant the value that was hashed, where importing it here made another."""
-        for constant in self._bundle.constants:
-            module = importlib.import_module(constant.module)
-            if hasattr(module, constant.name) and outline(getattr(module, constant.name)) == constant.outline:
-                continue
-            if constant.pickled is None:
-                raise UsageError(
-                    f"{constant.module}.{constant.name} was changed after its import, and its new value cannot "
-                    "be sent to a worker. Pass what the step needs as an argument."
-                )
-            setattr(module, constant.name, pickle.loads(constant.pickled))
-
-
-class _Loader(importlib.abc.SourceLoader):
-    def __init__(self, file: SourceFile) -> None:
-        self._file = file
-
-    def get_filename(self, fullname: str) -> str:
-        return self._file.path
-
-    def is_package(self, fullname: str) -> bool:
-        return bool(self._file.folders)
-
-    def get_data(self, path: str) -> bytes:
-        if path == self._file.path:
-            return self._file.source
-        with open(path, "rb") as file:
-            return file.read()

@@ -18,6 +18,8 @@ if TYPE_CHECKING:
     from executor.store.outputs import Output
     from executor.worker.context import Context
 
+_RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
+
 
 @dataclass(frozen=True)
 class Options:
@@ -27,7 +29,7 @@ class Options:
     resources: Resources = field(default_factory=Resources)
     retries: int = 0
     timeout: float | None = None
-    env: Mapping[str, str] = field(default_factory=dict)
+    env: Mapping[str, Any] = field(default_factory=dict)
     secrets: Sequence[str] = ()
 
     def __post_init__(self) -> None:
@@ -39,10 +41,20 @@ class Options:
             raise UsageError(f"retries must be a whole number, 0 or more, not {self.retries!r}.")
         if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
             raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
-        if not all(isinstance(text, str) for pair in self.env.items() for text in pair):
+        if not all(isinstance(text, str) for pair in self.variables.items() for text in pair):
             raise UsageError("env must map names to strings, as in {'OMP_NUM_THREADS': '1'}.")
         if isinstance(self.secrets, str | Mapping):
             raise UsageError("secrets must be a list of variable names, as in ['HF_TOKEN'].")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """`env` holds environment variables, and may also hold the fields of Ray's `runtime_env`."""
+        named = {name: value for name, value in self.env.items() if name not in (*_RUNTIME_ENV, "env_vars")}
+        return named | dict(self.env.get("env_vars", {}))
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return {name: value for name, value in self.env.items() if name in _RUNTIME_ENV}
 
 
 _DEFAULT_OPTIONS = Options()
@@ -64,7 +76,7 @@ class Step(Artifact):
         resources: Resources | None = None,
         retries: int | None = None,
         timeout: float | None = None,
-        env: Mapping[str, str] | None = None,
+        env: Mapping[str, Any] | None = None,
         secrets: Sequence[str] | None = None,
     ) -> "Step":
         """A copy with other ways of running, and the same hash."""
@@ -119,6 +131,8 @@ class StepFunction[**P]:
         version: str | None = None,
         describe: Callable[[Any], str] | None = None,
     ) -> None:
+        if not hasattr(body, "__name__"):
+            raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
         functools.update_wrapper(self, body)
         parameters = list(inspect.signature(body).parameters.values())
         if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
@@ -135,7 +149,7 @@ class StepFunction[**P]:
             call = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self.signature.parameters) or "no arguments"
-            raise UsageError(f"{self.__name__}(): {error}. It takes {names}; leave out ctx.") from None
+            raise UsageError(f"{self.__name__}(): {error}. After its first, ctx, it takes {names}.") from None
         call.apply_defaults()
         arguments = {
             name: normalise(value, self._hints.get(name, Any), f"{self.__name__}({name})")

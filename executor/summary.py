@@ -7,24 +7,34 @@ from collections import Counter
 from collections.abc import Collection, Iterable
 from typing import Any
 
+from executor.placement import LOCAL
 from executor.rows import Row
 from executor.scheduler import State
 from executor.store.files import Files
-from executor.text import count, printable, short_path, table
+from executor.text import count, printable, short_path, size, table
 
 _MOST_RESULTS_SHOWN = 20
 _LONGEST_RESULT_SHOWN = 600
 
 
-def plan_table(rows: Iterable[Row]) -> str:
-    lines = [[row.node.name, row.node.hash[:12], row.state, row.why or ""] for row in rows]
-    return table([["step", "hash", "state", "why"], *lines])
+def plan_table(rows: Collection[Row]) -> str:
+    on_a_fleet = any(row.region not in (None, LOCAL) for row in rows)
+
+    def line(row: Row) -> list[str]:
+        where = [row.region or "", size(row.moved_bytes) if row.moved_bytes else ""] if on_a_fleet else []
+        return [row.node.name, row.node.hash[:12], row.state, *where, row.why or ""]
+
+    return table(
+        [["step", "hash", "state", *(["region", "copied in"] if on_a_fleet else []), "why"], *map(line, rows)]
+    )
 
 
 def tally(rows: Collection[Row]) -> str:
     counts = Counter(row.state for row in rows)
     words = {State.PLANNED: "to run"}
     parts = [f"{counts[state]:,} {words.get(state, state)}" for state in State if counts[state]]
+    if to_copy := sum(row.moved_bytes for row in rows if row.state is State.PLANNED):
+        parts.append(f"at least {size(to_copy)} to copy between regions")
     return f"{count(len(rows), 'step')}: {', '.join(parts)}"
 
 
@@ -56,7 +66,8 @@ def steps_as_json(rows: Iterable[Row], files: Files) -> list[dict[str, Any]]:
             "state": State.PLANNED if row.state is State.PAUSED else row.state,
             "path": row.output.url if row.output else None,
             "result": row.output.result if row.output else None,
-            "region": "local" if row.attempts else None,
+            "region": row.output.ending.region if row.output else row.region,
+            "moved_bytes": row.output.ending.moved_bytes if row.output else row.moved_bytes,
             "attempts": row.attempts,
             **({} if row.state is State.CACHED else {"why": row.why}),
             **({"error": row.error, "log": row.log} if row.state is State.FAILED else {}),

@@ -19,6 +19,11 @@ def duration(seconds: float) -> str:
     return f"{minutes} min {seconds} s" if minutes < 60 else f"{minutes // 60} h {minutes % 60} min"
 
 
+def size(bytes: float) -> str:
+    power = min(4, (len(str(round(bytes))) - 1) // 3)
+    return f"{bytes / 1000**power:.3g} {['B', 'kB', 'MB', 'GB', 'TB'][power]}".replace("1e+03", "1000")
+
+
 def count(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

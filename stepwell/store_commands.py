@@ -1,4 +1,4 @@
-"""The commands that look into a store: status, logs, path and show."""
+"""The commands that look into a store: status, logs, path, show and cancel."""
 
 import argparse
 import datetime
@@ -10,12 +10,14 @@ from typing import Any
 from executor import flags
 from executor.errors import StoreError
 from executor.launches import read_launches
+from executor.store.drivers import live_drivers
+from executor.store.files import damage
 from executor.store.ledger import Ledger
-from executor.store.outputs import damage
 from executor.store.records import FORMAT, Claim, Ending
 from executor.store.survey import Entry, survey
 from executor.summary import strict_json
 from executor.text import count, duration, printable, table
+from stepwell.cancel import cancel
 from stepwell.lookup import find_step, open_store
 
 _FOLLOW_SECONDS = 0.5
@@ -37,6 +39,7 @@ def add_commands(commands: Any) -> None:
     )
     add(path)
     add(show)
+    add(cancel)
 
 
 def status(args: argparse.Namespace) -> int:
@@ -48,10 +51,17 @@ def status(args: argparse.Namespace) -> int:
     for hash, (name, function) in latest.steps.items() if latest else ():
         blank = {"name": name, "function": function, "hash": hash, "state": "planned", "attempts": 0}
         steps[hash] = steps.get(hash, blank) | {"name": name}
+    drivers = live_drivers(ledger)
+    for hash, step in steps.items():
+        reason = next((driver.waiting[hash] for driver in drivers if hash in driver.waiting), None)
+        if reason and step["state"] != "running":
+            step |= {"state": "waiting", "detail": reason}
+        elif drivers and step["state"] == "planned":
+            step["detail"] = "its inputs are not finished"
     if args.json:
         print(strict_json({"steps": list(steps.values())}))
         return 0
-    columns = ["name", "hash", "state", "attempts", "started", "detail"]
+    columns = ["name", "hash", "state", "region", "attempts", "started", "detail"]
     lines = [
         [step.get(key, "") if key != "hash" else hash[:12] for key in columns] for hash, step in steps.items()
     ]
@@ -92,11 +102,15 @@ def path(args: argparse.Namespace) -> int:
     ledger = open_store(args.store)
     entry = _entry(ledger, find_step(ledger, args.step), args.step)
     if entry.state != "done" or entry.ending is None:
-        reason = "one of its inputs was replaced" if entry.state == "stale" else f"its state is {entry.state}"
+        reason = (
+            "it or one of its inputs was replaced"
+            if entry.state == "stale"
+            else f"its state is {entry.state}"
+        )
         raise StoreError(f"{args.step} has no current output: {reason}. Run its experiment again.")
-    if problem := damage(ledger.files, entry.ending.folder, entry.ending.files):
+    if problem := damage(ledger.home(entry.ending.store), entry.ending.folder, entry.ending.files):
         raise StoreError(f"The output of {args.step} is damaged: {problem}. Run its experiment again.")
-    url = ledger.files.url(entry.ending.folder)
+    url = ledger.home(entry.ending.store).url(entry.ending.folder)
     print(strict_json({"path": url}) if args.json else url)
     return 0
 
@@ -143,7 +157,7 @@ def _overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
         "function": claim.function,
         "hash": claim.hash,
         "state": entry.state,
-        "path": ledger.files.url(done.folder) if done else None,
+        "path": ledger.home(done.store).url(done.folder) if done else None,
         "result": done.result if done else None,
         "region": claim.region,
         "attempts": claim.attempt,
@@ -154,7 +168,7 @@ def _overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
 
 def _detail(ledger: Ledger, entry: Entry) -> str:
     if entry.state == "stale":
-        return "an input was replaced"
+        return "it or an input was replaced"
     if entry.ending and entry.ending.error:
         return entry.ending.error.splitlines()[-1][:100]
     if entry.state == "done" and entry.ending:
@@ -180,6 +194,7 @@ def _attempt(ledger: Ledger, claim: Claim, ending: Ending | None) -> dict[str, A
         "host": claim.holder.get("host"),
         "started": _time(claim.started),
         "ended": _time(ending.ended) if ending else None,
+        "moved_bytes": ending.moved_bytes if ending else None,
         "resumed_from": claim.checkpoints[-1].step if claim.checkpoints else None,
         "log": ledger.files.url(claim.log),
     } | ({"error": ending.error} if ending and ending.error else {})

@@ -1,7 +1,11 @@
 """Keeps every test, and every process that a test starts, away from outside hosts."""
 
+import contextlib
+import fcntl
 import logging
 import os
+import socket
+import struct
 from pathlib import Path
 
 import pytest
@@ -10,6 +14,17 @@ from tests.project import Project
 
 NOWHERE = "http://127.0.0.1:9"
 
+
+def leave_the_network():
+    """Where it is allowed, move to a network namespace that has only loopback. Children inherit it."""
+    with contextlib.suppress(AttributeError, OSError):
+        os.unshare(os.CLONE_NEWNET)
+        set_flags, up = 0x8914, 0x1
+        with socket.socket() as control:
+            fcntl.ioctl(control, set_flags, struct.pack("16sH22x", b"lo", up))
+
+
+leave_the_network()
 for name in [name for name in os.environ if name.startswith(("STEPWELL_", "WANDB_"))]:
     del os.environ[name]
 

@@ -12,6 +12,7 @@ from pathlib import Path
 
 import psutil
 
+ROOT = Path(__file__).parents[1]
 PRELUDE = '''\
 import os, signal, sys, time
 from dataclasses import dataclass
@@ -67,6 +68,7 @@ class Finished:
 class Project:
     folder: Path
     env: dict = field(default_factory=dict)
+    prelude: str = PRELUDE
     started: list = field(default_factory=list)
 
     def write(self, name, text):
@@ -76,7 +78,7 @@ class Project:
         return path
 
     def script(self, body, name="experiment.py"):
-        return self.write(name, PRELUDE + textwrap.dedent(body))
+        return self.write(name, self.prelude + textwrap.dedent(body))
 
     def edit(self, name, old, new):
         text = (self.folder / name).read_text()

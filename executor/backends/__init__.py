@@ -1,8 +1,14 @@
 """Where attempts run. A backend only starts, stops and hears from workers; the store decides what counts."""
 
+from collections.abc import Iterable, Mapping
 from typing import Protocol
 
+from executor.graph import Graph
 from executor.jobs import Event, Job
+from executor.placement import Capacity
+from executor.rows import Row
+from executor.settings import Settings
+from executor.store.ledger import Ledger
 
 
 class Backend(Protocol):
@@ -17,4 +23,31 @@ class Backend(Protocol):
 
     def kill(self, hash: str) -> None: ...
 
+
+class Site(Protocol):
+    """This machine, or a fleet of regions, for the length of one launch."""
+
+    def preview(self, rows: list[Row]) -> None:
+        """Fill in where these steps would run, or refuse them. Writes and submits nothing."""
+
+    def prepare(self) -> None:
+        """Make every check that can be made before a job is submitted."""
+
+    def capacity(self) -> Capacity: ...
+
+    def backend(self) -> Backend: ...
+
+    def hand_over(self, secrets: Iterable[str]) -> str:
+        """Have another machine run this same command. Returns where, in words."""
+
     def close(self) -> None: ...
+
+
+def open_site(settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, Row]) -> Site:
+    if settings.regions:
+        from executor.backends.ray.site import RaySite
+
+        return RaySite(settings, graph, ledger, rows)
+    from executor.backends.local.site import LocalSite
+
+    return LocalSite(settings, graph)

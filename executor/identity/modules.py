@@ -61,7 +61,7 @@ class Module:
     def bindings(self) -> dict[str, list[ast.stmt]]:
         """For each global, the statements that bind it, plain imports aside."""
         found = defaultdict(list)
-        for statement in self._statements_as_a_script():
+        for statement in self.statements_as_a_script():
             if not isinstance(statement, ast.Import | ast.ImportFrom):
                 for name in set(self._bound_by(statement)):
                     found[name].append(statement)
@@ -70,11 +70,17 @@ class Module:
     @cached_property
     def imports(self) -> dict[str, list[Import]]:
         found = defaultdict(list)
-        for statement in self._statements_as_a_script():
+        for statement in self.statements_as_a_script():
             for node in syntax.at_import_time(statement):
                 for name, origin in syntax.imports(node, self.package):
                     found[name].append(origin)
         return dict(found)
+
+    @cached_property
+    def names_on_import(self) -> list[str]:
+        on_import = set(self.statements)
+        script_only = {name for name, statements in self.bindings.items() if on_import.isdisjoint(statements)}
+        return sorted({*self.bindings, *self.imports} - {"*"} - script_only)
 
     def imported_names(self) -> Iterator[str]:
         """Each dotted name that an import anywhere in the module could load."""
@@ -100,7 +106,7 @@ class Module:
         except (OSError, EOFError, ValueError, SyntaxError):
             return None
 
-    def _statements_as_a_script(self) -> Iterator[ast.stmt]:
+    def statements_as_a_script(self) -> Iterator[ast.stmt]:
         for node in self.tree.body:
             yield from node.body + node.orelse if isinstance(node, ast.If) and _is_guard(node) else [node]
 

@@ -2,9 +2,10 @@
 
 import ast
 import os
-from collections.abc import Iterator
+import sys
 from dataclasses import dataclass
 
+from executor.errors import UsageError
 from executor.identity import syntax
 from executor.identity.modules import Module
 from executor.identity.snapshot import Snapshot
@@ -26,7 +27,6 @@ type Target = Global | Module | str
 class Names:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
-        self._effects: dict[Module, list[tuple[ast.stmt, set[Target]]]] = {}
 
     def resolve(self, module: Module, chain: Chain, seen: frozenset[Global] = frozenset()) -> list[Target]:
         """All that `chain` can mean in `module`. A builtin means nothing."""
@@ -70,66 +70,31 @@ class Names:
         if prefix and not prefix.startswith("."):
             package = self._snapshot.find(prefix)
             return list(self._snapshot.under(package.folders, f"{prefix}.")) if package else []
-        folder = os.path.dirname(module.path or "") or os.getcwd()
-        return list(self._snapshot.under([folder], f"{module.package}." if module.package else ""))
+        # Any module beside the caller, or beside its package, then. An experiment is not one to be imported.
+        folders = [
+            entry for entry in map(os.path.abspath, sys.path) if f"{module.path}".startswith(f"{entry}/")
+        ]
+        found = self._snapshot.under([max(folders, key=len)] if folders else [], "")
+        inner = (
+            self._snapshot.under([os.path.dirname(module.path or "")], f"{module.package}.")
+            if module.package
+            else ()
+        )
+        return [other for other in dict.fromkeys([*inner, *found]) if not self._is_experiment(other)]
 
-    def effects(self, module: Module) -> list[tuple[ast.stmt, set[Target]]]:
-        """The statements that change something when `module` is imported, with what each can change.
+    def launches(self, module: Module, statement: ast.stmt) -> bool:
+        calls = [node for node in syntax.at_import_time(statement) if isinstance(node, ast.Call)]
+        named = [syntax.callee(call) for call in calls if syntax.callee(call)]
+        return any(
+            _LAUNCHES.intersection(self.resolve(module, name)) or self._is_starred_launch(module, name)
+            for name in named
+        )
 
-        A library is named by its top-level package. What follows the launch is no part of any step.
-        """
-        if module not in self._effects:
-            found = self._effects[module] = []
-            for statement in module.statements:
-                nodes = list(syntax.at_import_time(statement))
-                calls = [node for node in nodes if isinstance(node, ast.Call)]
-                if any(_LAUNCHES.intersection(self.resolve(module, syntax.callee(call))) for call in calls):
-                    break
-                if changed := self._changed_by(module, nodes, frozenset()):
-                    found.append((statement, changed))
-        return self._effects[module]
+    def _is_starred_launch(self, module: Module, name: Chain) -> bool:
+        return name in (("main",), ("run",)) and "executor.*" in self.resolve(module, name)
 
-    def _changed_by(self, module: Module, nodes: list[ast.AST], seen: frozenset[Global]) -> set[Target]:
-        changed: set[Target] = set()
-        for chain in filter(None, _written(nodes, inside_function=bool(seen))):
-            for target in self.resolve(module, chain):
-                if not isinstance(target, str):
-                    changed.add(target)
-                elif not target.startswith(("sys.path", "executor.")) and not seen:
-                    changed.add(target.partition(".")[0])
-        for chain in filter(None, _called(nodes)):
-            for target in self.resolve(module, chain):
-                if isinstance(target, Global) and target not in seen:
-                    for statement in target.module.bindings[target.name]:
-                        if isinstance(statement, syntax.Definition):
-                            changed |= self._changed_by(
-                                target.module, list(ast.walk(statement)), seen | {target}
-                            )
-        return changed
-
-
-def _written(nodes: list[ast.AST], inside_function: bool) -> Iterator[Chain]:
-    """The names whose values `nodes` may change in place, or rebind from within a function."""
-    for node in nodes:
-        if isinstance(node, ast.Attribute | ast.Subscript) and not isinstance(node.ctx, ast.Load):
-            yield syntax.root(node)
-        elif isinstance(node, ast.Global) and inside_function:
-            yield from ((name,) for name in node.names)
-        elif isinstance(node, ast.Expr) and isinstance(node.value, ast.Call):
-            call = node.value
-            if not isinstance(call.func, ast.Name):
-                yield syntax.root(call)
-            if syntax.callee(call)[-1:] in (("shuffle",), ("setattr",)) and call.args:
-                yield syntax.root(call.args[0])
-        elif isinstance(node, syntax.Definition):
-            registering = [name for name in map(syntax.callee, node.decorator_list) if "register" in name[1:]]
-            yield from registering
-
-
-def _called(nodes: list[ast.AST]) -> Iterator[Chain]:
-    """The functions that `nodes` run for their effect: in a statement of their own, or as a decorator."""
-    for node in nodes:
-        if isinstance(node, ast.Expr):
-            yield syntax.root(node.value)
-        elif isinstance(node, syntax.Definition):
-            yield from map(syntax.root, node.decorator_list)
+    def _is_experiment(self, module: Module) -> bool:
+        try:
+            return any(self.launches(module, statement) for statement in module.statements_as_a_script())
+        except UsageError:
+            return True  # It does not parse, so no step can have imported it.

@@ -8,42 +8,49 @@ syntax and the labels of what it refers to. Labels are bare names, so no module 
 import ast
 import functools
 import hashlib
-import linecache
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
-from importlib.machinery import SourceFileLoader
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from executor.digests import digest
-from executor.errors import UsageError
-from executor.identity import syntax
+from executor.identity import live, syntax
+from executor.identity.effects import Effect, effects_of, library_part
 from executor.identity.modules import Module
 from executor.identity.names import Global, Names, Target
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import Chain
-from executor.identity.values import ConstantEncoder, Encoder, is_found_by_name, is_project_class
+from executor.identity.values import ConstantEncoder, Trust, is_found_by_name, is_project_class
 
 _LOOKS_UP_ANYTHING = {"globals", "eval", "exec"}
 _IMPORTS_ANYTHING = {"import_module", "__import__"}
-_NO_LITERAL = object()
 
 
 class Code:
-    """Answers, once for each function or class in a launch, what code it reaches."""
+    """Answers, once for each function or class in a launch, what code it reaches.
+
+    It also collects what workers must be given if they are to see what was hashed.
+    """
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
         self.names = Names(snapshot)
-        self.live_values: set[Global] = set()  # Hashed by value, so workers must see the same value.
+        self.live_values: dict[Global, Trust] = {}
+        self.effects: dict[Effect, None] = {}
+        self.whole_scripts: set[Module] = set()
         self.of = functools.cache(lambda code: _Walk(self).from_(_Walk.code, code))
         self.methods_of = functools.cache(lambda kind: _Walk(self).from_(_Walk.methods, kind))
+        self.effects_in = functools.cache(lambda module: effects_of(module, self.names))
+        self.running = functools.cache(lambda: [*snapshot.loaded(), *snapshot.script()])
 
 
 class _Walk:
-    """One breadth-first walk. `eager` is false beyond an import inside a function, where a module may or may
-    not be loaded yet, and so live values must not count."""
+    """One breadth-first walk.
+
+    `eager` is false beyond an import inside a function, where a module may or may not be loaded yet, and so
+    live values must not count. `copied` says that code reaches workers with a copy of the globals it uses.
+    """
 
     def __init__(self, project: Code) -> None:
         self._project, self._snapshot, self._names = project, project.snapshot, project.names
@@ -69,7 +76,6 @@ class _Walk:
         """The label of a live function, class or module."""
         if isinstance(value, types.ModuleType):
             return self._target(self._snapshot.module_of(vars(value)) or value.__name__, eager=True)
-        is_function = isinstance(value, types.FunctionType)
         owner = sys.modules.get(getattr(value, "__module__", None) or type(value).__module__)
         name = getattr(value, "__qualname__", value.__name__)
         if is_found_by_name(value) and owner:
@@ -78,37 +84,34 @@ class _Walk:
                 return f"{owner.__name__}.{name}"
             if name.partition(".")[0] in module.bindings:
                 return self._target(Global(module, name.partition(".")[0]), eager=True)
-        if is_function:
+        if isinstance(value, types.FunctionType):
             return self._function(value)
-        if isinstance(value, type):
-            if not is_project_class(value):
-                return f"{value.__module__}.{name}"
-            return self._label(value, value.__name__, lambda: self.methods(value, with_fields=True))
+        if isinstance(value, type) and is_project_class(value):
+            bases = [base.__name__ for base in value.__mro__]
+            return self._label(value, value.__name__, lambda: [bases, self.methods(value, with_fields=True)])
         return self.code(value.__wrapped__) if hasattr(value, "__wrapped__") else f"{value.__module__}.{name}"
 
     def methods(self, kind: type, with_fields: bool = False) -> str | None:
         """The label of a class's behaviour. An instance brings its fields, so their defaults are left out."""
-        fields = {*getattr(kind, "__dataclass_fields__", ()), *getattr(kind, "__members__", ())}
-        fields |= set(getattr(kind, "_fields", ()))
-        members = [
-            (name, part)
-            for base in filter(is_project_class, kind.__mro__)
-            for name, member in sorted(vars(base).items())
-            if with_fields or name not in fields or _is_class_variable(kind, name)
-            for part in _written_parts(name, member)
-        ]
-        if not members:
-            return None
+        skipped = set() if with_fields else live.field_names(kind)
+        members, statements = [], []
+        for base in filter(is_project_class, kind.__mro__):
+            members += [(name, part) for name, part in live.written_members(base) if name not in skipped]
+            if module := live.module_of_class(self._snapshot, base):
+                statements += [(module, each) for each in live.class_attributes(base, module, skipped)]
 
         def describe() -> Any:
-            return [[name, self._member(part)] for name, part in members]
+            encoder = self._encoder(Trust.COMPUTED)
+            return [
+                [[name, encoder.member(part, self._function)] for name, part in members],
+                [self._statement(module, statement, eager=False) for module, statement in statements],
+            ]
 
-        return self._label((kind, with_fields), f"{kind.__name__}'s methods", describe)
-
-    def _member(self, part: Any) -> Any:
-        if isinstance(part, types.FunctionType):
-            return [self._function(part), self._constants().captured(part, part.__name__)]
-        return self._constants().encode(part, "a class attribute")
+        return (
+            self._label((kind, with_fields), f"{kind.__name__}'s methods", describe)
+            if members or statements
+            else None
+        )
 
     def _label(self, key: Hashable, name: str, describe: Callable[[], Any]) -> str:
         if key not in self._labels:
@@ -119,42 +122,46 @@ class _Walk:
 
     def _target(self, target: Target, eager: bool) -> str:
         if isinstance(target, str):
-            self._reached.add(target.partition(".")[0])
+            self._reached.add(library_part(target))
             return target
         self._reached.add(target)
         if isinstance(target, Module):
             return self._label((target, eager), "whole module", lambda: self._whole(target, eager))
-        statements = target.module.bindings[target.name]
-        return self._label(
-            (target, eager),
-            target.name,
-            lambda: [self._statement(target.module, s, eager) for s in statements],
-        )
+
+        def describe() -> Any:
+            return [
+                self._statement(target.module, each, eager) for each in target.module.bindings[target.name]
+            ]
+
+        return self._label((target, eager), target.name, describe)
 
     def _whole(self, module: Module, eager: bool) -> Any:
         if module.path and not module.is_python:
             return hashlib.sha256(module.source).hexdigest()
         self._modules[module] = None
-        inner = self._snapshot.under(module.folders, f"{module.name}.")
+        if not module.importable:
+            self._project.whole_scripts.add(module)
         stars = [star.module for star in module.imports.get("*", ())]
-        names = sorted({*module.bindings, *module.imports} - {"*"} - _bound_only_by_the_script(module))
         return [
-            [self._reference(module, (name,), eager) for name in names],
+            [
+                self._reference(module, (name,), eager, not module.importable)
+                for name in module.names_on_import
+            ],
             [self._target(self._snapshot.find(star) or star, eager) for star in stars],
-            [self._target(submodule, eager=False) for submodule in inner],
+            [
+                self._target(inner, eager=False)
+                for inner in self._snapshot.under(module.folders, f"{module.name}.")
+            ],
         ]
 
     def _function(self, function: types.FunctionType) -> str:
         """A function that no global names: a lambda, a closure, a method, or one from a notebook."""
-        code = function.__code__
-        module = self._snapshot.module_of(function.__globals__)
+        code, module = function.__code__, self._snapshot.module_of(function.__globals__)
         if module is None:
             return f"{function.__globals__.get('__name__')}.{code.co_qualname}"
-        if module.importable and _is_sole_definition(module.bindings.get(code.co_qualname, [])):
-            return self._target(Global(module, code.co_qualname), eager=True)
 
         def describe() -> Any:
-            node = syntax.essence(_source_of(code, module))
+            node = syntax.essence(live.source_of(code, module))
             return self._syntax(module, node, syntax.global_names(code), eager=True, copied=True)
 
         return self._label((code, module), code.co_name, describe)
@@ -171,157 +178,73 @@ class _Walk:
         self._modules[module] = None
         parts = list(ast.walk(node))
         own_imports = [pair for part in parts for pair in syntax.imports(part, module.package)]
+        exported = [(name,) for part in parts if isinstance(part, ast.Global) for name in part.names]
         references: list[Any] = []
-        for chain in syntax.chains(node):
-            for target in (
-                t for name, at in own_imports if name == chain[0] for t in self._names.follow(at, chain[1:])
-            ):
-                references.append([self._target(target, eager=False), self._patched(target)])
+        for chain in syntax.chains(node) + exported:
+            for origin in (origin for name, origin in own_imports if name == chain[0]):
+                targets = self._names.follow(origin, chain[1:])
+                references += [
+                    [self._target(target, eager=False), self._patched(target)] for target in targets
+                ]
             if chain[0] in global_names:
                 references.append(self._reference(module, chain, eager, copied))
-                if chain[0] in _LOOKS_UP_ANYTHING or chain == ("sys", "modules"):
+                if chain[0] in _LOOKS_UP_ANYTHING or chain[:2] == ("sys", "modules"):
                     references.append(self._target(module, eager))
         for call in (part for part in parts if isinstance(part, ast.Call)):
             if _IMPORTS_ANYTHING.intersection(syntax.callee(call)[-1:]):
                 references += [self._target(other, False) for other in self._names.imported_by(call, module)]
         return [syntax.shape(node), references]
 
-    def _reference(self, module: Module, chain: Chain, eager: bool, copied: bool = False) -> Any:
-        """`copied` says that the referring code reaches workers with a copy of the globals that it uses."""
+    def _reference(self, module: Module, chain: Chain, eager: bool, copied: bool) -> Any:
         targets = self._names.resolve(module, chain)
         labels = [self._target(target, eager) for target in targets]
         if not eager:
-            return [labels, [self._patched(target) for target in targets]]
-        holder = self._holder(module, chain)
-        if holder is None or (targets and not any(_is_unsettled(target, holder) for target in targets)):
-            return [labels, [None] * len(targets)]
-        outdated = any(isinstance(target, Global) and target.module.stale_bytecode for target in targets)
-        if outdated and not (copied and holder.module is module):
-            return [
-                labels,
-                [None] * len(targets),
-            ]  # Workers import the newer source, and that is what counts.
-        return [labels, self._live_value(holder, strict=not targets)]
-
-    def _holder(self, module: Module, chain: Chain) -> Global | None:
-        """The live global that `chain` reads, if any."""
-        for name, following in zip(chain, (*chain[1:], None), strict=True):
-            if module.namespace is None or name not in module.namespace or name.startswith("__"):
-                return None
-            value = module.namespace[name]
-            inner = self._snapshot.module_of(vars(value)) if isinstance(value, types.ModuleType) else None
-            if not (inner and following):
-                break
-            module = inner
-        return Global(module, name)
+            return [labels, list(filter(None, map(self._patched, targets)))]
+        holder = live.holder_of(self._snapshot, module, chain)
+        own = [target for target in targets if isinstance(target, Global)]
+        if holder is None or (targets and not any(live.is_unsettled(target, holder) for target in own)):
+            return [labels, []]
+        if any(target.module.stale_bytecode for target in own) and not (copied and holder.module is module):
+            return [labels, []]  # Workers import the newer source, and that is what counts.
+        is_patched = any(live.literal_of(target) is not live.NO_LITERAL for target in own)
+        trust = Trust.PATCHED if is_patched else Trust.COMPUTED if targets else Trust.SOURCELESS
+        return [labels, [self._live_value(holder, trust)]]
 
     def _patched(self, target: Target) -> str | None:
         """Beyond a late import, only a simple constant can be told to have been replaced."""
         if not isinstance(target, Global) or target.name not in (target.module.namespace or ()):
             return None
-        simple = isinstance(_literal(target), int | float | str | None)
-        replaced = simple and _is_unsettled(target, target) and not target.module.stale_bytecode
-        return self._live_value(target, strict=False) if replaced else None
+        simple = isinstance(live.literal_of(target), int | float | str | None)
+        replaced = simple and live.is_unsettled(target, target) and not target.module.stale_bytecode
+        return self._live_value(target, Trust.PATCHED) if replaced else None
 
-    def _live_value(self, holder: Global, strict: bool) -> str:
+    def _live_value(self, holder: Global, trust: Trust) -> str:
         def describe() -> Any:
-            self._project.live_values.add(holder)
-            return self._constants(strict).encode(_value(holder), f"the global {holder.name!r}")
+            self._project.live_values[holder] = trust
+            return self._encoder(trust).encode(live.value_of(holder), f"the global {holder.name!r}")
 
         return self._label(("value", holder), f"value of {holder.name}", describe)
 
-    def _constants(self, strict: bool = False) -> Encoder:
-        return ConstantEncoder(self.code, self.methods, strict)
+    def _encoder(self, trust: Trust) -> ConstantEncoder:
+        return ConstantEncoder(self.code, self.methods, trust)
 
     def _add_effects(self) -> None:
-        for module in self._snapshot.with_imports(self._modules):
-            try:
-                effects = self._names.effects(module)
-            except UsageError:  # It does not parse, and nothing reaches it.
-                continue
-            for statement, changed in effects:
-                if not self._reached.isdisjoint(changed):
-                    describe = functools.partial(self._statement, module, statement, False)
-                    self._label(statement, "statement run on import", describe)
+        imported = self._snapshot.with_imports(self._modules)
+        bystanders = sorted(set(self._project.running()) - set(imported), key=lambda module: module.name)
+        for module in imported + bystanders:
+            for effect in self._project.effects_in(module):
+                # A module that the step does not import counts only for what no live value would show.
+                counts = (
+                    module in imported
+                    or effect.changes_imported_code
+                    or (effect.changes_a_library and not module.importable)
+                )
+                if counts and not self._reached.isdisjoint(effect.changes):
+                    self._project.effects[effect] = None
+                    eager = not module.importable and effect.changes_imported_code | effect.changes_a_library
+                    self._label(
+                        effect, "statement run on import", functools.partial(self._effect, effect, eager)
+                    )
 
-
-def _value(holder: Global) -> Any:
-    return (holder.module.namespace or {})[holder.name]
-
-
-def _literal(target: Global) -> Any:
-    """The value of a global that one literal assignment defines."""
-    match target.module.bindings[target.name]:
-        case [ast.Assign(targets=[ast.Name()], value=value) | ast.AnnAssign(value=ast.expr() as value)]:
-            try:
-                return ast.literal_eval(value)
-            except (ValueError, TypeError):
-                pass
-    return _NO_LITERAL
-
-
-def _is_unsettled(target: Target, holder: Global) -> bool:
-    """Whether the live value can be anything but what the source plainly says."""
-    if not isinstance(target, Global):
-        return False
-    statements, value = target.module.bindings[target.name], _value(holder)
-    if all(isinstance(statement, syntax.Definition) for statement in statements):
-        decorated = any(getattr(statement, "decorator_list", None) for statement in statements)
-        return not decorated and getattr(value, "__name__", None) != target.name
-    literal = _literal(target)
-    return type(literal) is not type(value) or literal is _NO_LITERAL or literal != value
-
-
-def _is_sole_definition(statements: list[ast.stmt]) -> bool:
-    return len(statements) == 1 and isinstance(statements[0], syntax.Definition)
-
-
-def _bound_only_by_the_script(module: Module) -> set[str]:
-    on_import = set(module.statements)
-    return {name for name, statements in module.bindings.items() if on_import.isdisjoint(statements)}
-
-
-def _is_class_variable(kind: type, name: str) -> bool:
-    field = getattr(kind, "__dataclass_fields__", {}).get(name)
-    return field is not None and "ClassVar" in str(field.type)
-
-
-def _written_parts(name: str, member: Any) -> Iterator[Any]:
-    """The parts of a class member that its author wrote, and not `dataclass`, `Enum` or Python itself."""
-    if isinstance(member, property):
-        parts: list[Any] = [member.fget, member.fset, member.fdel]
-    elif isinstance(member, functools.cached_property):
-        parts = [member.func]
-    else:
-        parts = [getattr(member, "__func__", member)]
-    for part in parts:
-        part = getattr(part, "__wrapped__", part) if name == "__repr__" else part
-        if isinstance(part, types.FunctionType):
-            generated = part.__code__.co_filename == "<string>" or part.__module__ in sys.stdlib_module_names
-            if not generated and not part.__globals__.get("__name__", "").startswith(
-                ("collections", "namedtuple_")
-            ):
-                yield part
-        elif hasattr(part, "__wrapped__"):
-            yield part.__wrapped__
-        elif (
-            part is not None
-            and not name.endswith("_")
-            and name not in ("_abc_impl", "_fields", "_field_defaults")
-        ):
-            yield part
-
-
-def _source_of(code: types.CodeType, module: Module) -> ast.AST:
-    in_file = module.path is not None
-    tree = module.tree if in_file else ast.parse("".join(linecache.getlines(code.co_filename)))
-    node = syntax.find_function(tree, code)
-    if node is None and not in_file:
-        raise UsageError(f"Python kept no source for {code.co_name}. Define it in a file or a notebook cell.")
-    # Other loaders, such as pytest's, rewrite the code on its way in, so it cannot be compared.
-    as_written = type((module.namespace or {}).get("__loader__")) is SourceFileLoader and in_file
-    if node is None or (as_written and code not in syntax.nested_code(module.code)):
-        raise UsageError(
-            f"{module.path} has changed since it was imported. Start Python again, or reload it."
-        )
-    return node
+    def _effect(self, effect: Effect, eager: bool) -> Any:
+        return self._statement(effect.module, effect.statement, eager)

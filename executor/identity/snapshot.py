@@ -19,16 +19,19 @@ from typing import Any
 from executor.errors import UsageError
 from executor.identity.modules import Module
 
-_STEPWELL = Path(__file__).resolve().parents[2]
+OWN_PACKAGES = [
+    Path(__file__).resolve().parents[2] / name for name in ("executor", "posttrain", "analysis", "stepwell")
+]
+_LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _NOT_THE_PROJECT = (
-    *(f"{_STEPWELL / package}/" for package in ("executor", "posttrain", "analysis", "stepwell")),
+    *(f"{package}/" for package in OWN_PACKAGES),
     *(f"{os.path.realpath(sysconfig.get_path(kind))}/" for kind in ("stdlib", "platstdlib")),
 )
 
 
 @functools.cache
 def in_project(path: str) -> bool:
-    if path.startswith("<frozen ") or "-packages/" in path:  # site-packages or dist-packages
+    if path.startswith("<frozen ") or not _LIBRARY_FOLDERS.isdisjoint(path.split("/")):
         return False
     return not f"{os.path.realpath(path)}/".startswith(_NOT_THE_PROJECT)
 
@@ -81,16 +84,24 @@ class Snapshot:
 
     def loaded(self) -> list[Module]:
         """The project's modules that this process has imported."""
-        paths = {
-            name: getattr(module, "__dict__", {}).get("__file__")
-            for name, module in sys.modules.copy().items()
-        }
+        script = sys.modules["__main__"]  # multiprocessing gives it a second name.
+        others = {name: module for name, module in sys.modules.copy().items() if module is not script}
+        paths = {name: getattr(module, "__dict__", {}).get("__file__") for name, module in others.items()}
         names = [name for name, path in paths.items() if isinstance(path, str) and in_project(path)]
-        return [module for name in names if name != "__main__" and (module := self.find(name))]
+        return list(filter(None, map(self.find, names)))
+
+    def script(self) -> list[Module]:
+        """The running script, if it is part of the project."""
+        namespace = vars(sys.modules["__main__"])
+        return list(filter(None, [self.module_of(namespace)])) if namespace.get("__file__") else []
 
     def modules(self) -> list[Module]:
         """Every module seen so far, and all that those can import."""
         return self.with_imports([*filter(None, self._by_name.values()), *self._by_namespace.values()])
+
+    def imported_names(self) -> set[str]:
+        """All that the modules seen so far can import, libraries included."""
+        return {name for module in self.modules() for name in _imported_by(module)}
 
     def with_imports(self, modules: Iterable[Module]) -> list[Module]:
         found = list(dict.fromkeys(modules))
@@ -102,18 +113,15 @@ class Snapshot:
         return found
 
     def under(self, folders: Iterable[str], prefix: str) -> Iterator[Module]:
-        """Every module in `folders` and in the packages there."""
-        for entry in pkgutil.iter_modules(folders, prefix):
-            if module := self.find(entry.name):
+        """Every module and package in `folders`."""
+        for path in sorted(path for folder in folders for path in Path(folder).glob("*")):
+            name = inspect.getmodulename(path) or (path.name if any(path.glob("*.py")) else "")
+            if name.isidentifier() and name[:2] != "__" and (module := self.find(prefix + name)):
                 yield module
-                yield from self.under(module.folders, f"{module.name}.")
 
     def _imports_of(self, module: Module) -> list[Module]:
         if module not in self._imported:
-            try:
-                names = [module.package, *module.imported_names()]
-            except UsageError:  # A file that does not parse is an error only for a step that reaches it.
-                names = []
+            names = [module.package, *_imported_by(module)]
             self._imported[module] = list(dict.fromkeys(filter(None, map(self.find, names))))
         return self._imported[module]
 
@@ -129,6 +137,13 @@ class Snapshot:
         parent = self.find(name.rpartition(".")[0])
         finders = filter(None, map(pkgutil.get_importer, parent.folders if parent else []))
         return next(filter(None, (finder.find_spec(name) for finder in finders)), None)
+
+
+def _imported_by(module: Module) -> list[str]:
+    try:
+        return list(module.imported_names())
+    except UsageError:  # A file that does not parse is an error only for a step that reaches it.
+        return []
 
 
 def _read(name: str, spec: ModuleSpec) -> Module | None:

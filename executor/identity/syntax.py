@@ -54,29 +54,28 @@ class _Essence(ast.NodeTransformer):
 def _is_unhashed_setting(value: ast.expr | None) -> bool:
     if not isinstance(value, ast.Call) or callee(value)[-1:] != ("setting",):
         return False
-    given = {keyword.arg: shape(keyword.value) for keyword in value.keywords}
-    default = shape(value.args[0]) if value.args else given.get("default")
-    return given.get("identity") == shape(ast.Constant(False)) or given.get("omit_at") == default
+    given = {keyword.arg: _constant_or_shape(keyword.value) for keyword in value.keywords}
+    default = _constant_or_shape(value.args[0]) if value.args else given.get("default")
+    return given.get("identity") is False or given.get("omit_at", ...) == default
 
 
-def shape(node: Any) -> Any:
-    """A syntax tree as JSON. Empty fields are left out, since new versions of Python add some."""
+def _constant_or_shape(node: ast.expr) -> Any:
+    return node.value if isinstance(node, ast.Constant) else [shape(node)]
+
+
+def shape(node: Any) -> str:
+    """A syntax tree as text. Empty fields are left out, since new versions of Python add some."""
     if isinstance(node, ast.Constant):
-        return ["Constant", ascii(node.value)]
+        return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
-        parts = [part for part in node.values if getattr(part, "value", None) != ""]
-        return ["JoinedStr", shape(parts)]
+        return "f" + shape([part for part in node.values if getattr(part, "value", None) != ""])
     if isinstance(node, ast.AST):
-        fields = {
-            name: shape(value) for name, value in ast.iter_fields(node) if name not in _MEANINGLESS_FIELDS
-        }
-        return [
-            type(node).__name__,
-            {name: value for name, value in fields.items() if value not in (None, [])},
-        ]
+        fields = [(name, shape(value)) for name, value in ast.iter_fields(node) if value is not None]
+        kept = [f"{name}={text}" for name, text in fields if text != "[]" and name not in _MEANINGLESS_FIELDS]
+        return f"{type(node).__name__}({','.join(kept)})"
     if isinstance(node, list):
-        return [shape(item) for item in node if not isinstance(item, ast.Pass)]
-    return node
+        return f"[{','.join([shape(item) for item in node if not isinstance(item, ast.Pass)])}]"
+    return f"<{node}>"
 
 
 def chain(node: ast.AST) -> Chain:

@@ -11,10 +11,11 @@ import functools
 import hashlib
 import inspect
 import os
+import pickle
+import random
 import re
 import sys
 import types
-from collections import OrderedDict
 from collections.abc import Callable
 from enum import Enum
 from pathlib import PurePath
@@ -23,7 +24,7 @@ from typing import Any
 from executor import secrets
 from executor.arguments import MAX_DEPTH, is_hashed, is_instance_of_dataclass
 from executor.artifacts import Artifact
-from executor.digests import canonical
+from executor.digests import canonical, digest
 from executor.errors import UsageError
 from executor.identity.snapshot import in_project
 from executor.steps import StepFunction
@@ -63,8 +64,7 @@ class Encoder:
 
     def captured(self, function: Any, where: str, defaults: bool = True) -> dict[str, Any]:
         """The values that a function carries with it, which its source does not show."""
-        # The source shows all there is to a function that its name leads to, decorators included.
-        if not isinstance(function, types.FunctionType) or is_found_by_name(function):
+        if not isinstance(function, types.FunctionType):
             return {}
         values = {}
         for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
@@ -102,9 +102,15 @@ class Encoder:
         if isinstance(value, dict | types.MappingProxyType):
             # Dicts among the arguments are in one order by now. Any other's order is part of its meaning.
             pairs = [[self.encode(key, where), self.encode(value[key], f"{where}[{key!r}]")] for key in value]
-            return {"ordered" if isinstance(value, OrderedDict) else "dict": pairs}
+            return (
+                {"dict": pairs}
+                if kind in (dict, types.MappingProxyType)
+                else {"dict": pairs, "type": kind.__name__}
+            )
         if kind in (bytes, bytearray):
             return {"bytes": hashlib.sha256(value).hexdigest()}
+        if kind.__module__ == "numpy.dtypes":
+            return {"dtype": str(value)}
         if kind in _KNOWN_BY_TEXT or kind is datetime.datetime or _name(kind) in _ALSO_KNOWN_BY_TEXT:
             return {kind.__name__: str(value)}
         if callable(value) and (encoded := self._callable(value, where)):
@@ -122,12 +128,14 @@ class Encoder:
         if isinstance(value, functools.partial):
             parts = [value.func, list(value.args), dict(sorted(value.keywords.items()))]
             return {"partial": self.encode(parts, where)}
+        if hasattr(value, "cache_parameters") and not is_defined_in_a_file(value):
+            return self.encode(value.__wrapped__, where)
         owner = getattr(value, "__self__", None)
         if inspect.isroutine(value) and owner is not None and not inspect.ismodule(owner):
             return {"method": value.__name__, "of": self.encode(owner, where)}
         if isinstance(value, types.FunctionType | type) or is_found_by_name(value):
             name = value.__name__
-            captured = self.captured(value, f"{name} in {where}")
+            captured = {} if is_defined_in_a_file(value) else self.captured(value, f"{name} in {where}")
             return {"function": name, "code": self._code(value)} | (
                 {"captured": captured} if captured else {}
             )
@@ -138,6 +146,8 @@ class Encoder:
         kind = type(value)
         if isinstance(value, PurePath):
             return {"path": self._text(str(value))}
+        if kind.__module__ == "logging":
+            return {"opaque": kind.__name__}
         if isinstance(value, re.Pattern):
             return {"pattern": [self.encode(value.pattern, where), value.flags]}
         if isinstance(value, types.ModuleType):
@@ -160,34 +170,63 @@ class Encoder:
         raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
 
 
+class Trust(Enum):
+    """How much the source says about a variable, and so how much its live value has to."""
+
+    COMPUTED = "computed"  # The source says how it is made. The value adds what went into that.
+    PATCHED = "patched"  # The source gives another value, so each part of this one that can be read counts.
+    SOURCELESS = "sourceless"  # As in a notebook. Then the value must be hashed whole, or not at all.
+
+
 class ConstantEncoder(Encoder):
-    """Encodes the live value of a module's variable, as far as that adds to what its source says.
+    """Encodes the live value of a module's variable."""
 
-    It is `strict` for a variable that has no source to speak for it, as in a notebook.
-    """
-
-    def __init__(self, code: Refer, methods: Refer, strict: bool = False) -> None:
+    def __init__(self, code: Refer, methods: Refer, trust: Trust) -> None:
         super().__init__(code, methods, artifact=lambda _: {"opaque": "Artifact"})
         self._captured = 1
-        self._strict = strict
+        self._trust = trust
         self._secrets = secrets.apparent_values()
+
+    def member(self, part: Any, function: Refer) -> Any:
+        if isinstance(part, types.FunctionType):
+            return [function(part), self.captured(part, part.__name__)]
+        return self.encode(part, "a class attribute")
 
     def _text(self, value: str) -> Any:
         # Where things lie and who is logged in differ between machines that must agree on the hash.
-        local = value in self._secrets or (os.path.isabs(value) and not self._strict)
-        return {"opaque": "local"} if local else str(value)
+        is_a_place = (
+            self._trust is Trust.COMPUTED and value[:1] == "/" and os.path.isdir("/" + value.split("/")[1])
+        )
+        return {"opaque": "local"} if is_a_place or value in self._secrets else str(value)
 
     def _unknown(self, value: Any, where: str) -> Any:
-        if self._strict and type(value).__module__ != "logging":
+        if self._trust is not Trust.COMPUTED and (state := _random_state(value)):
+            return {"random": hashlib.sha256(repr(state).encode()).hexdigest()}
+        if self._trust is Trust.SOURCELESS:
             return super()._unknown(value, where)
         return {"opaque": type(value).__name__}
 
 
-def outline(value: Any) -> Any:
+def outline(value: Any, trust: Trust) -> str:
     """A constant's encoding with code known by name alone: enough to tell if two processes agree on it."""
-    return ConstantEncoder(code=lambda code: code.__name__, methods=lambda _: None).encode(
-        value, "a constant"
+    trust = Trust.PATCHED if trust is Trust.SOURCELESS else trust
+    return digest(
+        ConstantEncoder(lambda code: code.__name__, lambda _: None, trust).encode(value, "a constant")
     )
+
+
+def _random_state(value: Any) -> Any:
+    if type(value) is random.Random:
+        return value.getstate()
+    if type(value).__module__.startswith("numpy.random"):
+        state = value.__getstate__() or value.bit_generator.state
+        return pickle.dumps(state)
+    return None
+
+
+def is_defined_in_a_file(value: Any) -> bool:
+    """Whether source that is hashed whole, or a library's, shows all there is to a function."""
+    return is_found_by_name(value) and hasattr(sys.modules.get(value.__module__), "__file__")
 
 
 def is_found_by_name(value: Any) -> bool:

@@ -4,8 +4,9 @@ A checkpoint exists once its record does. A new attempt pins, in its claim, the 
 predecessor had at that moment, so whatever a late holder writes afterwards is never seen.
 """
 
+from executor.store import copies
+from executor.store.files import damage
 from executor.store.ledger import Ledger
-from executor.store.outputs import damage
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 
 NEWEST_KEPT = 2
@@ -25,17 +26,36 @@ def worth_keeping(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     return [each for each in checkpoints if each in checkpoints[-NEWEST_KEPT:] or each in labelled.values()]
 
 
-def to_inherit(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> list[SavedCheckpoint]:
-    """The whole checkpoints that a successor of `attempt` can resume from, given its `inputs`."""
+def unfinished(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> Claim | None:
+    """The claim of `attempt`, if a successor with these `inputs` would be carrying on its work."""
     claim = ledger.claim(hash, attempt) if attempt else None
-    if claim is None or claim.inputs != inputs:
-        return []
+    if claim is None or claim.inputs != inputs or ledger.is_retired(hash, attempt):
+        return None
     ending = ledger.ending(hash, attempt)
-    if ending and ending.outcome is Outcome.DONE:
-        return []
-    return [each for each in saved_by(ledger, claim) if not damage(ledger.files, each.folder, each.files)]
+    return None if ending and ending.outcome is Outcome.DONE else claim
 
 
-def discard(ledger: Ledger, checkpoint: SavedCheckpoint) -> None:
-    ledger.files.remove(f"{checkpoint.folder}.json")
-    ledger.files.remove(checkpoint.folder)
+def whole(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
+    return [
+        each
+        for each in saved_by(ledger, claim)
+        if not damage(ledger.home(each.store), each.folder, each.files)
+    ]
+
+
+def record(ledger: Ledger, claim: Claim, saved: SavedCheckpoint, spent: list[SavedCheckpoint]) -> bool:
+    """Make `saved` exist and discard `spent`. Returns whether the claim still stands."""
+    ledger.files.create(f"{saved.folder}.json", saved.to_bytes(), durable=True)
+    # A successor may have pinned the older ones, unless the lease outlasted the making of this one.
+    if ledger.has_ended(claim):
+        return False
+    for checkpoint in spent:
+        ledger.files.remove(f"{checkpoint.folder}.json")
+        ledger.home(checkpoint.store).remove(checkpoint.folder)
+        if (
+            claim.store
+            and claim.store != checkpoint.store
+            and (copy := copies.existing(claim.store, checkpoint.id))
+        ):
+            ledger.home(claim.store).remove(copy.folder)
+    return True

@@ -4,6 +4,7 @@ A missing file is None or an empty listing. A file that cannot be reached is nev
 """
 
 import contextlib
+import hashlib
 import os
 import shutil
 import sys
@@ -54,6 +55,17 @@ def open_files(url: str) -> "Files":
     return Disk(path) if path else Bucket(url)
 
 
+def damage(files: "Files", folder: str, recorded: dict[str, int]) -> str | None:
+    """What is wrong with a folder's files, if they are not as they were recorded."""
+    found = files.sizes(folder) if recorded else {}
+    for name, size in recorded.items():
+        if name not in found:
+            return f"{name} is missing"
+        if found[name] != size:
+            return f"{name} has {found[name]} bytes in place of {size}"
+    return None
+
+
 class Files(ABC):
     root: str
 
@@ -73,6 +85,9 @@ class Files(ABC):
 
     @abstractmethod
     def exists(self, key: str) -> bool: ...
+
+    @abstractmethod
+    def sha256(self, key: str) -> str: ...
 
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
@@ -120,6 +135,10 @@ class Disk(Files):
             return bool(os.stat(self.url(key)))
         except FileNotFoundError:
             return False
+
+    def sha256(self, key: str) -> str:
+        with open(self.url(key), "rb") as file:
+            return hashlib.file_digest(file, "sha256").hexdigest()
 
     def write(self, key: str, data: bytes) -> None:
         os.replace(self._draft(key, data, durable=False), self.url(key))
@@ -201,6 +220,13 @@ class Bucket(Files):
     def exists(self, key: str) -> bool:
         # `fs.exists` answers False for some errors.
         return self.read(key) is not None
+
+    def sha256(self, key: str) -> str:
+        def read() -> str:
+            with self._fs.open(self._path(key), "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        return self._request(read)
 
     def write(self, key: str, data: bytes) -> None:
         self._request(lambda: self._fs.pipe_file(self._made(key), data))

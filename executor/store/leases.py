@@ -11,7 +11,7 @@ from typing import Any
 import psutil
 
 from executor.store.ledger import Ledger
-from executor.store.records import Claim
+from executor.store.records import Claim, Ending, Outcome
 
 
 @functools.cache
@@ -62,13 +62,9 @@ class LeaseWatch:
     """One observer's view of one claim. The lease expires when its pulse has stood still for too long."""
 
     claim: Claim
+    heartbeat: bytes | None = None
     pulse: object = None
     since: float | None = None
-
-    def verdict(self, ledger: Ledger, now: float) -> str | None:
-        """Why the holder counts as lost, if it does."""
-        # A native call that holds the GIL silences the heartbeat, but still uses the processor.
-        return self.observe((ledger.files.read(self.claim.heartbeat), _cpu_seconds(self.claim.holder)), now)
 
     def observe(self, pulse: object, now: float) -> str | None:
         if self.since is None or pulse != self.pulse:
@@ -76,3 +72,40 @@ class LeaseWatch:
         if now - self.since > self.claim.lease_seconds:
             return f"It gave no sign of life for {self.claim.lease_seconds:g} s."
         return None
+
+
+class Observer:
+    """Watches claims that others hold, and ends those whose holder is gone."""
+
+    def __init__(self, ledger: Ledger) -> None:
+        self._ledger = ledger
+        self._watches: dict[str, LeaseWatch] = {}
+
+    def look(self, hash: str, attempt: int, now: float, ours: bool = False) -> Ending | None:
+        """How an attempt that has been claimed ended, or None while it runs.
+
+        The death of a worker that is `ours` is left for its backend to report, since that knows the cause.
+        """
+        if ending := self._ledger.ending(hash, attempt):
+            self.forget(hash)
+            return ending
+        if hash not in self._watches or self._watches[hash].claim.attempt != attempt:
+            if (claim := self._ledger.claim(hash, attempt)) is None:
+                return self._ledger.end(Ending(hash, attempt, Outcome.LOST, error="Its claim is damaged."))
+            self._watches[hash] = LeaseWatch(claim)
+        watch = self._watches[hash]
+        watch.heartbeat = self._ledger.files.read(watch.claim.heartbeat)
+        # A native call that holds the GIL silences the heartbeat, but still uses the processor.
+        verdict = watch.observe((watch.heartbeat, _cpu_seconds(watch.claim.holder)), now)
+        if not ours and is_known_dead(watch.claim.holder):
+            verdict = "Its process is gone."
+        return self._ledger.end(watch.claim.ending(Outcome.LOST, error=verdict)) if verdict else None
+
+    def claim(self, hash: str) -> Claim:
+        return self._watches[hash].claim
+
+    def heartbeat(self, hash: str) -> bytes | None:
+        return self._watches[hash].heartbeat
+
+    def forget(self, hash: str) -> None:
+        self._watches.pop(hash, None)

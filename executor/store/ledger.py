@@ -5,7 +5,7 @@ deleted. Only the latest attempt counts: a hash is finished if that one is done 
 commits of its inputs that count now.
 
 A done attempt also gets an empty marker whose name says so, which lets a listing answer for thousands of
-steps. Markers are derived from endings, and anyone may restore a missing one.
+steps. Without the marker, the ending is read. Another marker retires an attempt that `--force` replaces.
 """
 
 import dataclasses
@@ -37,6 +37,7 @@ class Head:
     ended: bool = True
     commit_id: str | None = None
     built_on: str | None = None
+    retired: bool = False
 
     def commit(self, inputs: dict[str, str]) -> Commit | None:
         """The commit, if the attempt is done and was built on exactly these commits."""
@@ -58,8 +59,12 @@ def _seal(inputs: dict[str, str]) -> str:
 
 
 class Ledger:
-    def __init__(self, files: Files) -> None:
-        self.files = files
+    def __init__(self, files: Files, folder: str = "records") -> None:
+        self.files, self._folder = files, folder
+
+    def home(self, store: str | None) -> Files:
+        """Where the files lie that a record places in `store`. None is this store, wherever it has moved to."""
+        return open_files(store) if store else self.files
 
     @classmethod
     def open(cls, url: str) -> "Ledger":
@@ -102,51 +107,67 @@ class Ledger:
     def heads(self, hashes: Iterable[str] | None = None) -> dict[str, Head]:
         """The latest attempt at each of `hashes` that has one, or at every hash, in at most 256 listings."""
         wanted = None if hashes is None else set(hashes)
-        shards = self.files.names("records") if wanted is None else {hash[:2] for hash in wanted}
+        shards = self.files.names(self._folder) if wanted is None else {hash[:2] for hash in wanted}
         heads: dict[str, Head] = {}
-        for names in self.files.each(lambda shard: self.files.names(f"records/{shard}"), shards):
+        retired = set()
+        for names in self.files.each(lambda shard: self.files.names(f"{self._folder}/{shard}"), shards):
             for name in sorted(names):  # Within an attempt: claim, then end, then made.
                 if wanted is not None and name[:64] not in wanted:
                     continue
                 match name.split("."):
                     case [hash, attempt, "claim" | "end" | "made" as kind, *marker] if attempt.isdigit():
                         if int(attempt) >= heads.get(hash, Head()).attempt:
-                            heads[hash] = Head(int(attempt), kind != "claim", *marker[:2])
+                            heads[hash] = Head(int(attempt), kind != "claim", *marker[:2])  # type: ignore[arg-type]
+                    case [hash, attempt, "retired"]:
+                        retired.add((hash, attempt))
         unmarked = [hash for hash, head in heads.items() if head.ended and not head.commit_id]
         endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
-        return heads | {ending.hash: Head.after(ending) for ending in endings if ending}
+        heads |= {ending.hash: Head.after(ending) for ending in endings if ending}
+        return {
+            h: dataclasses.replace(head, retired=True) if (h, str(head.attempt)) in retired else head
+            for h, head in heads.items()
+        }
+
+    def retire(self, hash: str, attempt: int) -> None:
+        """Neither the attempt's output nor its checkpoints count from now on."""
+        self.files.write(self._key(hash, attempt, "retired"), b"")
+
+    def is_retired(self, hash: str, attempt: int) -> bool:
+        return self.files.exists(self._key(hash, attempt, "retired"))
 
     def latest_attempt(self, hash: str, at_least: int = 0) -> int:
-        while self.files.exists(_key(hash, at_least + 1, "claim")):
+        while self.files.exists(self._key(hash, at_least + 1, "claim")):
             at_least += 1
         return at_least
 
     def is_current(self, hash: str, commit: Commit) -> bool:
-        return self.latest_attempt(hash, commit.attempt) == commit.attempt
+        return self.latest_attempt(hash, commit.attempt) == commit.attempt and not self.is_retired(
+            hash, commit.attempt
+        )
 
     def claim(self, hash: str, attempt: int) -> Claim | None:
-        return Claim.from_bytes(self.files.read(_key(hash, attempt, "claim")))
+        return Claim.from_bytes(self.files.read(self._key(hash, attempt, "claim")))
 
     def ending(self, hash: str, attempt: int) -> Ending | None:
-        data = self.files.read(_key(hash, attempt, "end"))
+        data = self.files.read(self._key(hash, attempt, "end"))
         if data is None:
             return None
         return Ending.from_bytes(data) or Ending(hash, attempt, Outcome.LOST, error="Its record is damaged.")
 
     def has_ended(self, claim: Claim) -> bool:
-        return self.files.exists(_key(claim.hash, claim.attempt, "end"))
+        return self.files.exists(self._key(claim.hash, claim.attempt, "end"))
 
     def acquire(self, claim: Claim) -> bool:
-        return self.files.create(_key(claim.hash, claim.attempt, "claim"), claim.to_bytes())
+        return self.files.create(self._key(claim.hash, claim.attempt, "claim"), claim.to_bytes())
 
     def end(self, ending: Ending, durable: bool = False) -> Ending:
         """Try to end an attempt in this way. Returns the ending that won."""
         ending = dataclasses.replace(ending, ended=time.time())
-        if not self.files.create(_key(ending.hash, ending.attempt, "end"), ending.to_bytes(), durable):
+        if not self.files.create(self._key(ending.hash, ending.attempt, "end"), ending.to_bytes(), durable):
             return self.ending(ending.hash, ending.attempt) or ending
         if ending.outcome is Outcome.DONE:
             self.files.write(
-                _key(ending.hash, ending.attempt, f"made.{ending.id}.{_seal(ending.inputs)}"), b""
+                self._key(ending.hash, ending.attempt, f"made.{ending.id}.{_seal(ending.inputs)}"), b""
             )
         return ending
 
@@ -164,6 +185,5 @@ class Ledger:
         except ValueError:
             return None
 
-
-def _key(hash: str, attempt: int, kind: str) -> str:
-    return f"records/{hash[:2]}/{hash}.{attempt}.{kind}"
+    def _key(self, hash: str, attempt: int, kind: str) -> str:
+        return f"{self._folder}/{hash[:2]}/{hash}.{attempt}.{kind}"

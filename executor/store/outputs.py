@@ -8,19 +8,24 @@ from typing import Any
 from executor.artifacts import Artifact
 from executor.cache import cached
 from executor.errors import StoreError
-from executor.store.files import Files
+from executor.store.copies import Copier
+from executor.store.files import Files, damage
 from executor.store.ledger import Commit, Ledger
 from executor.store.records import Ending
 
 
 @dataclass(frozen=True, repr=False)
 class Output(Artifact):
-    """One commit of a step. Nothing is read until it is asked for."""
+    """One commit of a step. Nothing is read until it is asked for.
+
+    With a `copier`, its files are first brought into the reader's own region.
+    """
 
     ledger: Ledger
     hash: str
     commit: Commit
     name: str
+    copier: Copier | None = None
 
     @cached_property
     def ending(self) -> Ending:
@@ -35,28 +40,30 @@ class Output(Artifact):
 
     @property
     def url(self) -> str:
-        return self.ledger.files.url(self.ending.folder)
+        files, folder = self._nearest
+        return files.url(folder)
 
     @cached_property
     def path(self) -> Path:
-        files, folder = self.ledger.files, self.ending.folder
-        return files.local(folder) or cached(
+        files, folder = self._nearest
+        if (local := files.local(folder)) and local.exists():
+            return local
+        return cached(
             "outputs", self.commit.id, lambda target: files.fetch(folder, self.ending.files, target)
         )
 
     def damage(self) -> str | None:
-        return damage(self.ledger.files, self.ending.folder, self.ending.files)
+        made = self.ledger.ending(self.hash, self.commit.attempt)
+        if made is None or made.id != self.commit.id:
+            return "its record cannot be read"
+        return damage(self.ledger.home(made.store), made.folder, made.files)
+
+    @cached_property
+    def _nearest(self) -> tuple[Files, str]:
+        made, home = self.ending, self.ledger.home(self.ending.store)
+        if self.copier is None:
+            return home, made.folder
+        return self.copier.files, self.copier.folder(made.id, self.name, home, made.folder, made.files)
 
     def __repr__(self) -> str:
         return f"<Output of {self.name}>"
-
-
-def damage(files: Files, folder: str, recorded: dict[str, int]) -> str | None:
-    """What is wrong with a folder's files, if they are not as they were recorded."""
-    found = files.sizes(folder) if recorded else {}
-    for name, size in recorded.items():
-        if name not in found:
-            return f"{name} is missing"
-        if found[name] != size:
-            return f"{name} has {found[name]} bytes in place of {size}"
-    return None

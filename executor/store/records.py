@@ -58,6 +58,11 @@ class SavedCheckpoint(Record):
     history: str  # The history file of the attempt that made it,
     history_bytes: int  # and how much of that had been written.
     keep: str | None = None
+    store: str | None = None
+
+    @property
+    def id(self) -> str:
+        return f"{self.store}/{self.folder}"
 
 
 @dataclass(frozen=True)
@@ -74,6 +79,8 @@ class Claim(Record):
     holder: dict[str, Any] = field(default_factory=dict)
     started: float = 0
     region: str = "local"
+    store: str | None = None  # Where its output and checkpoints go, if not beside the records.
+    origin: str = ""  # The id of the first attempt at this work: a resume keeps it, and a rerun does not.
     checkpoints: list[SavedCheckpoint] = field(default_factory=list)  # Inherited, oldest first.
     identity: dict[str, Any] = field(default_factory=dict)
     provenance: dict[str, Any] = field(default_factory=dict)
@@ -96,7 +103,15 @@ class Claim(Record):
 
     @property
     def log(self) -> str:
-        return f"{self.work}/log.txt"
+        return self.log_of(0)
+
+    def log_of(self, rank: int) -> str:
+        return f"{self.work}/log.rank{rank}.txt" if rank else f"{self.work}/log.txt"
+
+    @property
+    def cancel(self) -> str:
+        """The holder stops once this file exists."""
+        return f"{self.work}/cancel"
 
     @property
     def history(self) -> str:
@@ -107,7 +122,17 @@ class Claim(Record):
         return f"{self.work}/heartbeat.json"
 
     def ending(self, outcome: Outcome, **details: Any) -> "Ending":
-        return Ending(self.hash, self.attempt, outcome, self.id, self.inputs, self.folder, **details)
+        return Ending(
+            self.hash,
+            self.attempt,
+            outcome,
+            self.id,
+            self.inputs,
+            self.folder,
+            self.region,
+            self.store,
+            **details,
+        )
 
 
 @dataclass(frozen=True)
@@ -120,11 +145,14 @@ class Ending(Record):
     id: str = ""
     inputs: dict[str, str] = field(default_factory=dict)
     folder: str = ""
+    region: str = "local"
+    store: str | None = None
     files: dict[str, int] = field(default_factory=dict)
     result: Any = None
     error: str | None = None
     progress: list[int] | None = None  # Units done, and their total.
     devices: list[str] = field(default_factory=list)
+    moved_bytes: int = 0  # Copied into its region for it.
     ended: float = 0
     nonce: str = field(default_factory=lambda: new_id())
 

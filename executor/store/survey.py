@@ -5,13 +5,13 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from executor.store.leases import is_known_dead
-from executor.store.ledger import Ledger
+from executor.store.ledger import Head, Ledger
 from executor.store.records import Claim, Ending, Outcome
 
 
 @dataclass(frozen=True)
 class Entry:
-    """The latest attempt at a hash. It is `stale` if an input, however far upstream, has been replaced."""
+    """The latest attempt at a hash. It is `stale` if it, or anything upstream of it, has been replaced."""
 
     claim: Claim
     ending: Ending | None
@@ -33,20 +33,20 @@ def survey(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, Ent
     wanted = None if hashes is None else set(hashes)
     while wanted is None or wanted:
         heads = ledger.heads(wanted)
-        entries = ledger.files.each(lambda item: _read(ledger, item[0], item[1].attempt), heads.items())
+        entries = ledger.files.each(lambda item: _read(ledger, *item), heads.items())
         found |= {entry.claim.hash: entry for entry in entries if entry}
         asked |= heads.keys() | (wanted or set())
         wanted = {other for entry in entries if entry for other in entry.claim.inputs} - asked
     return found | {hash: Entry(found[hash].claim, found[hash].ending, stale=True) for hash in _stale(found)}
 
 
-def _read(ledger: Ledger, hash: str, attempt: int) -> Entry | None:
-    claim = ledger.claim(hash, attempt)
-    return Entry(claim, ledger.ending(hash, attempt)) if claim else None
+def _read(ledger: Ledger, hash: str, head: Head) -> Entry | None:
+    claim = ledger.claim(hash, head.attempt)
+    return Entry(claim, ledger.ending(hash, head.attempt), stale=head.retired) if claim else None
 
 
 def _stale(entries: dict[str, Entry]) -> set[str]:
-    dependents, stack = defaultdict(list), []
+    dependents, stack = defaultdict(list), [hash for hash, entry in entries.items() if entry.stale]
     for hash, entry in entries.items():
         for other, commit in entry.claim.inputs.items():
             dependents[other].append(hash)

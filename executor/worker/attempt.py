@@ -5,35 +5,37 @@ import dataclasses
 import errno
 import functools
 import json
-import os
+import shutil
 import sys
 import threading
 import time
-import traceback
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 from executor import provenance, secrets
-from executor.errors import StoreError, UsageError
-from executor.jobs import Ended, Event, Job, Taken, Update
-from executor.shipping import Bundle, Importer, unpack_call
+from executor.errors import UsageError
+from executor.jobs import Died, Ended, Event, Job, Taken, Update
+from executor.shipping import Bundle, unpack_call
 from executor.store import checkpoints
 from executor.store.files import open_files
+from executor.store.heartbeat import Heartbeat
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
 from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
+from executor.text import duration
 from executor.worker.context import AttemptOver, Context
 from executor.worker.devices import device_names
-from executor.worker.heartbeat import Heartbeat
+from executor.worker.failures import explain, is_out_of_memory
+from executor.worker.gang import Gang
+from executor.worker.logs import capturing_output
+from executor.worker.project import Project
 from executor.worker.workspace import Workspace
 
 MAX_RESULT_BYTES = 16 * 2**20
 _LONGEST_ERROR = 20_000
 # Flushing to disk takes longer than redoing a step this short, and a power cut's damage is noticed.
 _WORTH_FLUSHING_SECONDS = 1.0
-_EXECUTOR = f"{Path(__file__).parents[1]}/"
 
 
 class Worker:
@@ -45,93 +47,145 @@ class Worker:
 
     def __init__(self, bundle: Bundle, emit: Callable[[Event], None], abandon: Callable[[], None]) -> None:
         self.notice = threading.Event()
-        self._bundle, self._emit, self._abandon = bundle, emit, abandon
-        self._importer = Importer(bundle)
-        self._ledger = functools.cache(lambda url: Ledger(open_files(url)))
-        self._libraries = functools.cache(lambda ledger: ledger.remember("libraries", provenance.libraries()))
+        self.project, self.emit, self.abandon = Project(bundle), emit, abandon
+        self._libraries = functools.cache(
+            lambda url: _ledger(url).remember("libraries", provenance.libraries())
+        )
 
-    def attempt(self, job: Job) -> Ended | Taken:
-        ledger = self._ledger(job.settings.store)
+    def attempt(self, job: Job) -> Ended | Taken | Died:
+        gang = Gang(job.seat)
+        claim = gang.from_leader(lambda: self._acquire(job))
+        return _Attempt(self, job, claim, gang).make() if isinstance(claim, Claim) else claim
+
+    def _acquire(self, job: Job) -> Claim | Ended | Taken:
+        ledger, claim = _ledger(job.settings.store), job.claim
         if not _inputs_are_current(ledger, job):
-            return Ended(job.claim.hash, job.claim.ending(Outcome.SUPERSEDED))
-        claim = self._completed(job, ledger)
-        if not ledger.acquire(claim):
-            return Taken(claim.hash)
-
-        def lost() -> None:
-            self._emit(Taken(claim.hash, midway=True))
-            self._abandon()
-
-        workspace = Workspace(ledger.files, claim)
-        workspace.fresh_folder(claim.work)
-        ctx = Context(
-            job, claim, ledger, workspace, self.notice, lambda now: self._emit(Update(claim.hash, now))
-        )
-        heartbeat = Heartbeat(ledger, claim, lambda: ctx.status, also=workspace.sync, lost=lost)
-        try:
-            with workspace.capturing_output(secrets.declared_values(job.how.secrets)):
-                ending = self._run(job, claim, ledger, workspace, ctx)
-            workspace.sync()
-        finally:
-            heartbeat.stop()
-        progress = [ctx.status.done, ctx.status.total] if ctx.status.total else None
-        ending = dataclasses.replace(ending, progress=progress, devices=device_names())
-        winner = ledger.end(ending, _is_worth_flushing(claim))
-        workspace.close(committed=winner.outcome is Outcome.DONE)
-        return Ended(claim.hash, winner) if winner.nonce == ending.nonce else Taken(claim.hash)
-
-    def _completed(self, job: Job, ledger: Ledger) -> Claim:
-        claim = job.claim
-        inherited = (
-            checkpoints.to_inherit(ledger, claim.hash, claim.attempt - 1, claim.inputs) if job.resume else []
-        )
-        return dataclasses.replace(
+            return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED))
+        before = checkpoints.unfinished(ledger, claim.hash, claim.attempt - 1, claim.inputs)
+        claim = dataclasses.replace(
             claim,
             holder=this_holder(),
             started=time.time(),
-            checkpoints=inherited,
-            provenance=claim.provenance | {"libraries": self._libraries(ledger)},
+            origin=before.origin if before else claim.id,
+            checkpoints=checkpoints.whole(ledger, before) if before else [],
+            provenance=claim.provenance | {"libraries": self._libraries(job.settings.store)},
         )
+        return claim if ledger.acquire(claim) else Taken(claim.hash)
 
-    def _run(self, job: Job, claim: Claim, ledger: Ledger, workspace: Workspace, ctx: Context) -> Ending:
-        declared = secrets.declared_values(job.how.secrets)
+
+class _Attempt:
+    def __init__(self, worker: Worker, job: Job, claim: Claim, gang: Gang) -> None:
+        self._worker, self._job, self._claim, self._gang = worker, job, claim, gang
+        self._ledger = _ledger(job.settings.store)
+        self._secrets = secrets.declared_values(job.how.secrets)
+        self._workspace = Workspace(self._ledger, claim, gang)
+        self._ctx = Context(
+            job,
+            claim,
+            self._ledger,
+            self._workspace,
+            gang,
+            worker.notice,
+            lambda now: worker.emit(Update(claim.hash, now)),
+        )
+        self._cancelled: float | None = None
+
+    def make(self) -> Ended | Taken | Died:
+        hash, workspace = self._claim.hash, self._workspace
+        heartbeat = (
+            Heartbeat(self._ledger, self._claim, self._each_beat, self._lost) if self._gang.leads else None
+        )
+        self._worker.emit(Update(hash, self._ctx.status))
         try:
-            os.chdir(self._bundle.folder)
-            _check_sources(job)
-            function, arguments = unpack_call(
-                job.call, lambda hash, name: Output(ledger, hash, job.inputs[hash], name)
-            )
-            self._importer.match_constants()
-            result = secrets.mask(_as_json(function.execute(ctx, arguments)), declared)
-            ctx.gather_kept_checkpoints()
-            _check_sources(job)
-            files = workspace.publish(claim.folder, _is_worth_flushing(claim))
-            if not _inputs_are_current(ledger, job):
-                return claim.ending(Outcome.SUPERSEDED)
-            return claim.ending(Outcome.DONE, files=files, result=result)
+            with capturing_output(workspace.log, self._secrets):
+                ending = self._run()
+            workspace.sync()
+        finally:
+            if heartbeat:
+                heartbeat.stop()
+        if self._gang.hosts > 1 and ending.error:
+            # This may be only the echo of another host's death, which whoever runs the gang can tell.
+            workspace.close(committed=False)
+            return Died(hash, ending.error, ending.outcome)
+        winner = (
+            self._ledger.end(self._completed(ending), self._is_worth_flushing())
+            if self._gang.leads
+            else ending
+        )
+        workspace.close(committed=winner.outcome is Outcome.DONE)
+        if winner.nonce != ending.nonce:
+            return Taken(hash, spoilt=True)
+        # After a failure nothing is known about the state of the process.
+        return Ended(hash, winner, spoilt=bool(winner.error) or self._worker.project.is_spoilt())
+
+    def _run(self) -> Ending:
+        try:
+            with self._worker.project.running():
+                return self._call()
         except AttemptOver as over:
-            return claim.ending(over.outcome)
+            return self._claim.ending(over.outcome)
         except BaseException as error:
-            text = secrets.mask(_explain(error), declared + secrets.apparent_values())
+            text = secrets.mask(explain(error), self._secrets + secrets.apparent_values())
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
             if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT):
-                workspace.fresh_folder(claim.folder)  # Makes room for the record of this failure.
-            outcome = Outcome.OUT_OF_MEMORY if _is_out_of_memory(error) else Outcome.FAILED
-            return claim.ending(outcome, error=text[-_LONGEST_ERROR:])
+                shutil.rmtree(self._ctx.out, ignore_errors=True)  # Makes room for the record of this failure.
+            outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
+            return self._claim.ending(outcome, error=text[-_LONGEST_ERROR:])
+
+    def _call(self) -> Ending:
+        job, copier = self._job, self._workspace.copier
+        self._gang.set_up_frameworks()
+        sources = [source.copied_by(copier) if copier else source for source in job.sources]
+        self._ctx.begin(sources)
+        function, arguments = unpack_call(
+            job.call, sources, lambda hash, name: Output(self._ledger, hash, job.inputs[hash], name, copier)
+        )
+        self._worker.project.set_up()
+        result = secrets.mask(_as_json(function.execute(self._ctx, arguments)), self._secrets)
+        self._ctx.finish()
+        files = self._workspace.publish(self._claim.folder, self._is_worth_flushing())
+        if not _inputs_are_current(self._ledger, job):
+            return self._claim.ending(Outcome.SUPERSEDED)
+        return self._claim.ending(Outcome.DONE, files=files, result=result)
+
+    def _completed(self, ending: Ending) -> Ending:
+        status, copier = self._ctx.status, self._workspace.copier
+        return dataclasses.replace(
+            ending,
+            progress=[status.done, status.total] if status.total else None,
+            devices=device_names(),
+            moved_bytes=self._job.moved_bytes + (copier.moved if copier else 0),
+        )
+
+    def _each_beat(self) -> dict[str, Any]:
+        """The holder looks after itself, since there may be no driver."""
+        status, settings, now = self._ctx.status, self._job.settings, time.monotonic()
+        self._workspace.sync()
+        if self._cancelled is None and self._ledger.files.exists(self._claim.cancel):
+            self._cancelled = now
+            self._worker.notice.set()
+        if self._cancelled is not None and now - self._cancelled > status.grace(settings):
+            self._ledger.end(self._completed(self._claim.ending(Outcome.STOPPED)))
+        elif 0 < status.done < status.total and now - self._ctx.last_active > settings.stall_seconds:
+            error = f"It made no progress for {duration(settings.stall_seconds)} (stall_seconds)."
+            self._ledger.end(self._completed(self._claim.ending(Outcome.LOST, error=error)))
+        return vars(status)
+
+    def _lost(self) -> None:
+        self._worker.emit(Taken(self._claim.hash, spoilt=True))
+        self._worker.abandon()
+
+    def _is_worth_flushing(self) -> bool:
+        return time.time() - self._claim.started > _WORTH_FLUSHING_SECONDS
+
+
+def _ledger(url: str) -> Ledger:
+    return Ledger(open_files(url))
 
 
 def _inputs_are_current(ledger: Ledger, job: Job) -> bool:
     return all(ledger.files.each(lambda item: ledger.is_current(*item), job.inputs.items()))
-
-
-def _check_sources(job: Job) -> None:
-    for source in job.sources:
-        source.check_unchanged()
-
-
-def _is_worth_flushing(claim: Claim) -> bool:
-    return time.time() - claim.started > _WORTH_FLUSHING_SECONDS
 
 
 def _as_json(result: Any) -> Any:
@@ -151,21 +205,3 @@ def _as_json(result: Any) -> Any:
             f"The result is over the limit of {MAX_RESULT_BYTES // 2**20} MiB. Write it to ctx.out."
         )
     return json.loads(text)
-
-
-def _explain(error: BaseException) -> str:
-    """The error as its user should see it: their own traceback, or only the message if we wrote that."""
-    if isinstance(error, UsageError | StoreError):
-        return str(error)
-    frames = error.__traceback__
-    while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_EXECUTOR):
-        frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
-
-
-def _is_out_of_memory(error: BaseException) -> bool:
-    if isinstance(error, MemoryError) or type(error).__name__ == "OutOfMemoryError":
-        return True
-    return type(error).__name__ in ("JaxRuntimeError", "XlaRuntimeError") and (
-        "RESOURCE_EXHAUSTED" in str(error) or "Out of memory" in str(error)
-    )

@@ -1,99 +1,107 @@
-"""The local folders that an attempt works in. On a disk they are in the store; a bucket gets copies."""
+"""The local folders that an attempt works in. On a disk they are in the store; a bucket gets copies.
+
+Outputs and checkpoints go to the store of the attempt's region. Logs and history go beside the records.
+"""
 
 import contextlib
-import os
 import shutil
-import sys
 import threading
-from collections.abc import Iterator
 from pathlib import Path
 
 from executor.cache import cache_folder
-from executor.secrets import MASK
-from executor.store.files import Files, sizes_in
-from executor.store.records import Claim
+from executor.errors import UsageError
+from executor.store.copies import Copier
+from executor.store.files import sizes_in
+from executor.store.ledger import Ledger
+from executor.store.records import Claim, SavedCheckpoint
+from executor.worker.gang import Gang
 
 
 class Workspace:
-    def __init__(self, files: Files, claim: Claim) -> None:
-        self._files, self._claim = files, claim
-        self._scratch = None if files.local("") else cache_folder("scratch") / claim.id
+    def __init__(self, ledger: Ledger, claim: Claim, gang: Gang | None = None) -> None:
+        self._ledger, self._claim, self._gang = ledger, claim, gang or Gang(None)
+        self._home = ledger.home(claim.store)
+        self.copier = Copier(claim.store, claim.lease_seconds) if claim.store else None
+        on_disk = ledger.files.local("") and self._home.local("")
+        self._scratch = None if on_disk else cache_folder("scratch") / f"{claim.id}-{self._gang.rank}"
+        self._log_key = claim.log_of(self._gang.rank)
+        self.log, self.history = (
+            ledger.files.local(key) or self._spare(key) for key in (self._log_key, claim.history)
+        )
+        self.log.parent.mkdir(parents=True, exist_ok=True)
         self._synced: dict[str, int] = {}
         self._syncing = threading.Lock()
 
     def path(self, key: str) -> Path:
-        return self._scratch / key if self._scratch else Path(self._files.url(key))
+        return self._home.local(key) or self._spare(key)
 
     def fresh_folder(self, key: str) -> Path:
+        """An empty folder, which on a disk all ranks share."""
         folder = self.path(key)
-        if folder.exists():
+        if self._gang.leads and folder.exists():
             shutil.rmtree(folder)
-        folder.mkdir(parents=True)
+        self._gang.gather(None)
+        folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def publish(self, key: str, durable: bool = True) -> dict[str, int]:
-        """Make the folder `key` safe in the store. Returns the size of each of its files."""
+        """Make what every rank wrote in the folder `key` safe in the store. Returns each file's size."""
+        self._gang.gather(None)
+        if self._gang.leads or not self._home.local(key):
+            _settle_links(self.path(key))
+        self._gang.gather(None)
         sizes = sizes_in(self.path(key))
-        self._files.publish(self.path(key), key, sizes, durable)
-        return sizes
+        self._home.publish(self.path(key), key, sizes, durable)
+        return {name: size for part in self._gang.gather(sizes) for name, size in part.items()}
+
+    def bring(self, checkpoint: SavedCheckpoint) -> Path:
+        """A local folder with all of a checkpoint, wherever it was made."""
+        files, folder = self._ledger.home(checkpoint.store), checkpoint.folder
+        if self.copier:
+            name = f"{self._claim.name} checkpoint"
+            folder = self.copier.folder(checkpoint.id, name, files, folder, checkpoint.files)
+            files = self.copier.files
+        local = files.local(folder) or self._spare(checkpoint.folder)
+        local.mkdir(parents=True, exist_ok=True)
+        files.fetch(folder, [name for name in checkpoint.files if not (local / name).exists()], local)
+        return local
+
+    def forget(self, checkpoint: SavedCheckpoint) -> None:
+        if self._scratch:
+            shutil.rmtree(self._scratch / checkpoint.folder, ignore_errors=True)
 
     def sync(self) -> None:
         """Bring the store's copies of the log and the history up to date."""
         with self._syncing:
-            for key in (self._claim.log, self._claim.history) if self._scratch else ():
-                if self.path(key).exists() and self.path(key).stat().st_size != self._synced.get(key):
-                    data = self.path(key).read_bytes()
-                    self._files.write(key, data)
+            for key, path in ((self._log_key, self.log), (self._claim.history, self.history)):
+                if (
+                    not self._ledger.files.local(key)
+                    and path.exists()
+                    and path.stat().st_size != self._synced.get(key)
+                ):
+                    data = path.read_bytes()
+                    self._ledger.files.write(key, data)
                     self._synced[key] = len(data)
 
     def close(self, committed: bool) -> None:
         if self._scratch:
-            if committed:  # The next step on this machine then need not download it.
+            if committed and self._gang.hosts == 1:  # The next step here then need not download it.
                 with contextlib.suppress(OSError):
-                    self.path(self._claim.folder).rename(cache_folder("outputs") / self._claim.id)
+                    (self._scratch / self._claim.folder).rename(cache_folder("outputs") / self._claim.id)
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    @contextlib.contextmanager
-    def capturing_output(self, secrets: list[str]) -> Iterator[None]:
-        """Send all that this process and its children print to the log."""
-        log = os.open(self.path(self._claim.log), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-        with _masking(log, secrets) if secrets else contextlib.nullcontext(log) as sink:
-            saved = os.dup(1), os.dup(2)
-            try:
-                _redirect(sink, sink)
-                yield
-            finally:
-                _redirect(*saved)
-                for descriptor in (*saved, sink):
-                    os.close(descriptor)
+    def _spare(self, key: str) -> Path:
+        self._scratch = self._scratch or cache_folder("scratch") / f"{self._claim.id}-{self._gang.rank}"
+        return self._scratch / key
 
 
-def _redirect(out: int, err: int) -> None:
-    for stream in (sys.stdout, sys.stderr):
-        with contextlib.suppress(OSError, ValueError):
-            stream.flush()
-    os.dup2(out, 1)
-    os.dup2(err, 2)
-
-
-@contextlib.contextmanager
-def _masking(log: int, secrets: list[str]) -> Iterator[int]:
-    """A descriptor whose data reaches `log` with the secrets masked."""
-    # A secret of several lines is masked line by line, since that is how it is read.
-    parts = [line.encode() for secret in secrets for line in secret.splitlines() if line.strip()]
-    source, sink = os.pipe()
-
-    def copy() -> None:
-        with open(source, "rb") as lines, open(log, "ab", buffering=0) as target:
-            for line in lines:
-                for part in parts:
-                    line = line.replace(part, MASK.encode())
-                with contextlib.suppress(OSError):
-                    target.write(line)
-
-    copier = threading.Thread(target=copy, daemon=True)
-    copier.start()
-    try:
-        yield sink
-    finally:
-        copier.join(timeout=2)  # A child that the step left running may still hold the pipe.
+def _settle_links(folder: Path) -> None:
+    """Replace each link out of `folder` with a copy, since what it points to could change or go."""
+    for parent, _, names in folder.walk():
+        for link in filter(Path.is_symlink, (parent / name for name in names)):
+            target = link.resolve()
+            if not target.exists():
+                raise UsageError(f"{link} is a link to {target}, which does not exist. Remove it.")
+            if not target.is_relative_to(folder.resolve()):
+                link.unlink()
+                shutil.copytree(target, link) if target.is_dir() else shutil.copy(target, link)

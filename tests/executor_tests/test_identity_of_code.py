@@ -11,16 +11,21 @@ import textwrap
 import pytest
 
 from executor.graph import Graph
+from tests.project import ROOT
 
 # Each REACHED and UNREACHED marks a number. Changing one must, or must not, change the hash.
 PROJECT = {
     "lab.py": '''
         """A docstring."""
         import importlib
+        import logging
+        import os
         import random
+        import string
         import sys
         from dataclasses import dataclass
         from pathlib import Path
+        from typing import ClassVar
 
         import helpers
         import pkg.inner
@@ -38,12 +43,21 @@ PROJECT = {
         OTHER_TABLE = {}
         OTHER_TABLE["key"] = UNREACHED
         random.seed(REACHED)
+        log = logging.getLogger("lab")
+        log.info(UNREACHED)
+        os.path.join("figures", "UNREACHED")
 
         @dataclass(frozen=True)
         class Config:
             given: int = UNREACHED
             default: int = REACHED
             threads: int = setting(UNREACHED, identity=False)
+            lambda_: ClassVar[int] = REACHED
+            template = string.Template("REACHED")
+
+            @helpers.wrapping
+            def wrapped(self, k=helpers.METHOD_DEFAULT):
+                return REACHED
 
             @property
             def derived(self):
@@ -74,6 +88,7 @@ PROJECT = {
                 shadowed, DERIVED, TABLE, HERE, random.random(), recursive(1), decorated(), helpers.used(),
                 other_name(), Scaler(), pkg.inner.deep(), exported(), from_star(), late.REGISTRY["first"],
                 only_this(), plugin, helpers.dispatch("x"), f"{size:>{REACHED}}",
+                log.info(os.sep), late.Losses.known,
             ]
 
         def build():
@@ -83,7 +98,9 @@ PROJECT = {
             print(UNREACHED, file=sys.stderr)
     ''',
     "helpers.py": """
-        import dynamic
+        import dynamic, functools
+        METHOD_DEFAULT = REACHED
+        def wrapping(function): return functools.wraps(function)(lambda *args: function(*args))
         BASE = REACHED
         UNUSED = UNREACHED
         def used(scale=REACHED): return _private() * scale
@@ -105,13 +122,20 @@ PROJECT = {
         def register(function): REGISTRY[function.__name__] = function
         @register
         def first(): return REACHED
+        class Losses:
+            known = {}
+            @classmethod
+            def add(cls, function): cls.known[function.__name__] = function
+        @Losses.add
+        def second(): return REACHED
+        def fill(table): table["third"] = REACHED
+        fill(REGISTRY)
         def unregistered(): return UNREACHED
     """,
     "pkg/__init__.py": "from .exported import exported",
     "pkg/exported.py": "from . import inner\ndef exported(): return inner.sibling() + REACHED",
     "pkg/inner.py": "def deep(): return REACHED\ndef sibling(): return REACHED\ndef idle(): return UNREACHED",
     "pkg/lazy.py": "def only_this(): return REACHED\ndef not_this(): return UNREACHED",
-    "plugins/__init__.py": "",
     "plugins/one.py": "def run(): return REACHED",
     "stranger.py": "def unrelated(): return UNREACHED",
 }
@@ -225,10 +249,12 @@ def test_installed_libraries_are_not_hashed_but_an_editable_install_is(project):
 
     def hash_with(folder, value):
         project.write(f"../{folder}/library.py", f"def f(): return {value}")
-        return project.run("--dry-run", PYTHONPATH=str(project.folder.parent / folder)).steps["use"]["hash"]
+        return project.run("--dry-run", PYTHONPATH=f"{project.folder.parent / folder}:{ROOT}").steps["use"][
+            "hash"
+        ]
 
     assert hash_with("site-packages", 1) == hash_with("site-packages", 22)
-    assert hash_with("checkout", 1) != hash_with("checkout", 22)
+    assert hash_with("my-packages", 1) != hash_with("my-packages", 22)
 
 
 def test_the_hash_is_the_same_in_any_process_place_and_module(project):

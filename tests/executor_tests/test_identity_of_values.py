@@ -15,7 +15,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import Resources, Source, UsageError, setting, sources, step
+from executor import Resources, Source, UsageError, setting, source_files, step
 from executor.graph import Graph
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
@@ -201,8 +201,8 @@ def test_a_source_is_its_content_and_relative_paths_and_nothing_else(tmp_path, s
 
 
 def test_a_big_source_is_read_once_and_again_when_it_changes(tmp_path, monkeypatch):
-    reads, read = [], sources._read_digest
-    monkeypatch.setattr(sources, "_read_digest", lambda url: reads.append(url) or read(url))
+    reads, read = [], source_files._read_digest
+    monkeypatch.setattr(source_files, "_read_digest", lambda url: reads.append(url) or read(url))
     big = tmp_path / "big"
 
     def pin_in_a_new_process(byte=None):
@@ -210,7 +210,7 @@ def test_a_big_source_is_read_once_and_again_when_it_changes(tmp_path, monkeypat
             big.write_bytes(byte * 2**21)
             os.utime(big, (1, 1))
             time.sleep(0.1)
-        sources._remembered_digest.cache_clear()
+        source_files._remembered_digest.cache_clear()
         return Source(big).pin()
 
     assert pin_in_a_new_process(b"a") == pin_in_a_new_process()
@@ -225,3 +225,13 @@ def test_a_subclass_is_known_by_its_pin_alone():
 
     hashes = [hash_of(anything(Tagged(name))) for name in ("a@1", "b@1", "a@2")]
     assert hashes[0] == hashes[1] != hashes[2]
+
+    class Revised(Source):
+        def __init__(self, name, revision):
+            super().__init__(name)
+            self.revision = revision
+
+        def pin(self):
+            return self.revision
+
+    assert len(set(Graph().add(anything(Revised("model", revision)) for revision in "12"))) == 2

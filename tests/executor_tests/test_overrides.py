@@ -32,7 +32,7 @@ class Config:
     mode: Mode = Mode.FAST
     decay: Literal["cosine", "none"] | None = None
     adapter: Adapter | None = Adapter(rank=64, alpha=32.0)
-    resources: Resources = Resources(cpus=4)  # noqa: RUF009
+    resources: Resources = Resources(cpus=4)
     extra: Any = None
 
 

@@ -3,12 +3,14 @@ import random
 import pytest
 
 from executor import Resources
-from executor.scheduler import Machine, Scheduler, State, Task
+from executor.placement import Task
+from executor.placement.machine import Machine
+from executor.scheduler import Scheduler, State
 from executor.store.records import Outcome
 
 
 def starts(scheduler):
-    return list(iter(scheduler.next_start, None))
+    return [hash for hash, _ in iter(scheduler.next_start, None)]
 
 
 @pytest.mark.parametrize("seed", range(20))

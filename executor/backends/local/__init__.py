@@ -1,5 +1,1 @@
 """Worker processes on this machine."""
-
-from executor.backends.local.pool import LocalBackend
-
-__all__ = ["LocalBackend"]

@@ -11,7 +11,9 @@ from collections.abc import Mapping
 from multiprocessing.connection import Pipe, wait
 from pathlib import Path
 
-from executor.jobs import Died, Ended, Event, Job, Taken, Update
+import psutil
+
+from executor.jobs import Died, Event, Job, Update
 from executor.shipping import Bundle
 from executor.store.records import Outcome
 
@@ -56,6 +58,13 @@ class _Process:
             self.connection.send(message)
 
     def kill(self) -> None:
+        with contextlib.suppress(psutil.Error):  # Those that have left the group too.
+            for child in (
+                psutil.Process(self.process.pid).children(recursive=True)
+                if self.process.poll() is None
+                else ()
+            ):
+                child.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
@@ -73,8 +82,8 @@ class _Process:
 
 
 class LocalBackend:
-    def __init__(self, bundle: Bundle, most_idle: int) -> None:
-        self._bundle, self._most_idle = bundle, most_idle
+    def __init__(self, bundle: Bundle, most_idle: int, if_killed: Outcome = Outcome.FAILED) -> None:
+        self.bundle, self._most_idle, self._if_killed = bundle, most_idle, if_killed
         self._busy: dict[str, _Process] = {}
         self._idle: list[_Process] = []
 
@@ -87,10 +96,10 @@ class LocalBackend:
         # A device stays with the process that opened it, so its steps go there, or that process has to go.
         wants_devices = bool(job.how.resources.accelerator)
         for worker in list(self._idle):
-            in_the_way = wants_devices and worker.holds_devices and worker.env != job.how.env
+            in_the_way = wants_devices and worker.holds_devices and worker.env != job.how.variables
             if in_the_way or worker.process.poll() is not None:
                 self._retire(worker)
-        fitting = [worker for worker in self._idle if worker.env == job.how.env]
+        fitting = [worker for worker in self._idle if worker.env == job.how.variables]
         preferred = [worker for worker in fitting if worker.holds_devices == wants_devices]
         if worker_found := (preferred or (fitting if wants_devices else []))[-1:]:
             self._idle.remove(worker_found[0])
@@ -98,7 +107,7 @@ class LocalBackend:
         spare = [worker for worker in self._idle if not worker.holds_devices]
         if len(spare) >= self._most_idle:
             self._retire(spare[0])
-        return _Process(self._bundle, job.how.env)
+        return _Process(self.bundle, job.how.variables)
 
     def _retire(self, worker: _Process) -> None:
         self._idle.remove(worker)
@@ -122,10 +131,8 @@ class LocalBackend:
             return event
         del self._busy[hash]
         if event is None:
-            return _death(hash, worker)
-        # After a failure, or a lease lost half way, nothing is known about the state of the process.
-        spoilt = isinstance(event, Ended) and event.ending.outcome in (Outcome.FAILED, Outcome.OUT_OF_MEMORY)
-        if spoilt or (isinstance(event, Taken) and event.midway):
+            return _death(hash, worker, self._if_killed)
+        if getattr(event, "spoilt", True):
             worker.end()
         else:
             self._idle.append(worker)
@@ -136,6 +143,11 @@ class LocalBackend:
 
     def kill(self, hash: str) -> None:
         self._busy[hash].kill()
+
+    def is_frozen(self, hash: str) -> bool:
+        with contextlib.suppress(KeyError, psutil.Error):
+            return psutil.Process(self._busy[hash].process.pid).status() == psutil.STATUS_STOPPED
+        return False
 
     def close(self) -> None:
         for worker in self._idle:
@@ -149,13 +161,14 @@ class LocalBackend:
         self._idle.clear()
 
 
-def _death(hash: str, worker: _Process) -> Died:
+def _death(hash: str, worker: _Process, if_killed: Outcome) -> Died:
     printed = worker.end(patience=_SECONDS_TO_LEAVE)
     status = worker.process.returncode
     if status == -signal.SIGKILL and _oom_kills() > worker.oom_kills_before:
-        return Died(hash, "The system killed its process for want of memory.", out_of_memory=True)
+        return Died(hash, "The system killed its process for want of memory.", Outcome.OUT_OF_MEMORY)
+    outcome = if_killed if -status in (signal.SIGKILL, signal.SIGTERM) else Outcome.FAILED
     how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
-    return Died(hash, "\n".join(filter(None, [printed, f"Its process {how}."])))
+    return Died(hash, "\n".join(filter(None, [printed, f"Its process {how}."])), outcome)
 
 
 def _signal_name(number: int) -> str:

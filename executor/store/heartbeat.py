@@ -4,27 +4,29 @@ import json
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 from executor.errors import StoreError
-from executor.jobs import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim
 
-_LONGEST_INTERVAL = 10
+_LONGEST_INTERVAL = 5
 
 
 class Heartbeat:
-    """Renews a claim until stopped. If it is lost, or cannot be renewed for a whole lease, calls `lost`."""
+    """Renews a claim until stopped. If it is lost, or cannot be renewed for a whole lease, calls `lost`.
+
+    `each_beat` runs before each renewal, and what it returns is written with it.
+    """
 
     def __init__(
         self,
         ledger: Ledger,
         claim: Claim,
-        status: Callable[[], Status],
-        also: Callable[[], None],
-        lost: Callable[[], None],
+        each_beat: Callable[[], dict[str, Any]] = dict,
+        lost: Callable[[], None] = lambda: None,
     ) -> None:
-        self._ledger, self._claim, self._status, self._also, self._lost = ledger, claim, status, also, lost
+        self._ledger, self._claim, self._each_beat, self._lost = ledger, claim, each_beat, lost
         self._interval = min(claim.lease_seconds / 6, _LONGEST_INTERVAL)
         self._renewed = time.monotonic()
         self._stopped = threading.Event()
@@ -51,13 +53,12 @@ class Heartbeat:
 
     def _renew(self, beat: int) -> None:
         try:
+            pulse = {"beat": beat, "time": time.time(), **self._each_beat()}
             if self._ledger.has_ended(self._claim):
                 self._give_up()
-                return
-            pulse = {"beat": beat, "time": time.time(), **vars(self._status())}
-            self._ledger.files.write(self._claim.heartbeat, json.dumps(pulse).encode())
-            self._renewed = time.monotonic()
-            self._also()
+            else:
+                self._ledger.files.write(self._claim.heartbeat, json.dumps(pulse).encode())
+                self._renewed = time.monotonic()
         except (OSError, StoreError):
             pass  # `_watch` decides when this has gone on for too long.
 

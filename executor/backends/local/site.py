@@ -1,0 +1,46 @@
+from collections.abc import Iterable
+
+import psutil
+
+from executor.backends.local.pool import LocalBackend
+from executor.errors import UsageError
+from executor.graph import Graph
+from executor.placement import LOCAL
+from executor.placement.machine import Machine
+from executor.rows import Row
+from executor.settings import Settings
+from executor.shipping import make_bundle
+from executor.worker.devices import available_cpus
+
+
+class LocalSite:
+    def __init__(self, settings: Settings, graph: Graph) -> None:
+        self._graph, self._slots = graph, settings.workers or available_cpus()
+        self._backend: LocalBackend | None = None
+
+    def preview(self, rows: list[Row]) -> None:
+        for row in rows:
+            row.region = LOCAL
+
+    def prepare(self) -> None:
+        pass
+
+    def capacity(self) -> Machine:
+        return Machine(self._slots, max(self._slots, available_cpus()), psutil.virtual_memory().total)
+
+    def backend(self) -> LocalBackend:
+        # A graph that grows between rounds can reach code that the warm workers were never given.
+        bundle = make_bundle(self._graph)
+        if self._backend is None or not self._backend.bundle.serves(bundle):
+            self.close()
+            self._backend = LocalBackend(bundle, most_idle=self._slots)
+        return self._backend
+
+    def hand_over(self, secrets: Iterable[str]) -> str:
+        raise UsageError(
+            "coordinator is set, but this launch uses no regions. Unset it, or leave out --local."
+        )
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()

@@ -1,0 +1,113 @@
+"""The few calls of Ray's HTTP API that a coordinator needs."""
+
+import http.client
+import json
+import os
+import urllib.error
+import urllib.request
+from pathlib import Path
+from typing import Any
+
+from executor.accelerators import CPU, kind_of
+from executor.errors import UsageError
+from executor.placement.fleet import Host
+from executor.settings import Region
+
+SUCCEEDED = "It finished."
+_TIMEOUT_SECONDS = 30
+_BYTES_A_SECOND_AT_WORST = 100_000
+_MOST_NODES = 10_000
+
+
+class Unreachable(Exception):
+    pass
+
+
+class _Missing(Unreachable):
+    pass
+
+
+def token_of(region: Region) -> str | None:
+    """The token that the region names, or else the one that Ray's own tools would use."""
+    if region.token_env:
+        if region.token_env not in os.environ:
+            raise UsageError(f"Set the variable {region.token_env} to the token of {region.ray}.")
+        return os.environ[region.token_env].strip()
+    if not region.token_file and os.environ.get("RAY_AUTH_TOKEN"):
+        return os.environ["RAY_AUTH_TOKEN"].strip()
+    file = Path(
+        region.token_file or os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
+    ).expanduser()
+    if region.token_file and not file.is_file():
+        raise UsageError(f"{file} should hold the token of {region.ray}, but there is no such file.")
+    return file.read_text().strip() if file.is_file() else None
+
+
+class Cluster:
+    def __init__(self, region: Region) -> None:
+        self._address, self._token = region.ray.rstrip("/"), token_of(region)
+
+    def hosts(self) -> list[Host]:
+        reply = self._json("GET", f"/api/v0/nodes?detail=1&limit={_MOST_NODES}")
+        return sorted(map(_host, reply["data"]["result"]["result"]), key=repr)
+
+    def put(self, name: str, data: bytes) -> None:
+        """Store bytes in the cluster, where its jobs find them as gcs://<name>."""
+        self._request("PUT", f"/api/packages/gcs/{name}", data)
+
+    def submit(self, id: str, entrypoint: str, package: str, data: bytes) -> None:
+        try:
+            self._request("GET", f"/api/packages/gcs/{package}")
+        except _Missing:
+            self.put(package, data)
+        job = {
+            "submission_id": id,
+            "entrypoint": entrypoint,
+            "runtime_env": {"working_dir": f"gcs://{package}"},
+        }
+        self._request("POST", "/api/jobs/", json.dumps(job).encode())
+
+    def why_over(self, id: str) -> str | None:
+        """Why a job is no longer running, if it is not."""
+        try:
+            job = self._json("GET", f"/api/jobs/{id}")
+        except _Missing:
+            return "The cluster has forgotten it, as after a restart of its head."
+        known = {"PENDING": None, "RUNNING": None, "SUCCEEDED": SUCCEEDED}
+        return known.get(job["status"], (job.get("message") or job["status"])[-2000:])
+
+    def _json(self, method: str, path: str) -> Any:
+        try:
+            return json.loads(self._request(method, path))
+        except ValueError:
+            raise Unreachable(f"{self._address} does not answer like a Ray dashboard") from None
+
+    def _request(self, method: str, path: str, data: bytes | None = None) -> bytes:
+        request = urllib.request.Request(self._address + path, data, method=method)
+        if self._token:
+            request.add_unredirected_header("Authorization", f"Bearer {self._token}")
+        timeout = _TIMEOUT_SECONDS + len(data or b"") / _BYTES_A_SECOND_AT_WORST
+        try:
+            with urllib.request.urlopen(request, timeout=timeout) as reply:
+                return reply.read()
+        except urllib.error.HTTPError as error:
+            if error.code in (401, 403):
+                raise Unreachable(f"{self._address} refused the token: set the region's token_file") from None
+            raise (_Missing if error.code == 404 else Unreachable)(
+                f"{self._address} answered {error.code}"
+            ) from None
+        except (OSError, http.client.HTTPException) as error:
+            raise Unreachable(f"{self._address}: {getattr(error, 'reason', error)}") from None
+
+
+def _host(node: dict[str, Any]) -> Host:
+    resources, labels = node["resources_total"], node.get("labels") or {}
+    models = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
+    kind, chips = CPU, 0
+    if resources.get("TPU") and "ray.io/tpu-pod-type" in labels:
+        kind, chips = kind_of(labels["ray.io/tpu-pod-type"]), resources["TPU"]
+    elif resources.get("GPU"):
+        kind, chips = kind_of(models[0]) if models else "GPU", resources["GPU"]
+    return Host(
+        resources.get("CPU", 0), int(resources.get("memory", 0)), kind, int(chips), node["state"] == "ALIVE"
+    )

@@ -1,0 +1,62 @@
+"""The actor that holds one machine's share of a job, and runs the worker process there."""
+
+import contextlib
+import dataclasses
+import os
+import socket
+from dataclasses import dataclass
+from pathlib import Path
+
+import ray
+
+from executor import provenance
+from executor.backends.local.pool import LocalBackend
+from executor.backends.ray.messages import Briefing, Start
+from executor.backends.ray.package import PROJECT
+from executor.jobs import Event, Seat
+from executor.store.records import Outcome
+
+_HERE = Path(__file__).parents[3]  # Where Ray has unpacked the package.
+
+
+@dataclass(frozen=True)
+class Whereabouts:
+    node: str
+    address: str
+    labels: dict[str, str]
+    libraries: dict[str, str]
+
+
+class HostActor:
+    def __init__(self, briefing: Briefing) -> None:
+        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HERE), os.environ.get("PYTHONPATH")]))
+        bundle = briefing.bundle.moved(Path(briefing.root), _HERE / PROJECT)
+        os.makedirs(bundle.folder, exist_ok=True)
+        # On a cluster, a worker that is killed from outside was most likely preempted.
+        self._backend = LocalBackend(bundle, most_idle=1, if_killed=Outcome.LOST)
+        self._hash = ""
+
+    def whereabouts(self) -> Whereabouts:
+        context = ray.get_runtime_context()
+        address = ray.util.get_node_ip_address()
+        return Whereabouts(context.get_node_id(), address, context.get_node_labels(), provenance.libraries())
+
+    def free_ports(self, count: int) -> tuple[int, ...]:
+        with contextlib.ExitStack() as stack:
+            sockets = [
+                stack.enter_context(socket.create_server((ray.util.get_node_ip_address(), 0)))
+                for _ in range(count)
+            ]
+            return tuple(each.getsockname()[1] for each in sockets)
+
+    def start(self, order: Start, seat: Seat | None) -> None:
+        job = order.job
+        how = dataclasses.replace(job.how, env={**job.how.variables, **order.secrets})
+        self._hash = job.claim.hash
+        self._backend.submit(dataclasses.replace(job, how=how, seat=seat))
+
+    def events(self, notice: bool) -> list[Event] | None:
+        """None if the worker process is frozen, which to its gang is no answer."""
+        if notice:
+            self._backend.give_notice(self._hash)
+        return self._backend.events(timeout=0.5) or (None if self._backend.is_frozen(self._hash) else [])

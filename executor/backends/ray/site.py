@@ -1,0 +1,105 @@
+"""A fleet of regions, for the length of one launch."""
+
+import functools
+from collections.abc import Iterable, Mapping
+from concurrent.futures import ThreadPoolExecutor
+
+from executor.backends.ray import coordinator, libraries
+from executor.backends.ray.api import Cluster, Unreachable
+from executor.backends.ray.backend import RayBackend
+from executor.backends.ray.link import Survey
+from executor.backends.ray.messages import Briefing
+from executor.backends.ray.package import make_package, project_root
+from executor.errors import StoreError, UsageError
+from executor.graph import Graph
+from executor.placement import Task
+from executor.placement.cargo import Manifest
+from executor.placement.fleet import Cargo, Fleet
+from executor.rows import Row
+from executor.settings import Settings
+from executor.shipping import make_bundle
+from executor.store.ledger import Ledger
+
+
+class RaySite:
+    def __init__(self, settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, Row]) -> None:
+        self._settings, self._graph, self._ledger, self._rows = settings, graph, ledger, rows
+        self._manifest = Manifest(settings, ledger, rows)
+        self._backend: RayBackend | None = None
+
+    def preview(self, rows: list[Row]) -> None:
+        def cargo(hash: str) -> list[Cargo]:
+            # An input that is not made yet has no size, but still draws its readers to its region.
+            unmade = [
+                self._rows[other] for other in self._rows[hash].node.inputs if not self._rows[other].output
+            ]
+            return self._manifest(hash) + [
+                Cargo(row.node.hash, 0, frozenset({row.region or ""})) for row in unmade
+            ]
+
+        fleet = self._surveyed(Fleet(self._settings, cargo))
+        for row in rows:
+            fleet.check(row.node.name, row.node.step.how.resources)
+        for row in rows:
+            try:
+                place = fleet.preview(Task(row.node.hash, (), row.node.step.how.resources))
+            except UsageError as error:
+                raise UsageError(f"{row.node.name} cannot be placed. {error}") from None
+            row.region, row.moved_bytes = place.region, fleet.send(row.node.hash, place.region)
+
+    def prepare(self) -> None:
+        for region in self._settings.regions.values():
+            Ledger.open(region.store).prepare()
+        self.backend()
+
+    def capacity(self) -> Fleet:
+        return self._fleet
+
+    def backend(self) -> RayBackend:
+        bundle = make_bundle(self._graph)
+        if self._backend is None or not self._backend.bundle.serves(bundle):
+            self.close()
+            root = project_root()
+            sources = [
+                source.url
+                for node in self._graph.nodes.values()
+                for source in node.sources
+                if source.is_copied
+            ]
+            package = make_package(root, bundle, without=[*sources, *self._settings.token_files])
+            briefing = Briefing(self._settings, bundle, str(root), libraries.that_matter(self._graph))
+            self._backend = RayBackend(self._fleet, self._ledger, package, briefing)
+        return self._backend
+
+    def hand_over(self, secrets: Iterable[str]) -> str:
+        return coordinator.submit(self._settings, self._graph, self._ledger, secrets)
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
+
+    @functools.cached_property
+    def _fleet(self) -> Fleet:
+        return self._surveyed(Fleet(self._settings, self._manifest))
+
+    def _surveyed(self, fleet: Fleet) -> Fleet:
+        for survey in self._first_surveys:
+            fleet.observe(survey.region, survey.hosts, survey.problem)
+        return fleet
+
+    @functools.cached_property
+    def _first_surveys(self) -> list[Survey]:
+        def survey(name: str) -> Survey:
+            try:
+                return Survey(name, Cluster(self._settings.regions[name]).hosts())
+            except Unreachable as error:
+                return Survey(name, [], str(error))
+
+        with ThreadPoolExecutor() as pool:
+            surveys = list(pool.map(survey, self._settings.regions))
+        if all(survey.problem for survey in surveys):
+            problems = "; ".join(f"{survey.region}: {survey.problem}" for survey in surveys)
+            raise StoreError(
+                f"No region can be reached ({problems}). Check stepwell.toml, or run with --local."
+            )
+        return surveys

@@ -1,0 +1,135 @@
+"""Relating the objects in this process to the source in the snapshot."""
+
+import ast
+import functools
+import linecache
+import sys
+import types
+from collections.abc import Iterator
+from importlib.machinery import SourceFileLoader
+from typing import Any
+
+from executor.errors import UsageError
+from executor.identity import syntax
+from executor.identity.modules import Module
+from executor.identity.names import Global
+from executor.identity.snapshot import Snapshot
+from executor.identity.syntax import Chain
+from executor.identity.values import is_found_by_name
+
+NO_LITERAL = object()
+_GENERATED_ATTRIBUTES = ("_abc_impl", "_fields", "_field_defaults")
+_GENERATORS = ("collections", "namedtuple_", "dataclasses", "enum", "typing", "reprlib")
+
+
+def value_of(holder: Global) -> Any:
+    return (holder.module.namespace or {}).get(holder.name)
+
+
+def holder_of(snapshot: Snapshot, module: Module, chain: Chain) -> Global | None:
+    """The live global that `chain` reads in `module`, if any."""
+    for name, following in zip(chain, (*chain[1:], None), strict=True):
+        if module.namespace is None or name not in module.namespace or name.startswith("__"):
+            return None
+        value = module.namespace[name]
+        inner = snapshot.module_of(vars(value)) if isinstance(value, types.ModuleType) else None
+        if not (inner and following):
+            break
+        module = inner
+    return Global(module, name)
+
+
+def literal_of(target: Global) -> Any:
+    """The value of a global that one literal assignment defines."""
+    match target.module.bindings[target.name]:
+        case [ast.Assign(targets=[ast.Name()], value=value) | ast.AnnAssign(value=ast.expr() as value)]:
+            try:
+                return ast.literal_eval(value)
+            except (ValueError, TypeError):
+                pass
+    return NO_LITERAL
+
+
+def is_unsettled(target: Global, holder: Global) -> bool:
+    """Whether the value that `holder` has for `target` can be anything but what the source plainly says."""
+    statements, value = target.module.bindings[target.name], value_of(holder)
+    if all(isinstance(statement, syntax.Definition) for statement in statements):
+        decorated = any(getattr(statement, "decorator_list", None) for statement in statements)
+        from_before_a_reload = value is not (target.module.namespace or {}).get(target.name, value)
+        return from_before_a_reload or (not decorated and getattr(value, "__name__", None) != target.name)
+    literal = literal_of(target)
+    return type(literal) is not type(value) or literal is NO_LITERAL or literal != value
+
+
+def source_of(code: types.CodeType, module: Module) -> ast.AST:
+    in_file = module.path is not None
+    tree = module.tree if in_file else ast.parse("".join(linecache.getlines(code.co_filename)))
+    node = syntax.find_function(tree, code)
+    if node is None and not in_file:
+        raise UsageError(f"Python kept no source for {code.co_name}. Define it in a file or a notebook cell.")
+    # Other loaders, such as pytest's, rewrite the code on its way in, so it cannot be compared.
+    as_written = type((module.namespace or {}).get("__loader__")) is SourceFileLoader and in_file
+    if node is None or (as_written and code not in syntax.nested_code(module.code)):
+        raise UsageError(
+            f"{module.path} has changed since {code.co_name} was imported from it. "
+            "Start Python again, or reload the module and import the name anew."
+        )
+    return node
+
+
+def field_names(kind: type) -> set[str]:
+    """The attributes that each instance of a dataclass, named tuple or enum brings with it."""
+    fields = getattr(kind, "__dataclass_fields__", {})
+    own = {name for name, field in fields.items() if "ClassVar" not in str(field.type)}
+    return {*own, *getattr(kind, "__members__", ()), *getattr(kind, "_fields", ())}
+
+
+def written_members(kind: type) -> Iterator[tuple[str, Any]]:
+    """The parts of a class that its author wrote, and not `dataclass`, `Enum` or Python itself."""
+    for name, member in sorted(vars(kind).items()):
+        for part in _parts(member):
+            if isinstance(part, types.FunctionType):
+                if not _is_generated(part):
+                    yield name, part
+            elif part is not None and not (name[0] == name[-1] == "_" or name in _GENERATED_ATTRIBUTES):
+                yield name, part
+    for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+        if callable(field.default_factory):
+            yield name, field.default_factory
+
+
+def class_attributes(kind: type, module: Module, skipping: set[str]) -> list[ast.stmt]:
+    """The statements in a class's source other than plain methods, for values that tell little when live."""
+    if "<locals>" not in kind.__qualname__ and not is_found_by_name(kind):
+        return []
+    body: list[ast.stmt] = module.tree.body
+    for name in kind.__qualname__.replace(".<locals>", "").split("."):
+        scopes = [n for s in body for n in syntax.at_import_time(s) if isinstance(n, syntax.Definition)]
+        body = [statement for scope in scopes if scope.name == name for statement in scope.body]
+
+    def counts(statement: ast.stmt) -> bool:
+        if isinstance(statement, ast.Assign | ast.AnnAssign):
+            target = statement.target if isinstance(statement, ast.AnnAssign) else statement.targets[0]
+            return getattr(target, "id", None) not in skipping
+        return bool(getattr(statement, "decorator_list", None))
+
+    return list(filter(counts, body))
+
+
+def module_of_class(snapshot: Snapshot, kind: type) -> Module | None:
+    owner = sys.modules.get(kind.__module__)
+    return snapshot.module_of(vars(owner)) if owner else None
+
+
+def _parts(member: Any) -> list[Any]:
+    if isinstance(member, property):
+        return [member.fget, member.fset, member.fdel]
+    if isinstance(member, functools.cached_property | functools.singledispatchmethod):
+        return [member.func]
+    member = getattr(member, "__func__", member)
+    return [member if isinstance(member, types.FunctionType) else getattr(member, "__wrapped__", member)]
+
+
+def _is_generated(function: types.FunctionType) -> bool:
+    origin = function.__globals__.get("__name__", "")
+    return function.__code__.co_filename == "<string>" or origin.startswith(_GENERATORS)

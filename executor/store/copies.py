@@ -1,0 +1,108 @@
+"""Bringing something into a region's store: once, however many want it, verified, and visible only when whole.
+
+A copy is made under the same protocol as a step's output, with its own records in the region's store.
+"""
+
+import hashlib
+import tempfile
+import time
+from collections.abc import Callable, Mapping
+from pathlib import Path
+
+from executor.digests import digest
+from executor.errors import StoreError
+from executor.store.files import Files, damage, open_files
+from executor.store.heartbeat import Heartbeat
+from executor.store.leases import Observer, this_holder
+from executor.store.ledger import Ledger
+from executor.store.records import Claim, Ending, Outcome, new_id
+
+_POLL_SECONDS = 0.5
+
+type Fill = Callable[[Files, str], Mapping[str, int]]  # Writes into a folder, and returns the files' sizes.
+
+
+class Copier:
+    """Copies into one store, and counts the bytes that it moved itself."""
+
+    def __init__(self, store: str, lease_seconds: float) -> None:
+        self.files = open_files(store)
+        self.moved = 0
+        self._ledger, self._lease_seconds = _ledger(store), lease_seconds
+
+    def folder(self, id: str, name: str, home: Files, folder: str, sizes: Mapping[str, int]) -> str:
+        """Where in this store the files of `folder` in `home` are to be found."""
+        if home.root == self.files.root or not sizes:
+            return folder
+
+        def fill(target: Files, into: str) -> Mapping[str, int]:
+            for file, size in sizes.items():
+                with tempfile.TemporaryDirectory() as scratch:
+                    if not (local := home.local(folder)):
+                        home.fetch(folder, [file], local := Path(scratch))
+                    if (local / file).stat().st_size != size:
+                        raise StoreError(
+                            f"{home.url(folder)}/{file} is damaged. Run the command again to rebuild it."
+                        )
+                    send(local, file, target, into)
+            return sizes
+
+        return self.ensure(id, name, fill)
+
+    def ensure(self, id: str, name: str, fill: Fill) -> str:
+        """The folder that holds the copy `id`, after making it or waiting for whoever is."""
+        hash, observer, attempt = digest(id), Observer(self._ledger), 0
+        while True:
+            attempt = self._ledger.latest_attempt(hash, attempt)
+            ending = observer.look(hash, attempt, time.monotonic()) if attempt else None
+            if attempt and ending is None:
+                time.sleep(_POLL_SECONDS)
+            elif ending and _is_whole(self.files, ending):
+                return ending.folder
+            else:
+                claim = Claim(
+                    hash,
+                    attempt + 1,
+                    new_id(),
+                    f"copy of {name}",
+                    "copy",
+                    {},
+                    self._lease_seconds,
+                    this_holder(),
+                )
+                if self._ledger.acquire(claim):
+                    self._make(claim, fill)
+
+    def _make(self, claim: Claim, fill: Fill) -> None:
+        heartbeat = Heartbeat(self._ledger, claim)
+        ending = claim.ending(Outcome.FAILED)
+        try:
+            ending = claim.ending(Outcome.DONE, files=dict(fill(self.files, claim.folder)))
+        finally:
+            heartbeat.stop()
+            self._ledger.end(ending, durable=True)
+        self.moved += sum(ending.files.values())
+
+
+def send(source: Path, name: str, target: Files, folder: str) -> None:
+    """Put one file into a store, and read it back."""
+    target.publish(source, folder, [name])
+    with open(source / name, "rb") as file:
+        if hashlib.file_digest(file, "sha256").hexdigest() != target.sha256(f"{folder}/{name}"):
+            raise StoreError(
+                f"{target.url(folder)}/{name} differs from what was sent. Run the command again."
+            )
+
+
+def existing(store: str, id: str) -> Ending | None:
+    ledger = _ledger(store)
+    ending = ledger.ending(digest(id), ledger.latest_attempt(digest(id)))
+    return ending if ending and _is_whole(ledger.files, ending) else None
+
+
+def _is_whole(files: Files, ending: Ending) -> bool:
+    return ending.outcome is Outcome.DONE and not damage(files, ending.folder, ending.files)
+
+
+def _ledger(store: str) -> Ledger:
+    return Ledger(open_files(store), "copies")

@@ -1,0 +1,77 @@
+"""The hosts of one job, and how they agree. Rank 0 holds the lease and commits for all."""
+
+import os
+import time
+from importlib.util import find_spec
+from multiprocessing.connection import Client, Connection, Listener
+from typing import Any
+
+from executor.jobs import Seat
+
+_SECONDS_TO_GATHER = 300
+
+
+class Gang:
+    """A job on one host is a gang of one, for which every exchange is free."""
+
+    def __init__(self, seat: Seat | None) -> None:
+        self.rank, self.hosts = (seat.rank, seat.hosts) if seat else (0, 1)
+        self._seat = seat
+        self._peers: list[Connection] = []
+        if seat and self.leads:
+            with Listener((seat.address, seat.ports[0]), authkey=seat.key, backlog=seat.hosts) as listener:
+                self._peers = [listener.accept() for _ in range(1, seat.hosts)]
+        elif seat:
+            self._peers = [_connect(seat)]
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def gather[T](self, value: T) -> list[T]:
+        """Every rank's value, rank 0's first, once every rank has got this far."""
+        if not self.leads:
+            self._peers[0].send(value)
+            return self._peers[0].recv()
+        values = [value, *(peer.recv() for peer in self._peers)]
+        for peer in self._peers:
+            peer.send(values)
+        return values
+
+    def from_leader(self, make: Any) -> Any:
+        """Call `make` on rank 0 alone, and give every rank the result."""
+        return self.gather(make() if self.leads else None)[0]
+
+    def set_up_frameworks(self) -> None:
+        if (seat := self._seat) is None:
+            return
+        os.environ.update(
+            MASTER_ADDR=seat.address,
+            MASTER_PORT=str(seat.ports[2]),
+            NODE_RANK=str(self.rank),
+            NNODES=str(self.hosts),
+        )
+        if find_spec("jax"):
+            import jax
+
+            # JAX would otherwise take SIGTERM for itself, and the notice would never reach the step.
+            jax.config.update("jax_enable_preemption_service", False)
+            address = f"{seat.address}:{seat.ports[1]}"
+            jax.distributed.initialize(
+                address,
+                self.hosts,
+                self.rank,
+                cluster_detection_method="deactivate",
+                coordinator_bind_address=address,
+            )
+
+
+def _connect(seat: Seat) -> Connection:
+    deadline = time.monotonic() + _SECONDS_TO_GATHER
+    while True:
+        try:
+            return Client((seat.address, seat.ports[0]), authkey=seat.key)
+        except ConnectionRefusedError:
+            if time.monotonic() > deadline:
+                raise
+            time.sleep(0.1)

@@ -1,0 +1,72 @@
+"""A step's metrics, one JSON object a line."""
+
+import json
+import math
+import operator
+import threading
+import time
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from executor.errors import UsageError
+from executor.worker.devices import memory_metrics
+
+_SYSTEM_METRICS_SECONDS = 1.0
+
+
+class History:
+    """With no `path` it writes nothing, as on the ranks of a gang other than 0."""
+
+    def __init__(self, path: Path | None) -> None:
+        self.last_steps: dict[str, int] = {}  # The step at which each metric was last logged.
+        self._path = path
+        self._zero = time.monotonic()
+        self._measured: tuple[float, int] | None = None
+        self._lock = threading.Lock()
+
+    @property
+    def size(self) -> int:
+        return self._path.stat().st_size if self._path and self._path.exists() else 0
+
+    def restore(self, data: bytes) -> None:
+        """Start from the rows that were logged before a checkpoint, so that replayed steps appear once."""
+        data = data[: data.rfind(b"\n") + 1]
+        if self._path:
+            self._path.write_bytes(data)
+        for row in map(json.loads, data.splitlines()):
+            self.last_steps |= dict.fromkeys(row, row["_step"])
+            self._zero = time.monotonic() - row["_runtime"]
+
+    def append(self, metrics: Mapping[str, Any], step: int | None) -> dict[str, Any]:
+        row = {name: _number(name, value) for name, value in metrics.items()}
+        with self._lock:
+            step = self.last_steps.get("_step", -1) + 1 if step is None else operator.index(step)
+            times = {"_runtime": time.monotonic() - self._zero, "_timestamp": time.time()}
+            row = {"_step": step} | times | self._measure(step) | row | {"_step": step}
+            if self._path:
+                with open(self._path, "a") as file:
+                    file.write(json.dumps(row) + "\n")
+            self.last_steps |= dict.fromkeys(row, step)
+        return row
+
+    def _measure(self, step: int) -> dict[str, float]:
+        now = time.monotonic()
+        then, step_then = self._measured or (-math.inf, step)
+        if now - then < _SYSTEM_METRICS_SECONDS or (self._measured and step <= step_then):
+            return {}
+        self._measured = now, step
+        rate = {"throughput/steps_per_second": (step - step_then) / (now - then)} if step > step_then else {}
+        return memory_metrics() | rate
+
+
+def _number(name: str, value: Any) -> Any:
+    if not isinstance(name, str):
+        raise UsageError(f"A metric's name must be text, not {name!r}.")
+    if value is None or isinstance(value, bool | int | str):
+        return value
+    try:
+        number = value.item() if hasattr(value, "item") else value
+        return number if isinstance(number, int) else float(number)
+    except (TypeError, ValueError, RuntimeError):
+        raise UsageError(f"The metric {name!r} is a {type(value).__name__}. Log one number a name.") from None

@@ -1,0 +1,56 @@
+"""Sending what a step prints to its log."""
+
+import contextlib
+import os
+import sys
+import threading
+from collections.abc import Iterator
+from pathlib import Path
+
+from executor.secrets import MASK
+
+
+@contextlib.contextmanager
+def capturing_output(path: Path, secrets: list[str]) -> Iterator[None]:
+    """Send all that this process and its children print to `path`."""
+    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    with _masking(log, secrets) if secrets else contextlib.nullcontext(log) as sink:
+        saved = os.dup(1), os.dup(2)
+        try:
+            _redirect(sink, sink)
+            yield
+        finally:
+            _redirect(*saved)
+            for descriptor in (*saved, sink):
+                os.close(descriptor)
+
+
+def _redirect(out: int, err: int) -> None:
+    for stream in (sys.stdout, sys.stderr):
+        with contextlib.suppress(OSError, ValueError):
+            stream.flush()
+    os.dup2(out, 1)
+    os.dup2(err, 2)
+
+
+@contextlib.contextmanager
+def _masking(log: int, secrets: list[str]) -> Iterator[int]:
+    """A descriptor whose data reaches `log` with the secrets masked."""
+    # A secret of several lines is masked line by line, since that is how it is read.
+    parts = [line.encode() for secret in secrets for line in secret.splitlines() if line.strip()]
+    source, sink = os.pipe()
+
+    def copy() -> None:
+        with open(source, "rb") as lines, open(log, "ab", buffering=0) as target:
+            for line in lines:
+                for part in parts:
+                    line = line.replace(part, MASK.encode())
+                with contextlib.suppress(OSError):
+                    target.write(line)
+
+    copier = threading.Thread(target=copy, daemon=True)
+    copier.start()
+    try:
+        yield sink
+    finally:
+        copier.join(timeout=2)  # A child that the step left running may still hold the pipe.

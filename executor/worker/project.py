@@ -1,0 +1,161 @@
+"""The user's project inside a worker: the code that was hashed, in the state that was hashed."""
+
+import contextlib
+import importlib
+import importlib.abc
+import importlib.util
+import linecache
+import marshal
+import multiprocessing.spawn
+import os
+import pickle
+import sys
+import types
+from collections.abc import Iterator, Sequence
+from importlib.machinery import ModuleSpec
+from typing import Any
+
+import cloudpickle
+
+from executor.errors import UsageError
+from executor.identity.values import Trust, outline
+from executor.shipping import Bundle, Replay, SourceFile
+
+
+class Project(importlib.abc.MetaPathFinder):
+    """Serves a bundle's modules from memory, so that later edits and old bytecode are never seen."""
+
+    def __init__(self, bundle: Bundle) -> None:
+        self.bundle = bundle
+        self._as_imported: dict[str, Any] = {}
+        self._is_set_up = False
+        sys.path[:] = bundle.search_path
+        sys.meta_path.insert(0, self)
+        for file in [*bundle.modules.values(), *bundle.scripts]:
+            lines = file.source.decode(errors="replace").splitlines(keepends=True)
+            linecache.cache[file.path] = (len(file.source), None, lines, file.path)
+        self._extend_to_spawned_children()
+
+    def find_spec(self, name: str, path: Sequence[str] | None, target: object = None) -> ModuleSpec | None:
+        if (file := self.bundle.modules.get(name)) is None:
+            return None
+        return importlib.util.spec_from_file_location(
+            name,
+            file.path,
+            loader=_Loader(file, self._as_imported),
+            submodule_search_locations=file.folders or None,
+        )
+
+    @contextlib.contextmanager
+    def running(self) -> Iterator[None]:
+        """Around each attempt, so that the next finds the process as this one did."""
+        environment = dict(os.environ)
+        os.chdir(self.bundle.folder)
+        try:
+            yield
+        finally:
+            if os.environ != environment:
+                os.environ.clear()
+                os.environ.update(environment)
+
+    def set_up(self) -> None:
+        """Do what the driver's process had done to the code by the time it was hashed."""
+        for replay in self.bundle.replays:
+            if replay.is_a_seed or not self._is_set_up:
+                _replay(replay)
+        if not self._is_set_up:
+            self._match_constants()
+            self._is_set_up = True
+        self._as_imported |= {
+            name: _state(sys.modules[name]) for name in self._as_imported if name in sys.modules
+        }
+
+    def is_spoilt(self) -> bool:
+        """Whether a step has changed a module's variables, which could change the result of the next."""
+        return any(
+            name in sys.modules and _state(sys.modules[name]) != was
+            for name, was in self._as_imported.items()
+        )
+
+    def _match_constants(self) -> None:
+        for constant in self.bundle.constants:
+            module = importlib.import_module(constant.module)
+            if (
+                hasattr(module, constant.name)
+                and outline(getattr(module, constant.name), constant.trust) == constant.outline
+            ):
+                continue
+            if constant.pickled is None:
+                raise UsageError(
+                    f"{constant.module}.{constant.name} was changed after its import, and its new value "
+                    "cannot be sent to a worker. Pass what the step needs as an argument."
+                )
+            setattr(module, constant.name, pickle.loads(constant.pickled))
+
+    def _extend_to_spawned_children(self) -> None:
+        """A child that multiprocessing spawns would otherwise import the files as they are by then."""
+        prepare = multiprocessing.spawn.get_preparation_data
+
+        def preparation(name: str) -> dict[str, Any]:
+            data = {key: value for key, value in prepare(name).items() if not key.startswith("init_main")}
+            script = {key: value for key, value in vars(sys.modules["__main__"]).items() if key[:2] != "__"}
+            return data | {"stepwell": _Inheritance(self.bundle, script)}
+
+        multiprocessing.spawn.get_preparation_data = preparation
+
+
+class _Inheritance:
+    """Unpickling this, which is the first thing that a spawned child does, gives it the project."""
+
+    def __init__(self, bundle: Bundle, script: dict[str, Any]) -> None:
+        self._bundle, self._script = bundle, script
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _inherit, (self._bundle, cloudpickle.dumps(self._script))
+
+
+def _inherit(bundle: Bundle, script: bytes) -> None:
+    Project(bundle).set_up()
+    vars(sys.modules["__main__"]).update(pickle.loads(script))
+
+
+def _replay(replay: Replay) -> None:
+    namespace = (
+        vars(importlib.import_module(replay.module)) if replay.module else pickle.loads(replay.globals)
+    )
+    if replay.code:
+        exec(marshal.loads(replay.code), namespace)
+
+
+def _state(module: types.ModuleType) -> Any:
+    variables = {name: value for name, value in vars(module).items() if name[:2] != "__"}
+    data = {
+        name: value
+        for name, value in variables.items()
+        if not (callable(value) or isinstance(value, types.ModuleType))
+    }
+    try:
+        return outline(data, Trust.PATCHED)
+    except (UsageError, RuntimeError):  # It is too deep to follow, or a thread is changing it.
+        return object()
+
+
+class _Loader(importlib.abc.SourceLoader):
+    def __init__(self, file: SourceFile, states: dict[str, Any]) -> None:
+        self._file, self._states = file, states
+
+    def exec_module(self, module: types.ModuleType) -> None:
+        super().exec_module(module)
+        self._states[module.__name__] = _state(module)
+
+    def get_filename(self, fullname: str) -> str:
+        return self._file.path
+
+    def is_package(self, fullname: str) -> bool:
+        return bool(self._file.folders)
+
+    def get_data(self, path: str) -> bytes:
+        if path == self._file.path:
+            return self._file.source
+        with open(path, "rb") as file:
+            return file.read()

@@ -1,0 +1,208 @@
+"""Real Ray clusters, shared by these tests. Those that take machines away come last."""
+
+import json
+import signal
+import urllib.request
+
+import psutil
+
+from tests.cluster import CENTRAL, EAST
+from tests.project import ROOT, is_gone, until
+
+TRAINER = """
+@step
+def train(ctx, name: str = "train", data=None):
+    last = ctx.last_checkpoint
+    total = int((last.path / f"rank{ctx.rank}").read_text()) if last else 0
+    note(name, "start", ctx.rank, last.step if last else 0, os.getpid(), data and data.path)
+    for n in range(last.step + 1 if last else 1, 7):
+        total += n * (ctx.rank + 1)
+        ctx.log({"total": total}, step=n)
+        ctx.progress(n, 6)
+        if n == 3:
+            note(name, "holding", ctx.rank)
+            while not ctx.stopping and not released():
+                time.sleep(0.1)
+        if ctx.checkpoint_due or n == 2:
+            with ctx.checkpoint(n) as folder:
+                (folder / f"rank{ctx.rank}").write_text(str(total))
+    (ctx.out / f"rank{ctx.rank}").write_text(str(total))
+    return total
+
+def released():
+    return os.path.exists(FOLDER + "/go")
+
+GPU = Resources(accelerator="H100:1")
+"""
+
+
+def trainer(project, ending):
+    project.script(f"FOLDER = {str(project.folder)!r}\n{TRAINER}\n{ending}")
+    return project
+
+
+def notes(project, kind):
+    return [note.split() for note in project.notes() if note.split()[1] == kind]
+
+
+def holding(project, count=1):
+    until(lambda: len(notes(project, "holding")) >= count, seconds=180)
+
+
+def status(project):
+    return project.stepwell("status", "--json").steps
+
+
+def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet, cluster, bucket):
+    project = fleet(store=bucket)
+    project.write("corpus.txt", "a bb ccc")
+    project.write("prompt.txt", "beside the code")
+    project.write(".env", "KEY=1")
+    project.write("helper.py", "from pathlib import Path\nHERE = Path(__file__).parent")
+    project.script(f"""
+        import helper
+        @step
+        def count(ctx, text):
+            print("using", os.environ["DB_PASS"])
+            (ctx.out / "words").write_text(text.path.read_text())
+            return [os.getcwd(), sorted(os.listdir(helper.HERE)), os.environ["DB_PASS"][::-1]]
+        @step
+        def read(ctx, counted, n: int):
+            return [(counted.path / "words").read_text(), counted.url, os.getpid()]
+        first = count(Source("corpus.txt")).options(resources=Resources(regions=["{CENTRAL}"]), secrets=["DB_PASS"])
+        far = Resources(regions=["{EAST}"], accelerator="H100:1")
+        main([read(first, n).options(name=f"read{{n}}", resources=far) for n in range(6)])
+    """)
+    plan = project.run("--dry-run").steps
+    assert (plan["count"]["region"], plan["count"]["moved_bytes"], plan["read0"]["region"]) == (
+        CENTRAL,
+        8,
+        EAST,
+    )
+    steps = project.run(DB_PASS="hunter2-xyz").steps
+    folder, shipped, secret = steps.pop("count")["result"]
+    assert folder != str(project.folder) and secret == "zyx-2retnuh"
+    assert shipped == ["experiment.py", "helper.py", "prompt.txt", "stepwell.toml"]
+    texts, urls, workers = map(set, zip(*(step["result"] for step in steps.values()), strict=True))
+    assert texts == {"a bb ccc"} and len(workers) <= 2
+    assert len(urls) == 1 and urls.pop().startswith(f"{bucket}/{EAST}/")
+    assert sum(step["moved_bytes"] for step in steps.values()) == 8
+    assert "using [secret]" in project.stepwell("logs", "count").out
+    home = cluster.folder / ".cluster" / CENTRAL
+    token = {"Authorization": f"Bearer {(home / 'token').read_text()}"}
+    with urllib.request.urlopen(
+        urllib.request.Request(f"{(home / 'address').read_text()}/api/jobs/", headers=token)
+    ) as reply:
+        jobs = json.load(reply)
+    assert len(jobs) == 1 and "hunter2" not in str(jobs)
+
+
+def test_what_can_never_run_is_refused_before_anything_is_submitted(fleet):
+    project = fleet('max_transfer = "4B"')
+    project.write("big.txt", "12345")
+    project.script("""
+        @dataclass(frozen=True)
+        class Config:
+            resources: Resources = Resources()
+            data: Source | None = None
+        @step
+        def work(ctx, data): note("ran")
+        main(lambda config: work(config.data).options(resources=config.resources), Config())
+    """)
+    for override, message in [
+        ("resources.accelerator=H100:8", "H100 with 2 chips a host"),
+        ("resources.accelerator=v5p-8", "no allowed region has"),
+        ("resources.cpus=64", "64 cpus"),
+        ("resources.regions=us-central1-a", "is a zone"),
+        ("resources.regions=us-east1", "Did you mean 'us-east5'"),
+        ("data=big.txt", "Raise max_transfer"),
+    ]:
+        assert message in project.run(override, status=2).err
+    with open(project.folder / "weights.bin", "wb") as file:
+        file.truncate(2**27)
+    assert "weights.bin (134 MB)" in project.run(status=2).err
+    assert project.notes() == []
+
+
+def test_a_worker_with_other_libraries_is_refused(fleet):
+    project = fleet()
+    project.write("../newer/jax-99.0.dist-info/METADATA", "")
+    project.script(
+        "@step\ndef work(ctx): note('ran')\nmain(work().options(resources=Resources(regions='us-east5')))"
+    )
+    failed = project.run(status=1, PYTHONPATH=f"{project.folder.parent}/newer:{ROOT}")
+    assert "and 99.0 here" in failed.err and project.notes() == []
+
+
+def test_a_new_coordinator_adopts_running_jobs_and_status_says_why_others_wait(fleet):
+    project = trainer(
+        fleet(),
+        f"""whole = Resources(accelerator="H100:2", regions="{EAST}")
+main([train(name).options(name=name, resources=whole) for name in "ab"])""",
+    )
+    first = project.start("experiment.py")
+    holding(project)
+    assert until(lambda: status(project)["b"].get("detail")) == f"{EAST} has no free H100:2"
+    coordinators = psutil.Process(first.pid).children()
+    first.kill()
+    until(lambda: all(map(is_gone, coordinators)))
+    second = project.start("experiment.py", "--json")
+    until(lambda: "waiting  a" in second.stderr.readline())
+    project.write("go", "")
+    assert project.finish(second).column("attempts") == {"a": 1, "b": 1}
+    assert len(notes(project, "start")) == 2
+
+
+def test_ctrl_c_detaches_and_cancel_stops_with_a_checkpoint(fleet):
+    project = trainer(fleet(), "main(train().options(resources=GPU))")
+    launch = project.start("experiment.py")
+    holding(project)
+    (coordinator,) = psutil.Process(launch.pid).children()
+    launch.send_signal(signal.SIGINT)
+    assert "stepwell cancel experiment" in project.finish(launch).out
+    assert status(project)["train"]["state"] == "running"
+    project.stepwell("cancel", "experiment")
+    until(lambda: is_gone(coordinator))
+    assert status(project)["train"]["state"] == "stopped"
+    project.write("go", "")
+    project.write(
+        "stepwell.toml", f'coordinator = "{EAST}"\n' + (project.folder / "stepwell.toml").read_text()
+    )
+    assert EAST in project.run("--detach").json["detached"]["where"]
+    until(lambda: status(project)["train"]["state"] == "done", seconds=180)
+    assert [start[3] for start in notes(project, "start")] == ["0", "3"]
+
+
+def test_a_gang_that_loses_a_host_starts_again_as_a_whole_elsewhere(fleet, cluster):
+    project = trainer(
+        fleet(),
+        """
+@step
+def both(ctx, trained):
+    import jax
+    from jax.experimental import multihost_utils
+    ranks = multihost_utils.process_allgather(jax.numpy.array(ctx.rank))
+    return [ranks.tolist(), sorted(path.read_text() for path in trained.path.iterdir())]
+main(both(train().options(resources=Resources(accelerator="v5p-16"))).options(resources=Resources(hosts=2)))""",
+    )
+    launch = project.start("experiment.py", "--json")
+    holding(project, 2)
+    survivor = psutil.Process(int(next(start[4] for start in notes(project, "start") if start[2] == "0")))
+    cluster.command("--preempt", CENTRAL, "--node", "v5p-16/1")
+    until(lambda: is_gone(survivor))
+    project.write("go", "")
+    steps = project.finish(launch).steps
+    assert (steps["train"]["region"], steps["train"]["attempts"]) == (EAST, 2)
+    assert steps["both"]["result"] == [[0, 1], ["21", "42"]]
+    assert sorted(start[3] for start in notes(project, "start")) == ["0", "0", "2", "2"]
+
+
+def test_a_preemption_notice_loses_nothing(fleet, cluster):
+    project = trainer(fleet(), "main(train().options(resources=GPU))")
+    launch = project.start("experiment.py", "--json")
+    holding(project)
+    cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 30)
+    until(lambda: len(notes(project, "start")) == 2, seconds=180)
+    step = project.finish(launch).steps["train"]
+    assert (step["region"], step["result"], notes(project, "start")[1][3]) == (EAST, 21, "3")
+    assert step["moved_bytes"] == 1
