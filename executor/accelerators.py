@@ -16,7 +16,7 @@ CPU = "cpu"
 
 @dataclass(frozen=True)
 class Demand:
-    """One way to meet a request. `kind` is a TPU slice type, a GPU model or "cpu". The rest is for each host."""
+    """One way to meet a request. `kind` is a TPU slice, a GPU model or "cpu". Amounts are a host's."""
 
     kind: str
     hosts: int

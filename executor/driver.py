@@ -92,7 +92,7 @@ class Driver:
                 self._fail(hash, _CANCELLED)
 
     def heard_of_a_stop(self) -> bool:
-        """Whether an attempt has stopped since the last call. If it was cancelled, it must not start again."""
+        """Whether an attempt has stopped since the last call. If cancelled, it must not start again."""
         heard, self._heard_of_a_stop = self._heard_of_a_stop, False
         return heard
 
@@ -195,7 +195,8 @@ class Driver:
         self._scheduler.ended(hash, outcome, _signature(error or ""))
         if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
             tries = self._scheduler.setbacks[hash][outcome]
-            row.error = f"{error or ''}\nGave up after {tries} attempts ended ({outcome}) and saved no progress.".lstrip()
+            verdict = f"Gave up after {tries} attempts ended ({outcome}) and saved no progress."
+            row.error = f"{error}\n{verdict}" if error else verdict
         elif self._scheduler.states[hash] is State.PLANNED:
             where = "" if row.region == LOCAL else f" in {row.region}"
             sequel = "" if self._scheduler.halted else "; trying again"

@@ -99,7 +99,7 @@ class Scheduler:
         return iter(dict.fromkeys(changed))
 
     def advanced(self, hash: str, saved: bool = True) -> None:
-        """The task has finished real work, so it is sound. If it has `saved` that, its bad luck is forgiven."""
+        """The task has done real work, so it is sound. If it has `saved` that, its bad luck is forgiven."""
         self._canaries.proven.add(self.tasks[hash].siblings)
         for outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED) if saved else ():
             self.setbacks[hash].pop(outcome, None)

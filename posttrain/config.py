@@ -121,7 +121,7 @@ class DpoConfig:
     smoke: bool = False
 
     micro_batch: int | None = setting(None, identity=False)
-    resources: Resources = setting(Resources(accelerator="any"), identity=False)  # noqa: RUF009
+    resources: Resources = setting(Resources(accelerator="any"), identity=False)
 
     def __post_init__(self) -> None:
         _positive(self, "beta", "max_length")

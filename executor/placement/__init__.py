@@ -37,4 +37,4 @@ class Capacity(Protocol):
     def why_not(self, task: Task) -> str: ...
 
     def has_better(self, task: Task, at_once: bool) -> bool:
-        """Whether a task that has not started could try elsewhere, or with `at_once`, could start elsewhere."""
+        """Whether a task that has not started could try elsewhere or, with `at_once`, start there."""

@@ -113,7 +113,8 @@ class Fleet:
         for region in resources.regions:
             if region not in self._regions:
                 raise UsageError(
-                    f"{name} asks for the region {region!r}, which stepwell.toml lacks. {suggest(region, self._regions)}"
+                    f"{name} asks for the region {region!r}, which stepwell.toml lacks. "
+                    f"{suggest(region, self._regions)}"
                 )
         if not self._ways(resources):
             wanted = " or ".join(
@@ -123,8 +124,8 @@ class Fleet:
                 f"{region}: {self._offer(region)}" for region in resources.regions or self._regions
             )
             raise UsageError(
-                f"{name} needs {wanted}, which no allowed region has ({offers}). Ask for something else, or list "
-                "what a region's autoscaler can add under `accelerators` in stepwell.toml."
+                f"{name} needs {wanted}, which no allowed region has ({offers}). Ask for something else, "
+                "or list what a region's autoscaler can add under `accelerators` in stepwell.toml."
             )
 
     def take(self, task: Task) -> Place | None:
@@ -206,8 +207,9 @@ class Fleet:
         if ways and not affordable:
             least = min(sum(cargo.bytes for cargo in self._missing(task.hash, name)) for name, _ in ways)
             raise UsageError(
-                f"It needs {size(least)} copied between regions, on top of {size(self.moved)} so far, and the cap "
-                f"is {size(self._cap)}. Raise max_transfer in stepwell.toml, or allow a region that has its inputs."
+                f"It needs {size(least)} copied between regions, on top of {size(self.moved)} so far, and "
+                f"the cap is {size(self._cap)}. Raise max_transfer in stepwell.toml, or allow a region that "
+                "has its inputs."
             )
         return affordable
 

@@ -1,4 +1,4 @@
-"""Bringing something into a region's store: once, however many want it, verified, and visible only when whole.
+"""Copying into a region's store: once, however many want it, verified, and visible only when whole.
 
 A copy is made under the same protocol as a step's output, with its own records in the region's store.
 """

@@ -63,7 +63,7 @@ class Ledger:
         self.files, self._folder = files, folder
 
     def home(self, store: str | None) -> Files:
-        """Where the files lie that a record places in `store`. None is this store, wherever it has moved to."""
+        """Where the files lie that a record places in `store`. None is this one, wherever it is now."""
         return open_files(store) if store else self.files
 
     @classmethod

@@ -69,7 +69,8 @@ def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet
         @step
         def read(ctx, counted, n: int):
             return [(counted.path / "words").read_text(), counted.url, os.getpid()]
-        first = count(Source("corpus.txt")).options(resources=Resources(regions=["{CENTRAL}"]), secrets=["DB_PASS"])
+        near = Resources(regions=["{CENTRAL}"])
+        first = count(Source("corpus.txt")).options(resources=near, secrets=["DB_PASS"])
         far = Resources(regions=["{EAST}"], accelerator="H100:1")
         main([read(first, n).options(name=f"read{{n}}", resources=far) for n in range(6)])
     """)

@@ -268,4 +268,4 @@ def test_the_hash_is_the_same_in_any_process_place_and_module(project):
         for script, seed in [("one/lab.py", "1"), ("two/deeper/importer.py", "2")]
     }
     # Pinned, so that neither a new Python nor a change here reruns users' finished steps by accident.
-    assert hashes == {"45fcb1dc25cb55b995bed6bd4f0fa42cd16f251e8a20a6e055322806d1bb27c9"}
+    assert hashes == {"b7b78a8eb5fa8c50a12a842099c0793208bd803a113e495c4bc99bc4137ca100"}

@@ -88,7 +88,7 @@ def test_a_plugin_that_only_the_script_imports_is_hashed_and_loaded(project):
     project.write("plugin.py", "from base import Loss\nclass Ipo(Loss):\n    value = 1")
     project.write(
         "steps.py",
-        "from executor import step\nfrom base import Loss\n@step\ndef work(ctx): return Loss.known['Ipo'].value",
+        "import base, executor\n@executor.step\ndef work(ctx): return base.Loss.known['Ipo'].value",
     )
     project.script("import plugin, steps\nmain(steps.work())")
     assert result(project) == 1

@@ -85,7 +85,7 @@ class Hiring:
                 self._waiting -= must_wait
 
     def rest(self, crew: Crew) -> None:
-        """Keep a crew for the next job like it. A gang's workers serve once, since JAX joins one gang for life."""
+        """Keep a crew for the next job like it. A gang serves once, since JAX joins one gang for life."""
         with self._lock:
             if len(crew.actors) == 1 and not self._waiting:
                 crew.idle_since = time.monotonic()
@@ -129,7 +129,7 @@ class Hiring:
             crew.places += self._await([actor.whereabouts.remote() for actor in actors], withdrawn)
 
         if demand.is_tpu:
-            # Each slice has one head resource. Whoever holds it has the slice, and names it to the other ranks.
+            # Each slice has one head resource. Its holder has the slice, and names it to the other ranks.
             add(1, {_slice_head(demand): 1})
             if demand.hosts > 1:
                 add(demand.hosts - 1, {}, label_selector={_SLICE_NAME: crew.places[0].labels[_SLICE_NAME]})

@@ -1,4 +1,4 @@
-"""Checking that a worker has the libraries that the coordinator has. They are in no hash, so nothing else would."""
+"""Checking that a worker has the coordinator's libraries. They are in no hash, so nothing else would."""
 
 import importlib.metadata
 import sys

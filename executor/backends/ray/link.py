@@ -138,7 +138,7 @@ class Link:
         self._hear(survey)
 
     def _judge_silence(self) -> None:
-        """A cluster that cannot be reached may still be working, so its agent's own pulse has the last word."""
+        """A cluster that cannot be reached may still be working, so its agent's pulse has the last word."""
         agent = self._agent
         silence = time.monotonic() - agent.heard if agent else math.inf
         if self._problem and silence > 3 * PULSE_SECONDS:

@@ -90,6 +90,7 @@ def _check_size(root: Path, files: dict[Path, int]) -> None:
             parts[path.relative_to(root).parts[0]] += bytes
         largest = ", ".join(f"{name} ({size(bytes)})" for name, bytes in parts.most_common(5))
         raise UsageError(
-            f"The project {root} has {size(parts.total())}, and at most {size(MAX_BYTES)} can travel to a cluster. "
-            f"Its largest parts are {largest}. Move them out, have git ignore them, or pass them as a Source."
+            f"The project {root} has {size(parts.total())}, and at most {size(MAX_BYTES)} can travel to a "
+            f"cluster. Its largest parts are {largest}. Move them out, have git ignore them, or pass them "
+            "as a Source."
         )

@@ -56,7 +56,7 @@ class Shift:
             if found := libraries.differences(
                 self._briefing.libraries, place.libraries, bool(job.how.runtime_env)
             ):
-                fix = "Install the same versions on both, or give the step its own environment with .options(env=...)."
+                fix = "Install the same on both, or give the step its own with .options(env=...)."
                 return Died(
                     self._hash, f"The libraries in {job.place.region} differ: {'; '.join(found)}. {fix}"
                 )
