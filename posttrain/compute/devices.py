@@ -1,4 +1,4 @@
-"""The devices of this process: one mesh axis, over which both the rows of a pass and the weights are cut."""
+"""The devices of all hosts: one mesh axis, over which both the rows of a pass and the weights are cut."""
 
 import functools
 from collections.abc import Iterator
@@ -8,8 +8,8 @@ from typing import Any
 import haliax as hax
 import jax
 import numpy as np
+from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import NamedSharding, PartitionSpec
-from levanter.utils.mesh import create_mesh_from_axis_specs
 
 from posttrain.hub import cache_folder
 
@@ -25,7 +25,7 @@ def mesh() -> jax.sharding.Mesh:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
         jax.config.update("jax_persistent_cache_min_compile_time_secs", 0.1)
     jax.monitoring.register_event_duration_secs_listener(_note_compilation)
-    return create_mesh_from_axis_specs(ici_axes={"data": jax.device_count()}, dcn_axes={})
+    return jax.sharding.Mesh(create_device_mesh([jax.device_count()], allow_split_physical_axes=True), "data")
 
 
 @contextmanager

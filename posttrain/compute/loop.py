@@ -12,11 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from levanter.checkpoint import load_checkpoint, save_checkpoint
 
 from executor import Context
 from posttrain import folders, scores
-from posttrain.compute import devices, models, update
+from posttrain.compute import devices, models, shards, update
 from posttrain.compute.logprobs import score_set
 from posttrain.compute.profile import Profile, profile_for
 from posttrain.config import Compute, Training
@@ -71,9 +70,10 @@ def train(
             ctx.progress(step, schedule.steps)
             if step < schedule.steps and ctx.checkpoint_due:
                 with _timed(ctx, "checkpoint", step), ctx.checkpoint(step) as folder:
-                    save_checkpoint(run.state, step, folder / "state")
-                    profile.save(folder)
-                    scores.save_all(folder, scores.BEFORE, sets, before)
+                    shards.save(run.state, folder)
+                    if ctx.rank == 0:
+                        profile.save(folder)
+                        scores.save_all(folder, scores.BEFORE, sets, before)
 
         ctx.phase("saving")
         tensors = models.to_tensors(run.frozen, run.state.trained)
@@ -101,8 +101,7 @@ class _Run:
         self.frozen, trained = _policy(model, schedule.training, profile.attention, compute.precision)
         self.state = update.start(trained)
         if ctx.last_checkpoint:
-            saved = ctx.last_checkpoint.path / "state"
-            self.state = load_checkpoint(self.state, saved, axis_mapping=devices.WEIGHTS, mesh=devices.mesh())
+            self.state = shards.load(self.state, ctx.last_checkpoint.path)
 
     def update(self, step: int) -> None:
         assert self.profile.training

@@ -34,9 +34,10 @@ def score_sets(
                 ctx.progress(int(done), total)
                 if resumable and done < total and ctx.checkpoint_due:
                     with ctx.checkpoint(int(done)) as folder:
-                        profile.save(folder)
-                        for saved, logprobs in found.items():
-                            np.save(folder / f"{saved}.npy", logprobs)
+                        if ctx.rank == 0:  # every host has all the scores
+                            profile.save(folder)
+                            for saved, logprobs in found.items():
+                                np.save(folder / f"{saved}.npy", logprobs)
             if not np.isfinite(found[name]).all():
                 raise FloatingPointError(f"The model in {model} gives log-probs that are not finite.")
     return found
