@@ -24,6 +24,7 @@ from executor.store.drivers import EVERYTHING, Presence
 from executor.store.ledger import Head, Ledger
 from executor.store.outputs import Output
 from executor.summary import steps_as_json
+from executor.tracking import Tracker
 
 _PUBLISH_SECONDS = 60
 
@@ -48,6 +49,7 @@ class Session:
         self._replacing = {hash: heads.get(hash, Head()).attempt for hash in forced}
         self._dispatch = Dispatch(graph, settings, [])
         self._retired: set[tuple[str, int]] = set()
+        self._tracker: Tracker | None = None
         self._presence: Presence | None = None
         self._last_plan: tuple[Sequence[str], Plan] | None = None
         self._published = time.monotonic()
@@ -62,6 +64,8 @@ class Session:
             self._presence.leave()
         if self._runs_outdated and kind in (None, Interrupted):
             publish_runs(self.ledger, self.members)
+        if self._tracker:
+            self._tracker.close()
 
     @property
     def members(self) -> list[Member]:
@@ -103,6 +107,10 @@ class Session:
                 background.hand_over(name, self.ledger.files, where, self._as_json())
             self._presence.refresh(dict)
             background.launched(name, self.ledger.files, self._presence.id, self._as_json)
+        self._tracker = self._tracker or Tracker.if_wanted(self.settings)
+        if self._tracker:
+            groups = {hash: member.group for member in self.members for hash in member.steps}
+            self._tracker.follow((hash, row.node.name, groups.get(hash)) for hash, row in self.rows.items())
 
     def execute(self, targets: Sequence[str], pauses: Mapping[str, Pause] | None = None) -> None:
         """Run whatever `targets` need. A step in `pauses` stops early, and its dependents wait."""

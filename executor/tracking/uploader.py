@@ -1,0 +1,175 @@
+"""The process that uploads histories. It reads the steps to follow from standard input, until that closes.
+
+W&B cannot take a row back. So only settled rows are sent: those that a checkpoint covers, which no resume
+will replay, and the rest once the step is done. The newest values meanwhile go to the run's summary.
+"""
+
+import json
+import os
+import signal
+import sys
+import threading
+from dataclasses import dataclass
+from typing import Any
+
+from executor import secrets
+from executor.digests import digest
+from executor.store import checkpoints
+from executor.store.ledger import Ledger
+from executor.store.records import Claim, Outcome
+from executor.tracking import SECONDS_TO_FINISH
+
+_SECONDS_TO_CONNECT = 15
+_STEP = "global_step"
+
+
+@dataclass
+class _Mirror:
+    """One open W&B run."""
+
+    run: Any
+    origin: str
+    note: str  # Where the store remembers how far this run has got.
+    next_step: int
+
+
+class Uploader:
+    def __init__(self, store: str, project: str) -> None:
+        self.steps: dict[str, tuple[str, str | None]] = {}
+        self._ledger = Ledger.open(store)
+        entity, _, self._project = project.rpartition("/")
+        self._entity = entity or None
+        self._destination = [project, *map(os.environ.get, ("WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE"))]
+        self._open: dict[str, _Mirror] = {}
+        self._up_to_date: set[tuple[str, int]] = set()
+
+    @property
+    def seconds_between_passes(self) -> float:
+        return 2 if self._ledger.files.local("") else 20
+
+    def make_pass(self, last: bool) -> None:
+        for hash, head in self._ledger.heads(self.steps.copy()).items():
+            if (hash, head.attempt) not in self._up_to_date and (
+                claim := self._ledger.claim(hash, head.attempt)
+            ):
+                self._upload(claim)
+        for hash in list(self._open) if last else ():
+            self._finish(hash, None)
+
+    def _upload(self, claim: Claim) -> None:
+        if claim.hash in self._open and self._open[claim.hash].origin != claim.origin:
+            self._finish(claim.hash, None)
+        ending = self._ledger.ending(claim.hash, claim.attempt)
+        data = self._ledger.files.read(claim.history) or b""
+        note = f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
+        sent = (self._ledger.recall(note) or {}) if data else {}
+        if data and sent.get("attempt") != claim.attempt:
+            is_done = ending is not None and ending.outcome is Outcome.DONE
+            mirror = self._open.get(claim.hash) or self._connect(claim, note, sent.get("next_step", 0))
+            mirror.run.tags = sorted(
+                {*mirror.run.tags, claim.region, claim.provenance["accelerator"] or "cpu"}
+            )
+            for step, row in merged_by_step(data if is_done else self._settled(claim))[
+                : None if is_done else -1
+            ]:
+                if step >= mirror.next_step:
+                    mirror.run.log(row, step=step, commit=True)
+                    mirror.next_step = step + 1
+            if not is_done:
+                mirror.run.summary.update(
+                    {name: value for _, row in merged_by_step(data) for name, value in row.items()}
+                )
+            if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
+                self._finish(claim.hash, claim.attempt, succeeded=is_done)
+        if ending:
+            self._up_to_date.add((claim.hash, claim.attempt))
+
+    def _settled(self, claim: Claim) -> bytes:
+        for last in checkpoints.saved_by(self._ledger, claim)[-1:]:
+            return (self._ledger.files.read(last.history) or b"")[: last.history_bytes]
+        return b""
+
+    def _connect(self, claim: Claim, note: str, next_step: int) -> _Mirror:
+        import wandb
+
+        name, group = self.steps[claim.hash]
+        run = wandb.init(
+            entity=self._entity,
+            project=self._project,
+            id=run_id(claim),
+            name=name,
+            group=group,
+            job_type=claim.function[:64],
+            config=claim.provenance["config"] or claim.provenance["arguments"],
+            resume="allow",
+            reinit="create_new",
+            # This machine and this process are not the ones that ran the step.
+            settings=wandb.Settings(
+                init_timeout=_SECONDS_TO_CONNECT,
+                console="off",
+                silent=True,
+                disable_git=True,
+                save_code=False,
+                x_disable_meta=True,
+                x_disable_stats=True,
+                x_save_requirements=False,
+            ),
+        )
+        run.define_metric("*", step_metric=_STEP)
+        self._open[claim.hash] = _Mirror(
+            run, claim.origin, note, next_step if run.offline else run.step
+        )
+        return self._open[claim.hash]
+
+    def _finish(self, hash: str, attempt: int | None, succeeded: bool = False) -> None:
+        mirror = self._open.pop(hash)
+        mirror.run.finish(exit_code=0 if succeeded else 1)  # Only a step that is done may count as finished.
+        self._ledger.files.write(
+            mirror.note, json.dumps({"attempt": attempt, "next_step": mirror.next_step}).encode()
+        )
+
+
+def run_id(claim: Claim) -> str:
+    """The same across preemptions and regions, and new after --force."""
+    return f"{claim.hash[:32]}-{claim.origin}"
+
+
+def merged_by_step(history: bytes) -> list[tuple[int, dict[str, Any]]]:
+    """One row for each stretch of one step. W&B's own step must rise, so the true one is a metric as well."""
+    rows: list[tuple[int, dict[str, Any]]] = []
+    for row in map(json.loads, history[: history.rfind(b"\n") + 1].splitlines()):
+        step = row[_STEP] = row.pop("_step")
+        if rows and rows[-1][1][_STEP] == step:
+            rows[-1][1].update(row)
+        else:
+            rows.append((max(step, rows[-1][0] + 1 if rows else 0), row))
+    return rows
+
+
+def _serve(uploader: Uploader) -> str | None:
+    """Returns what went wrong in the last pass, if anything did."""
+    closed = threading.Event()
+
+    def listen() -> None:
+        for line in sys.stdin:
+            uploader.steps |= {hash: (name, group) for hash, name, group in json.loads(line)}
+        closed.set()
+        signal.alarm(SECONDS_TO_FINISH)
+
+    signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
+    threading.Thread(target=listen, daemon=True).start()
+    while True:
+        last = closed.wait(uploader.seconds_between_passes)
+        try:
+            uploader.make_pass(last)
+            problem = None
+        except Exception as error:
+            problem = secrets.mask(str(error).partition("\n")[0], secrets.apparent_values())
+        if last or (problem and closed.is_set()):
+            return problem
+
+
+if __name__ == "__main__":
+    if problem := _serve(Uploader(*sys.argv[1:])):
+        print(problem)
+        sys.exit(1)

@@ -1,0 +1,97 @@
+import pytest
+
+from executor import Resources, UsageError
+from executor.accelerators import demand
+from executor.placement import Task
+from executor.placement.fleet import Cargo, Fleet, Host
+from executor.settings import Region, Settings
+from tests.simulation import Simulation, World
+
+SLICE = Host(8, 2**37, "v5p-8", 4)
+TPU = Resources(accelerator="v5p-8")
+
+
+class Clock:
+    now = 0
+
+    def __call__(self):
+        return self.now
+
+
+def fleet_of(cargo=(), clock=None, slices=1, quota=None, **settings):
+    regions = {
+        "dear": Region("http://a", "a", prices={"v5p-8": 9}, accelerators=quota or {}),
+        "cheap": Region("http://b", "b", prices={"v5p-8": 4}),
+    }
+    fleet = Fleet(Settings(regions=regions, **settings), lambda _: list(cargo), clock or Clock())
+    for name in regions:
+        fleet.observe(name, [SLICE] * slices)
+    return fleet
+
+
+def region_for(fleet, hash="a", resources=TPU):
+    place = fleet.take(Task(hash, (), resources))
+    return place and place.region
+
+
+@pytest.mark.parametrize(
+    ("name", "hosts", "chips"),
+    [("v5p-8", 1, 4), ("v5p-32", 4, 4), ("v4-16", 2, 4), ("v6e-8", 1, 8), ("v5e-16", 4, 4), ("h100:4", 1, 4)],
+)
+def test_an_accelerators_name_gives_its_hosts_and_chips(name, hosts, chips):
+    wanted = demand(Resources(), name)
+    assert (wanted.hosts, wanted.chips) == (hosts, chips)
+
+
+def test_room_comes_first_then_the_checkpoint_then_inputs_then_price():
+    inputs, checkpoint = Cargo("i", 100, frozenset(["dear"])), Cargo("c", 1, frozenset(["cheap"]), True)
+    assert region_for(fleet_of()) == "cheap"
+    assert region_for(fleet_of([inputs, checkpoint])) == "cheap"
+    fleet = fleet_of([inputs])
+    assert [region_for(fleet, hash) for hash in "abc"] == ["dear", "cheap", None]
+    assert fleet.moved == 100
+    assert fleet.why_not(Task("c", (), TPU)) == "dear has no free v5p-8; cheap has no free v5p-8"
+
+
+def test_a_job_stays_away_from_the_region_that_lost_it_until_that_has_cooled():
+    fleet = fleet_of(clock=(clock := Clock()))
+    assert [region_for(fleet, hash) for hash in "ab"] == ["cheap", "dear"]
+    fleet.shun("a")
+    fleet.release("a")
+    assert region_for(fleet) is None
+    assert "cheap has just lost it" in fleet.why_not(Task("a", (), TPU))
+    clock.now = 1000
+    assert region_for(fleet) == "cheap"
+
+
+def test_a_region_that_could_not_be_reached_comes_last_for_a_while():
+    fleet = fleet_of(slices=2)
+    fleet.observe("cheap", [], "refused")
+    assert region_for(fleet, "a") == "dear"
+    fleet.observe("cheap", [SLICE])
+    assert [region_for(fleet, hash) for hash in "bc"] == ["dear", "cheap"]
+
+
+def test_what_an_autoscaler_may_add_counts_as_room_but_a_machine_that_is_there_is_better():
+    fleet = fleet_of(slices=0, quota={"v5p-8": 1, "H100": 8})
+    fleet.check("train", Resources(accelerator="H100:8"))
+    assert region_for(fleet) == "dear"
+    assert not fleet.has_better(Task("a", (), TPU), at_once=True)
+    fleet.observe("cheap", [SLICE])
+    assert fleet.has_better(Task("a", (), TPU), at_once=True)
+
+
+def test_the_cap_keeps_a_job_with_its_data_and_fails_one_that_cannot_stay():
+    fleet = fleet_of([Cargo("i", 2000, frozenset(["dear"]))], max_transfer="1kB")
+    assert [region_for(fleet, hash) for hash in "ab"] == ["dear", None]
+    with pytest.raises(UsageError, match="Raise max_transfer"):
+        region_for(fleet, resources=Resources(accelerator="v5p-8", regions="cheap"))
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_simulated_fleet_commits_every_job_once_and_wastes_little(seed):
+    world = World(jobs=80, regions=3, slices_a_region=4, hours_between_driver_deaths=3, seed=seed)
+    simulation = Simulation(world)
+    assert simulation.run() > 0.9
+    simulation.check()
+    assert simulation.counts["late commits refused"] and simulation.counts["drivers killed"]
