@@ -3,7 +3,7 @@
 
     scripts/local_cluster.py DIR                    start them, write DIR/stepwell.toml, and wait for SIGTERM
     scripts/local_cluster.py DIR --kill REGION      take a region's compute away
-    scripts/local_cluster.py DIR --restart REGION   give it a new head and new nodes, at the same address
+    scripts/local_cluster.py DIR --revive REGION    replace whatever it has lost, its head at the same address
     scripts/local_cluster.py DIR --preempt REGION [--node v5p-8] [--notice SECONDS]
     scripts/local_cluster.py DIR --freeze REGION [--node head], and --thaw
 
@@ -22,6 +22,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 from typing import Any
 
@@ -31,7 +32,7 @@ from executor.accelerators import Demand, demand
 from executor.resources import Resources
 
 REGIONS = ("us-central1", "us-east5")
-ACTIONS = ("kill", "restart", "preempt", "freeze", "thaw")
+ACTIONS = ("kill", "revive", "preempt", "freeze", "thaw")
 CPUS_A_NODE = 2
 NODE_MARK = "STEPWELL_PRETEND_NODE"  # Every process of a node inherits this, even after its parent has gone.
 
@@ -187,9 +188,10 @@ class Region:
             shutil.rmtree(self.temporary, ignore_errors=True)
 
     def obey(self, action: str, node: str | None, notice: float) -> str | None:
-        if action in ("kill", "restart"):
-            self.end()
-            return self.boot() if action == "restart" else None
+        if action == "kill":
+            return self.end()
+        if action == "revive":
+            return self.boot()
         wanted = node or self.busiest()
         name = next(
             (name for name in self.nodes if wanted.lower() in (name.lower(), name.lower().partition("/")[0])),
@@ -209,15 +211,22 @@ class Region:
         os.environ["RAY_TMPDIR"] = self.temporary
         from ray.cluster_utils import Cluster
 
-        self.cluster = Cluster(shutdown_at_exit=False)
-        ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": free_port()}
-        self.add("head", {}, include_dashboard=True, dashboard_host="127.0.0.1", **ports)
+        # A node that was frozen for long has been declared dead, and has left by itself.
+        for name in [name for name, node in self.nodes.items() if name in self.due or node.dead_processes()]:
+            self.end(name)
+        if "head" not in self.nodes:
+            self.end()
+            self.cluster = Cluster(shutdown_at_exit=False)
+            ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": free_port()}
+            self.add("head", {}, include_dashboard=True, dashboard_host="127.0.0.1", **ports)
+        counts: Counter[str] = Counter()
         for number, wanted in enumerate(self.demands):
             for rank in range(wanted.hosts):
-                self.add_accelerator(wanted, f"{self.home.name}-slice-{number}", rank)
+                name, counts[wanted.kind] = f"{wanted.kind}/{counts[wanted.kind]}", counts[wanted.kind] + 1
+                if name not in self.nodes:
+                    self.add_accelerator(name, wanted, f"{self.home.name}-slice-{number}", rank)
 
-    def add_accelerator(self, wanted: Demand, slice_name: str, rank: int) -> None:
-        name = f"{wanted.kind}/{sum(name.startswith(f'{wanted.kind}/') for name in self.nodes)}"
+    def add_accelerator(self, name: str, wanted: Demand, slice_name: str, rank: int) -> None:
         if not wanted.is_tpu:
             self.add(name, {}, num_gpus=wanted.chips, resources={f"accelerator_type:{wanted.kind}": 1})
             return

@@ -2,8 +2,11 @@
 
 import contextlib
 import fcntl
+import io
+import json
 import logging
 import os
+import re
 import socket
 import struct
 from pathlib import Path
@@ -86,3 +89,31 @@ def bucket(s3_server, monkeypatch):
     name = f"bucket-{os.urandom(4).hex()}"
     boto3.client("s3").create_bucket(Bucket=name)
     return f"s3://{name}"
+
+
+@pytest.fixture
+def gcs_bucket(monkeypatch):
+    """The URL of a bucket in gcp-storage-emulator, which is given the precondition check that it lacks."""
+    from gcp_storage_emulator import server
+
+    handle = server.Router.handle
+
+    def handle_with_preconditions(router, method):
+        handler = router._request_handler
+        if "ifGenerationMatch=0" in handler.path:
+            body = handler.rfile.read(int(handler.headers["Content-Length"]))
+            handler.rfile = io.BytesIO(body)
+            if re.search(rb'"name": "(.*?)"', body)[1].decode() in handler.storage.objects.get("bucket", {}):
+                return handler.send_error(412)
+        return handle(router, method)  # The server takes one request at a time, so this is atomic.
+
+    monkeypatch.setattr(server.Router, "handle", handle_with_preconditions)
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    emulator = server.create_server("127.0.0.1", port, in_memory=True, default_bucket="bucket")
+    emulator.start()
+    monkeypatch.setenv("STORAGE_EMULATOR_HOST", f"http://127.0.0.1:{port}")
+    monkeypatch.setenv("FSSPEC_GCS", json.dumps({"token": "anon"}))
+    monkeypatch.setenv("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "false")
+    yield "gs://bucket"
+    emulator.stop()

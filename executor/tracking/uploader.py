@@ -116,9 +116,7 @@ class Uploader:
             ),
         )
         run.define_metric("*", step_metric=_STEP)
-        self._open[claim.hash] = _Mirror(
-            run, claim.origin, note, next_step if run.offline else run.step
-        )
+        self._open[claim.hash] = _Mirror(run, claim.origin, note, next_step if run.offline else run.step)
         return self._open[claim.hash]
 
     def _finish(self, hash: str, attempt: int | None, succeeded: bool = False) -> None:

@@ -1,52 +1,23 @@
-"""Real Ray clusters, shared by these tests. Those that take machines away come last."""
+"""Real Ray clusters, each with a head and one host that has two H100."""
 
 import json
+import os
 import signal
 import urllib.request
 
 import psutil
+import pytest
 
-from tests.cluster import CENTRAL, EAST
+from tests.cluster import CENTRAL, EAST, running_cluster
+from tests.cluster_tests.trainer import holding, notes, trainer
 from tests.project import ROOT, is_gone, until
 
-TRAINER = """
-@step
-def train(ctx, name: str = "train", data=None):
-    last = ctx.last_checkpoint
-    total = int((last.path / f"rank{ctx.rank}").read_text()) if last else 0
-    note(name, "start", ctx.rank, last.step if last else 0, os.getpid(), data and data.path)
-    for n in range(last.step + 1 if last else 1, 7):
-        total += n * (ctx.rank + 1)
-        ctx.log({"total": total}, step=n)
-        ctx.progress(n, 6)
-        if n == 3:
-            note(name, "holding", ctx.rank)
-            while not ctx.stopping and not released():
-                time.sleep(0.1)
-        if ctx.checkpoint_due or n == 2:
-            with ctx.checkpoint(n) as folder:
-                (folder / f"rank{ctx.rank}").write_text(str(total))
-    (ctx.out / f"rank{ctx.rank}").write_text(str(total))
-    return total
 
-def released():
-    return os.path.exists(FOLDER + "/go")
-
-GPU = Resources(accelerator="H100:1")
-"""
-
-
-def trainer(project, ending):
-    project.script(f"FOLDER = {str(project.folder)!r}\n{TRAINER}\n{ending}")
-    return project
-
-
-def notes(project, kind):
-    return [note.split() for note in project.notes() if note.split()[1] == kind]
-
-
-def holding(project, count=1):
-    until(lambda: len(notes(project, "holding")) >= count, seconds=180)
+@pytest.fixture(scope="module")
+def cluster(tmp_path_factory, s3_server):
+    s3 = {"AWS_ENDPOINT_URL": s3_server, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
+    with running_cluster(tmp_path_factory.mktemp("cluster"), "H100:2", env=s3) as cluster:
+        yield cluster
 
 
 def status(project):
@@ -174,36 +145,36 @@ def test_ctrl_c_detaches_and_cancel_stops_with_a_checkpoint(fleet):
     assert [start[3] for start in notes(project, "start")] == ["0", "3"]
 
 
-def test_a_gang_that_loses_a_host_starts_again_as_a_whole_elsewhere(fleet, cluster):
-    project = trainer(
-        fleet(),
-        """
-@step
-def both(ctx, trained):
-    import jax
-    from jax.experimental import multihost_utils
-    ranks = multihost_utils.process_allgather(jax.numpy.array(ctx.rank))
-    return [ranks.tolist(), sorted(path.read_text() for path in trained.path.iterdir())]
-main(both(train().options(resources=Resources(accelerator="v5p-16"))).options(resources=Resources(hosts=2)))""",
+def test_a_gang_has_jax_set_up_and_fails_with_the_error_of_the_rank_that_had_one(fleet):
+    project = fleet()
+    project.script("""
+        @step
+        def gang(ctx, fail: bool):
+            import jax
+            from jax.experimental import multihost_utils
+            ranks = multihost_utils.process_allgather(jax.numpy.array(ctx.rank))
+            (ctx.out / f"rank{ctx.rank}").touch()
+            assert not (fail and ctx.rank), "only on rank 1"
+            return ranks.tolist()
+        main([gang(fail).options(name=str(fail), resources=Resources(hosts=2)) for fail in (False, True)])
+    """)
+    good, bad = project.run(status=1).steps.values()
+    assert good["result"] == [0, 1] and sorted(os.listdir(good["path"])) == ["rank0", "rank1"]
+    assert "only on rank 1" in bad["error"] and bad["attempts"] == 1
+
+
+def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path):
+    whole = 'Resources(accelerator="H100:2", regions={})'
+    other_team = trainer(
+        cluster.project(tmp_path / "other"), f"main(train().options(resources={whole.format([CENTRAL])}))"
     )
-    launch = project.start("experiment.py", "--json")
-    holding(project, 2)
-    survivor = psutil.Process(int(next(start[4] for start in notes(project, "start") if start[2] == "0")))
-    cluster.command("--preempt", CENTRAL, "--node", "v5p-16/1")
-    until(lambda: is_gone(survivor))
-    project.write("go", "")
-    steps = project.finish(launch).steps
-    assert (steps["train"]["region"], steps["train"]["attempts"]) == (EAST, 2)
-    assert steps["both"]["result"] == [[0, 1], ["21", "42"]]
-    assert sorted(start[3] for start in notes(project, "start")) == ["0", "0", "2", "2"]
-
-
-def test_a_preemption_notice_loses_nothing(fleet, cluster):
-    project = trainer(fleet(), "main(train().options(resources=GPU))")
-    launch = project.start("experiment.py", "--json")
-    holding(project)
-    cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 30)
-    until(lambda: len(notes(project, "start")) == 2, seconds=180)
-    step = project.finish(launch).steps["train"]
-    assert (step["region"], step["result"], notes(project, "start")[1][3]) == (EAST, 21, "3")
-    assert step["moved_bytes"] == 1
+    occupier = other_team.start("experiment.py")
+    try:
+        holding(other_team)
+        project = trainer(fleet(), f"main(train().options(resources={whole.format([])}))")
+        project.write("go", "")
+        step = project.run().steps["train"]
+        assert (step["region"], step["attempts"]) == (EAST, 1)
+    finally:
+        other_team.write("go", "")
+        other_team.finish(occupier)

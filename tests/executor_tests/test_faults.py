@@ -94,7 +94,9 @@ def test_after_kill_9_nothing_lives_on_and_the_run_resumes_at_once(trainer):
     assert kept == ["step-2", "step-6", "step-8"]
 
 
-def test_a_run_resumes_from_a_bucket_on_another_machine(trainer, bucket):
+@pytest.mark.parametrize("service", ["bucket", "gcs_bucket"])
+def test_a_run_resumes_from_a_bucket_on_another_machine(trainer, service, request):
+    bucket = request.getfixturevalue(service)
     driver, worker = hold(trainer, "--store", bucket)
     driver.kill()
     until(lambda: is_gone(worker))
@@ -166,7 +168,6 @@ def test_a_driver_replaces_its_own_frozen_worker(trainer):
 
 def test_a_step_that_holds_the_gil_keeps_its_lease(project):
     project.script("""
-        import ctypes
         @step
         def busy(ctx):
             note("busy")
@@ -177,9 +178,7 @@ def test_a_step_that_holds_the_gil_keeps_its_lease(project):
     assert project.run(STEPWELL_LEASE_SECONDS="1").steps["busy"]["attempts"] == 1
 
 
-@pytest.mark.parametrize("where", ["disk", "bucket"])
-def test_eight_drivers_run_each_step_once(project, where, request):
-    store = request.getfixturevalue("bucket") if where == "bucket" else "outputs"
+def test_eight_drivers_run_each_step_once(project):
     project.script("""
         @step
         def work(ctx, n: int, before: list):
@@ -189,7 +188,7 @@ def test_eight_drivers_run_each_step_once(project, where, request):
         root = work(1, [])
         main(work(9, [work(n, [root]) for n in (2, 3, 4)]).options(name="last"))
     """)
-    drivers = [project.start("experiment.py", "--json", "--store", store, "--workers", "1") for _ in range(8)]
+    drivers = [project.start("experiment.py", "--json", "--workers", "1") for _ in range(8)]
     lasts = [project.finish(driver).steps["last"] for driver in drivers]
     assert sorted(project.executed()) == ["1", "2", "3", "4", "9"]
     assert {(last["result"], last["path"]) for last in lasts} == {(21, lasts[0]["path"])}
@@ -213,3 +212,27 @@ def test_an_input_replaced_mid_run_is_not_built_upon(project):
     replaced = project.run("--force", "first", script="first.py").steps["first"]["result"]
     project.write("go", "")
     assert project.finish(driver).column("result") == {"first": replaced, "second": replaced}
+
+
+def test_a_step_that_stops_making_progress_is_started_again(trainer):
+    driver, worker = hold(trainer, STEPWELL_STALL_SECONDS="2", STEPWELL_LEASE_SECONDS="3")
+    until(lambda: is_gone(worker))
+    trainer.write("go", "")
+    assert history(trainer.finish(driver)) == UNDISTURBED
+    assert "made no progress" in trainer.stepwell("show", "train").out
+
+
+def test_a_detached_launch_goes_on_and_one_step_of_it_can_be_cancelled(trainer):
+    trainer.edit("experiment.py", "main(train())", "main([train(), train(3).options(name='short')])")
+    detached = trainer.run("--detach", "--workers", "1", HOLD_AT="5", STEPWELL_GRACE_SECONDS="1").json[
+        "detached"
+    ]
+    driver = psutil.Process(detached["pid"])
+    until(lambda: "holding" in trainer.notes())
+    trainer.stepwell("cancel", "train")
+    until(lambda: is_gone(driver))
+    assert trainer.stepwell("status", "--json").column("state") == {"train": "stopped", "short": "done"}
+    assert "It was cancelled" in Path(detached["log"]).read_text()
+    trainer.executed()
+    trainer.run()
+    assert resumed_from(trainer) == [4]

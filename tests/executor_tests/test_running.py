@@ -128,7 +128,9 @@ def test_a_name_means_what_it_meant_in_the_latest_launch(chain):
     assert chain.stepwell("path", "count").out.strip() == first
 
 
-def test_it_all_works_on_a_bucket(chain, bucket):
+@pytest.mark.parametrize("service", ["bucket", "gcs_bucket"])
+def test_it_all_works_on_a_bucket(chain, service, request):
+    bucket = request.getfixturevalue(service)
     store = ["--store", f"{bucket}/store"]
     assert chain.run(*store).steps["triple"]["result"] == 12
     chain.executed()
@@ -136,7 +138,7 @@ def test_it_all_works_on_a_bucket(chain, bucket):
     assert chain.run(*store, "--force", "double", XDG_CACHE_HOME=elsewhere).steps["triple"]["result"] == 12
     assert chain.executed() == ["double", "triple"]
     assert "counting" in chain.stepwell("logs", "count", *store).out
-    assert "Cannot use the store" in chain.run("--store", "s3://no-such-bucket/x", status=1).err
+    assert "Cannot use the store" in chain.run("--store", f"{bucket}-missing/x", status=1).err
 
 
 def test_settings_come_from_flags_then_variables_then_the_file(chain):

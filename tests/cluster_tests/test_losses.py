@@ -1,0 +1,128 @@
+"""Real Ray clusters that lose machines. Each test gives them back."""
+
+import gzip
+import json
+from pathlib import Path
+
+import psutil
+import pytest
+
+from tests import flaky_fs
+from tests.cluster import CENTRAL, EAST, running_cluster
+from tests.cluster_tests.trainer import holding, notes, trainer
+from tests.faults import WEIGHTS, FaultRun
+from tests.posttrain_tests.tiny import tiny_config
+from tests.project import is_gone, until
+
+
+@pytest.fixture(scope="module")
+def flaky(tmp_path_factory):
+    return flaky_fs.install(tmp_path_factory.mktemp("faults"))
+
+
+@pytest.fixture(scope="module")
+def running(tmp_path_factory, flaky):
+    env = flaky | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    with running_cluster(tmp_path_factory.mktemp("cluster"), "v5p-16", "H100", env=env) as cluster:
+        yield cluster
+
+
+@pytest.fixture
+def cluster(running):
+    running.command("--revive", CENTRAL)
+    return running
+
+
+@pytest.fixture(scope="module")
+def tiny(tmp_path_factory):
+    config = tiny_config(tmp_path_factory.mktemp("tiny"))
+    return [
+        f"model={config.model}",
+        f"train_data={config.train_data}",
+        "batch_size=4",
+        "adapter.rank=4",
+        "steps=60",
+    ]
+
+
+def weights(step):
+    found = {file.name: file.read_bytes() for file in Path(step["path"]).glob("*.safetensors")}
+    assert found
+    return found
+
+
+def has_checkpointed(project, region):
+    claims = [
+        json.loads(path.read_text()) for path in project.folder.glob("stores/records/records/*/*.claim")
+    ]
+    folders = [
+        f"*-{c['hash'][:12]}" for c in claims if c["region"] == region and c["function"] == "train_dpo"
+    ]
+    return any(
+        list(project.folder.glob(f"stores/records/{folder}/*.work/checkpoints/*.json")) for folder in folders
+    )
+
+
+def test_a_short_run_of_faults_loses_and_doubles_nothing(cluster, flaky, tmp_path):
+    quick = {fault: weight for fault, weight in WEIGHTS.items() if not fault.endswith(("node", "head"))}
+    run = FaultRun(cluster, tmp_path, flaky)
+    run.run(len(quick), quick)
+    assert set(run.made) == set(quick)
+
+
+def test_a_preemption_notice_loses_nothing(fleet, cluster):
+    project = trainer(fleet(), "main(train().options(resources=GPU))")
+    launch = project.start("experiment.py", "--json")
+    holding(project)
+    cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 20)
+    until(lambda: len(notes(project, "start")) == 2, seconds=180)
+    step = project.finish(launch).steps["train"]
+    assert (step["region"], step["result"], notes(project, "start")[1][3]) == (EAST, 21, "3")
+    assert step["moved_bytes"] == 1
+
+
+def test_a_dpo_gang_that_loses_a_host_ends_with_the_weights_of_one_left_alone(fleet, cluster, tiny):
+    project = fleet("checkpoint_seconds = 0")
+    project.script(
+        "from posttrain import DpoConfig, dpo\nmain(lambda config: dpo(config).train, DpoConfig())"
+    )
+    launch = project.start("experiment.py", "--json", *tiny, "resources.accelerator=v5p-16")
+    until(lambda: has_checkpointed(project, CENTRAL), seconds=300)
+    claims = [
+        json.loads(path.read_text()) for path in project.folder.glob("stores/records/records/*/*.claim")
+    ]
+    leader = psutil.Process(
+        next(claim["holder"]["pid"] for claim in claims if claim["function"] == "train_dpo")
+    )
+    cluster.command("--preempt", CENTRAL, "--node", "v5p-16/1")
+    until(lambda: is_gone(leader))
+    disturbed = project.finish(launch).steps["train_dpo"]
+    assert (disturbed["region"], disturbed["attempts"]) == (EAST, 2)
+    assert project.stepwell("show", "train_dpo", "--json").json["history"][1]["resumed_from"]
+    alone = project.run(*tiny, "resources.accelerator=v5p-16", "--force", "train_dpo").steps["train_dpo"]
+    assert weights(disturbed) == weights(alone)
+
+
+def test_a_dpo_sweep_outlives_a_region_with_the_same_weights_and_each_input_crosses_once(
+    fleet, cluster, tiny
+):
+    project = fleet("checkpoint_seconds = 0")
+    project.write(
+        "sweep.yaml",
+        "experiment: posttrain:dpo\nbase: {resources.accelerator: H100}\nmatrix: {seed: [0, 1, 2]}",
+    )
+    launch = project.start("-P", "-m", "stepwell", "sweep", "sweep.yaml", "--json", *tiny)
+    until(lambda: has_checkpointed(project, CENTRAL), seconds=300)
+    cluster.command("--kill", CENTRAL)
+    runs = [step for step in project.finish(launch).steps.values() if step["function"] == "train_dpo"]
+    (moved,) = [step for step in runs if step["attempts"] > 1]
+    assert moved["region"] == EAST
+    copies = [json.loads(path.read_text()) for path in project.folder.glob("stores/*/copies/*/*.end")]
+    assert copies and all((copy["attempt"], copy["outcome"]) == (1, "done") for copy in copies)
+    again = project.stepwell("sweep", "sweep.yaml", "--json", "--force", moved["name"], *tiny).steps[
+        moved["name"]
+    ]
+    assert again["path"] != moved["path"] and weights(again) == weights(moved)
+    for history in project.folder.glob("stores/records/runs/*/history.jsonl.gz"):
+        rows = map(json.loads, gzip.decompress(history.read_bytes()).splitlines())
+        assert [row["_step"] for row in rows if "train/loss" in row] == list(range(1, 61))
