@@ -33,6 +33,11 @@ class Node:
     def function(self) -> str:
         return self.step.function.__name__
 
+    @property
+    def program(self) -> tuple[str, ...]:
+        """What it runs. All `command` steps share one function, and differ in the code that they carry."""
+        return self.function, *(source.location for source in self.sources if source.is_program)
+
 
 class Graph:
     """Nodes by hash, each after its inputs, all hashed against one snapshot of the project."""
@@ -86,7 +91,7 @@ class Graph:
         key = _source_key(source)
         if key not in self._pinned:
             try:
-                self._pinned[key] = source.pinned_to(source.pin())
+                self._pinned[key] = (twin := copy.copy(source)).pinned_to(twin.pin())
             except OSError as error:
                 raise UsageError(f"Cannot read the source {source.location}: {error}") from None
         return self._pinned[key]

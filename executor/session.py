@@ -134,7 +134,7 @@ class Session:
             if row.state is State.PLANNED and not all(other in tasks for other in waits_for):
                 row.state = State.SKIPPED  # An input failed in an earlier round.
             if row.state is State.PLANNED:
-                siblings = (row.node.function, how.resources.accelerators) if self._canaries else None
+                siblings = (row.node.program, how.resources.accelerators) if self._canaries else None
                 tasks[hash] = Task(hash, waits_for, how.resources, how.retries, siblings)
         return list(tasks.values())
 

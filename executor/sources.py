@@ -5,7 +5,7 @@ import functools
 import os
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Self
+from typing import ClassVar, Self
 
 from executor.artifacts import Artifact
 from executor.cache import cached
@@ -24,6 +24,7 @@ class Source(Artifact):
     """
 
     location: str
+    is_program: ClassVar[bool] = False
 
     def __init__(self, url: str | os.PathLike[str]) -> None:
         object.__setattr__(self, "location", os.fspath(url))

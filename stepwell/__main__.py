@@ -1,3 +1,10 @@
+import os
+import sys
+
+# `python -m` puts the working directory first, where a project's own analysis.py would hide ours.
+if not sys.flags.safe_path and sys.path[0] == os.getcwd():
+    sys.path.append(sys.path.pop(0))
+
 from stepwell.cli import main
 
 main()

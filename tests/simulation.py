@@ -16,7 +16,7 @@ from dataclasses import dataclass, field
 from executor import Resources, step
 from executor.driver import Driver
 from executor.graph import Graph
-from executor.jobs import Died, Ended, Job, Status, Taken, Update
+from executor.jobs import Died, Ended, Job, Queued, Status, Taken, Update
 from executor.placement import Task
 from executor.placement.fleet import Cargo, Fleet, Host
 from executor.plan import make_plan
@@ -144,7 +144,7 @@ class Simulation:
         tasks = [
             Task(hash, tuple(i for i in rows[hash].node.inputs if i in plan.why), slice_) for hash in plan.why
         ]
-        fleet = Fleet(self.settings, self._cargo, lambda: self.now)
+        fleet = self.fleet = Fleet(self.settings, self._cargo, lambda: self.now)
         for name in self.settings.regions:
             fleet.observe(name, [Host(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
         self.ours, self.heard = {}, []
@@ -203,11 +203,17 @@ class Simulation:
     def _tell(self, machine, event):
         if self.ours.get(event.hash) is machine:
             self.heard.append(event)
-            if not isinstance(event, Update):
+            if not isinstance(event, Update | Queued):
                 del self.ours[event.hash]
 
     def _life(self, machine):
         region = machine.job.place.region
+        if (
+            self.busy[region] >= self.world.slices_a_region
+            and self.ours.get(machine.job.claim.hash) is machine
+        ):
+            self.fleet.note_crowding(machine.job.claim.hash)
+            self._tell(machine, Queued(machine.job.claim.hash))
         while self.busy[region] >= self.world.slices_a_region:  # A new driver does not know of adopted jobs.
             yield 30
             if machine.killed or self.ours.get(machine.job.claim.hash) is not machine:

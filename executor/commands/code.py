@@ -3,6 +3,7 @@
 import os
 from dataclasses import dataclass
 from pathlib import Path
+from typing import ClassVar
 
 from executor.commands.finding import Finder, Found
 from executor.digests import digest
@@ -22,6 +23,7 @@ class Code(Source):
     launchers: tuple[str, ...] = ()  # Words that may be console scripts of the project.
     declared: tuple[str, ...] = ()
     python_path: str = ""
+    is_program: ClassVar[bool] = True
 
     def pin(self) -> str:
         finder = Finder(self.folder, self.python_path)

@@ -96,7 +96,7 @@ def _follow(ctx: Context, process: Process, reports: Reports, checkpoints: Path)
         for report in reports.unread(to_the_end=ended):
             reports.apply(report)
             paused = paused or ((time.monotonic(), reports.so_far.step) if ctx.stopping else None)
-        noticed = ctx.stopping and ctx._notice.is_set()
+        noticed = ctx.stopping and ctx.notice.is_set()
         waited = time.monotonic() - paused[0] if paused else 0
         # Status 0 after a SIGTERM may only mean that the program stopped politely, so it finishes nothing.
         if (ended and (noticed or process.was_asked_to_stop)) or waited > _SECONDS_TO_HEED_A_PAUSE:

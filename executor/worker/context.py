@@ -61,7 +61,7 @@ class Context:
         self.status = Status()
         self.last_active = self._last_saved = time.monotonic()
         self._job, self._claim, self._ledger, self._workspace = job, claim, ledger, workspace
-        self._gang, self._notice, self._report = gang, notice, report
+        self._gang, self.notice, self._report = gang, notice, report
         self._history = History(workspace.history if gang.leads else None)
         self._sources: Sequence[Source] = ()
         self._saved = list(claim.checkpoints)
@@ -166,7 +166,7 @@ class Context:
     def _reason_to_end(self) -> Outcome | None:
         if not self.status.heeds_notice:
             self._update(heeds_notice=True)
-        if self._notice.is_set():
+        if self.notice.is_set():
             return Outcome.STOPPED
         pause, status = self._job.pause, self.status
         if pause is None or not status.done or 0 < status.total <= status.done:

@@ -105,6 +105,8 @@ class Halver:
         latest = plan.heads[hash].attempt if hash in plan.heads and len(inputs) == len(node.inputs) else 0
         found = []
         for attempt in range(latest, plan.replacing.get(hash, 0), -1):
+            if ledger.is_retired(hash, attempt):
+                break
             claim, ending = ledger.claim(hash, attempt), ledger.ending(hash, attempt)
             if not (claim and ending and ending.outcome in (Outcome.PAUSED, Outcome.DONE)):
                 continue

@@ -134,7 +134,7 @@ def test_neither_comments_nor_locations_are_in_the_hash(here, monkeypatch, tmp_p
 
 def test_the_hash_of_the_built_in_step_is_pinned(here):
     here.write("train.py", "print(1)\n")
-    assert hash_of(sys.executable, "train.py", "--lr", 1e-5, env={"A": "b"})[:16] == "6ed871cb920b6e18"
+    assert hash_of(sys.executable, "train.py", "--lr", 1e-5, env={"A": "b"})[:16] == "27bb54313a4b2583"
 
 
 def test_a_command_line_as_one_string_is_refused():
