@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
 
-from executor.commands.finding import Finder, Found
+from executor.commands.finding import KNOWN_SUFFIXES, Finder, Found
 from executor.digests import digest
 from executor.errors import UsageError
 from executor.sources import Source
@@ -22,6 +22,7 @@ class Code(Source):
     inline: tuple[str, ...] = ()  # As after -c.
     launchers: tuple[str, ...] = ()  # Words that may be console scripts of the project.
     declared: tuple[str, ...] = ()
+    config_folders: tuple[str, ...] = ()
     python_path: str = ""
     is_program: ClassVar[bool] = True
 
@@ -37,6 +38,8 @@ class Code(Source):
             finder.add_console_script(word)
         for place, path in enumerate(self.declared):
             finder.add_folder(path, f"code {place}")
+        for place, path in enumerate(self.config_folders):
+            finder.add_folder(path, f"configs {place}", KNOWN_SUFFIXES)
         vars(self)["_found"] = finder.finish()  # `pinned_to` copies it, and so it reaches the worker.
         return digest(sorted(self.found.digests))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from executor.artifacts import Artifact
-from executor.commands import running
+from executor.commands import roles, running
 from executor.commands.code import Code
 from executor.commands.finding import KNOWN_SUFFIXES, MAX_BYTES, SCRIPT_SUFFIXES
 from executor.errors import UsageError
@@ -21,8 +21,7 @@ type Part = str | int | float | os.PathLike[str] | Artifact
 type Word = Part | tuple[Part, ...]
 
 _OPTION = re.compile(r"[-+]*[\w.-]+=|@")
-# What follows such a flag is written by the program, and exists only because it has run before.
-_OUTPUT_FLAG = re.compile(r"(^|[-_.])(o|out|output|save|log|results?|metrics)([-_]?(file|path|to|json))?=?$")
+_FORMATTED_ARTIFACT = re.compile(r"<Step [^>]+>|\bSource\(location=")
 
 
 def command(
@@ -61,6 +60,7 @@ def command(
         inline=after("-c", "-lc", "-ec"),
         launchers=tuple(word for word in texts[:3] if re.fullmatch(r"\w[\w-]*", word)),
         declared=tuple(map(os.path.abspath, declared)),
+        config_folders=tuple(line.config_folders),
         python_path=str((env or {}).get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))),
     )
     step = running.command(words, program, variables, None if config is None else dict(config))
@@ -70,6 +70,7 @@ def command(
 class _Line:
     def __init__(self) -> None:
         self.files: list[str] = []
+        self.config_folders: list[str] = []
 
     def word(self, word: Word, before: Word | None) -> list[running.Part]:
         if isinstance(word, tuple):
@@ -83,12 +84,25 @@ class _Line:
         text = os.fspath(word) if isinstance(word, os.PathLike) else str(word)
         if text == sys.executable:
             return ["{python}"]
+        if _FORMATTED_ARTIFACT.search(text):
+            raise UsageError(
+                f"{text!r} holds the name of an artifact, which has no path until it is needed. "
+                'Pass it as a word of its own, or in a tuple: ("--data=", artifact).'
+            )
         option = match[0] if (match := _OPTION.match(text)) else ""
-        path, flag = text.removeprefix(option), option or (before if str(before).startswith("-") else "")
+        takes_a_value = isinstance(before, str) and before.startswith("-") and "=" not in before
+        path, flag = text.removeprefix(option), option or (str(before) if takes_a_value else "")
+        is_file = os.path.isfile(path)
         is_program = before is None and "/" in path and _is_a_program_of_the_project(path)
-        is_known = path.lower().endswith(KNOWN_SUFFIXES) and not _OUTPUT_FLAG.search(str(flag))
-        if not ((is_program or is_known or path.endswith(SCRIPT_SUFFIXES)) and os.path.isfile(path)):
-            if isinstance(word, os.PathLike) and os.path.exists(path) and before not in (None, ""):
+        is_config = path.lower().endswith(KNOWN_SUFFIXES) or roles.is_config(flag)
+        if not (is_program or path.endswith(SCRIPT_SUFFIXES)) and roles.is_output(flag):
+            return [text]
+        if is_file and not (is_program or is_config) and roles.is_data(flag, path):
+            return [option, Source(path)]
+        if not (is_file and (is_program or is_config)):
+            if os.path.isdir(path) and roles.is_config(flag):
+                self.config_folders.append(os.path.abspath(path))
+            elif isinstance(word, os.PathLike) and os.path.exists(path) and before not in (None, ""):
                 raise UsageError(
                     f"Pass Source({path!r}) to depend on its content, or str(path) for its name alone."
                 )

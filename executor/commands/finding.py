@@ -17,8 +17,10 @@ import sys
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass, field
+from itertools import pairwise
 from pathlib import Path
 
+from executor.commands import roles
 from executor.digests import digest
 from executor.errors import UsageError
 from executor.identity import syntax
@@ -29,6 +31,7 @@ MAX_BYTES = 64 * 2**20
 SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 KNOWN_SUFFIXES = (*SCRIPT_SUFFIXES, *_CONFIG_SUFFIXES, ".json")
+_LARGEST_CONFIG = 2**17  # A larger JSON file is data, and what it mentions is chance.
 _MODULE_SUFFIXES = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
 _NOT_CODE = ("stepwell-store.json", "pyvenv.cfg", "latest-run")  # Marks of a store, a venv and W&B's logs.
 
@@ -76,6 +79,8 @@ class Finder:
                 self._add_root(os.path.dirname(path), in_place)
         elif path.endswith(SCRIPT_SUFFIXES) or first_line:
             self.add_mentions(content.decode(errors="replace"), os.path.dirname(path))
+        elif path.lower().endswith(KNOWN_SUFFIXES) and len(content) < _LARGEST_CONFIG:
+            self._add_includes(content.decode(errors="replace"), os.path.dirname(path))
         self._found.digests.add((label, meaning))
 
     def add_module(self, name: str, in_place: bool) -> None:
@@ -97,7 +102,7 @@ class Finder:
         for name in re.findall(r"(?:-m|--module|import|from)\s+(\w+(?:\.\w+)*)", text):
             self.add_module(name, in_place=True)
 
-    def add_folder(self, path: str, label: str, suffix: str = "") -> None:
+    def add_folder(self, path: str, label: str, suffix: str | tuple[str, ...] = "") -> None:
         if os.path.isfile(path):
             self.add_file(path, label, in_place=True)
         elif not os.path.isdir(path):
@@ -138,7 +143,7 @@ class Finder:
                 self._roots.setdefault(str(root), True)
         for node in ast.walk(module.tree):
             match node:
-                case ast.Constant(str(text)) if text.endswith((*_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES)):
+                case ast.Constant(str(text)) if _names_code("", text):
                     self._add_if_it_exists(text, folder)
                 case ast.Constant(str(text)) if edits_the_path and re.fullmatch(r"[\w./-]+", text):
                     for base in (folder, os.path.dirname(folder), self._folder):
@@ -157,6 +162,14 @@ class Finder:
                         self.add_folder(folder, "any module", ".py")
                 case ast.Import() | ast.ImportFrom() if "wandb" in ast.unparse(node):
                     self._add_if_it_exists("config-defaults.yaml", self._folder)
+
+    def _add_includes(self, config: str, folder: str) -> None:
+        """What a config names, as in `_base_: common.yaml` or `deepspeed: zero3.json`."""
+        for line in config.splitlines():
+            words = re.findall(r"[\w./+-]+", line.partition("#")[0])
+            for key, word in pairwise(["", *words]):
+                if _names_code(key, word) and not roles.is_output(key):
+                    self._add_if_it_exists(word, folder)
 
     def _want(self, name: str, in_place: bool) -> None:
         parts = name.split(".")
@@ -191,6 +204,12 @@ class Finder:
                 )
             self._found.files[path] = File(Path(path).read_bytes(), stat.st_mode & 0o777)
         return self._found.files[path].content
+
+
+def _names_code(key: str, path: str) -> bool:
+    """JSON is as often a result, so it counts only where a name says that it is a config."""
+    is_json_config = path.endswith(".json") and roles.is_config(key, path)
+    return is_json_config or path.endswith((*_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES))
 
 
 def _shape(module: Module) -> object:

@@ -84,6 +84,14 @@ FILES = {
     "kernels/fast.cu": "",
     "unrelated.py": "",
     "log.json": "",
+    "conf/child.yaml": "_base_: parent.yml  # not a.yaml\nds: {deepspeed: b.json}\nresults: log.json\n",
+    "conf/parent.yml": "",
+    "reads.py": "open('params.json')\nopen('log.json', 'w')\n",
+    "params.json": "",
+    "flags": "",
+    "corpus.txt": "",
+    "rows.csv": "",
+    "calls.txt": "",
 }
 IMPORTED = {
     "train.py",
@@ -106,6 +114,15 @@ IMPORTED = {
         ),
         ("torchrun --nproc-per-node 2 -m pkg.run", (), {"pkg/__init__.py", "pkg/run.py", "pkg/deep.py"}),
         ("sh launch.sh", (), {*IMPORTED, "launch.sh", "a.yaml"}),
+        ("go --config conf/child.yaml", (), {"conf/child.yaml", "conf/parent.yml", "b.json"}),
+        ("go --config-dir conf", (), {"conf/child.yaml", "conf/parent.yml", "b.json"}),
+        ("python reads.py", (), {"reads.py", "params.json"}),
+        (
+            "go --config flags --train_file=rows.csv corpus.txt calls.txt",
+            (),
+            {"flags", "rows.csv", "corpus.txt"},
+        ),
+        ("go --output_data rows.csv --save corpus.txt --dump-config flags --out=x b.json", (), {"b.json"}),
         ("make", ["kernels"], {"kernels/fast.cu"}),
     ],
 )
@@ -144,10 +161,21 @@ def test_a_command_line_as_one_string_is_refused():
 
 def test_data_must_say_whether_its_content_or_its_name_counts(here):
     with pytest.raises(UsageError, match="Source"):
-        command(["wc", here.write("data.txt", "one")])
-    before = hash_of("wc", Source("data.txt"))
-    here.write("data.txt", "two")
-    assert hash_of("wc", Source("data.txt")) != before
+        command(["wc", here.write("words.txt", "one")])
+    before = hash_of("wc", Source("words.txt"))
+    here.write("words.txt", "two")
+    assert hash_of("wc", Source("words.txt")) != before
+
+
+def test_an_output_is_the_same_word_once_it_exists(here):
+    before = hash_of("go", "--log-file", here.folder / "run.log")
+    assert hash_of("go", "--log-file", here.write("run.log", "ran")) == before
+
+
+@pytest.mark.parametrize("artifact", [Source("pairs.jsonl"), command(["true"])])
+def test_an_artifact_in_an_f_string_is_refused_and_not_silently_dropped(artifact):
+    with pytest.raises(UsageError, match="in a tuple"):
+        command(["go", f"--data={artifact}"])
 
 
 def test_words_reach_the_program_as_they_are_with_inputs_as_paths(project):

@@ -1,0 +1,39 @@
+"""What a flag, a key or a file's name says that the file is for.
+
+A plain word does not say whether the program reads that file or writes it. Hashing an output would rerun
+the step each time, and not hashing an input would serve a stale result, so the names decide.
+"""
+
+import re
+
+_KIND = r"([-_]?(data|file|path|dir|set|to|json))?[=:]?$"
+_OUTPUT = re.compile(r"(^|[-_.])(o|out|output|save|log|results?|metrics)([-_]?(file|path|dir|to|json))?=?$")
+_WRITTEN = re.compile(r"(^|[-_.])(out|output|save|dump|write|logs?|cache|results?|metrics)($|[-_.=:])")
+_CONFIG = re.compile(rf"(^|[-_.])(configs?|cfg|conf|args|h?params|settings|recipe|deepspeed){_KIND}|^@$")
+_DATA = re.compile(
+    rf"(^|[-_.])(data|dataset|input|corpus|vocab|pairs|train|val|valid|validation|eval|test){_KIND}"
+)
+_DATA_SUFFIXES = ("csv", "tsv", "jsonl", "txt", "parquet", "arrow", "npy", "npz")
+
+
+def is_output(flag: str) -> bool:
+    return bool(_OUTPUT.search(flag.lower()))
+
+
+def is_config(flag: str, path: str = "") -> bool:
+    return _says(_CONFIG, flag) or (path.lower().endswith(".json") and _says(_CONFIG, _stem(path)))
+
+
+def is_data(flag: str, path: str) -> bool:
+    has_a_data_suffix = path.lower().rpartition(".")[2] in _DATA_SUFFIXES
+    return _says(_DATA, flag) or (
+        has_a_data_suffix and not _WRITTEN.search(flag) and _says(_DATA, _stem(path))
+    )
+
+
+def _says(role: re.Pattern[str], name: str) -> bool:
+    return bool(role.search(name.lower())) and not _WRITTEN.search(name.lower())
+
+
+def _stem(path: str) -> str:
+    return path.rpartition("/")[2].rpartition(".")[0]
