@@ -11,6 +11,7 @@ from executor.errors import UsageError, suggest
 from executor.overrides import is_null
 from executor.raw_yaml import RawDict, RawList, read_yaml
 
+_FOR_ANCHORS = ("x-", "_", ".")  # How people mark a key that is only there to hold an anchor.
 _FLAGS = dict.fromkeys(["true", "yes", "on"], True) | dict.fromkeys(["false", "no", "off"], False)
 
 
@@ -47,6 +48,7 @@ class Entry:
         found = {key: type(self)(self.file, self.raw.lines[key], key, raw) for key, raw in self.raw.items()}
         if known is None:
             return found
+        found = {key: entry for key, entry in found.items() if not key.startswith(_FOR_ANCHORS)}
         for key, entry in found.items():
             if key not in known:
                 raise entry.error(f"{self.key} has the unknown key {key!r}. {suggest(key, known)}")

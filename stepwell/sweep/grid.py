@@ -16,18 +16,28 @@ type Axis = list[Cell]  # Zipped keys share one axis.
 
 
 def read_axes(matrix: Entry | None, zipped: Entry | None) -> list[Axis]:
-    together = [[column] for column in _columns(matrix)] if matrix else []
-    for item in zipped.items() if zipped else ():
-        if not item.is_mapping:
-            raise item.error(
-                "zip holds the axes themselves, as in `zip: {lr: [1e-5, 2e-5], beta: [0.1, 0.2]}`."
-            )
-        together.append(list(_columns(item)))
+    alone = list(_columns(matrix)) if matrix else []
+    items = zipped.items() if zipped else []
+    if zipped and items and all(isinstance(item.raw, str) for item in items):
+        items = [zipped]
+    together = [list(_columns(item)) if item.is_mapping else _take(item, alone) for item in items]
+    together = [[column] for column in alone] + together
     seen: dict[str, Entry] = {}
     for key, entry in itertools.chain.from_iterable(together):
         if (earlier := seen.setdefault(key, entry)) is not entry:
             raise entry.error(f"{key} is already an axis on line {earlier.line}. Remove one.")
     return [_axis(dict(columns)) for columns in together if columns]
+
+
+def _take(names: Entry, columns: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
+    """Removes from `columns` those that a zip such as `[lr, beta]` names."""
+    taken = []
+    for name in names.items():
+        keys = [key for key, _ in columns]
+        if name.text() not in keys:
+            raise name.error(f"matrix has no axis {name.text()!r} left to zip. {suggest(name.text(), keys)}")
+        taken.append(columns.pop(keys.index(name.text())))
+    return taken
 
 
 def _columns(mapping: Entry, prefix: str = "") -> Iterator[tuple[str, Entry]]:

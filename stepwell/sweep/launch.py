@@ -125,7 +125,8 @@ def _dry_run(driver: Driver, session: Session) -> int:
 
 def _run(driver: Driver, session: Session) -> int:
     def show(verdict: Round) -> None:
-        if driver.sweep.halving and (text := summary.round_text(verdict, driver.sweep.halving.rule)):
+        halving = driver.sweep.halving
+        if halving and (text := summary.round_text(verdict, halving.rule, session.rows)):
             print(f"\n{printable(text)}\n", flush=True)
 
     print(printable(summary.opening(driver.sweep.name, driver.roster)), flush=True)

@@ -50,6 +50,13 @@ def slug(value: Any) -> str:
     return re.sub(r"[^\w.-]+", "-", text).strip("-")[:_LONGEST_VALUE] or "empty"
 
 
+def _telling_folders(values: Sequence[Any]) -> list[list[str]]:
+    """What parts `data/en/train.jsonl` from `data/de/train.jsonl`, both of which have one slug."""
+    folders = [value.rstrip("/").split("/")[:-1] if isinstance(value, str) else [] for value in values]
+    shared = set(folders[0]).intersection(*folders)
+    return [[folder for folder in own if folder not in shared] for own in folders]
+
+
 def _number(value: float) -> str:
     """Small numbers are the common case, so `1e5` is 1e-5. The large one is `100000`."""
     exact = Decimal(repr(value))
@@ -69,7 +76,7 @@ class Namer:
         self._taken: set[str] = set()
 
     def names(self, configs: Sequence[Config]) -> list[str]:
-        """For distinct configs. Namesakes get the keys that part them, and as a last resort a digest."""
+        """For distinct configs. Namesakes get the keys or folders that part them, or else a digest."""
         if self._template:
             for key, _ in _FIELD.findall(self._template.text()):
                 check_key(key, configs, self._template)
@@ -81,6 +88,11 @@ class Namer:
             keys = self._differing([configs[n] for n in places])
             for n in places if self._template and keys else ():
                 names[n] += f"_{self.label(configs[n], keys)}"
+        for places in self._clashes(names):
+            for key in self._differing([configs[n] for n in places]):
+                values = [value_at(configs[n], key) for n in places]
+                for n, folders in zip(places, _telling_folders(values), strict=True):
+                    names[n] += f"_{slug(folders)}" if folders else ""
         for places in self._clashes(names):
             for n in places:
                 names[n] += f"_{digest(configs[n])[:8]}"

@@ -160,17 +160,18 @@ def _order(key: dict[str, Any]) -> list[tuple[float, str]]:
 
 def _picked(configs: dict[str, dict[str, Any]], only: Sequence[str]) -> set[str]:
     """Each `--only` adds members, except that conditions on different keys narrow each other."""
+    named = {text for text in only if text in configs}
     runs = [Run(name, name, config=flatten(config)) for name, config in configs.items()] if only else []
     kinds: dict[frozenset[tuple[str, str]], set[str]] = defaultdict(set)
-    for text in only:
+    for text in (text for text in only if text not in named):
         conditions = [Condition.parse(part) for part in re.split(r",(?=[^,=<>!]+[=<>!])", text)]
-        found = {text} & configs.keys() or {r.name for r in runs if all(c.holds(r) for c in conditions)}
+        found = {run.name for run in runs if all(each.holds(run) for each in conditions)}
         if not found:
             keys = {key for run in runs for key in run.config} | {"run.name"}
             unknown = [suggest(each.key, keys) for each in conditions if each.key not in keys]
             raise UsageError(f"--only {text} picks no member. {(unknown or [suggest(text, configs)])[0]}")
         kinds[frozenset((each.key, each.relation) for each in conditions)] |= found
     picked = set(configs).intersection(*kinds.values())
-    if only and not picked:
+    if kinds and not picked:
         raise UsageError(f"No member meets all of --only {' and '.join(only)}. List them with --dry-run.")
-    return picked
+    return named | picked if kinds or not only else named

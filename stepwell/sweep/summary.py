@@ -16,6 +16,7 @@ from stepwell.sweep.roster import Group, Roster, needed, shown
 
 # The first of these that any of a member's steps is in is the state of the member.
 _MEMBER_STATES = (State.FAILED, State.PRUNED, State.PLANNED, State.DONE, State.CACHED)
+_TOO_LATE = "behind, but has finished"
 _COUNTS_AS = {State.SKIPPED: State.FAILED, State.PAUSED: State.PLANNED}
 
 
@@ -45,15 +46,23 @@ def members_table(roster: Roster, rows: Mapping[str, Row]) -> str:
     return table([["member", *roster.keys, "state", "to run"], *map(line, roster.members)])
 
 
-def round_text(verdict: Round, rule: Rule) -> str:
-    lines = []
+def round_text(verdict: Round, rule: Rule, rows: Mapping[str, Row]) -> str:
+    def fate(group: Group) -> str:
+        states = {rows[hash].state for hash in needed(group.members)}
+        return _TOO_LATE if states <= {State.DONE, State.CACHED} else "pruned"
+
+    lines, fates = [], ["goes on"] * len(verdict.kept) + [fate(each.key) for each in verdict.pruned]
     if standings := verdict.kept + verdict.pruned:
         lines.append(
             f"Halving at {verdict.rung}: {len(verdict.kept)} of {count(len(standings), 'group')} go on."
         )
-        fates = ["goes on"] * len(verdict.kept) + ["pruned"] * len(verdict.pruned)
-        body = [[s.key.label, *_means(s, rule), fate] for s, fate in zip(standings, fates, strict=True)]
+        body = [[s.key.label, *_means(s, rule), end] for s, end in zip(standings, fates, strict=True)]
         lines.append(table([["group", *(goal.metric for goal in rule.goals), ""], *body]))
+    if _TOO_LATE in fates:
+        lines.append(
+            f"To be paused, a step must log {rule.goal.metric} as it trains, report its progress, "
+            "and checkpoint when that is due."
+        )
     if verdict.pruned and _are_tied(verdict.kept[-1], verdict.pruned[0], rule):
         lines.append(
             "The cut fell inside a tie, which the lower setting won. Add a tie-break, or judge later."

@@ -86,6 +86,16 @@ def test_a_step_that_cannot_pause_still_spares_the_steps_after_it(lab):
     assert len(lab.executed("export")) == 1
 
 
+def test_a_member_that_could_not_be_stopped_is_not_called_pruned(lab):
+    lab.project.edit("experiment.py", "ctx.progress(n, steps)", "pass")
+    lab.project.edit("experiment.py", "return export(", "return (")
+    lab.write("matrix: {lr: [3, 5], seed: 1}\nselect: {maximize: score}\nhalving: {at: 50%}")
+    finished = lab.sweep()
+    assert set(states(finished).values()) == {"done"}
+    assert "has finished" in finished.err and "report its progress" in finished.err
+    assert "pruned" not in finished.err
+
+
 def test_nothing_is_pruned_without_a_curve_to_judge_by(lab):
     lab.write("matrix: {lr: [3, 5]}\nselect: {maximize: weight}")
     finished = lab.sweep("--halving")

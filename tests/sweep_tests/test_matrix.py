@@ -49,6 +49,12 @@ def test_matrix_zip_exclude_and_include_make_the_members(expand):
     assert [node.name for node in roster.graph.nodes.values()][:2] == ["prepare", "run_1e6_0_5/train"]
 
 
+@pytest.mark.parametrize("zipped", ["[seed, steps]", "[[seed, steps]]"])
+def test_zip_can_name_axes_of_the_matrix(expand, zipped):
+    roster = expand(f"matrix: {{seed: [0, 2], lr: [1, 2], steps: [5, 7]}}\nzip: {zipped}")
+    assert values(roster, "lr", "seed", "steps") == [(1, 0, 5), (1, 2, 7), (2, 0, 5), (2, 2, 7)]
+
+
 def test_spellings_of_one_value_are_one_member(expand):
     roster = expand("matrix: {lr: [1e-5, 1.0e-05, 0.00001, 1, 1.0]}")
     assert values(roster, "lr") == [(1e-5,), (1.0,)]
@@ -85,6 +91,7 @@ def test_names_never_collide(expand):
     numbers = [1e-5, 1e5, -1e-5, 1e-20, 1e20, 0.15, 1.5, 15, 0]
     assert list(map(slug, numbers)) == ["1e5", "100000", "m1e5", "1e20", "1eplus20", "0p15", "1p5", "15", "0"]
     assert names(expand("name: lr{lr}\nmatrix: {lr: 1, seed: [0, 2]}")) == ["lr1_seed0", "lr1_seed2"]
+    assert names(expand("matrix: {label: [d/en/x, d/de/x]}")) == ["label-x_en", "label-x_de"]
     found = names(expand("matrix: {label: [a/x, b/x, X, 'a b', a-b, ../.., '']}"))
     assert len({name.lower() for name in found}) == 7
     assert not any("/" in name or " " in name for name in found)
@@ -94,6 +101,7 @@ def test_names_never_collide(expand):
     ("only", "picked"),
     [
         (["lr1e5_seed0"], ["lr1e5_seed0"]),
+        (["lr1e5_seed0", "lr=2e-5"], ["lr1e5_seed0", "lr2e5_seed0", "lr2e5_seed2"]),
         (["*seed2"], ["lr1e5_seed2", "lr2e5_seed2"]),
         (["lr=0.00002,seed=0"], ["lr2e5_seed0"]),
         (["lr=1e-5", "seed=0", "seed=2"], ["lr1e5_seed0", "lr1e5_seed2"]),
@@ -110,7 +118,8 @@ def test_only_refuses_to_pick_nothing(expand):
 
 def test_a_file_as_people_save_it_reads_like_a_clean_one(expand):
     clean = expand("base: {seed: 3}\nmatrix: {lr: [1, 2], steps: [4]}")
-    saved = "base: &shared\n  seed: 3\nmatrix:\n  <<: {steps: 4}\n  lr:\n  - 1.0\n  - '2'\nexclude:\n"
+    saved = "x-all: &shared\n  seed: 3\nbase: *shared\n"
+    saved += "matrix:\n  <<: {steps: 4}\n  lr:\n  - 1.0\n  - '2'\nexclude:\n"
     Path("sweep.yaml").write_text(f"experiment: .\\experiment.py\n{saved}", "utf-8-sig", newline="\r\n")
     assert expand(None).members == clean.members
 
@@ -129,6 +138,7 @@ TEN = "[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]"
         ("matrix:\n  lr:\n  - 1\n  - fast", 5, "expected a number"),
         ("matrix: {seed: 1}\ninclude:\n- {seed: 1.5}", 4, "expected a whole number"),
         ("base: {seed: 1}\nmatrix:\n  size: [1, 99]", 4, "steps must be at least size"),
+        ("matrix: {lr: [1]}\nzip: [lr, seed]", 3, "no axis 'seed'"),
         ("matrix:\n  lr: []", 3, "lr is empty"),
         ("matrix:\n  lr:", 3, "lr is empty"),
         ("matrix: [lr]", 2, "must be lines of the form"),
