@@ -28,6 +28,7 @@ METADATA, CONFIG, SUMMARY, HISTORY = "run_metadata.json", "config.json", "summar
 HISTORIES = (HISTORY, "history.jsonl")
 SYSTEM = "system_history_sampled.csv"
 MAX_DEPTH = 4
+FINISHED = ("finished", "completed", "complete", "done", "succeeded", "success")
 
 
 def read_archive(source: str | os.PathLike[str]) -> list[Run]:
@@ -99,6 +100,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
 
     metadata, config, summary = map(redact, (read(METADATA), plain_config(read(CONFIG)), read(SUMMARY)))
     state = str(metadata.get("state") or "finished").strip().lower()
+    state = "finished" if state in FINISHED else state
     history = next((f"{folder}/{name}" for name in HISTORIES if name in names), None)
     rows = partial(read_rows, fs, history, whole=state == "finished") if history else tuple
     run_id = str(metadata.get("id") or basename(folder))

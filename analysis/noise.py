@@ -54,8 +54,9 @@ class Lead:
         return math.hypot(*known) if known else None
 
     @property
-    def within_noise(self) -> bool:
-        return self.noise is None or self.size <= self.noise
+    def within_noise(self) -> bool | None:
+        """None if nothing is known of the noise."""
+        return None if self.noise is None else self.size <= self.noise
 
 
 @dataclass(frozen=True)
@@ -85,7 +86,7 @@ def judge(study: Study) -> Verdict:
         )
     pooled = _pooled_variance(scored, goal.metric)
     leads = {rival: _lead(first, rival, goal, pooled) for rival in rivals}
-    close = [rival for rival in rivals if leads[rival].within_noise]
+    close = [rival for rival in rivals if leads[rival].within_noise is not False]
     rival = (close or rivals)[0]
     lead = leads[rival]
     if lead.size == 0:
@@ -96,9 +97,12 @@ def judge(study: Study) -> Verdict:
         headline = "No winner: the groups were evaluated on different data"
         return Verdict("incomparable", headline, f"{first.label} comes first. {detail}", {})
     detail += " " + _noise_in_words(lead, first, goal.metric)
+    if close and lead.noise is None:
+        headline = f"Undecided: {first.label} comes first, but the noise is unknown"
+        return Verdict("undecided", headline, detail, leads)
     if close:
         if len(close) > 1:
-            others = f"All {len(close)} other groups are" if close == rivals else f"{len(close)} groups are"
+            others = "All other groups are" if close == rivals else f"{len(close)} groups are"
             detail += f" {others} within noise of it."
         return Verdict("undecided", f"Undecided: {first.label} comes first, but within noise", detail, leads)
     evaluated = is_evaluation(goal.metric)

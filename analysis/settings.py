@@ -18,11 +18,13 @@ type Settings = dict[str, Any]
 SEED = re.compile(r"(.*\.)?((data|random|manual|init|shuffle|model|train)_)?seed")
 NOT_A_SETTING = re.compile(
     r"resources(\..*)?|(.*\.)?micro_batch.*"
-    r"|(trainer\.)?(name|id|tags|notes|group|description)"
+    r"|(trainer\.)?(name|id|label|tags|notes?|comment|group|description)"
     r"|(.*\.)?(run_name|run_id|exp_name|experiment_name|job_name|job_id|hub_model_id|hostname)"
     r"|(.*\.)?(wandb|tracker)([._].*)?"
-    r"|(.*\.)?(output|out|log|logging|run|work|(\w+_)?save)_(dir|path)|(.*\.)?checkpointer\.\w*base_path"
+    r"|(.*\.)?(output|out|log|logging|run|work|(\w+_)?save)[_-]?(dir|path)|(.*\.)?checkpointer\.\w*base_path"
 )
+# YAML 1.1 reads 1e-5 as text and 0.00001 as a number, so both are in teams' configs.
+_NUMBER_AS_TEXT = re.compile(r"\d+(\.\d*)?e-\d+", re.IGNORECASE)
 # Digests that a store keeps beside the config. Runs that differ in one are different experiments.
 VERSIONS = ("code", "inputs")
 
@@ -57,6 +59,8 @@ def _plain(value: Any) -> Any:
         return {key: _plain(item) for key, item in value.items()}
     if isinstance(value, list):
         return [_plain(item) for item in value]
+    if isinstance(value, str) and _NUMBER_AS_TEXT.fullmatch(value):
+        value = float(value)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

@@ -22,6 +22,7 @@ AXES = {
     **dict.fromkeys(("_runtime", "relative time (process)", "relative time (wall)"), "_runtime"),
     **dict.fromkeys(("_timestamp", "wall time"), "_timestamp"),
 }
+METRIC_COLUMNS = ("metric", "metric_name", "key", "tag", "variable")
 INDEX_COLUMN = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
@@ -65,6 +66,7 @@ def read_json_history(path: Path, suffix: str) -> list[Imported]:
 def _runs(rows: list[Row], path: Path) -> list[Imported]:
     """One run, or one for each value of a column such as `run_id`."""
     rows = [revive({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows]
+    _name_the_values(rows)
     names = {name.lower(): name for row in rows for name in row}
     owner = next((names[name] for name in NAME_COLUMNS if name in names), None)
     renamed: dict[str, str] = {}
@@ -78,6 +80,19 @@ def _runs(rows: list[Row], path: Path) -> list[Imported]:
     if rows and not any(number(v) is not None and k not in renamed for row in rows for k, v in row.items()):
         raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
     return [named_after(path, _stepped(history, path), part) for part, history in histories.items()]
+
+
+def _name_the_values(rows: list[Row]) -> None:
+    """MLflow's and TensorBoard's tables have a row for each value, with its metric's name beside it."""
+    names = {name.lower(): name for row in rows for name in row}
+    key = next((names[name] for name in METRIC_COLUMNS if name in names), None)
+    if key is None or "value" not in names:
+        return
+    for row in rows:
+        if key in row and names["value"] in row:
+            metric, value = str(row.pop(key)), row.pop(names["value"])
+            row[metric] = value
+        row.pop(key, None)
 
 
 def _stepped(rows: list[Row], path: Path) -> list[Row]:

@@ -55,6 +55,7 @@ FORMS = {
     "semicolons.csv": CSV.replace(",", ";").replace(".", ","),
     "spaced.csv": CSV.replace(",", ", ").replace("_step", "Step").replace("NaN, ", "nan, N/A"),
     "indexed.csv": ",_step,loss,acc\n0,0,1.5,0.25\n1,10.0,NaN,\n2,20,0.5,Infinity\n",
+    "long.csv": "step,metric,value\n0,loss,1.5\n0,acc,0.25\n10,loss,NaN\n10,acc,\n20,loss,0.5\n20,acc,inf\n",
     "tabs.tsv": CSV.replace(",", "\t"),
     "packed.csv.gz": gzip.compress(CSV.encode()),
     "lines.jsonl": "\n".join(map(json.dumps, ROWS)),

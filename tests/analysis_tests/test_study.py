@@ -309,3 +309,18 @@ def test_a_slip_in_a_report_file_is_named_by_its_line(report_file, cli, old, new
     report_file.write_text(REPORT_FILE.replace(old, new), "utf-8")
     with pytest.raises(AnalysisError, match=message):
         cli("rank", report_file)
+
+
+def test_no_lead_is_called_within_a_noise_that_is_unknown(grid, rank):
+    grid({1: [0.9], 2: [0.1]}, {"eval/val/pairs": None})
+    ranking = rank()
+    assert ranking["groups"][1]["within_noise"] is None
+    assert ranking["verdict"]["status"] == "undecided"
+    assert ranking["verdict"]["headline"].endswith("the noise is unknown")
+
+
+def test_seeds_that_different_scripts_saved_are_one_group(add, rank):
+    add("a", 0.8, {"lr": 1e-5, "seed": 0, "logdir": "a", "label": "first"})
+    add("b", 0.6, {"lr": "1e-5", "seed": 1, "logdir": "b", "label": "again"}, state="COMPLETED")
+    (group,) = rank()["groups"]
+    assert (group["runs"], group["metrics"][ACCURACY]) == (2, pytest.approx(0.7))
