@@ -21,14 +21,14 @@ from executor.store.records import Claim, new_id
 class Dispatch:
     def __init__(self, graph: Graph, settings: Settings, members: Iterable[Member]) -> None:
         self.pauses: Mapping[str, Pause] = {}
-        self._graph, self._settings = graph, settings
+        self._graph, self.settings = graph, settings
         self.secret_names = {name for step in graph.hashes for name in step.how.secrets}
         self._secrets = secrets.declared_values(self.secret_names) + secrets.apparent_values()
         self.members = [member.scrubbed(self._secrets) for member in members]
         self._configs = {hash: member.config for member in reversed(self.members) for hash in member.steps}
 
     def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
-        node, region = self._graph.nodes[hash], self._settings.regions.get(place.region)
+        node, region = self._graph.nodes[hash], self.settings.regions.get(place.region)
         details = {
             "arguments": plain(node.step.arguments),
             "resources": plain(node.step.how.resources),
@@ -42,7 +42,7 @@ class Dispatch:
             node.name,
             node.function,
             {other: commit.id for other, commit in inputs.items()},
-            self._settings.lease_seconds,
+            self.settings.lease_seconds,
             region=place.region,
             store=region.store if region else None,
             identity=secrets.scrub(node.identity, self._secrets),
@@ -52,7 +52,7 @@ class Dispatch:
         )
         call = pack_call(self._graph, node)
         return Job(
-            claim, call, inputs, node.sources, node.step.how, self._settings, place, self.pauses.get(hash)
+            claim, call, inputs, node.sources, node.step.how, self.settings, place, self.pauses.get(hash)
         )
 
     @cached_property

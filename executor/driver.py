@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterable, Mapping
 from executor.backends import Backend
 from executor.errors import UsageError
 from executor.flights import Flight
-from executor.jobs import Died, Ended, Event, Job, Queued, Status, Taken, Update
+from executor.jobs import Adrift, Died, Ended, Event, Job, Queued, Status, Taken, Update
 from executor.placement import LOCAL, Place
 from executor.plan import Plan
 from executor.rows import Display, Row
@@ -48,6 +48,7 @@ class Driver:
         self._observer = Observer(ledger)
         self._flights: dict[str, Flight] = {}
         self._elsewhere: set[str] = set()
+        self._submitted: set[str] = set()
         self._cancelled: set[str] = set()
         self._looked: dict[str, float] = {}
         self._stopping = self._heard_of_a_stop = False
@@ -79,6 +80,8 @@ class Driver:
             self._display.say(
                 "Stopping: running steps may checkpoint first. Interrupt again to end them now."
             )
+            if self._elsewhere:
+                self._display.say("Steps that another driver started go on. `stepwell cancel` stops those.")
             for hash in self._flights:
                 self._give_notice(hash)
 
@@ -127,6 +130,7 @@ class Driver:
             row.begin()
             row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
             self._flights[hash] = Flight(job, self._clock())
+            self._submitted.add(job.claim.id)
             self._backend.submit(job)
 
     def _handle(self, event: Event) -> None:
@@ -146,6 +150,13 @@ class Driver:
                 if event.spoilt:
                     self._scheduler.capacity.shun(event.hash)
                 self._await_other(event.hash, flight.job.claim.attempt)
+            case Adrift():
+                del self._flights[event.hash]
+                self._scheduler.capacity.shun(event.hash)
+                if self._ledger.claim(event.hash, flight.job.claim.attempt):
+                    self._await_other(event.hash, flight.job.claim.attempt)
+                else:
+                    self._scheduler.requeue(event.hash)
 
     def _update(self, hash: str, status: Status) -> None:
         self._rows[hash].update(status)
@@ -245,7 +256,7 @@ class Driver:
             row.log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
             self._conclude(ending)
         elif (commit := self._plan.heads[hash].commit(self._input_ids(hash))) and self._counts(hash, attempt):
-            self._finish(hash, commit, State.CACHED)
+            self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
         else:
             self._scheduler.requeue(hash)
 
@@ -260,8 +271,9 @@ class Driver:
         ):
             at_once = not flight.is_late_to_begin(now)
             flight.withdrawn = self._scheduler.capacity.has_better(self._scheduler.tasks[hash], at_once)
-            # A job that is queued stays, since that is what makes an autoscaler act. Any other is stuck.
+            # A job that is queued stays, since that is what makes an autoscaler act. Any other is sent anew.
             if flight.withdrawn or not flight.queued:
+                flight.withdrawn = flight.job.place.region != LOCAL
                 self._backend.kill(hash)
 
     def _is_frozen(self, hash: str, flight: Flight, now: float) -> bool:
@@ -274,7 +286,11 @@ class Driver:
         ):
             return False
         ending = self._observer.look(hash, claim.attempt, now, ours=True)
-        return ending is not None and ending.outcome is Outcome.LOST
+        if ending is None:
+            return False
+        flight.seen_ended = now if flight.seen_ended is None else flight.seen_ended
+        # Word of any other ending should be on its way from the worker, but not for a whole lease.
+        return ending.outcome is Outcome.LOST or now - flight.seen_ended > claim.lease_seconds
 
     def _give_notice(self, hash: str) -> None:
         if self._flights[hash].noticed is None:

@@ -14,6 +14,7 @@ class Flight:
     began: float | None = None
     queued: bool = False
     noticed: float | None = None
+    seen_ended: float | None = None
     timed_out: bool = False
     withdrawn: bool = False  # It had not begun, and is wanted elsewhere.
 

@@ -112,4 +112,11 @@ class Died:
     outcome: Outcome = Outcome.FAILED
 
 
-type Event = Update | Queued | Ended | Taken | Died
+@dataclass(frozen=True)
+class Adrift:
+    """The backend has lost touch with the job, which may well be running."""
+
+    hash: str
+
+
+type Event = Update | Queued | Ended | Taken | Died | Adrift

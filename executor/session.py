@@ -91,13 +91,13 @@ class Session:
 
     def announce(self, name: str, members: Iterable[Member]) -> None:
         """Tell the store about this launch, so that its steps can be found by name and its runs reported."""
-        self._dispatch = Dispatch(self.graph, self.settings, members)
         planned = [row.node for row in self.rows.values() if row.state is State.PLANNED]
         for node in planned:
             check_secrets(node)
         if planned:
             self.ledger.prepare()
             self._site.prepare()
+        self._dispatch = Dispatch(self.graph, self.settings, members)
         steps = {hash: [row.node.name, row.node.function] for hash, row in self.rows.items()}
         self._runs_outdated |= record_launch(self.ledger, Launch(name, steps, self.members))
         if planned and not self._presence:
@@ -142,6 +142,7 @@ class Session:
         """Returns whether the plan was overtaken, and must be made again."""
         self._runs_outdated = True
         self._retire_replaced()
+        self._dispatch.settings = self._site.prepare()
         scheduler = Scheduler(tasks, self._site.capacity(), self._canaries)
         display = open_display([self.rows[task.hash] for task in tasks])
         driver = Driver(

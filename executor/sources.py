@@ -73,7 +73,8 @@ class Source(Artifact):
 
         def fill(target: Files, folder: str) -> dict[str, int]:
             base = self.path.parent if self._only_name else self.path
-            sizes = {name or self._only_name: file.size for name, file in matches(self.url).items()}
+            names = [name or self._only_name for name in matches(self.url)]
+            sizes = {name: (base / name).stat().st_size for name in names}
             for name in sizes:
                 send(base, name, target, folder)
             self.check_unchanged()

@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Make faults on two real Ray clusters, and check that no commit is lost, doubled or wrong, and no process left."""
+"""Make faults on real Ray clusters. Check that no commit is lost, doubled or wrong, and no process left."""
 
 import argparse
 import sys

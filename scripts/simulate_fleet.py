@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Run the real scheduling logic over a simulated fleet, check its invariants, and report how much was useful."""
+"""Run the real scheduling logic over a simulated fleet, check it, and report how much was useful."""
 
 import argparse
 import dataclasses

@@ -13,7 +13,7 @@ from executor.launches import read_launches
 from executor.store.drivers import live_drivers
 from executor.store.files import damage
 from executor.store.ledger import Ledger
-from executor.store.records import FORMAT, Claim, Ending
+from executor.store.records import FORMAT, Claim, Ending, Outcome
 from executor.store.survey import Entry, survey
 from executor.summary import strict_json
 from executor.text import count, duration, printable, table
@@ -21,6 +21,7 @@ from stepwell.cancel import cancel
 from stepwell.lookup import find_step, open_store
 
 _FOLLOW_SECONDS = 0.5
+_SECONDS_FOR_A_DRIVER_TO_SPEAK = 10
 
 
 def add_commands(commands: Any) -> None:
@@ -47,11 +48,15 @@ def status(args: argparse.Namespace) -> int:
     ledger = open_store(args.store)
     entries = sorted(survey(ledger).values(), key=lambda entry: entry.claim.started)
     steps = {entry.claim.hash: _overview(ledger, entry) for entry in entries}
-    latest = next(read_launches(ledger), None)
-    for hash, (name, function) in latest.steps.items() if latest else ():
-        blank = {"name": name, "function": function, "hash": hash, "state": "planned", "attempts": 0}
-        steps[hash] = steps.get(hash, blank) | {"name": name}
-    drivers = live_drivers(ledger)
+    drivers, launches = live_drivers(ledger), list(read_launches(ledger))
+    running = {
+        driver.launch: next((each for each in launches if each.name == driver.launch), None)
+        for driver in drivers
+    }
+    for launch in filter(None, [*running.values(), *launches[:1]]):
+        for hash, (name, function) in launch.steps.items():
+            blank = {"name": name, "function": function, "hash": hash, "state": "planned", "attempts": 0}
+            steps[hash] = steps.get(hash, blank) | {"name": name}
     for hash, step in steps.items():
         reason = next((driver.waiting[hash] for driver in drivers if hash in driver.waiting), None)
         if reason and step["state"] != "running":
@@ -225,11 +230,18 @@ def _print_log(ledger: Ledger, claim: Claim, follow: bool) -> None:
 
 
 def _awaits_attempt(ledger: Ledger, hash: str, attempt: int) -> bool:
-    """Wait for this attempt to be claimed, unless the one before has settled the step."""
+    """Wait for this attempt to be claimed, for as long as some driver may still want it."""
     before = ledger.ending(hash, attempt - 1)
-    if before and before.outcome not in ("lost", "out of memory"):
-        time.sleep(0 if before.outcome == "done" else 2)  # A retry starts at once, if there is to be one.
-        return ledger.latest_attempt(hash, attempt - 1) >= attempt
+    if before and before.outcome is Outcome.DONE:
+        return False
+    wanted = time.monotonic()
     while ledger.latest_attempt(hash, attempt - 1) < attempt:
+        drivers = live_drivers(ledger)
+        if any(
+            hash in driver.waiting or not before or before.outcome is Outcome.PAUSED for driver in drivers
+        ):
+            wanted = time.monotonic()
+        if not drivers or time.monotonic() - wanted > _SECONDS_FOR_A_DRIVER_TO_SPEAK:
+            return False
         time.sleep(_FOLLOW_SECONDS)
     return True

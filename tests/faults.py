@@ -49,7 +49,8 @@ def build(config):
     def chain(name, first, last):
         data = produce(name).options(resources=Resources(regions=first))
         return consume(train(data)).options(name=name, resources=Resources(regions=last))
-    return [chain(f"{{config.round}}a", "{CENTRAL}", "{EAST}"), chain(f"{{config.round}}b", "{EAST}", "{CENTRAL}")]
+    n = config.round
+    return [chain(f"{{n}}a", "{CENTRAL}", "{EAST}"), chain(f"{{n}}b", "{EAST}", "{CENTRAL}")]
 
 main(build, Config())
 """
@@ -96,7 +97,7 @@ class FaultRun:
         self.launch = None
 
     def run(self, faults, weights=WEIGHTS):
-        """Make each kind of fault once and the rest at random, over as many rounds of the graph as that takes."""
+        """Make each kind of fault once and the rest at random, over as many rounds as that takes."""
         self.due = [
             *weights,
             *self.rng.choices(list(weights), list(weights.values()), k=max(0, faults - len(weights))),

@@ -1,4 +1,4 @@
-"""A store for fault runs: a folder behind fsspec, used like a bucket, that fails or kills its caller on demand.
+"""A store for fault runs: a folder used like a bucket, which fails or kills its caller on demand.
 
 Faults are armed by files in $FLAKY_FAULTS. While `outage` exists there, requests fail, some of them after
 taking effect. A file `kill-<moment>` is taken by the first process to reach that moment, which then dies.

@@ -30,8 +30,8 @@ class Site(Protocol):
     def preview(self, rows: list[Row]) -> None:
         """Fill in where these steps would run, or refuse them. Writes and submits nothing."""
 
-    def prepare(self) -> None:
-        """Make every check that can be made before a job is submitted."""
+    def prepare(self) -> Settings:
+        """Make every check that can be made before a job is submitted. Returns the settings for jobs."""
 
     def capacity(self) -> Capacity: ...
 

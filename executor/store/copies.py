@@ -81,6 +81,8 @@ class Copier:
         finally:
             heartbeat.stop()
             self._ledger.end(ending, durable=True)
+        if problem := damage(self.files, ending.folder, ending.files):
+            raise StoreError(f"The {claim.name} in {self.files.root} is not as it was written: {problem}.")
         self.moved += sum(ending.files.values())
 
 

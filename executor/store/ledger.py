@@ -104,6 +104,20 @@ class Ledger:
                 "commit one step. Use a local folder, GCS, or an S3 service with conditional writes."
             )
 
+    def share_of(self, store: str) -> str:
+        """Where this store's steps may write in a region's store.
+
+        Folders are named by hash and attempt, which only one set of records can keep apart. So the first
+        set to come gets the store itself, and any other a folder of its own there.
+        """
+        other = Ledger.open(store)
+        other.prepare()
+        id = self.recall(_ROOT_RECORD)["id"]
+        if store == self.files.root or other.files.create("owner.json", json.dumps(id).encode(), True):
+            return store
+        Ledger.open(share := f"{store}/for-{id}").prepare()
+        return share
+
     def heads(self, hashes: Iterable[str] | None = None) -> dict[str, Head]:
         """The latest attempt at each of `hashes` that has one, or at every hash, in at most 256 listings."""
         wanted = None if hashes is None else set(hashes)

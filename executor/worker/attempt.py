@@ -167,8 +167,8 @@ class _Attempt:
             self._worker.notice.set()
         if self._cancelled is not None and now - self._cancelled > status.grace(settings):
             self._ledger.end(self._completed(self._claim.ending(Outcome.STOPPED)))
-        elif 0 < status.done < status.total and now - self._ctx.last_active > settings.stall_seconds:
-            error = f"It made no progress for {duration(settings.stall_seconds)} (stall_seconds)."
+        elif self._ctx.is_stalled():
+            error = f"It made no progress for over {duration(settings.stall_seconds)} (stall_seconds)."
             self._ledger.end(self._completed(self._claim.ending(Outcome.LOST, error=error)))
         return vars(status)
 

@@ -59,13 +59,14 @@ class Context:
         self.rank, self.hosts = gang.rank, gang.hosts
         self.oom_retries = job.oom_retries
         self.status = Status()
-        self.last_active = self._last_saved = time.monotonic()
+        self._last_active = self._last_saved = time.monotonic()
         self._job, self._claim, self._ledger, self._workspace = job, claim, ledger, workspace
         self._gang, self.notice, self._report = gang, notice, report
         self._history = History(workspace.history if gang.leads else None)
         self._sources: Sequence[Source] = ()
         self._saved = list(claim.checkpoints)
         self._saves = 0
+        self._longest_silence = 0.0
         self._reported = -math.inf
 
     @property
@@ -135,11 +136,17 @@ class Context:
 
     def finish(self) -> None:
         """For the executor, after the step's function has returned."""
+        self._longest_silence = math.inf  # What is left is ours to do, and may be a long upload.
         self._check_sources()
         for label, kept in {
             each.keep: each for each in self._saved if each.keep and self._gang.leads
         }.items():
             shutil.copytree(self._workspace.bring(kept), self.out / "checkpoints" / str(label))
+
+    def is_stalled(self) -> bool:
+        """For the executor. A step whose units of work are slow has shown so, and is given longer."""
+        patience = max(self._job.settings.stall_seconds, 3 * self._longest_silence)
+        return self.status.done > 0 and time.monotonic() - self._last_active > patience
 
     def _save(self, step: int, key: str, keep: str | None) -> None:
         self._check_sources()  # Or a later run, on the restored source, would resume from tainted work.
@@ -176,8 +183,9 @@ class Context:
 
     def _update(self, **changes: Any) -> None:
         before, self.status = self.status, dataclasses.replace(self.status, **changes)
-        self.last_active = time.monotonic()
+        self._longest_silence = max(self._longest_silence, time.monotonic() - self._last_active)
+        self._last_active = time.monotonic()
         routine = dataclasses.replace(before, done=self.status.done, loss=self.status.loss) == self.status
-        if not routine or self.last_active - self._reported > _REPORT_SECONDS:
-            self._reported = self.last_active
+        if not routine or self._last_active - self._reported > _REPORT_SECONDS:
+            self._reported = self._last_active
             self._report(self.status)

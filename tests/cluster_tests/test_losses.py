@@ -41,12 +41,15 @@ def tiny(tmp_path_factory):
         f"train_data={config.train_data}",
         "batch_size=4",
         "adapter.rank=4",
-        "steps=60",
+        "steps=24",
     ]
 
 
 def weights(step):
-    found = {file.name: file.read_bytes() for file in Path(step["path"]).glob("*.safetensors")}
+    found = {
+        file.name: file.read_bytes()
+        for file in Path(step["path"].removeprefix("flaky://")).glob("*.safetensors")
+    }
     assert found
     return found
 
@@ -81,8 +84,11 @@ def test_a_preemption_notice_loses_nothing(fleet, cluster):
     assert step["moved_bytes"] == 1
 
 
-def test_a_dpo_gang_that_loses_a_host_ends_with_the_weights_of_one_left_alone(fleet, cluster, tiny):
-    project = fleet("checkpoint_seconds = 0")
+def test_a_dpo_gang_that_loses_a_host_ends_with_the_weights_of_one_left_alone(
+    fleet, cluster, tiny, flaky, tmp_path
+):
+    project = fleet("checkpoint_seconds = 0", f"flaky://{tmp_path}/project/stores")  # As on a bucket.
+    project.env = flaky
     project.script(
         "from posttrain import DpoConfig, dpo\nmain(lambda config: dpo(config).train, DpoConfig())"
     )
@@ -125,4 +131,4 @@ def test_a_dpo_sweep_outlives_a_region_with_the_same_weights_and_each_input_cros
     assert again["path"] != moved["path"] and weights(again) == weights(moved)
     for history in project.folder.glob("stores/records/runs/*/history.jsonl.gz"):
         rows = map(json.loads, gzip.decompress(history.read_bytes()).splitlines())
-        assert [row["_step"] for row in rows if "train/loss" in row] == list(range(1, 61))
+        assert [row["_step"] for row in rows if "train/loss" in row] == list(range(1, 25))

@@ -29,6 +29,7 @@ def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet
     project.write("corpus.txt", "a bb ccc")
     project.write("prompt.txt", "beside the code")
     project.write(".env", "KEY=1")
+    project.write("id_rsa", "-----BEGIN " + "OPENSSH PRIVATE KEY-----")
     project.write("helper.py", "from pathlib import Path\nHERE = Path(__file__).parent")
     project.script(f"""
         import helper

@@ -101,3 +101,11 @@ def test_a_lease_expires_by_the_observers_clock_once_the_pulse_stands_still():
     watch = LeaseWatch(claim())
     observations = [(None, 1000), (1, 1009), (2, 1018), (2, 1027), (2, 1029)]
     assert [bool(watch.observe(*seen)) for seen in observations] == [False, False, False, False, True]
+
+
+def test_two_sets_of_records_never_write_in_one_folder_of_a_region(tmp_path):
+    ours, theirs = (Ledger.open(str(tmp_path / name)) for name in ("ours", "theirs"))
+    ours.prepare()
+    theirs.prepare()
+    shares = [each.share_of(str(tmp_path / "region")) for each in (ours, theirs, ours, theirs)]
+    assert shares[0] == shares[2] == str(tmp_path / "region") != shares[1] == shares[3]

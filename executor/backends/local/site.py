@@ -15,15 +15,16 @@ from executor.worker.devices import available_cpus
 
 class LocalSite:
     def __init__(self, settings: Settings, graph: Graph) -> None:
-        self._graph, self._slots = graph, settings.workers or available_cpus()
+        self._settings, self._graph = settings, graph
+        self._slots = settings.workers or available_cpus()
         self._backend: LocalBackend | None = None
 
     def preview(self, rows: list[Row]) -> None:
         for row in rows:
             row.region = LOCAL
 
-    def prepare(self) -> None:
-        pass
+    def prepare(self) -> Settings:
+        return self._settings
 
     def capacity(self) -> Machine:
         return Machine(self._slots, max(self._slots, available_cpus()), psutil.virtual_memory().total)

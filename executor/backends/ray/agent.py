@@ -21,8 +21,10 @@ from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Or
 from executor.backends.ray.shift import Shift
 from executor.errors import StoreError
 from executor.store.files import open_files
+from executor.store.ledger import Ledger
 
 _TICK_SECONDS = 0.02
+_UPDATE_SECONDS = 1
 
 
 class Agent:
@@ -33,10 +35,16 @@ class Agent:
         assert isinstance(briefing, Briefing)
         self._briefing, self._hiring = briefing, Hiring(briefing)
         self._files = open_files(briefing.settings.store)
+        self._shortest_gap = 0 if self._files.local("") else 0.3
+        for store in (briefing.settings.store, briefing.settings.regions[briefing.region].store):
+            if not Ledger.open(store).exists():
+                sys.exit(
+                    f"The store {store} cannot be seen from {briefing.region}. Use a bucket or a shared disk."
+                )
         self._patience = max(briefing.settings.lease_seconds / 2, 10 * PULSE_SECONDS)
         self._shifts: dict[str, Shift] = {}
         self._events: queue.Queue[list[Any]] = queue.Queue()
-        self._unsent: list[list[Any]] = []
+        self._unsent: dict[tuple[str, str], list[Any]] = {}  # The latest of each kind, for each job.
         self._dismissed = False
 
     def serve(self) -> None:
@@ -78,24 +86,27 @@ class Agent:
                 self._dismissed = True
 
     def _report(self) -> None:
-        while not self._events.empty():
-            self._unsent.append(self._events.get())
-        if self._unsent or time.monotonic() - self._spoke > PULSE_SECONDS:
+        """Each report costs the coordinator requests, so updates are thinned, and wait for company."""
+        self._collect()
+        since = time.monotonic() - self._spoke
+        is_urgent = any(kind != "Update" for _, kind in self._unsent)
+        if since > (self._shortest_gap if is_urgent else _UPDATE_SECONDS if self._unsent else PULSE_SECONDS):
             with contextlib.suppress(OSError, StoreError):
-                self._files.write(
-                    messages.events_key(self._id, self._events_sent), json.dumps(self._unsent).encode()
-                )
-                self._events_sent, self._unsent, self._spoke = self._events_sent + 1, [], time.monotonic()
+                report = json.dumps(list(self._unsent.values())).encode()
+                self._files.write(messages.events_key(self._id, self._events_sent), report)
+                self._events_sent, self._unsent, self._spoke = self._events_sent + 1, {}, time.monotonic()
+
+    def _collect(self) -> None:
+        while not self._events.empty():
+            item = self._events.get()
+            self._unsent[item[0], item[1]] = item
 
     def _wind_down(self) -> None:
         self._hiring.dismiss_idle(longer_than=0)
         for shift in self._shifts.values():
             if not shift.has_crew:
                 shift.withdrawn.set()
-        # A coordinator that was only asleep needs each job's last event, but not every update on the way.
-        while not self._events.empty():
-            if (item := self._events.get())[1] != "Update":
-                self._unsent.append(item)
+        self._collect()  # For a coordinator that was only asleep.
 
     def _sweep(self) -> None:
         if time.monotonic() - self._swept > 1:

@@ -9,6 +9,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
+from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
@@ -148,7 +149,7 @@ class Hiring:
         while ray.wait(futures, num_returns=len(futures), timeout=0.2)[1]:
             if withdrawn.is_set():
                 raise Withdrawn
-            if time.monotonic() - waited > _SECONDS_TO_ANSWER:  # Room in total may be no room on one host.
+            if time.monotonic() - waited > _SECONDS_TO_ANSWER:  # Another job may have taken the room.
                 self.dismiss_idle(longer_than=1)
         return ray.get(futures)
 
@@ -175,9 +176,7 @@ def _slice_head(demand: Demand) -> str:
 
 
 def _is_free(demand: Demand) -> bool:
-    wanted = {name: amount * demand.hosts for name, amount in _each_host(demand).items()}
-    free = ray.available_resources()
-    return all(
-        free.get(name, 0) >= amount
-        for name, amount in (wanted | ({_slice_head(demand): 1} if demand.is_tpu else {})).items()
-    )
+    wanted, nodes = _each_host(demand), available_resources_per_node().values()
+    fitting = [free for free in nodes if all(free.get(name, 0) >= amount for name, amount in wanted.items())]
+    has_a_slice = not demand.is_tpu or any(free.get(_slice_head(demand)) for free in fitting)
+    return has_a_slice and len(fitting) >= demand.hosts

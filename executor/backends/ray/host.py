@@ -51,7 +51,10 @@ class HostActor:
 
     def start(self, order: Start, seat: Seat | None) -> None:
         job = order.job
-        how = dataclasses.replace(job.how, env={**job.how.variables, **order.secrets})
+        # Ray shows every device to an actor that asked for none, and those belong to other jobs.
+        has_chips = job.place.demand and job.place.demand.chips
+        hidden = {} if has_chips else {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
+        how = dataclasses.replace(job.how, env={**hidden, **job.how.variables, **order.secrets})
         self._hash = job.claim.hash
         self._backend.submit(dataclasses.replace(job, how=how, seat=seat))
 

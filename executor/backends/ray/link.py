@@ -6,14 +6,13 @@ import pickle
 import threading
 import time
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from executor.backends.ray import messages
 from executor.backends.ray.api import Cluster, Unreachable
 from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Order, Start
 from executor.backends.ray.package import Package
-from executor.errors import StoreError
-from executor.jobs import Died, Event
+from executor.jobs import Adrift, Died, Event
 from executor.placement.fleet import Host
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome, new_id
@@ -61,6 +60,7 @@ class Link:
         self._problem: str | None = None
         self._surveyed = time.monotonic()
         self._outbox: list[Order] = []
+        self._unconfirmed: list[Order] | None = None
         self._jobs: dict[str, str] = {}  # The hash of each claim id that the agent has, or is about to.
         self._lock, self._wake, self._closing = threading.Lock(), threading.Event(), False
         self._thread = threading.Thread(target=self._run, daemon=True)
@@ -88,24 +88,31 @@ class Link:
         while not self._closing:
             self._wake.wait(0.05 if self._jobs and self._ledger.files.local("") else 0.25)
             self._wake.clear()
-            with contextlib.suppress(OSError, StoreError):  # The agent's silence then decides.
-                self._read_events()
             try:
                 self._send_orders()
                 self._survey()
-            except Unreachable as error:
-                self._report(Survey(self._region, [], str(error)))
+            except Exception as error:  # Whatever goes wrong, this thread must live to report it.
+                self._report(
+                    Survey(self._region, [], str(error) if isinstance(error, Unreachable) else repr(error))
+                )
                 time.sleep(1)
+            with contextlib.suppress(Exception):  # The agent's silence then decides.
+                self._read_events()
             self._judge_silence()
         with contextlib.suppress(Unreachable):
             self._send_orders()
 
     def _send_orders(self) -> None:
         with self._lock:
-            orders = list(self._outbox)
+            # A batch whose reply was lost may have arrived, so it is sent again as it was.
+            orders = self._unconfirmed = (
+                self._unconfirmed if self._unconfirmed is not None else list(self._outbox)
+            )
         if self._agent is None and self._jobs and not self._closing:
             id = f"stepwell-{new_id()}"
-            self._cluster.put(messages.orders_name(id, 0), pickle.dumps([self._briefing]))
+            self._cluster.put(
+                messages.orders_name(id, 0), pickle.dumps([replace(self._briefing, region=self._region)])
+            )
             entrypoint = f"python -m executor.backends.ray.agent {id}"
             self._cluster.submit(id, entrypoint, self._package.name, self._package.data)
             self._agent = _Agent(id, heard=time.monotonic(), orders_sent=1)
@@ -114,9 +121,11 @@ class Link:
             agent.orders_sent, agent.said = agent.orders_sent + 1, time.monotonic()
             with self._lock:
                 del self._outbox[: len(orders)]
+        self._unconfirmed = None
 
     def _read_events(self) -> None:
-        while agent := self._agent:
+        deadline = time.monotonic() + PULSE_SECONDS  # Orders must get their turn.
+        while (agent := self._agent) and time.monotonic() < deadline:
             key = messages.events_key(agent.id, agent.events_read)
             if (items := self._ledger.recall(key)) is None:
                 return
@@ -141,15 +150,16 @@ class Link:
         """A cluster that cannot be reached may still be working, so its agent's pulse has the last word."""
         agent = self._agent
         silence = time.monotonic() - agent.heard if agent else math.inf
-        if self._problem and silence > 3 * PULSE_SECONDS:
-            self._lose_agent(f"{self._region} cannot be reached: {self._problem}.")
-        elif agent:
-            lease = max(self._briefing.settings.lease_seconds, 10 * PULSE_SECONDS)
-            if silence > (lease if agent.events_read else _SECONDS_FOR_AN_AGENT_TO_START):
-                self._lose_agent(f"Stepwell's agent in {self._region} has fallen silent.")
+        lease = max(self._briefing.settings.lease_seconds, 10 * PULSE_SECONDS)
+        unreachable = self._problem and silence > 3 * PULSE_SECONDS
+        if unreachable or (agent and agent.events_read and silence > lease):
+            self._lose_agent()
+        elif agent and silence > max(lease, _SECONDS_FOR_AN_AGENT_TO_START):
+            self._lose_agent(f"Stepwell's agent in {self._region} did not start.")
 
-    def _lose_agent(self, reason: str) -> None:
+    def _lose_agent(self, cause_of_death: str | None = None) -> None:
+        """Unless the agent is known to be dead, its jobs may be running, and their leases will tell."""
         with self._lock:
-            jobs, self._jobs, self._outbox, self._agent = self._jobs, {}, [], None
+            jobs, self._jobs, self._outbox, self._unconfirmed, self._agent = self._jobs, {}, [], None, None
         for id, hash in jobs.items():
-            self._hear((id, Died(hash, reason, Outcome.LOST)))
+            self._hear((id, Died(hash, cause_of_death, Outcome.LOST) if cause_of_death else Adrift(hash)))

@@ -20,6 +20,7 @@ class Briefing:
     bundle: Bundle
     root: str
     libraries: dict[str, str]
+    region: str = ""
 
 
 @dataclass(frozen=True)

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import re
 import subprocess
 import sys
 import zipfile
@@ -21,7 +22,8 @@ PROJECT = "project"
 # A folder that holds one of these is a store, a run in an archive, or a virtual environment.
 _NOT_CODE_MARKERS = {"stepwell-store.json", "run_metadata.json", "pyvenv.cfg", "conda-meta"}
 _NOT_CODE_FOLDERS = {"__pycache__", "node_modules", "wandb"}
-_KEY_SUFFIXES = (".env", ".pem", ".key")
+_KEY_SUFFIXES = (".env", ".pem", ".key", "credentials.json", "secrets.toml", "secrets.yaml", "secrets.json")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
 @dataclass(frozen=True)
@@ -31,12 +33,14 @@ class Package:
 
 
 def project_root() -> Path:
-    """The git checkout that holds the experiment, or else the experiment's own folder."""
+    """The git checkout that holds the experiment, or else the working directory, or else its own folder."""
+    entries = (entry or "." for entry in sys.path)
     folder = Path(
-        next((entry for entry in sys.path if os.path.isdir(entry or ".") and in_project(entry or ".")), ".")
-    )
-    folder = folder.absolute()
-    return next((parent for parent in (folder, *folder.parents) if (parent / ".git").exists()), folder)
+        next((entry for entry in entries if os.path.isdir(entry) and in_project(entry)), ".")
+    ).absolute()
+    is_below = folder.is_relative_to(Path.cwd()) and not Path.home().is_relative_to(Path.cwd())
+    checkouts = (parent for parent in (folder, *folder.parents) if (parent / ".git").exists())
+    return next(checkouts, Path.cwd() if is_below else folder)
 
 
 def make_package(root: Path, bundle: Bundle, without: Iterable[str], also: Iterable[str] = ()) -> Package:
@@ -44,10 +48,9 @@ def make_package(root: Path, bundle: Bundle, without: Iterable[str], also: Itera
     files = {path: path.stat().st_size for path in {*_project_files(root, set(without)), *map(Path, also)}}
     _check_size(root, files)
     contents = {f"{PROJECT}/{path.relative_to(root)}": path.read_bytes() for path in files}
-    for file in [
-        *bundle.modules.values(),
-        *bundle.scripts,
-    ]:  # As they were hashed, whatever was edited since.
+    contents = {name: data for name, data in contents.items() if not _PRIVATE_KEY.search(data)}
+    # These go as they were hashed, whatever was edited since.
+    for file in [*bundle.modules.values(), *bundle.scripts]:
         if Path(file.path).is_relative_to(root):
             contents[f"{PROJECT}/{Path(file.path).relative_to(root)}"] = file.source
     for package in filter(Path.is_dir, OWN_PACKAGES):

@@ -32,6 +32,12 @@ class Shift:
         job, crew = self._order.job, None
         assert job.place.demand
         last: Event
+        # Two jobs can both see the same room. The one that does not get it is queued too.
+        slow = threading.Timer(
+            job.settings.start_seconds / 2, lambda: self.has_crew or self._emit(Queued(self._hash))
+        )
+        slow.daemon = True
+        slow.start()
         try:
             crew = self._hiring.hire(
                 job.place.demand, job.how.runtime_env, self.withdrawn, lambda: self._emit(Queued(self._hash))
@@ -46,6 +52,7 @@ class Shift:
             last = Died(
                 self._hash, f"Its host was lost. {type(error).__name__}: {str(error)[-1500:]}", Outcome.LOST
             )
+        slow.cancel()
         if crew:
             (self._hiring.dismiss if isinstance(last, Died) else self._hiring.rest)(crew)
         self._emit(last)

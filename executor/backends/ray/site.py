@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 
 from executor.backends.ray import coordinator, libraries
 from executor.backends.ray.api import Cluster, Unreachable
@@ -18,6 +19,7 @@ from executor.placement.fleet import Cargo, Fleet
 from executor.rows import Row
 from executor.settings import Settings
 from executor.shipping import make_bundle
+from executor.store.files import local_path
 from executor.store.ledger import Ledger
 
 
@@ -47,10 +49,16 @@ class RaySite:
                 raise UsageError(f"{row.node.name} cannot be placed. {error}") from None
             row.region, row.moved_bytes = place.region, fleet.send(row.node.hash, place.region)
 
-    def prepare(self) -> None:
-        for region in self._settings.regions.values():
-            Ledger.open(region.store).prepare()
+    def prepare(self) -> Settings:
+        if self._backend is None:
+            regions = self._settings.regions.items()
+            shares = {
+                name: replace(region, store=self._ledger.share_of(region.store)) for name, region in regions
+            }
+            self._settings = replace(self._settings, regions=shares)
+            self._manifest = Manifest(self._settings, self._ledger, self._rows)
         self.backend()
+        return self._settings
 
     def capacity(self) -> Fleet:
         return self._fleet
@@ -60,13 +68,11 @@ class RaySite:
         if self._backend is None or not self._backend.bundle.serves(bundle):
             self.close()
             root = project_root()
-            sources = [
-                source.url
-                for node in self._graph.nodes.values()
-                for source in node.sources
-                if source.is_copied
-            ]
-            package = make_package(root, bundle, without=[*sources, *self._settings.token_files])
+            sources = {
+                source for node in self._graph.nodes.values() for source in node.sources if source.is_copied
+            }
+            data = [file for source in sources if local_path(source.url) for file in source.files]
+            package = make_package(root, bundle, without=[*data, *self._settings.token_files])
             briefing = Briefing(self._settings, bundle, str(root), libraries.that_matter(self._graph))
             self._backend = RayBackend(self._fleet, self._ledger, package, briefing)
         return self._backend
