@@ -13,7 +13,8 @@ from typing import Any
 from executor.cache import cache_folder
 from executor.digests import digest
 from executor.errors import UsageError
-from executor.store.files import filesystem, local_path
+from executor.store.bucket import filesystem
+from executor.store.files import local_path
 
 _LITTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
 _CHANGE_MARKERS = ("generation", "ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime")

@@ -5,11 +5,11 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterator
 
-from executor.errors import UsageError, suggest
+from executor.errors import StoreError, UsageError, suggest
 from executor.launches import Launch, read_launches
 from executor.settings import load_settings
 from executor.store.ledger import Ledger
-from executor.store.survey import survey
+from executor.store.survey import Entry, survey
 from executor.text import table
 
 _HASH_PREFIX = re.compile(r"[0-9a-f]{4,64}")
@@ -48,6 +48,13 @@ def find_step(ledger: Ledger, word: str) -> str:
             entries = survey(ledger, hashes)
             return _only(word, {hash: entries[hash].claim.name for hash in hashes if hash in entries})
     raise UsageError(f"The store {ledger.files.root} has no step {word!r}. {suggest(word, known)}")
+
+
+def find_entry(ledger: Ledger, hash: str, word: str) -> Entry:
+    entry = survey(ledger, [hash]).get(hash)
+    if entry is None:
+        raise StoreError(f"{word} has not started yet. See `stepwell status`.")
+    return entry
 
 
 def _names(launch: Launch) -> dict[str, list[str]]:

@@ -1,7 +1,6 @@
 """The commands that look into a store: status, logs, path, show and cancel."""
 
 import argparse
-import datetime
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -13,15 +12,13 @@ from executor.launches import read_launches
 from executor.store.drivers import live_drivers
 from executor.store.files import damage
 from executor.store.ledger import Ledger
-from executor.store.records import FORMAT, Claim, Ending, Outcome
+from executor.store.records import FORMAT, Claim, Ending
 from executor.store.survey import Entry, survey
 from executor.summary import strict_json
-from executor.text import count, duration, printable, table
+from executor.text import count, duration, local_time, printable, table
 from stepwell.cancel import cancel
-from stepwell.lookup import find_step, open_store
-
-_FOLLOW_SECONDS = 0.5
-_SECONDS_FOR_A_DRIVER_TO_SPEAK = 10
+from stepwell.logs import logs
+from stepwell.lookup import find_entry, find_step, open_store
 
 
 def add_commands(commands: Any) -> None:
@@ -78,34 +75,10 @@ def status(args: argparse.Namespace) -> int:
     return 0
 
 
-def logs(args: argparse.Namespace) -> int:
-    """print what each attempt at a step printed"""
-    ledger = open_store(args.store)
-    hash = find_step(ledger, args.step)
-    if not args.follow:
-        _entry(ledger, hash, args.step)
-    if args.json:
-        claims = filter(None, (ledger.claim(hash, n + 1) for n in range(ledger.latest_attempt(hash))))
-        texts = [
-            {"attempt": c.attempt, "log": (ledger.files.read(c.log) or b"").decode(errors="replace")}
-            for c in claims
-        ]
-        print(strict_json({"logs": texts}))
-        return 0
-    attempt = 1
-    while attempt <= ledger.latest_attempt(hash, attempt - 1) or (
-        args.follow and _awaits_attempt(ledger, hash, attempt)
-    ):
-        if claim := ledger.claim(hash, attempt):
-            _print_log(ledger, claim, args.follow)
-        attempt += 1
-    return 0
-
-
 def path(args: argparse.Namespace) -> int:
     """print where a finished step's output is"""
     ledger = open_store(args.store)
-    entry = _entry(ledger, find_step(ledger, args.step), args.step)
+    entry = find_entry(ledger, find_step(ledger, args.step), args.step)
     if entry.state != "done" or entry.ending is None:
         reason = (
             "it or one of its inputs was replaced"
@@ -125,7 +98,7 @@ def show(args: argparse.Namespace) -> int:
     import yaml
 
     ledger = open_store(args.store)
-    entry = _entry(ledger, find_step(ledger, args.step), args.step)
+    entry = find_entry(ledger, find_step(ledger, args.step), args.step)
     claim, provenance = entry.claim, dict(entry.claim.provenance)
     libraries = ledger.recall(provenance.pop("libraries")) or {}
     tries = [(ledger.claim(claim.hash, n), ledger.ending(claim.hash, n)) for n in range(1, claim.attempt + 1)]
@@ -148,13 +121,6 @@ def show(args: argparse.Namespace) -> int:
     return 0
 
 
-def _entry(ledger: Ledger, hash: str, word: str) -> Entry:
-    entry = survey(ledger, [hash]).get(hash)
-    if entry is None:
-        raise StoreError(f"{word} has not started yet. See `stepwell status`.")
-    return entry
-
-
 def _overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     claim, done = entry.claim, entry.ending if entry.state == "done" else None
     return {
@@ -166,7 +132,7 @@ def _overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
         "result": done.result if done else None,
         "region": claim.region,
         "attempts": claim.attempt,
-        "started": _time(claim.started),
+        "started": local_time(claim.started),
         "detail": _detail(ledger, entry),
     }
 
@@ -197,51 +163,9 @@ def _attempt(ledger: Ledger, claim: Claim, ending: Ending | None) -> dict[str, A
         "outcome": str(ending.outcome) if ending else None,
         "region": claim.region,
         "host": claim.holder.get("host"),
-        "started": _time(claim.started),
-        "ended": _time(ending.ended) if ending else None,
+        "started": local_time(claim.started),
+        "ended": local_time(ending.ended) if ending else None,
         "moved_bytes": ending.moved_bytes if ending else None,
         "resumed_from": claim.checkpoints[-1].step if claim.checkpoints else None,
         "log": ledger.files.url(claim.log),
     } | ({"error": ending.error} if ending and ending.error else {})
-
-
-def _time(seconds: float) -> str:
-    return datetime.datetime.fromtimestamp(seconds).astimezone().isoformat(" ", "seconds")
-
-
-def _print_log(ledger: Ledger, claim: Claim, follow: bool) -> None:
-    print(f"--- attempt {claim.attempt}, {claim.region}, {_time(claim.started)}", flush=True)
-    printed = 0
-    while True:
-        state = Entry(claim, ledger.ending(claim.hash, claim.attempt)).state
-        more_to_come = follow and state == "running"
-        data = (ledger.files.read(claim.log) or b"")[printed:]
-        data = data[: data.rfind(b"\n") + 1] if more_to_come else data
-        printed += len(data)
-        for line in data.decode(errors="replace").split("\n")[
-            : -1 if data.endswith(b"\n") or not data else None
-        ]:
-            # A progress bar redraws its line after each carriage return, and only the last state matters.
-            print(printable(line.rstrip("\r").rpartition("\r")[2]), flush=True)
-        if not more_to_come:
-            print(f"--- {state}", flush=True)
-            return
-        time.sleep(_FOLLOW_SECONDS)
-
-
-def _awaits_attempt(ledger: Ledger, hash: str, attempt: int) -> bool:
-    """Wait for this attempt to be claimed, for as long as some driver may still want it."""
-    before = ledger.ending(hash, attempt - 1)
-    if before and before.outcome is Outcome.DONE:
-        return False
-    wanted = time.monotonic()
-    while ledger.latest_attempt(hash, attempt - 1) < attempt:
-        drivers = live_drivers(ledger)
-        if any(
-            hash in driver.waiting or not before or before.outcome is Outcome.PAUSED for driver in drivers
-        ):
-            wanted = time.monotonic()
-        if not drivers or time.monotonic() - wanted > _SECONDS_FOR_A_DRIVER_TO_SPEAK:
-            return False
-        time.sleep(_FOLLOW_SECONDS)
-    return True

@@ -55,8 +55,10 @@ def is_unsettled(target: Global, holder: Global) -> bool:
     statements, value = target.module.bindings[target.name], value_of(holder)
     if all(isinstance(statement, syntax.Definition) for statement in statements):
         decorated = any(getattr(statement, "decorator_list", None) for statement in statements)
-        from_before_a_reload = value is not (target.module.namespace or {}).get(target.name, value)
-        return from_before_a_reload or (not decorated and getattr(value, "__name__", None) != target.name)
+        is_outdated = value is not (target.module.namespace or {}).get(target.name, value)
+        if isinstance(value, types.FunctionType) and not target.module.importable and not decorated:
+            is_outdated |= not _matches_source(value.__code__, target.module)
+        return is_outdated or (not decorated and getattr(value, "__name__", None) != target.name)
     literal = literal_of(target)
     return type(literal) is not type(value) or literal is NO_LITERAL or literal != value
 
@@ -67,9 +69,7 @@ def source_of(code: types.CodeType, module: Module) -> ast.AST:
     node = syntax.find_function(tree, code)
     if node is None and not in_file:
         raise UsageError(f"Python kept no source for {code.co_name}. Define it in a file or a notebook cell.")
-    # Other loaders, such as pytest's, rewrite the code on its way in, so it cannot be compared.
-    as_written = type((module.namespace or {}).get("__loader__")) is SourceFileLoader and in_file
-    if node is None or (as_written and code not in syntax.nested_code(module.code)):
+    if node is None or not _matches_source(code, module):
         raise UsageError(
             f"{module.path} has changed since {code.co_name} was imported from it. "
             "Start Python again, or reload the module and import the name anew."
@@ -119,6 +119,12 @@ def class_attributes(kind: type, module: Module, skipping: set[str]) -> list[ast
 def module_of_class(snapshot: Snapshot, kind: type) -> Module | None:
     owner = sys.modules.get(kind.__module__)
     return snapshot.module_of(vars(owner)) if owner else None
+
+
+def _matches_source(code: types.CodeType, module: Module) -> bool:
+    # Other loaders, such as pytest's, rewrite the code on its way in, so it cannot be compared.
+    as_written = module.path and type((module.namespace or {}).get("__loader__")) is SourceFileLoader
+    return not as_written or code in syntax.nested_code(module.code)
 
 
 def _parts(member: Any) -> list[Any]:

@@ -1,0 +1,136 @@
+"""Files in a bucket, or on any other fsspec file system. Passing errors are waited out."""
+
+import hashlib
+import sys
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+from executor.errors import StoreError, UsageError, require
+from executor.store.files import Files
+
+_PATIENCE_SECONDS = 900
+_PARALLEL_REQUESTS = 16
+_EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
+
+
+def filesystem(url: str) -> tuple[Any, str]:
+    import fsspec  # A tenth of a second, which a local run need not pay.
+
+    if (protocol := url.partition("://")[0]) in _EXTRAS:
+        require(*_EXTRAS[protocol])
+    try:
+        # Cached listings go stale, and gcsfs then returns cut-off data without an error.
+        caching = {} if protocol.startswith("http") else {"use_listings_cache": False}
+        return fsspec.url_to_fs(url, **caching)
+    except (ImportError, ValueError) as error:
+        raise UsageError(f"Cannot open {url}: {error}") from None
+
+
+class Bucket(Files):
+    def __init__(self, url: str) -> None:
+        if url.startswith("memory://"):
+            raise UsageError(
+                "Workers are other processes, so they cannot see a memory:// store. Use a folder."
+            )
+        self.root = url.rstrip("/")
+        self._fs, self._prefix = filesystem(self.root)
+
+    def each[T, R](self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
+        with ThreadPoolExecutor(_PARALLEL_REQUESTS) as pool:
+            return list(pool.map(request, items))
+
+    def read(self, key: str) -> bytes | None:
+        return self._request(lambda: self._fs.cat_file(self._path(key)), if_missing=None)
+
+    def exists(self, key: str) -> bool:
+        # `fs.exists` answers False for some errors.
+        return self.read(key) is not None
+
+    def sha256(self, key: str) -> str:
+        def read() -> str:
+            with self._fs.open(self._path(key), "rb") as file:
+                return hashlib.file_digest(file, "sha256").hexdigest()
+
+        return self._request(read)
+
+    def write(self, key: str, data: bytes) -> None:
+        self._request(lambda: self._fs.pipe_file(self._made(key), data))
+
+    def create(self, key: str, data: bytes, durable: bool = False) -> bool:
+        def attempt() -> bool:
+            try:
+                self._fs.pipe_file(self._made(key), data, mode="create")
+                return True
+            except Exception:
+                # The create may have landed and lost its reply, so only the content tells who won.
+                if (found := self.read(key)) is None:
+                    raise
+                return found == data
+
+        return self._request(attempt)
+
+    def names(self, folder: str) -> list[str]:
+        paths = self._request(lambda: self._fs.ls(self._path(folder), detail=False), if_missing=[])
+        return [name for path in paths if (name := path.removeprefix(self._path(folder)).strip("/"))]
+
+    def sizes(self, folder: str) -> dict[str, int]:
+        found = self._request(lambda: self._fs.find(self._path(folder), detail=True), if_missing={})
+        return {path.removeprefix(f"{self._path(folder)}/"): info["size"] for path, info in found.items()}
+
+    def remove(self, key: str) -> None:
+        def remove_file(path: str) -> None:
+            self._request(lambda: self._fs.rm_file(path), if_missing=None)
+
+        # File by file, because `fs.rm` would read its argument as a glob.
+        self.each(remove_file, self._request(lambda: self._fs.find(self._path(key)), if_missing=[]))
+
+    def publish(self, source: Path, folder: str, names: Iterable[str], durable: bool = True) -> None:
+        def upload(name: str) -> None:
+            self._request(lambda: self._fs.put_file(str(source / name), self._made(f"{folder}/{name}")))
+
+        self.each(upload, names)
+
+    def fetch(self, folder: str, names: Iterable[str], target: Path) -> None:
+        def download(name: str) -> None:
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            self._request(lambda: self._fs.get_file(self._path(f"{folder}/{name}"), str(target / name)))
+
+        self.each(download, names)
+
+    def _path(self, key: str) -> str:
+        return f"{self._prefix}/{key}"
+
+    def _made(self, key: str) -> str:
+        """The path of `key`, with its folder made on file systems that have folders."""
+        if self.root.partition("://")[0] not in _EXTRAS:
+            self._fs.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
+        return self._path(key)
+
+    def _request(self, call: Callable[[], Any], if_missing: Any = ...) -> Any:
+        """Make a request, waiting out passing errors."""
+        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.25
+        while True:
+            try:
+                return call()
+            except StoreError:
+                raise
+            except Exception as error:
+                if isinstance(error, FileNotFoundError) and if_missing is not ...:
+                    return if_missing
+                problem = f"Cannot use the store {self.root}: {type(error).__name__}: {error}."
+                if _is_lasting(error) or time.monotonic() > deadline:
+                    raise StoreError(
+                        f"{problem} Check its name, your credentials and the network."
+                    ) from error
+                if pause == 2:
+                    print(f"{problem} Waiting for it.", file=sys.stderr)
+            time.sleep(pause)
+            pause = min(2 * pause, 16)
+
+
+def _is_lasting(error: Exception) -> bool:
+    refused = getattr(error, "code", None) in (400, 401, 403) or "Credentials" in type(error).__name__
+    return refused or isinstance(error, FileNotFoundError | PermissionError | NotImplementedError | TypeError)
