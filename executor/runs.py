@@ -4,7 +4,7 @@ import datetime
 import functools
 import gzip
 import json
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
@@ -42,28 +42,83 @@ class RunReader:
         return next((run_state for state, run_state in _RUN_STATES.items() if state in states), "stopped")
 
     def history(self, member: Member) -> History:
-        """Where two steps log a curve under one name, the earlier one's gets its step's name in front."""
         rows: History = []
-        taken: set[str] = set()
-        entries = [(entry, self.rows_of(entry.claim.hash)) for entry in reversed(self._entries_of(member))]
-        for entry, own in sorted(entries, key=lambda pair: len(pair[1]) < 2):
-            prefix = entry.claim.name.rpartition("/")[2]
-            names = {name for row in own for name in row if not name.startswith("_")}
-            renamed = {name: f"{prefix}/{name}" for name in names & taken}
-            rows += ({renamed.get(name, name): value for name, value in row.items()} for row in own)
-            taken |= names
+        for hash, names in self._logged_names(member).items():
+            rows += (
+                {names.get(name, name): value for name, value in row.items()} for row in self.rows_of(hash)
+            )
         return sorted(rows, key=lambda row: row["_step"])
 
     def summary(self, member: Member, history: History) -> dict[str, Any]:
-        """The last value of each metric, and then each step's numeric results. A later step's value wins."""
-        summary = {name: value for row in history for name, value in row.items()}
+        """The last value of each metric, and each step's numeric results."""
+        summary = {name: value for row in history for name, value in row.items() if name.startswith("_")}
+        finals = {}
         for entry in self._entries_of(member):
-            for row in self.rows_of(entry.claim.hash):
-                summary |= {name: value for name, value in row.items() if not name.startswith("_")}
-            if entry.ending and entry.state == "done":
-                result = entry.ending.result
-                summary |= _flat(result if isinstance(result, dict) else {entry.claim.function: result})
+            logged = {name: value for row in self.rows_of(entry.claim.hash) for name, value in row.items()}
+            result = entry.ending.result if entry.ending and entry.state == "done" else {}
+            returned = _flat(result if isinstance(result, dict) else {entry.claim.function: result})
+            finals[entry.claim.hash] = {
+                name: value for name, value in logged.items() if name[:1] != "_"
+            } | returned
+        for hash, names in self._published(member, finals).items():
+            summary |= {names[name]: value for name, value in finals[hash].items()}
         return summary
+
+    def _logged_names(self, member: Member) -> dict[str, dict[str, str]]:
+        """A single value that a later step logs gives way to an earlier step's curve."""
+        points: dict[str, Counter[str]] = {}
+        for hash in (entry.claim.hash for entry in self._entries_of(member)):
+            points[hash] = Counter(name for row in self.rows_of(hash) for name in row if name[:1] != "_")
+        curves = {name for counts in points.values() for name, count in counts.items() if count > 1}
+        rivals = {
+            hash: {n: hash for n, count in counts.items() if count > 1 or n not in curves}
+            for hash, counts in points.items()
+        }
+        published, labels = self._published(member, rivals), self._labels(member)
+        return {
+            hash: {name: published[hash].get(name, f"{labels[hash]}/{name}") for name in points[hash]}
+            for hash in points
+        }
+
+    def _published(self, member: Member, values: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
+        """What each step's names are called in the run.
+
+        Where steps differ about a name, each gets its own in front. The last keeps the bare name only if it
+        was built on the others, since between two siblings there is no telling which one is meant.
+        """
+        holders = defaultdict(list)
+        for hash, named in values.items():
+            for name in named:
+                holders[name].append(hash)
+        labels, ancestors = self._labels(member), functools.cache(self._ancestors)
+
+        def published(hash: str, name: str) -> str:
+            rivals = {
+                other
+                for other in holders[name]
+                if other != hash and values[other][name] != values[hash][name]
+            }
+            return name if not rivals or rivals <= ancestors(hash) else f"{labels[hash]}/{name}"
+
+        return {hash: {name: published(hash, name) for name in named} for hash, named in values.items()}
+
+    def _labels(self, member: Member) -> dict[str, str]:
+        """Names for a member's steps that are the same in every member: `score`, then `score.2`."""
+        labels, uses = {}, Counter[str]()
+        for claim in (entry.claim for entry in self._entries_of(member)):
+            name = claim.name.rpartition("/")[2].removesuffix(f"-{claim.hash[:6]}")
+            uses[name] += 1
+            labels[claim.hash] = name if uses[name] == 1 else f"{name}.{uses[name]}"
+        return labels
+
+    def _ancestors(self, hash: str) -> set[str]:
+        found: set[str] = set()
+        stack = [hash]
+        while stack:
+            fresh = self.entries[stack.pop()].claim.inputs.keys() & self.entries.keys() - found
+            found |= fresh
+            stack += fresh
+        return found
 
     def samples(self, member: Member) -> bytes | None:
         for entry in reversed(self._entries_of(member)):

@@ -117,8 +117,8 @@ def _open_remote(url: str) -> Any:
 
 def bring(url: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
-    if local_path(url):
-        target.symlink_to(url)
+    if here := local_path(url):
+        target.symlink_to(here)
     else:
         fs, path = filesystem(url)
         fs.get_file(path, str(target))

@@ -49,6 +49,9 @@ class Flaky(LocalFileSystem):
     def _strip_protocol(cls, path):
         return super()._strip_protocol(os.fspath(path).removeprefix("flaky://"))
 
+    def unstrip_protocol(self, name):
+        return f"flaky://{name}"
+
     def cat_file(self, path, **kwargs):
         _maybe_fail()
         return Path(path).read_bytes()

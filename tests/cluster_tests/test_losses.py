@@ -93,7 +93,10 @@ def test_a_dpo_gang_that_loses_a_host_ends_with_the_weights_of_one_left_alone(
         "from posttrain import DpoConfig, dpo\nmain(lambda config: dpo(config).train, DpoConfig())"
     )
     launch = project.start("experiment.py", "--json", *tiny, "resources.accelerator=v5p-16")
-    until(lambda: has_checkpointed(project, CENTRAL), seconds=300)
+    until(
+        lambda: has_checkpointed(project, CENTRAL) or (launch.poll() is not None and project.finish(launch)),
+        300,
+    )
     claims = [
         json.loads(path.read_text()) for path in project.folder.glob("stores/records/records/*/*.claim")
     ]
@@ -118,7 +121,10 @@ def test_a_dpo_sweep_outlives_a_region_with_the_same_weights_and_each_input_cros
         "experiment: posttrain:dpo\nbase: {resources.accelerator: H100}\nmatrix: {seed: [0, 1, 2]}",
     )
     launch = project.start("-P", "-m", "stepwell", "sweep", "sweep.yaml", "--json", *tiny)
-    until(lambda: has_checkpointed(project, CENTRAL), seconds=300)
+    until(
+        lambda: has_checkpointed(project, CENTRAL) or (launch.poll() is not None and project.finish(launch)),
+        300,
+    )
     cluster.command("--kill", CENTRAL)
     runs = [step for step in project.finish(launch).steps.values() if step["function"] == "train_dpo"]
     (moved,) = [step for step in runs if step["attempts"] > 1]
