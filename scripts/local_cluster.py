@@ -246,6 +246,8 @@ class Region:
     def add(self, name: str, variables: dict[str, str], **options: Any) -> None:
         variables = variables | {NODE_MARK: f"{self.mark} {name}"}
         os.environ.update(variables)
+        # Nodes that shared this folder would unpack a job's code over each other.
+        options |= {"runtime_env_dir_name": f"runtime_resources_{secrets.token_hex(4)}"}
         self.nodes[name] = self.cluster.add_node(num_cpus=CPUS_A_NODE, memory=8 * 2**30, **options)
         for key in variables:
             del os.environ[key]

@@ -63,7 +63,7 @@ class Cluster:
         job = {
             "submission_id": id,
             "entrypoint": entrypoint,
-            "runtime_env": {"working_dir": f"gcs://{package}"},
+            "runtime_env": {"working_dir": f"gcs://{package}", "config": {"eager_install": False}},
         }
         self._request("POST", "/api/jobs/", json.dumps(job).encode())
 
