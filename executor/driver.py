@@ -4,9 +4,7 @@ The driver holds nothing that matters. It never claims or commits, and another c
 """
 
 import dataclasses
-import json
 import math
-import re
 import time
 from collections.abc import Callable, Iterable, Mapping
 
@@ -58,9 +56,8 @@ class Driver:
         while started := self._scheduler.next_start():
             self._start(*started)
         self._show()
-        return bool(
-            self._flights or (not self._scheduler.halted and (self._elsewhere or self._scheduler.has_ready))
-        )
+        may_yet_start = not self._scheduler.halted and (self._elsewhere or self._scheduler.has_ready)
+        return bool(self._flights or may_yet_start)
 
     def listen(self) -> None:
         """Wait a moment, and take in what has happened."""
@@ -109,29 +106,29 @@ class Driver:
         return reasons
 
     def _start(self, hash: str, place: Place | UsageError) -> None:
-        row, head = self._rows[hash], self._plan.heads.get(hash, Head())
-        commit = head.commit(self._input_ids(hash))
-        if commit and self._counts(hash, head.attempt):
+        head = self._plan.heads.get(hash, Head())
+        if commit := self._usable_commit(hash):
             self._finish(hash, commit, State.CACHED)
         elif not head.ended:
             self._await_other(hash, head.attempt)
         elif isinstance(place, UsageError):
             self._fail(hash, str(place))
         else:
-            try:
-                job = self._make_job(
-                    hash, head.attempt + 1, {i: self._plan.commits[i] for i in row.node.inputs}, place
-                )
-            except UsageError as error:
-                self._fail(hash, str(error))
-                return
-            oom_retries = self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY]
-            job = dataclasses.replace(job, oom_retries=oom_retries)
-            row.begin()
-            row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
-            self._flights[hash] = Flight(job, self._clock())
-            self._submitted.add(job.claim.id)
-            self._backend.submit(job)
+            self._submit(self._rows[hash], head.attempt + 1, place)
+
+    def _submit(self, row: Row, attempt: int, place: Place) -> None:
+        hash, inputs = row.node.hash, {other: self._plan.commits[other] for other in row.node.inputs}
+        try:
+            job = self._make_job(hash, attempt, inputs, place)
+        except UsageError as error:
+            self._fail(hash, str(error))
+            return
+        job = dataclasses.replace(job, oom_retries=self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY])
+        row.begin()
+        row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
+        self._flights[hash] = Flight(job, self._clock())
+        self._submitted.add(job.claim.id)
+        self._backend.submit(job)
 
     def _handle(self, event: Event) -> None:
         flight = self._flights[event.hash]
@@ -168,16 +165,15 @@ class Driver:
         claim = self._ledger.claim(death.hash, wanted.attempt)
         if claim is None or claim.id != wanted.id:
             self._rows[death.hash].log = None
-            self._conclude(
-                wanted.ending(Outcome.UNSTARTED, error=f"The worker did not start. {death.reason}"), flight
-            )
+            error = f"The worker did not start. {death.reason}"
+            self._conclude(wanted.ending(Outcome.UNSTARTED, error=error), flight)
             return
         if flight.job.place.region == LOCAL:
             remains = Workspace(self._ledger, claim)
             remains.sync()
             remains.close(committed=False)
-        outcome, error = flight.cause_of(death)
-        self._conclude(self._ledger.end(claim.ending(outcome, error=error)), flight)
+        outcome, cause = flight.cause_of(death)
+        self._conclude(self._ledger.end(claim.ending(outcome, error=cause)), flight)
 
     def _conclude(self, ending: Ending, flight: Flight | None = None) -> None:
         hash, row, outcome = ending.hash, self._rows[ending.hash], ending.outcome
@@ -203,7 +199,7 @@ class Driver:
 
     def _set_back(self, row: Row, outcome: Outcome, error: str | None) -> None:
         hash, row.error = row.node.hash, error
-        self._scheduler.ended(hash, outcome, _signature(error or ""))
+        self._scheduler.ended(hash, outcome, error or "")
         if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
             tries = self._scheduler.setbacks[hash][outcome]
             verdict = f"Gave up after {tries} attempts ended ({outcome}) and saved no progress."
@@ -222,7 +218,7 @@ class Driver:
 
     def _fail(self, hash: str, error: str) -> None:
         self._rows[hash].error = error
-        self._scheduler.failed(hash, hash if error == _CANCELLED else error)
+        self._scheduler.failed(hash, None if error == _CANCELLED else error)
 
     def _await_other(self, hash: str, attempt: int) -> None:
         self._plan.heads[hash] = Head(attempt, ended=False)
@@ -237,55 +233,50 @@ class Driver:
         ending = self._observer.look(hash, attempt, self._clock())
         if ending is None:
             row.region = self._observer.claim(hash).region
-            self._update(hash, _status_in(self._observer.heartbeat(hash)))
+            self._update(hash, Status.in_heartbeat(self._observer.heartbeat(hash)))
             return
         self._elsewhere.remove(hash)
         self._heard_of_a_stop |= ending.outcome is Outcome.STOPPED
         self._plan.heads[hash] = Head.after(ending)
-        # A failure that we waited for is ours too: to run it again for each driver would only multiply it.
-        shared = (
-            ending.outcome is Outcome.FAILED
-            and ending.inputs == self._input_ids(hash)
-            and self._counts(hash, attempt)
-        )
-        if (
-            shared
-            or ending.outcome is Outcome.LOST
-            or (hash in self._cancelled and ending.outcome is not Outcome.DONE)
-        ):
+        if commit := self._usable_commit(hash):
+            self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
+        elif ending.outcome is Outcome.LOST or self._is_our_failure(ending):
             row.log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
             self._conclude(ending)
-        elif (commit := self._plan.heads[hash].commit(self._input_ids(hash))) and self._counts(hash, attempt):
-            self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
         else:
             self._scheduler.requeue(hash)
+
+    def _is_our_failure(self, ending: Ending) -> bool:
+        """One that we waited for is ours too: to run it again for each driver would only multiply it."""
+        same_work = ending.inputs == self._input_ids(ending.hash) and self._counts(
+            ending.hash, ending.attempt
+        )
+        cancelled = ending.hash in self._cancelled and ending.outcome is not Outcome.DONE
+        return cancelled or (same_work and ending.outcome is Outcome.FAILED)
 
     def _supervise(self, hash: str, flight: Flight, now: float) -> None:
         if flight.is_past_timeout(now) and not flight.timed_out:
             flight.timed_out = True
             self._give_notice(hash)
-        if flight.is_past_grace(self._rows[hash].status, now) or self._is_frozen(hash, flight, now):
+        if flight.is_past_grace(self._rows[hash].status, now):
             self._backend.kill(hash)
-        elif (
-            flight.began is None and not flight.withdrawn and (flight.queued or flight.is_late_to_begin(now))
-        ):
-            at_once = not flight.is_late_to_begin(now)
-            flight.withdrawn = self._scheduler.capacity.has_better(self._scheduler.tasks[hash], at_once)
-            # A job that is queued stays, since that is what makes an autoscaler act. Any other is sent anew.
-            if flight.withdrawn or not flight.queued:
-                flight.withdrawn = flight.job.place.region != LOCAL
-                self._backend.kill(hash)
+        elif flight.began is None:
+            self._move_if_stuck(hash, flight, flight.is_late_to_begin(now))
+        elif self._is_frozen(hash, flight, now - flight.began, now):
+            self._backend.kill(hash)
 
-    def _is_frozen(self, hash: str, flight: Flight, now: float) -> bool:
+    def _move_if_stuck(self, hash: str, flight: Flight, is_late: bool) -> None:
+        # With nowhere better to go, a queued job stays, since that is what makes an autoscaler act.
+        task = self._scheduler.tasks[hash]
+        if self._scheduler.capacity.has_better(task, at_once=not is_late) if flight.queued else is_late:
+            flight.withdrawn = flight.job.place.region != LOCAL
+            self._backend.kill(hash)
+
+    def _is_frozen(self, hash: str, flight: Flight, age: float, now: float) -> bool:
         claim = flight.job.claim
         interval = min(claim.lease_seconds / 4, 15)
-        if (
-            flight.began is None
-            or now - flight.began < interval
-            or not self._is_time_to_look(hash, now, interval)
-        ):
-            return False
-        ending = self._observer.look(hash, claim.attempt, now, ours=True)
+        is_due = age > interval and self._is_time_to_look(hash, now, interval)
+        ending = self._observer.look(hash, claim.attempt, now, ours=True) if is_due else None
         if ending is None:
             return False
         flight.seen_ended = now if flight.seen_ended is None else flight.seen_ended
@@ -303,6 +294,10 @@ class Driver:
         self._looked[hash] = now
         return True
 
+    def _usable_commit(self, hash: str) -> Commit | None:
+        head = self._plan.heads.get(hash, Head())
+        return head.commit(self._input_ids(hash)) if self._counts(hash, head.attempt) else None
+
     def _input_ids(self, hash: str) -> dict[str, str]:
         return {other: self._plan.commits[other].id for other in self._rows[hash].node.inputs}
 
@@ -316,16 +311,3 @@ class Driver:
                 row.state = state
                 self._display.changed(row)
         self._display.tick()
-
-
-def _status_in(heartbeat: bytes | None) -> Status:
-    try:
-        values = json.loads(heartbeat or b"")
-        return Status(**{field.name: values[field.name] for field in dataclasses.fields(Status)})
-    except (ValueError, KeyError):
-        return Status()
-
-
-def _signature(error: str) -> str:
-    """An error less the numbers and paths that differ between two members hit by one bug."""
-    return re.sub(r"(?<!File \")(?<![\w.-])/[^\s'\"]+|0x[0-9a-f]+|(?<!line )(?<!\d)\d[\d.e+-]*", "#", error)

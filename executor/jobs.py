@@ -1,6 +1,7 @@
 """What passes between the driver and a worker: a job one way, events the other."""
 
-from dataclasses import dataclass
+import json
+from dataclasses import dataclass, fields
 
 from executor.placement import Place
 from executor.settings import Settings
@@ -65,6 +66,14 @@ class Status:
     advanced: bool = False  # It has finished real work in this attempt,
     checkpointed: bool = False  # and has saved some.
     heeds_notice: bool = False  # It has shown that it checkpoints.
+
+    @classmethod
+    def in_heartbeat(cls, heartbeat: bytes | None) -> "Status":
+        try:
+            values = json.loads(heartbeat or b"")
+            return cls(**{field.name: values[field.name] for field in fields(cls)})
+        except (ValueError, KeyError):
+            return cls()
 
     def grace(self, settings: Settings) -> float:
         """How long after a notice the step is ended by force."""

@@ -1,6 +1,7 @@
 """Deciding what runs next. There is no I/O and no clock here, so tests can simulate any history of events."""
 
 import heapq
+import re
 from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from dataclasses import dataclass, field
@@ -13,6 +14,8 @@ from executor.store.records import Outcome
 # How often in a row each kind of ending may happen, with no new checkpoint in between, and still be retried.
 # A step's own exceptions count against its `retries`.
 BUDGETS = {Outcome.LOST: 10, Outcome.STOPPED: 20, Outcome.UNSTARTED: 2, Outcome.OUT_OF_MEMORY: 3}
+# The paths and numbers in an error, which differ between two members that one bug hits. Its frames stay.
+_PARTICULARS = re.compile(r"""(?<!File ")(?<![\w.-])/[^\s'"]+|0x[0-9a-f]+|(?<!line )(?<!\d)\d[\d.e+-]*""")
 
 
 class State(StrEnum):
@@ -136,7 +139,8 @@ class Scheduler:
             else:
                 self.failed(hash, error)
 
-    def failed(self, hash: str, error: str) -> None:
+    def failed(self, hash: str, error: str | None) -> None:
+        """With no `error`, as when it was cancelled, it says nothing about its siblings."""
         if hash in self._queued_under:
             self._dequeue(self.tasks[hash])
         self._leave(hash, State.FAILED)
@@ -146,10 +150,11 @@ class Scheduler:
                 self._set(other, State.SKIPPED)
                 stack += self._dependents[other]
         siblings = self.tasks[hash].siblings
-        if siblings is not None and siblings not in self._canaries.proven:
-            if error in self._canaries.errors[siblings]:
+        if error is not None and siblings is not None and siblings not in self._canaries.proven:
+            bug = _PARTICULARS.sub("#", error)
+            if bug in self._canaries.errors[siblings]:
                 self.halted = "Two members failed in the same way before any had made progress."
-            self._canaries.errors[siblings].add(error)
+            self._canaries.errors[siblings].add(bug)
 
     def _enqueue(self, task: Task, apart: bool = False) -> None:
         kind = self._queued_under[task.hash] = task.hash if apart else (task.resources, task.siblings)

@@ -51,7 +51,7 @@ class Session:
         self._retired: set[tuple[str, int]] = set()
         self._tracker: Tracker | None = None
         self._presence: Presence | None = None
-        self._last_plan: tuple[Sequence[str], Plan] | None = None
+        self._unused_plan: tuple[Sequence[str], Plan] | None = None
         self._published = time.monotonic()
         self._runs_outdated = False
 
@@ -74,7 +74,7 @@ class Session:
     def plan(self, targets: Sequence[str]) -> Plan:
         """Find out what is finished and where the rest would run, and update the rows. Writes nothing."""
         plan = make_plan(self.graph, targets, self.ledger, self._replacing)
-        self._replacing, self._last_plan = plan.replacing, (targets, plan)
+        self._replacing, self._unused_plan = plan.replacing, (targets, plan)
         order = self.graph.upstream(targets)
         unseen = [hash for hash in plan.why if hash not in self.rows]
         for hash in order:
@@ -101,12 +101,7 @@ class Session:
         steps = {hash: [row.node.name, row.node.function] for hash, row in self.rows.items()}
         self._runs_outdated |= record_launch(self.ledger, Launch(name, steps, self.members))
         if planned and not self._presence:
-            self._presence = Presence(self.ledger, name)
-            if background.is_wanted() and self.settings.coordinator:
-                where = self._site.hand_over(self._dispatch.secret_names)
-                background.hand_over(name, self.ledger.files, where, self._as_json())
-            self._presence.refresh(dict)
-            background.launched(name, self.ledger.files, self._presence.id, self._as_json)
+            self._take_up(name)
         self._tracker = self._tracker or Tracker.if_wanted(self.settings)
         if self._tracker:
             groups = {hash: member.group for member in self.members for hash in member.steps}
@@ -117,14 +112,20 @@ class Session:
         self._dispatch.pauses = pauses or {}
         must_plan = True
         while must_plan and not self.halted:
-            plan = (
-                self._last_plan[1]
-                if self._last_plan and self._last_plan[0] == targets
-                else self.plan(targets)
-            )
-            self._last_plan = None
+            planned_for, plan = self._unused_plan or ((), None)
+            plan = plan if plan and planned_for == targets else self.plan(targets)
+            self._unused_plan = None
             tasks = self._tasks(plan)
             must_plan = bool(tasks) and self._drive(plan, tasks)
+
+    def _take_up(self, name: str) -> None:
+        """Become this launch's driver, in the background if that is wanted, unless a cluster is to be."""
+        if background.is_wanted() and self.settings.coordinator:
+            where = self._site.hand_over(self._dispatch.secret_names)
+            background.hand_over(name, self.ledger.files, where, self._as_json())
+        self._presence = Presence(self.ledger, name)
+        self._presence.refresh(dict)
+        background.launched(name, self.ledger.files, self._presence.id, self._as_json)
 
     def _tasks(self, plan: Plan) -> list[Task]:
         tasks: dict[str, Task] = {}
@@ -171,7 +172,7 @@ class Session:
         self._retired.update(fresh)
 
     def _keep_in_touch(self, driver: Driver, interrupts: Interrupts) -> None:
-        if self._presence and self._presence.refresh(driver.waiting) | driver.heard_of_a_stop():
+        if self._presence and (driver.heard_of_a_stop() or self._presence.refresh(driver.waiting)):
             cancelled = self._presence.cancelled()
             driver.cancel(cancelled)
             if EVERYTHING in cancelled:

@@ -117,6 +117,7 @@ def environment(home: Path) -> dict[str, str]:
         "RAY_USAGE_STATS_ENABLED": "0",
         "RAY_USAGE_STATS_REPORT_URL": "http://127.0.0.1:9",
         "RAY_worker_niceness": "0",
+        "PYTHONDONTWRITEBYTECODE": "",  # Or each worker would compile the unpacked code anew.
         "RAY_enable_worker_prestart": "0",
         "RAY_prestart_worker_first_driver": "0",
         "JAX_PLATFORMS": "cpu",

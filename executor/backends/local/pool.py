@@ -58,13 +58,10 @@ class _Process:
             self.connection.send(message)
 
     def kill(self) -> None:
-        with contextlib.suppress(psutil.Error):  # Those that have left the group too.
-            for child in (
-                psutil.Process(self.process.pid).children(recursive=True)
-                if self.process.poll() is None
-                else ()
-            ):
-                child.kill()
+        if self.process.poll() is None:
+            with contextlib.suppress(psutil.Error):  # Children that have left the group go too.
+                for child in psutil.Process(self.process.pid).children(recursive=True):
+                    child.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
@@ -100,10 +97,11 @@ class LocalBackend:
             if in_the_way or worker.process.poll() is not None:
                 self._retire(worker)
         fitting = [worker for worker in self._idle if worker.env == job.how.variables]
-        preferred = [worker for worker in fitting if worker.holds_devices == wants_devices]
-        if worker_found := (preferred or (fitting if wants_devices else []))[-1:]:
-            self._idle.remove(worker_found[0])
-            return worker_found[0]
+        fitting = [worker for worker in fitting if wants_devices or not worker.holds_devices]
+        if fitting:
+            chosen = max(reversed(fitting), key=lambda worker: worker.holds_devices)
+            self._idle.remove(chosen)
+            return chosen
         spare = [worker for worker in self._idle if not worker.holds_devices]
         if len(spare) >= self._most_idle:
             self._retire(spare[0])

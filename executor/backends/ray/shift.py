@@ -1,9 +1,12 @@
 """One job inside a cluster, from hiring its crew to its last event."""
 
+import functools
+import math
 import os
 import threading
 import time
 from collections.abc import Callable
+from typing import Any
 
 import ray
 
@@ -29,84 +32,93 @@ class Shift:
         self.thread = threading.Thread(target=self._run, daemon=True)
 
     def _run(self) -> None:
-        job, crew = self._order.job, None
-        assert job.place.demand
         last: Event
+        try:
+            crew = self._hire()
+        except Exception as error:
+            self._emit(self._death_by(error))
+            return
+        try:
+            last = self._refusal(crew) or self._work(crew)
+        except Exception as error:
+            last = self._death_by(error)
+        (self._hiring.dismiss if isinstance(last, Died) else self._hiring.rest)(crew)
+        self._emit(last)
+
+    def _hire(self) -> Crew:
+        job, say_queued = self._order.job, functools.partial(self._emit, Queued(self._hash))
+        assert job.place.demand
         # Two jobs can both see the same room. The one that does not get it is queued too.
-        slow = threading.Timer(
-            job.settings.start_seconds / 2, lambda: self.has_crew or self._emit(Queued(self._hash))
-        )
+        slow = threading.Timer(job.settings.start_seconds / 2, say_queued)
         slow.daemon = True
         slow.start()
         try:
-            crew = self._hiring.hire(
-                job.place.demand, job.how.runtime_env, self.withdrawn, lambda: self._emit(Queued(self._hash))
-            )
-            self.has_crew = True
-            last = self._refusal(crew) or self._work(crew)
-        except Withdrawn:
-            last = Died(self._hash, "It was withdrawn.", Outcome.LOST)
-        except ray.exceptions.OutOfMemoryError:
-            last = Died(self._hash, "Ray killed it, since its node was out of memory.", Outcome.OUT_OF_MEMORY)
-        except Exception as error:
-            last = Died(
-                self._hash, f"Its host was lost. {type(error).__name__}: {str(error)[-1500:]}", Outcome.LOST
-            )
-        slow.cancel()
-        if crew:
-            (self._hiring.dismiss if isinstance(last, Died) else self._hiring.rest)(crew)
-        self._emit(last)
+            crew = self._hiring.hire(job.place.demand, job.how.runtime_env, self.withdrawn, say_queued)
+        finally:
+            slow.cancel()
+        self.has_crew = True
+        return crew
+
+    def _death_by(self, error: Exception) -> Died:
+        if isinstance(error, ray.exceptions.OutOfMemoryError):
+            return Died(self._hash, "Ray killed it, since its node was out of memory.", Outcome.OUT_OF_MEMORY)
+        reason = f"Its host was lost. {type(error).__name__}: {str(error)[-1500:]}"
+        return Died(self._hash, "It was withdrawn." if isinstance(error, Withdrawn) else reason, Outcome.LOST)
 
     def _refusal(self, crew: Crew) -> Died | None:
-        job = self._order.job
+        job, wanted = self._order.job, self._briefing.libraries
         for place in crew.places:
-            if found := libraries.differences(
-                self._briefing.libraries, place.libraries, bool(job.how.runtime_env)
-            ):
+            if found := libraries.differences(wanted, place.libraries, bool(job.how.runtime_env)):
+                problem = f"The libraries in {job.place.region} differ: {'; '.join(found)}."
                 fix = "Install the same on both, or give the step its own with .options(env=...)."
-                return Died(
-                    self._hash, f"The libraries in {job.place.region} differ: {'; '.join(found)}. {fix}"
-                )
+                return Died(self._hash, f"{problem} {fix}")
         return None
 
     def _work(self, crew: Crew) -> Event:
+        """Start every rank and listen to all, until rank 0 has had its last word or the job has died."""
         patience = max(self._order.job.claim.lease_seconds, _LEAST_PATIENCE_SECONDS)
-        ray.get(
-            [
-                actor.start.remote(self._order, seat)
-                for actor, seat in zip(crew.actors, _seats(crew, patience), strict=True)
-            ],
-            timeout=patience,
-        )
-        polls = {actor.events.remote(False): rank for rank, actor in enumerate(crew.actors)}
-        answered = dict.fromkeys(polls.values(), time.monotonic())
-        told: set[int] = set()
+        seats = zip(crew.actors, _seats(crew, patience), strict=True)
+        ray.get([actor.start.remote(self._order, seat) for actor, seat in seats], timeout=patience)
+        listening = ranks = [_Rank(actor) for actor in crew.actors]
         deaths: list[Died] = []
-        first_death = 0.0
-        while polls:
+        inquest_ends = math.inf
+        while any(rank.answered < inquest_ends for rank in listening):
             if self.withdrawn.is_set():
                 raise Withdrawn
             if any(place.node in self._hiring.draining for place in crew.places):
                 self.notice.set()
-            for poll in ray.wait(list(polls), timeout=0.2)[0]:
-                rank, events = polls.pop(poll), ray.get(poll)
-                answered[rank] = answered[rank] if events is None else time.monotonic()
-                for event in events or ():
+            ready = ray.wait([rank.question for rank in listening], timeout=0.2)[0]
+            for rank in [rank for rank in listening if rank.question in ready]:
+                for event in rank.hear(self.notice.is_set()):
                     if isinstance(event, Died):
                         deaths.append(event)
-                        first_death = first_death or time.monotonic()
-                    elif rank == 0 and isinstance(event, Ended | Taken):
+                        inquest_ends = min(inquest_ends, time.monotonic() + _INQUEST_SECONDS)
+                    elif rank is ranks[0] and isinstance(event, Ended | Taken):
                         return event
-                    elif rank == 0:
+                    elif rank is ranks[0]:
                         self._emit(event)
-                if all(isinstance(event, Update) for event in events or ()):
-                    polls[crew.actors[rank].events.remote(self.notice.is_set() and rank not in told)] = rank
-                    told |= {rank} if self.notice.is_set() else set()
-            if any(time.monotonic() - answered[rank] > patience for rank in polls.values()):
+            listening = [rank for rank in listening if rank.question]
+            if any(time.monotonic() - rank.answered > patience for rank in listening):
                 return Died(self._hash, "One of its hosts stopped answering.", Outcome.LOST)
-            if deaths and all(answered[rank] > first_death + _INQUEST_SECONDS for rank in polls.values()):
-                break
         return min(deaths, key=_how_likely_an_echo)
+
+
+class _Rank:
+    """One host of a running job. It always has one question to answer, until its worker has finished."""
+
+    def __init__(self, actor: Any) -> None:
+        self._actor, self._has_notice = actor, False
+        self.question = actor.events.remote(False)
+        self.answered = time.monotonic()
+
+    def hear(self, notice: bool) -> list[Event]:
+        events = ray.get(self.question)
+        if events is not None:
+            self.answered = time.monotonic()
+        is_running = all(isinstance(event, Update) for event in events or ())
+        self.question = self._actor.events.remote(notice and not self._has_notice) if is_running else None
+        self._has_notice = notice
+        return events or []
 
 
 def _how_likely_an_echo(death: Died) -> tuple[bool, bool]:
