@@ -1,27 +1,38 @@
-"""Post-training of language models as executor steps. `dpo(config)` builds the whole graph.
+"""Post-training of language models as executor steps. `dpo(config)` and `sft(config)` build whole graphs.
 
 Importing this package and building a graph load no numerical library; see docs/post-training.md.
 """
 
-from posttrain.config import Compute, DpoConfig, Holdout, Lora, Training
+from posttrain.config import DpoConfig, SftConfig
 from posttrain.hub import HubModel, download
-from posttrain.pipeline import DpoPipeline, dpo
-from posttrain.steps import cache_stats, evaluate, export, reference_logprobs, tokenize, train_dpo
+from posttrain.pipeline import Pipeline, dpo, sft
+from posttrain.settings import Compute, Holdout, Lora, Reading, Sampling, Training
+from posttrain.steps.finishing import evaluate, export, generate
+from posttrain.steps.tokenizing import cache_stats, tokenize, tokenize_evals, tokenize_suites
+from posttrain.steps.training import reference_logprobs, train_dpo, train_sft
 
 __all__ = [
     "Compute",
     "DpoConfig",
-    "DpoPipeline",
     "Holdout",
     "HubModel",
     "Lora",
+    "Pipeline",
+    "Reading",
+    "Sampling",
+    "SftConfig",
     "Training",
     "cache_stats",
     "download",
     "dpo",
     "evaluate",
     "export",
+    "generate",
     "reference_logprobs",
+    "sft",
     "tokenize",
+    "tokenize_evals",
+    "tokenize_suites",
     "train_dpo",
+    "train_sft",
 ]

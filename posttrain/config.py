@@ -1,111 +1,33 @@
-"""What a user sets. `DpoConfig` is flat for the command line; each step is handed only the part it needs."""
+"""What a user sets. A config is flat for the command line; docs/post-training.md describes every field."""
 
-import math
 import re
-from dataclasses import dataclass
-from typing import Literal
+from collections import Counter
+from dataclasses import dataclass, field
 
 from executor import Artifact, Resources, UsageError, setting
+from posttrain.settings import Decay, Holdout, Lora, Overlong, Precision, Reading, Sampling, check, positive
 
-Precision = Literal["float32", "bfloat16"]
-Decay = Literal["cosine", "linear", "constant"]
-
-
-def _check(holds: bool, name: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+BUILT_IN = "builtin"  # in place of a location, the small text suite that comes with Stepwell
 
 
-def _positive(owner: object, *names: str) -> None:
-    for name in names:
-        value = getattr(owner, name)
-        _check(value is None or 0 < value < math.inf, name, value, "above 0")
-
-
-@dataclass(frozen=True)
-class Lora:
-    """Low-rank adapters on every linear layer but the output head. `alpha` defaults to `rank`."""
-
-    rank: int = 64
-    alpha: float | None = None
-
-    def __post_init__(self) -> None:
-        _positive(self, "rank", "alpha")
-
-
-@dataclass(frozen=True)
-class Holdout:
-    """What validation is made of. `fraction` and `max_pairs` apply when it is split off the training data."""
-
-    fraction: float = 0.1
-    max_pairs: int = 2000
-    drop_duplicates: bool = True
-    drop_seen_prompts: bool = True
-
-    def __post_init__(self) -> None:
-        _check(0 < self.fraction < 1, "holdout.fraction", self.fraction, "between 0 and 1")
-        _positive(self, "max_pairs")
-
-
-@dataclass(frozen=True)
-class Compute:
-    """How a model is run. `micro_batch` is the most tokens that one device takes in one pass."""
-
-    precision: Precision = "float32"
-    micro_batch: int | None = setting(None, identity=False)
-
-    def __post_init__(self) -> None:
-        _check(self.precision in ("float32", "bfloat16"), "precision", self.precision, "float32 or bfloat16")
-        _positive(self, "micro_batch")
-
-
-@dataclass(frozen=True)
-class Training:
-    """The settings of the training loop, whatever its loss. See `DpoConfig` for their meaning."""
-
-    lr: float
-    batch_size: int
-    epochs: float | None
-    steps: int | None
-    seed: int
-    data_seed: int
-    adapter: Lora | None
-    warmup: float
-    decay: Decay
-    max_grad_norm: float | None
-    weight_decay: float
-    eval_every: int | None
-
-    def __post_init__(self) -> None:
-        _positive(self, "batch_size", "epochs", "steps", "max_grad_norm", "eval_every")
-        _check((self.epochs is None) != (self.steps is None), "one of epochs and steps", self.epochs, "given")
-        _check(0 <= self.warmup <= 1, "warmup", self.warmup, "a share of the run, from 0 to 1")
-        _check(
-            self.decay in ("cosine", "linear", "constant"), "decay", self.decay, "cosine, linear or constant"
-        )
-        for name in ("lr", "weight_decay"):
-            _check(0 <= getattr(self, name) < math.inf, name, getattr(self, name), "0 or more")
-        for name in ("seed", "data_seed"):
-            _check(0 <= getattr(self, name) < 2**32, name, getattr(self, name), "from 0 to 2**32 - 1")
-
-
-@dataclass(frozen=True)
-class DpoConfig:
-    """One DPO run. docs/post-training.md describes every field."""
+@dataclass(frozen=True, kw_only=True)
+class RunConfig:
+    """What DPO and supervised fine-tuning have in common."""
 
     # A model is a Hub name ("org/name" or "org/name@revision"), a folder, a URL or an upstream step.
     model: str | Artifact = "HuggingFaceTB/SmolLM2-135M-Instruct"
-    reference: str | Artifact | None = None
     tokenizer: str | Artifact | None = None
     chat_template: str | None = None
 
     train_data: str | Artifact | None = None
     val_data: str | Artifact | dict[str, str | Artifact] | None = None
-    holdout: Holdout = Holdout()
-    max_length: int = 512
+    holdout: Holdout = setting(Holdout())
+    columns: dict[str, str] | None = None
+    max_length: int = Reading.max_length
+    overlong: Overlong = Reading.overlong
+    max_dropped: float = Reading.max_dropped
 
-    adapter: Lora | None = Lora()
-    beta: float = 0.1
+    adapter: Lora | None = setting(Lora())
     lr: float = 1e-5
     warmup: float = 0.1
     decay: Decay = "cosine"
@@ -114,19 +36,88 @@ class DpoConfig:
     batch_size: int = 8
     epochs: float = 1.0
     steps: int | None = None
-    eval_every: int | None = None
     seed: int = 0
     data_seed: int | None = None
     precision: Precision = "float32"
     smoke: bool = False
 
+    eval_every: int | None = None
+    lm_eval: dict[str, str | Artifact] | None = field(default_factory=lambda: {"general": BUILT_IN})
+    keep_every: int | None = None
+    keep_best: str | None = None
+
+    # These come after training, and so lie outside its hash.
+    checkpoint: str | None = None
+    final_evals: dict[str, str | Artifact] | None = None
+    prompts: str | Artifact | tuple[str, ...] | None = None
+    sampling: Sampling = setting(Sampling())
+
     micro_batch: int | None = setting(None, identity=False)
+    profile_steps: tuple[int, int] | None = setting(None, identity=False)
     resources: Resources = setting(Resources(accelerator="any"), identity=False)
 
     def __post_init__(self) -> None:
-        _positive(self, "beta", "max_length")
-        for name in self.val_data if isinstance(self.val_data, dict) else ():
-            usable = bool(re.fullmatch(r"\w[\w-]*", name)) and name != "train"
-            _check(
-                usable, "A validation set's name", name, "letters, digits, _ and -, and other than 'train'"
-            )
+        positive(self, "keep_every")
+        self._check_names()
+        watched = self._watched_metrics()
+        check(self.keep_best in (None, *watched), "keep_best", self.keep_best, f"one of {', '.join(watched)}")
+        check(
+            self.checkpoint is None or self._keeps(self.checkpoint),
+            "checkpoint",
+            self.checkpoint,
+            "best, with keep_best set, or step-N, with N a multiple of keep_every within the run",
+        )
+
+    @property
+    def _validation_names(self) -> list[str]:
+        return list(self.val_data) if isinstance(self.val_data, dict) and self.val_data else ["val"]
+
+    def _watched_metrics(self) -> list[str]:
+        """Those of which one direction is plainly better."""
+        groups = [f"lm_eval/{name}/" for name in self.lm_eval or ()]
+        groups += ["lm_eval/macro_"] if groups else []
+        of_suites = [group + metric for group in groups for metric in ("loss", "bpb")]
+        return [*(f"eval/{name}/loss" for name in self._validation_names), *of_suites]
+
+    def _check_names(self) -> None:
+        for key, sets in [("lm_eval", self.lm_eval), ("final_evals", self.final_evals)]:
+            check(isinstance(sets, dict | None), key, sets, 'a dict of names, such as {"test": "test.jsonl"}')
+        names = [*self._validation_names, *(self.lm_eval or ()), *(self.final_evals or ())]
+        # In lower case, as the names become those of files, which some systems tell apart no better.
+        counts = Counter(name.lower() for name in names)
+        for name in names:
+            usable = bool(re.fullmatch(r"\w[\w.-]*", name)) and name.lower() != "train"
+            check(usable, "The name of a set", name, "letters, digits, _, . and -, and other than 'train'")
+            if counts[name.lower()] > 1:
+                raise UsageError(f"Two of val_data, lm_eval and final_evals are called {name!r}. Rename one.")
+
+    def _keeps(self, label: str) -> bool:
+        if self.keep_every and (numbered := re.fullmatch(r"step-([1-9]\d*)", label)):
+            step = int(numbered[1])
+            return step % self.keep_every == 0 and step <= (self.steps or step)
+        return label == "best" and self.keep_best is not None
+
+
+@dataclass(frozen=True, kw_only=True)
+class DpoConfig(RunConfig):
+    """One run of direct preference optimization."""
+
+    reference: str | Artifact | None = None
+    beta: float = 0.1
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        positive(self, "beta")
+
+    def _watched_metrics(self) -> list[str]:
+        return [
+            *(f"eval/{name}/dpo_accuracy" for name in self._validation_names),
+            *super()._watched_metrics(),
+        ]
+
+
+@dataclass(frozen=True, kw_only=True)
+class SftConfig(RunConfig):
+    """One run of supervised fine-tuning."""
+
+    lr: float = 2e-5

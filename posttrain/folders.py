@@ -15,16 +15,17 @@ from safetensors import safe_open
 from safetensors.numpy import load_file, save_file
 
 from executor import UsageError
-from posttrain.config import Lora
 from posttrain.data import cache
+from posttrain.families import check_family
+from posttrain.settings import Lora
 
 type Tensors = dict[str, np.ndarray]
 
-FAMILIES = {"llama": "levanter.models.llama.LlamaConfig"}
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 ADAPTER_CONFIG = "adapter_config.json"
 _INDEX = "model.safetensors.index.json"
 _PEFT_PREFIX = "base_model.model."
+_LORA_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform")
 _SHARD_BYTES = 4 * 2**30
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
 
@@ -45,22 +46,54 @@ def model_folder(path: Path) -> Path:
     raise UsageError(f"{path} is not a Hugging Face model folder: it has no config.json.")
 
 
+def config_folder(base: Path, run: Path | None) -> Path:
+    """A whole model describes itself. What a training step leaves is described by its base."""
+    return run if run and (run / "config.json").is_file() else base
+
+
 def tokenizer_folder(path: Path) -> Path:
     return path / "merged" if (path / "merged").is_dir() else path
 
 
-def family(path: Path) -> str:
-    """The name of the Levanter configuration class that runs this model."""
-    config = read_json(model_folder(path) / "config.json")
-    if config.get("model_type") not in FAMILIES:
+def trained_folder(run: Path | None, checkpoint: str | None) -> Path | None:
+    """Where the adapter or the weights of `run` are, or those of a checkpoint that it kept."""
+    if checkpoint is None:
+        return run and next((run / name for name in ("adapter", "merged") if (run / name).is_dir()), run)
+    kept = {folder.name: folder for folder in run.glob("checkpoints/*")} if run else {}
+    if checkpoint not in kept:
         raise UsageError(
-            f"The architecture {config.get('model_type')!r} is not supported. Use {' or '.join(FAMILIES)}."
+            f"`run` has no checkpoint {checkpoint!r}. It kept {', '.join(sorted(kept)) or 'none'}; see "
+            "keep_every and keep_best."
         )
-    if "quantization_config" in config:
-        raise UsageError("The model is quantized. Use the model that it was made from.")
-    if config.get("attention_bias", False) != config.get("mlp_bias", False):
-        raise UsageError("A model with biases in only one of its attention and MLP layers is not supported.")
-    return FAMILIES[config["model_type"]]
+    return kept[checkpoint]
+
+
+def adapter_in(folder: Path) -> Lora | None:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return None
+    config = read_json(folder / ADAPTER_CONFIG)
+    variants = [name for name in _LORA_VARIANTS if config.get(name)]
+    if config.get("peft_type") != "LORA" or variants or not (folder / ADAPTER_WEIGHTS).exists():
+        raise UsageError(
+            f"The adapter in {folder} is not plain LoRA in safetensors format "
+            f"({', '.join(variants) or config.get('peft_type')}). Merge it with PEFT, and use that model."
+        )
+    with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as tensors:
+        targets = _targets(tensors.keys())
+    alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
+    return Lora(config["r"], alpha, target_modules=tuple(targets))
+
+
+def read_adapter(folder: Path) -> Tensors:
+    """Under the names that the layers have in the model."""
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    return {name.removeprefix(_PEFT_PREFIX): tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def stop_tokens(base: Path, of_chat: list[int]) -> list[int]:
+    inherited = _generation_config(base).get("eos_token_id")
+    stops = [*of_chat, *(inherited if isinstance(inherited, list) else [inherited])]
+    return [token for token in dict.fromkeys(stops) if token is not None]
 
 
 def weight_files(folder: Path) -> list[Path]:
@@ -76,14 +109,19 @@ def check_model(folder: Path, data: Path) -> None:
     """Refuses a model that cannot be run, or that would misread the tokens in the cache `data`."""
     from tokenizers import Tokenizer
 
-    family(folder)
+    config, notes = read_json(folder / "config.json"), cache.notes(data)
+    check_family(config)
     weight_files(folder)
-    vocabulary = read_json(data / cache.VOCABULARY)
-    fits = vocabulary["largest"] < read_json(folder / "config.json")["vocab_size"]
+    if notes["longest"] > (context := config.get("max_position_embeddings", notes["longest"])):
+        raise UsageError(
+            f"The model's context is {context} tokens, and the data has {notes['longest']} in one example. "
+            f"Set max_length={context}."
+        )
+    fits = notes["largest"] < config["vocab_size"]
     if fits and (folder / "tokenizer.json").exists():
         own = Tokenizer.from_file(str(folder / "tokenizer.json"))
         # Not all need agree: a chat tokenizer may rename some of its base model's spare tokens.
-        fits = np.mean([own.token_to_id(piece) == id for piece, id in vocabulary["sample"].items()]) > 0.8
+        fits = np.mean([own.token_to_id(piece) == id for piece, id in notes["sample"].items()]) > 0.8
     if not fits:
         raise UsageError(
             f"The model in {folder} has another vocabulary than the tokenizer. "
@@ -101,10 +139,10 @@ def write_trained(out: Path, tensors: Tensors, adapter: Lora | None) -> None:
         "task_type": "CAUSAL_LM",
         "r": adapter.rank,
         "lora_alpha": adapter.alpha or adapter.rank,
-        "lora_dropout": 0.0,
+        "lora_dropout": adapter.dropout,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": sorted({name.split(".")[-3] for name in tensors}),
+        "target_modules": _targets(tensors),
     }
     write_json(out / ADAPTER_CONFIG, config)
 
@@ -113,7 +151,7 @@ def write_merged(out: Path, base: Path, run: Path | None) -> None:
     """In float32: most of a small update is below bfloat16's last digit."""
     out.mkdir(exist_ok=True)
     _write_weights(out, _merged(base, run))
-    config = read_json(base / "config.json")
+    config = read_json(config_folder(base, run) / "config.json")
     config.pop("auto_map", None)
     write_json(out / "config.json", config | {"torch_dtype": "float32", "dtype": "float32"})
 
@@ -125,7 +163,7 @@ def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) ->
     write_json(out / ADAPTER_CONFIG, read_json(run / ADAPTER_CONFIG) | origin)
 
 
-def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str, stop_tokens: list[int]) -> None:
+def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str | None, stops: list[int]) -> None:
     """The tokenizer as it came, with what a server needs to start a turn and to end it."""
     for file in (file for pattern in _TOKENIZER_FILES for file in tokenizer.glob(pattern)):
         if file.is_file() and file.suffix != ".py":
@@ -133,38 +171,38 @@ def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str, stop
     config = read_json(tokenizer / "tokenizer_config.json")
     config.pop("auto_map", None)
     write_json(out / "tokenizer_config.json", config | {"chat_template": template})
-
-    generation = (
-        read_json(base / "generation_config.json") if (base / "generation_config.json").exists() else {}
-    )
+    generation = _generation_config(base) | {"eos_token_id": stop_tokens(base, stops)}
     generation.pop("_from_model_config", None)  # with it, transformers may rebuild the file from config.json
-    inherited = generation.get("eos_token_id")
-    stops = [*stop_tokens, *(inherited if isinstance(inherited, list) else [inherited])]
-    generation["eos_token_id"] = [token for token in dict.fromkeys(stops) if token is not None]
     write_json(out / "generation_config.json", generation)
 
 
+def _generation_config(base: Path) -> dict:
+    return read_json(base / "generation_config.json") if (base / "generation_config.json").exists() else {}
+
+
+def _targets(names: Iterable[str]) -> list[str]:
+    return sorted({name.split(".")[-3] for name in names})
+
+
 def _merged(base: Path, run: Path | None) -> Iterator[tuple[str, np.ndarray]]:
-    if run is None or not (run / ADAPTER_CONFIG).exists():
-        yield from _read_weights(run or base)
+    if run is None or not (adapter := adapter_in(run)):
+        yield from read_weights(run or base)
         return
-    config, adapter = read_json(run / ADAPTER_CONFIG), load_file(run / ADAPTER_WEIGHTS)
-    for name, weight in _read_weights(base):
-        a, b = (_PEFT_PREFIX + name.removesuffix("weight") + f"lora_{side}.weight" for side in "AB")
-        if a in adapter:
-            weight = weight + np.float32(config["lora_alpha"] / config["r"]) * (
-                adapter.pop(b) @ adapter.pop(a)
-            )
+    tensors, scale = read_adapter(run), np.float32((adapter.alpha or adapter.rank) / adapter.rank)
+    for name, weight in read_weights(base):
+        a, b = (name.removesuffix("weight") + f"lora_{side}.weight" for side in "AB")
+        if a in tensors and weight.shape == (len(tensors[b]), tensors[a].shape[1]):
+            weight = weight + scale * (tensors.pop(b) @ tensors.pop(a))
         yield name, weight
-    if adapter:
-        raise UsageError(f"The adapter is for another model: {base} has no layer for {min(adapter)}.")
+    if tensors:
+        raise UsageError(f"The adapter is for another model: {base} has no layer that fits {min(tensors)}.")
 
 
-def _read_weights(folder: Path) -> Iterator[tuple[str, np.ndarray]]:
+def read_weights(folder: Path, dtype: str = "float32") -> Iterator[tuple[str, np.ndarray]]:
     for file in weight_files(folder):
         with safe_open(file, framework="numpy") as tensors:
             for name in sorted(tensors.keys()):
-                yield name, tensors.get_tensor(name).astype(np.float32)
+                yield name, tensors.get_tensor(name).astype(dtype, copy=False)
 
 
 def _write_weights(out: Path, tensors: Iterable[tuple[str, np.ndarray]]) -> None:

@@ -10,6 +10,7 @@ from pathlib import Path
 from urllib.parse import quote
 
 from executor import Artifact, Context, Source, UsageError, step
+from posttrain.families import check_family
 
 TIMEOUT_SECONDS = 3.0
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
@@ -47,7 +48,7 @@ def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
 
     fetch(_SMALL_FILES)
     if weights:
-        folders.family(ctx.out)
+        check_family(folders.read_json(folders.model_folder(ctx.out) / "config.json"))
         fetch(["model*.safetensors"])
         folders.weight_files(ctx.out)
     return {"repo": repo, "commit": commit}

@@ -1,5 +1,6 @@
 """Losses, as functions of each answer's log-probability. The training loop knows only `Objective`."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Protocol
@@ -71,3 +72,32 @@ class Dpo:
                 "dpo_margin_policy": policy[0] - policy[1],
                 "dpo_margin_ref": reference[0] - reference[1],
             }
+
+
+def _likelihood_loss(logprobs: Any, terms: Terms) -> Any:
+    return -terms["weight"] * logprobs[..., 0]
+
+
+@dataclass(frozen=True)
+class Likelihood:
+    """Cross-entropy in nats, as a mean over tokens. For plain text, also in bits for each of its bytes."""
+
+    lengths: np.ndarray  # [examples]
+    text_bytes: int = 0
+
+    @property
+    def loss(self) -> Loss:
+        return _likelihood_loss
+
+    def terms(self, members: np.ndarray) -> Terms:
+        return {"weight": np.full(len(members), 1 / self.lengths[members].sum())}
+
+    def metrics(self, members: np.ndarray, logprobs: np.ndarray) -> dict[str, float]:
+        return {"loss": float(-logprobs.sum(dtype=float) / self.lengths[members].sum())}
+
+    def evaluation(self, logprobs: np.ndarray) -> dict[str, float]:
+        nats = float(-logprobs.sum(dtype=float))
+        loss = {"loss": nats / int(self.lengths.sum())}
+        if self.text_bytes:
+            return loss | {"bpb": nats / math.log(2) / self.text_bytes}
+        return loss | {"pairs": len(logprobs)}  # of a prompt and its answer

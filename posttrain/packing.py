@@ -30,11 +30,12 @@ class Shape:
 
 
 class Rows(NamedTuple):
-    """The model's input for one pass. The first three are [rows, length], the rest [rows, scored]."""
+    """The model's input for one pass. The first four are [rows, length], the rest [rows, scored]."""
 
     tokens: np.ndarray
     positions: np.ndarray
     reach: np.ndarray
+    prefixes: np.ndarray  # a hash of the sequence up to each token, which is the same in any layout
     sources: np.ndarray  # the place in the row that predicts each scored token
     targets: np.ndarray  # that token
     owners: np.ndarray  # its answer, as slot * answers + side; -1 for padding
@@ -69,6 +70,10 @@ def longest(examples: Examples, shared: bool) -> int:
     return int((copies * examples.prompt_lengths + (answers - 1).sum(axis=1)).max())
 
 
+def fits(examples: Examples, shape: Shape) -> bool:
+    return longest(examples, shape.shared) <= shape.length and _most_scored(examples) <= shape.scored
+
+
 def choose_shape(
     sets: Sequence[Examples], batch_size: int, *, rows: int, shared: bool, limit: int, multiple: int
 ) -> Shape:
@@ -78,7 +83,7 @@ def choose_shape(
     every seed gets the same shape.
     """
     shortest = _round_up(max(longest(examples, shared) for examples in sets), multiple)
-    most_scored = max(int(examples.answer_lengths.sum(axis=1).max()) for examples in sets)
+    most_scored = max(map(_most_scored, sets))
     largest = max(sets, key=len)
     order = np.random.RandomState(0).permutation(len(largest))
     draws = np.resize(order, (_SAMPLED_BATCHES, batch_size))
@@ -95,6 +100,10 @@ def choose_shape(
 
     lengths = range(shortest, max(shortest, limit) + 1, multiple)
     return min(map(shape_of, lengths), key=cost)
+
+
+def _most_scored(examples: Examples) -> int:
+    return int(examples.answer_lengths.sum(axis=1).max())
 
 
 class _Sizes(NamedTuple):
@@ -140,7 +149,15 @@ def _empty_rows(shape: Shape) -> Rows:
     places = np.zeros((shape.rows, shape.length), np.int32)
     scored = np.zeros((shape.rows, shape.scored), np.int32)
     # Padding is one more chain, to the end of the row, so that no token has nothing to attend to.
-    return Rows(places, places.copy(), places + shape.length, scored, scored.copy(), scored - 1)
+    return Rows(
+        places,
+        places.copy(),
+        places + shape.length,
+        places.astype(np.uint32),
+        scored,
+        scored.copy(),
+        scored - 1,
+    )
 
 
 def _lay_out(examples: Sequence[Example], row: Rows, shared: bool) -> int:
@@ -158,11 +175,17 @@ def _lay_out(examples: Sequence[Example], row: Rows, shared: bool) -> int:
         row.tokens[new] = tokens[kept:]
         row.positions[new] = np.arange(kept, len(tokens))
         row.reach[path] = filled
+        row.prefixes[new] = _prefix_hashes(tokens)[kept:]
 
         places = slice(scored, scored + len(answer))
         scored += len(answer)
         row.sources[places], row.targets[places], row.owners[places] = path[-len(answer) :], answer, owner
     return filled
+
+
+def _prefix_hashes(tokens: np.ndarray) -> np.ndarray:
+    powers = np.cumprod(np.full(len(tokens), 0x9E3779B1, np.uint32), dtype=np.uint32)
+    return np.cumsum((tokens.astype(np.uint32) + 1) * powers, dtype=np.uint32)
 
 
 def _common(left: np.ndarray, right: np.ndarray) -> int:

@@ -10,7 +10,7 @@ from functools import lru_cache
 
 import numpy as np
 
-from posttrain.config import Training
+from posttrain.settings import Training
 
 
 @dataclass(frozen=True)

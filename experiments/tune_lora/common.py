@@ -6,7 +6,7 @@ state the same fact. A fifth of it is held out, which leaves 12 steps of 8 pairs
 
 from pathlib import Path
 
-from posttrain import DpoConfig, DpoPipeline, Holdout, Lora, dpo
+from posttrain import DpoConfig, Holdout, Lora, Pipeline, dpo
 
 DEFAULT = DpoConfig(
     model="HuggingFaceTB/SmolLM2-135M-Instruct",
@@ -19,5 +19,5 @@ DEFAULT = DpoConfig(
 )
 
 
-def build(config: DpoConfig = DEFAULT) -> DpoPipeline:
+def build(config: DpoConfig = DEFAULT) -> Pipeline:
     return dpo(config)

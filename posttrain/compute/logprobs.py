@@ -1,7 +1,7 @@
 """The log-probability of each answer in packed rows: the one forward pass that all steps share."""
 
 from collections.abc import Iterator
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import haliax as hax
@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 from levanter.layers.attention import AttentionMask
 
+from posttrain.compute.decoder import AXES, Dropout, View
 from posttrain.compute.devices import by_rows, replicated
 from posttrain.compute.models import Tree, assemble
 from posttrain.compute.profile import SCORING_BATCH
@@ -17,6 +18,7 @@ from posttrain.data.cache import Examples
 from posttrain.packing import SLOTS, Rows, Shape, pack
 
 UNSCORED = 1.0  # no log-probability is above 0
+_MOST_ANSWERS = 2
 _LOGITS_AT_ONCE = 2**25  # on one device: 128 MB in float32
 
 
@@ -25,24 +27,24 @@ class Forward(NamedTuple):
 
     precision: str
     shared: bool
-    answers: int
 
 
-def answer_logprobs(frozen: Tree, trained: Tree, rows: Rows, forward: Forward) -> jax.Array:
-    """[rows, SLOTS, answers] in float32. Empty slots hold 0."""
+def answer_logprobs(
+    frozen: Tree, trained: Tree, rows: Rows, forward: Forward, dropout: Dropout | None = None
+) -> jax.Array:
+    """[rows, owners] in float32, with 0 for those that are absent. `by_slot` sorts them out."""
     model = assemble(frozen, trained, forward.precision)
-    axes = "batch", "position"
-    hidden = model.activations(
-        hax.named(rows.tokens, axes),
-        _mask(rows.reach, forward.shared),
-        pos_ids=hax.named(rows.positions, axes),
-    )
-    hidden = jnp.take_along_axis(hidden.rearrange((*axes, "embed")).array, rows.sources[..., None], axis=1)
-    head = model.get_lm_head().rearrange(("vocab", "embed")).array
-    tokens = _token_logprobs(hidden, head, rows.targets)
+    hidden, _ = model(rows.tokens, _view(rows, forward.shared, model.architecture.window), dropout)
+    hidden = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
+    tokens = _token_logprobs(model, hidden, rows.targets)
     # A masked sum, as a scatter's order of addition is not fixed on a GPU.
-    owned = rows.owners[:, None, :] == jnp.arange(SLOTS * forward.answers)[:, None]
-    return jnp.where(owned, tokens[:, None, :], 0).sum(axis=-1).reshape(-1, SLOTS, forward.answers)
+    owned = rows.owners[:, None, :] == jnp.arange(SLOTS * _MOST_ANSWERS)[:, None]
+    return jnp.where(owned, tokens[:, None, :], 0).sum(axis=-1)
+
+
+def by_slot(logprobs: Any, answers: int) -> Any:
+    """[rows, SLOTS, answers]. It is a step of its own so that one program scores both pairs and text."""
+    return logprobs[:, : SLOTS * answers].reshape(-1, SLOTS, answers)
 
 
 def score_set(frozen: Tree, trained: Tree, examples: Examples, shape: Shape, precision: str) -> np.ndarray:
@@ -59,17 +61,19 @@ def unscored(examples: Examples) -> np.ndarray:
 
 def score_into(
     logprobs: np.ndarray, frozen: Tree, trained: Tree, examples: Examples, shape: Shape, precision: str
-) -> Iterator[None]:
-    """Fills in what is unscored, and yields after each pass. The passes do not depend on where it resumes."""
-    forward = Forward(precision, shape.shared, logprobs.shape[1])
+) -> Iterator[int]:
+    """Fills in what is unscored, and yields each pass's count. No pass depends on where it resumes."""
+    forward = Forward(precision, shape.shared)
     for first in range(0, len(examples), SCORING_BATCH):
         part = logprobs[first : first + SCORING_BATCH]
         if UNSCORED not in part:
             continue
         for each in pack([examples[first + n] for n in range(len(part))], shape):
-            if UNSCORED in part[each.members[each.members >= 0]]:
-                each.scatter(np.asarray(_score(frozen, trained, by_rows(each.rows), forward)), part)
-                yield
+            members = each.members[each.members >= 0]
+            if UNSCORED in part[members]:
+                found = np.asarray(_score(frozen, trained, by_rows(each.rows), forward))
+                each.scatter(by_slot(found, examples.answers), part)
+                yield len(members)
 
 
 @eqx.filter_jit
@@ -77,26 +81,27 @@ def _score(frozen: Tree, trained: Tree, rows: Rows, forward: Forward) -> jax.Arr
     return replicated(answer_logprobs(frozen, trained, rows, forward))
 
 
-def _mask(reach: np.ndarray, shared: bool) -> AttentionMask:
+def _view(rows: Any, shared: bool, window: int | None) -> View:
     if not shared:
-        return AttentionMask.causal().with_segment_ids(hax.named(reach, ("batch", "position")))
-    key = jnp.arange(reach.shape[1])
+        mask = AttentionMask.causal().with_segment_ids(hax.named(rows.reach, AXES))
+        return View(rows.positions, mask, mask.with_sliding_window(window))
+    key = jnp.arange(rows.reach.shape[1])
     query = key[:, None]
-    visible = (key <= query) & (query < reach[:, None, :])
-    return AttentionMask.explicit(hax.named(visible, ("batch", "position", "key_position")))
+    visible = (key <= query) & (query < rows.reach[:, None, :])
+    return View.explicit(rows.positions, rows.positions, visible, window)
 
 
-def _token_logprobs(hidden: jax.Array, head: jax.Array, targets: np.ndarray) -> jax.Array:
+def _token_logprobs(model: Tree, hidden: jax.Array, targets: np.ndarray) -> jax.Array:
     """Logits exist for one chunk of places at a time, in the backward pass too."""
 
     def of_chunk(chunk: tuple) -> jax.Array:
         hidden, targets = chunk
-        logits = jnp.einsum("rse,ve->rsv", hidden, head, preferred_element_type=jnp.float32)
-        hit = targets[..., None] == jnp.arange(len(head))
+        logits = model.logits(hidden)
+        hit = targets[..., None] == jnp.arange(model.architecture.vocabulary)
         return jnp.where(hit, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
 
     rows, scored = targets.shape
-    most = max(1, _LOGITS_AT_ONCE // len(head))
+    most = max(1, _LOGITS_AT_ONCE // model.architecture.vocabulary)
     if scored <= most:
         return of_chunk((hidden, targets))
     size = max(size for size in range(1, most + 1) if scored % size == 0)

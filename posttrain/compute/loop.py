@@ -1,35 +1,28 @@
 """The training loop, for any `Objective`: update, log, evaluate when due, checkpoint when due.
 
-Batches and learning rates follow from the step's number, and a step's evaluation is logged before its
-checkpoint. So the state, the numeric profile and the starting scores are all that a resume needs.
+Batches, learning rates and dropout follow from the step's number, and a step's evaluation is logged before
+its checkpoint. So the state, the numeric profile, the scores and what is being kept are all that a resume
+needs. On several hosts, each runs this same loop and sees the same numbers.
 """
 
 import math
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
+from contextlib import ExitStack, contextmanager
 from pathlib import Path
 
+import jax
 import numpy as np
 
-from executor import Context
+from executor import Context, UsageError
 from posttrain import folders, scores
 from posttrain.compute import devices, models, shards, update
+from posttrain.compute.keeping import Keeping
 from posttrain.compute.logprobs import score_set
-from posttrain.compute.profile import Profile, profile_for
-from posttrain.config import Compute, Training
-from posttrain.data.cache import Examples
-from posttrain.objectives import Objective
+from posttrain.compute.profile import profile_for
 from posttrain.schedule import Schedule
-
-type Scores = dict[str, np.ndarray]  # log-probs, by the name of the validation set
-
-
-@dataclass(frozen=True)
-class Task:
-    examples: Examples
-    objective: Objective
+from posttrain.scores import Scores, Task
+from posttrain.settings import Compute
 
 
 def train(
@@ -39,76 +32,92 @@ def train(
     validation: dict[str, Task],
     schedule: Schedule,
     compute: Compute,
-    before: Scores | None = None,
+    known: Scores,
 ) -> dict:
-    """Trains `model` and leaves the result in `ctx.out`. `before` is its scores, where they are known."""
-    sets = {name: each.examples for name, each in validation.items()}
-    with devices.on_devices():
+    """Trains `model` and leaves the result in `ctx.out`. `known` is those of its scores that are at hand."""
+    done = ctx.last_checkpoint.step if ctx.last_checkpoint else 0
+    with devices.on_devices(), ExitStack() as tracing:
         ctx.phase("loading")
-        done = ctx.last_checkpoint.step if ctx.last_checkpoint else 0
         compiled = devices.compile_seconds()
         with _timed(ctx, "load", done):
-            profile = profile_for(
-                ctx, compute, list(sets.values()), task.examples, schedule.training.batch_size
-            )
-            print(profile)
-            run = _Run(ctx, task, validation, schedule, compute, profile, model)
+            run = _Run(ctx, model, task, validation, schedule, compute)
         if ctx.last_checkpoint:
-            before = scores.load_all(ctx.last_checkpoint.path, scores.BEFORE, sets)
+            run.resume(ctx.last_checkpoint.path)
+            run.keep(done)
         else:
-            before = run.evaluate(0, before)
+            run.begin(known)
 
-        after = before
         ctx.phase("compiling")
+        first_traced, last_traced = compute.profile_steps or (math.inf, 0)
         for step in range(done + 1, schedule.steps + 1):
-            run.update(step)
+            if max(first_traced, done + 1) == step <= last_traced:
+                tracing.enter_context(jax.profiler.trace(ctx.out / "trace" / f"host-{ctx.rank}"))
+            with jax.profiler.StepTraceAnnotation("update", step_num=step):
+                run.update(step)
+            if step == last_traced:
+                tracing.close()
             if step == done + 1:
                 ctx.log({"time/compile": devices.compile_seconds() - compiled}, step=step)
-            if schedule.evaluates(step):
-                after = run.evaluate(step)
+            run.keeping.note(schedule.training, step, run.evaluate(step) if schedule.evaluates(step) else {})
             ctx.phase("training")
             ctx.progress(step, schedule.steps)
-            if step < schedule.steps and ctx.checkpoint_due:
-                with _timed(ctx, "checkpoint", step), ctx.checkpoint(step) as folder:
-                    shards.save(run.state, folder)
-                    if ctx.rank == 0:
-                        profile.save(folder)
-                        scores.save_all(folder, scores.BEFORE, sets, before)
+            if run.keeping.owed:
+                run.keep(step)
+            elif step < schedule.steps and ctx.checkpoint_due:
+                run.checkpoint(step)
 
         ctx.phase("saving")
-        tensors = models.to_tensors(run.frozen, run.state.trained)
-    if ctx.rank == 0:
-        folders.write_trained(ctx.out, tensors, schedule.training.adapter)
-        profile.save(ctx.out)
-        scores.save_all(ctx.out, scores.BEFORE, sets, before)
-        scores.save_all(ctx.out, scores.AFTER, sets, after)
-    return {"steps": schedule.steps}
+        run.write_model(ctx.out)
+        run.write_notes(ctx.out)
+    return {"steps": schedule.steps} | ({"best_step": run.keeping.best_step} if run.keeping.best_step else {})
 
 
 class _Run:
     def __init__(
         self,
         ctx: Context,
+        model: Path,
         task: Task,
         validation: dict[str, Task],
         schedule: Schedule,
         compute: Compute,
-        profile: Profile,
-        model: Path,
     ):
         self.ctx, self.task, self.validation, self.schedule = ctx, task, validation, schedule
-        self.precision, self.profile = compute.precision, profile
-        self.frozen, trained = _policy(model, schedule.training, profile.attention, compute.precision)
+        self.training, self.sets = schedule.training, scores.sets_of(validation)
+        self.profile = profile_for(
+            ctx, compute, list(self.sets.values()), task.examples, self.training.batch_size
+        )
+        print(self.profile)
+        if adapter := self.training.adapter:
+            self.frozen = models.resident(model, self.profile.attention, compute.precision)
+            trained = models.new_adapters(self.frozen, adapter, np.asarray(self.training.seed, np.uint32))
+        else:
+            self.frozen, trained = None, models.load(model, self.profile.attention, "float32")
         self.state = update.start(trained)
-        if ctx.last_checkpoint:
-            self.state = shards.load(self.state, ctx.last_checkpoint.path)
+        self.keeping = Keeping()
+        self.before: Scores = {}
+        self.now: Scores = {}  # of the weights as they are, and so empty between evaluations
+
+    def begin(self, known: Scores) -> None:
+        self.now = known
+        logged = self.evaluate(0)
+        self.before = self.now
+        if (watched := self.training.keep_best) and watched not in logged:
+            raise UsageError(f"keep_best must be one of {', '.join(logged)}, not {watched!r}.")
+
+    def resume(self, folder: Path) -> None:
+        self.state, self.keeping = shards.load(self.state, folder), Keeping.load(folder)
+        self.before, self.now = (
+            scores.find([folder], each, self.sets) for each in (scores.BEFORE, scores.AFTER)
+        )
 
     def update(self, step: int) -> None:
         assert self.profile.training
         began = time.perf_counter()
-        training, objective = self.schedule.training, self.task.objective
+        training, objective = self.training, self.task.objective
         members = self.schedule.batch(step)
         batch = [self.task.examples[member] for member in members]
+        rate = training.adapter.dropout if training.adapter else 0
         gradient = update.gradient(
             self.frozen,
             self.state.trained,
@@ -116,13 +125,15 @@ class _Run:
             objective.loss,
             objective.terms(members),
             self.profile.training,
-            self.precision,
+            self.profile.precision,
+            update.Noise.of(rate, training.seed, step) if rate else None,
         )
         lr = self.schedule.learning_rate(step)
         settings = devices.scalars(
             lr=lr, max_grad_norm=training.max_grad_norm or math.inf, weight_decay=training.weight_decay
         )
         self.state, norm = update.apply((gradient.total, settings), self.state)
+        self.now = {}
         metrics = objective.metrics(members, gradient.logprobs) | {"lr": lr, "grad_norm": float(norm)}
 
         seconds = time.perf_counter() - began
@@ -134,36 +145,48 @@ class _Run:
             "throughput/padding": gradient.padding,
         }
         self.ctx.log(logged, step=step)
-        _require_finite(logged, ["train/loss", "train/grad_norm"], step)
+        _require_finite(logged, step)
 
-    def evaluate(self, step: int, known: Scores | None = None) -> Scores:
+    def evaluate(self, step: int) -> dict[str, float]:
         self.ctx.phase("evaluating")
         with _timed(self.ctx, "eval", step):
-            found = known or {
-                name: score_set(
-                    self.frozen, self.state.trained, task.examples, self.profile.scoring, self.precision
-                )
-                for name, task in self.validation.items()
-            }
-            logged = scores.metrics({name: task.objective for name, task in self.validation.items()}, found)
+            for name, examples in self.sets.items():
+                if name not in self.now:
+                    shape, precision = self.profile.shape_for(examples), self.profile.precision
+                    self.now[name] = score_set(self.frozen, self.state.trained, examples, shape, precision)
+            logged = scores.metrics(self.validation, self.now)
             self.ctx.log(logged, step=step)
-        _require_finite(logged, [f"eval/{name}/loss" for name in found], step)
-        return found
+        _require_finite(logged, step)
+        return logged
+
+    def keep(self, step: int) -> None:
+        while self.keeping.owed:
+            self.checkpoint(step, self.keeping.owed.pop(0))
+
+    def checkpoint(self, step: int, label: str | None = None) -> None:
+        with _timed(self.ctx, "checkpoint", step), self.ctx.checkpoint(step, keep=label) as folder:
+            shards.save(self.state, folder)
+            self.write_notes(folder)
+            if label:
+                self.write_model(folder)
+
+    def write_model(self, folder: Path) -> None:
+        tensors = models.to_tensors(self.frozen, self.state.trained)  # which takes every host
+        if self.ctx.rank == 0:
+            folders.write_trained(folder, tensors, self.training.adapter)
+
+    def write_notes(self, folder: Path) -> None:
+        if self.ctx.rank == 0:
+            self.profile.save(folder)
+            self.keeping.save(folder)
+            scores.save_all(folder, scores.BEFORE, self.sets, self.before)
+            scores.save_all(folder, scores.AFTER, self.sets, self.now)
 
 
-def _policy(
-    model: Path, training: Training, attention: str, precision: str
-) -> tuple[models.Tree, models.Tree]:
-    if training.adapter is None:
-        return None, models.load(model, attention, "float32")
-    base = models.resident(model, attention, precision)
-    return base, models.new_adapters(base, training.adapter, np.asarray(training.seed, np.uint32))
-
-
-def _require_finite(metrics: dict[str, float], names: list[str], step: int) -> None:
-    for name in names:
-        if not math.isfinite(metrics[name]):
-            raise FloatingPointError(f"{name} is {metrics[name]} at step {step}. Try a lower lr.")
+def _require_finite(metrics: dict[str, float], step: int) -> None:
+    for name, value in metrics.items():
+        if name.endswith(("/loss", "/grad_norm")) and not math.isfinite(value):
+            raise FloatingPointError(f"{name} is {value} at step {step}. Try a lower lr.")
 
 
 @contextmanager

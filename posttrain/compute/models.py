@@ -1,60 +1,45 @@
-"""Levanter models from Hugging Face folders, their adapters, and the way back to Hugging Face's names.
+"""Models from Hugging Face folders, their adapters, and the way back to Hugging Face's names.
 
 A policy is a pair of trees. With LoRA, `frozen` is the base model and `trained` holds the adapters. Without,
 `frozen` is None and `trained` is the model.
 """
 
-import dataclasses
-import importlib
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import equinox as eqx
 import haliax as hax
 import jax
-import jax.numpy as jnp
-from haliax.state_dict import to_torch_compatible_state_dict
+import numpy as np
+from haliax.state_dict import from_torch_compatible_state_dict, to_torch_compatible_state_dict
+from jax.sharding import NamedSharding, PartitionSpec
 from levanter.adaptor import lora
-from levanter.compat.hf_checkpoints import HFCheckpointConverter
-from levanter.layers.attention import AttentionBackend
-from transformers import AutoConfig
 
 from executor import UsageError
 from posttrain import folders
-from posttrain.compute.devices import WEIGHTS
-from posttrain.compute.profile import KERNEL_BLOCK
-from posttrain.config import Lora
+from posttrain.compute.architecture import Architecture, architecture
+from posttrain.compute.decoder import Decoder
+from posttrain.compute.devices import WEIGHTS, mesh
+from posttrain.settings import Lora
 
 type Tree = Any
 
 _resident: dict[tuple, Tree] = {}
 
 
-def load(folder: Path, attention: str, dtype: str) -> Tree:
-    """A model of the caller's own, which it may donate to a compiled function."""
+def load(folder: Path, attention: str, dtype: str, run: Path | None = None) -> Tree:
+    """A model of the caller's own, which it may donate to a compiled function. `run` has other weights."""
     _resident.clear()
-    module, name = folders.family(folder).rsplit(".", 1)
-    hf_config = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
-    if hf_config.hidden_size % jax.device_count():
+    described = architecture(folders.config_folder(folder, run), attention)
+    if (width := described.attention.Embed.size) % jax.device_count():
+        raise UsageError(f"The model's width, {width}, cannot be cut over {jax.device_count()} devices.")
+    try:
+        return _decoder_of(described, _on_devices(folders.read_weights(run or folder, dtype)))
+    except (KeyError, ValueError) as error:
         raise UsageError(
-            f"The model's width, {hf_config.hidden_size}, cannot be cut over {jax.device_count()} devices."
-        )
-    config = dataclasses.replace(
-        getattr(importlib.import_module(module), name).from_hf_config(hf_config),
-        # Levanter's conversion forgets these two.
-        head_dim=hf_config.head_dim,
-        use_bias=hf_config.attention_bias,
-        attn_backend=AttentionBackend(attention),
-        flash_attention_block_size=KERNEL_BLOCK,
-    )
-    # Built by hand, because Levanter's own constructors trust remote code and fetch other tokenizers.
-    # All that it asks of a tokenizer here is its length.
-    converter = HFCheckpointConverter(
-        type(config), str(folder.resolve()), type(hf_config), tokenizer=range(hf_config.vocab_size)
-    )
-    return converter.load_pretrained(
-        config.model_type, config=config, axis_mapping=WEIGHTS, dtype=jnp.dtype(dtype)
-    )
+            f"The weights in {run or folder} do not fit the model's config.json: {error}"
+        ) from error
 
 
 def resident(folder: Path, attention: str, dtype: str) -> Tree:
@@ -66,11 +51,29 @@ def resident(folder: Path, attention: str, dtype: str) -> Tree:
     return _resident[key]
 
 
+def policy(base: Path, run: Path | None, attention: str, dtype: str) -> tuple[Tree, Tree]:
+    """An adapter is not merged, as bfloat16 would round most of it away."""
+    if run and not folders.adapter_in(run):
+        return None, load(base, attention, dtype, run)
+    model = resident(base, attention, dtype)
+    if not (run and (adapter := folders.adapter_in(run))):
+        return None, model
+    blank, tensors = new_adapters(model, adapter, np.asarray(0, np.uint32)), folders.read_adapter(run)
+    try:
+        adapters = jax.tree.map_with_path(lambda path, like: _taken(tensors, path, like), blank)
+        if tensors:
+            raise ValueError(f"it has no layer for {min(tensors)}")
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"The adapter in {run} is for another model than {base}: {error}") from error
+    return model, adapters
+
+
 @eqx.filter_jit
 def new_adapters(base: Tree, adapter: Lora, seed: jax.typing.ArrayLike) -> Tree:
     """Starts as PEFT does, with A uniform and B zero, so that learning rates carry over."""
     key = jax.random.key(seed)
-    config = lora.LoraConfig(r=adapter.rank, alpha=adapter.alpha or adapter.rank, zero_init_b=True)
+    alpha = adapter.alpha or adapter.rank
+    config = lora.LoraConfig(list(adapter.target_modules), adapter.rank, alpha, zero_init_b=True)
     adapters = lora.filter_lora_params(lora.loraize(base, config, key))
     nodes, structure = jax.tree.flatten(adapters, is_leaf=lora.is_lora_param)
 
@@ -99,3 +102,32 @@ def assemble(frozen: Tree, trained: Tree, dtype: str) -> Tree:
 def to_tensors(frozen: Tree, trained: Tree) -> folders.Tensors:
     """What was trained, on the host, under PEFT's names or transformers'."""
     return to_torch_compatible_state_dict(trained) if frozen is None else lora.lora_state_dict(trained)
+
+
+def _on_devices(tensors: Iterable[tuple[str, np.ndarray]]) -> dict[str, jax.Array]:
+    """One at a time, and cut where it can be, so that no host or device need hold a whole model."""
+
+    def placed(tensor: np.ndarray) -> jax.Array:
+        cut = (
+            PartitionSpec("data")
+            if tensor.ndim and len(tensor) % jax.device_count() == 0
+            else PartitionSpec()
+        )
+        return jax.make_array_from_callback(tensor.shape, NamedSharding(mesh(), cut), tensor.__getitem__)
+
+    return {name: placed(tensor) for name, tensor in tensors}
+
+
+@eqx.filter_jit
+def _decoder_of(described: Architecture, tensors: dict[str, jax.Array]) -> Tree:
+    return hax.shard(
+        from_torch_compatible_state_dict(eqx.filter_eval_shape(Decoder.init, described), tensors), WEIGHTS
+    )
+
+
+def _taken(tensors: folders.Tensors, path: tuple, like: jax.Array) -> jax.Array:
+    """Removes one side of one adapter from PEFT's tensors, for all layers."""
+    *_, part, projection, _, side, _, _ = jax.tree_util.keystr(path, simple=True, separator=".").split(".")
+    layers = [tensors.pop(f"model.layers.{n}.{part}.{projection}.{side}.weight") for n in range(len(like))]
+    whole = np.stack(layers).reshape(like.shape)
+    return jax.make_array_from_callback(like.shape, like.sharding, whole.__getitem__)

@@ -12,32 +12,39 @@ from pathlib import Path
 import jax
 
 from executor import Context
-from posttrain.config import Compute
 from posttrain.data.cache import Examples
-from posttrain.packing import Shape, choose_shape, longest
+from posttrain.packing import Shape, choose_shape, fits, longest
+from posttrain.scores import PROFILE
+from posttrain.settings import Compute
 
-FILE = "profile.json"
 SCORING_BATCH = 256
 KERNEL_BLOCK = 512
 _LONGEST_EXPLICIT_MASK = 2048
+_ROWS_WORTH_A_COMPILATION = 16
 
 
 @dataclass(frozen=True)
 class Profile:
     devices: str
     oom_retries: int
+    precision: str
     attention: str  # the name of one of Levanter's backends
     scoring: Shape
+    text: Shape  # for scoring plain text
     training: Shape | None
 
+    def shape_for(self, examples: Examples) -> Shape:
+        return self.text if examples.text_bytes else self.scoring
+
     def save(self, folder: Path) -> None:
-        (folder / FILE).write_text(json.dumps(asdict(self), indent=2))
+        (folder / PROFILE).write_text(json.dumps(asdict(self), indent=2))
 
     @staticmethod
     def load(folder: Path) -> "Profile":
-        fields = json.loads((folder / FILE).read_text())
+        fields = json.loads((folder / PROFILE).read_text())
         return Profile(
-            **fields | {name: Shape(**fields[name]) for name in ("scoring", "training") if fields[name]}
+            **fields
+            | {name: Shape(**fields[name]) for name in ("scoring", "text", "training") if fields[name]}
         )
 
 
@@ -63,10 +70,22 @@ def profile_for(
         limit=limit >> ctx.oom_retries,
         multiple=32 if shared else KERNEL_BLOCK,
     )
-    scoring = shape(scored, min(SCORING_BATCH, max(map(len, scored))))
-    return Profile(
-        devices, ctx.oom_retries, attention, scoring, shape([trained], batch_size) if trained else None
-    )
+
+    def for_scoring(sets: list[Examples]) -> Shape:
+        return shape(sets, min(SCORING_BATCH, max(map(len, sets))))
+
+    suites = [examples for examples in scored if examples.text_bytes]
+    scoring = for_scoring([examples for examples in scored if not examples.text_bytes] or suites)
+    text = scoring if _can_borrow(suites, scoring) else for_scoring(suites)
+    training = shape([trained], batch_size) if trained else None
+    return Profile(devices, ctx.oom_retries, compute.precision, attention, scoring, text, training)
+
+
+def _can_borrow(suites: list[Examples], shape: Shape) -> bool:
+    """A few rows of a shape that suits them badly cost less than compiling another."""
+    tokens = sum(int(examples.answer_lengths.sum()) for examples in suites)
+    few = tokens <= _ROWS_WORTH_A_COMPILATION * shape.rows * shape.scored
+    return few and all(fits(examples, shape) for examples in suites)
 
 
 def choose_attention(platform: str, sets: list[Examples]) -> str:

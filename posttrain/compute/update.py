@@ -12,9 +12,11 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
+from levanter.adaptor.lora import LORA_R
 
+from posttrain.compute.decoder import Dropout
 from posttrain.compute.devices import WEIGHTS, by_rows, replicated
-from posttrain.compute.logprobs import Forward, answer_logprobs
+from posttrain.compute.logprobs import Forward, answer_logprobs, by_slot
 from posttrain.compute.models import Tree
 from posttrain.data.cache import Example
 from posttrain.objectives import Loss, Terms
@@ -28,6 +30,18 @@ class State(NamedTuple):
 
     trained: Tree
     optimizer: Tree
+
+
+class Noise(NamedTuple):
+    """What decides an update's dropout."""
+
+    rate: np.ndarray
+    seed: np.ndarray
+    step: np.ndarray
+
+    @staticmethod
+    def of(rate: float, seed: int, step: int) -> "Noise":
+        return Noise(np.asarray(rate, np.float32), np.asarray(seed, np.uint32), np.asarray(step, np.uint32))
 
 
 class Gradient(NamedTuple):
@@ -49,17 +63,18 @@ def gradient(
     terms: Terms,
     shape: Shape,
     precision: str,
+    noise: Noise | None = None,
 ) -> Gradient:
-    forward = Forward(precision, shape.shared, len(batch[0].answers))
+    forward, answers = Forward(precision, shape.shared), len(batch[0].answers)
     # An empty slot is member -1, so it reads the zeros that are appended here.
     padded = {name: np.concatenate([x, np.zeros_like(x[:1])], dtype=np.float32) for name, x in terms.items()}
     total, passes = _zeros(trained), []
     for each in pack(batch, shape):
-        inputs = by_rows((each.rows, {name: x[each.members] for name, x in padded.items()}))
-        total, logprobs = _accumulate((frozen, trained, *inputs), total, loss, forward)
+        rows, own = by_rows((each.rows, {name: x[each.members] for name, x in padded.items()}))
+        total, logprobs = _accumulate((frozen, trained, rows, own, noise), total, loss, forward, answers)
         passes.append((each, logprobs))
     padding = 1 - sum(each.filled for each, _ in passes) / (len(passes) * shape.rows * shape.length)
-    found = np.empty((len(batch), forward.answers), np.float32)
+    found = np.empty((len(batch), answers), np.float32)
     for each, logprobs in passes:
         each.scatter(np.asarray(logprobs), found)
     return Gradient(total, found, padding)
@@ -74,7 +89,9 @@ def apply(fixed: tuple[Tree, dict[str, np.ndarray]], state: State) -> tuple[Stat
     directions, optimizer = _ADAM.update(optax.tree.scale(scale, grads), state.optimizer)
 
     def moved(weight: hax.NamedArray, direction: hax.NamedArray) -> hax.NamedArray:
-        is_matrix = sum(axis.name != "layer" for axis in weight.axes) > 1
+        # A bias of attention has several axes too, but none that an input comes in along.
+        axes = {axis.name for axis in weight.axes} - {"layer"}
+        is_matrix = len(axes) > 1 and not axes.isdisjoint({"embed", LORA_R})
         decay = settings["weight_decay"] if is_matrix else 0
         return hax.named(
             weight.array - settings["lr"] * (direction.array + decay * weight.array), weight.axes
@@ -91,12 +108,20 @@ def _zeros(trained: Tree) -> Tree:
 
 @eqx.filter_jit(donate="all-except-first")
 def _accumulate(
-    fixed: tuple[Tree, Tree, Rows, Terms], total: Tree, loss: Loss, forward: Forward
+    fixed: tuple[Tree, Tree, Rows, Terms, Noise | None],
+    total: Tree,
+    loss: Loss,
+    forward: Forward,
+    answers: int,
 ) -> tuple[Tree, jax.Array]:
-    frozen, trained, rows, terms = fixed
+    frozen, trained, rows, terms, noise = fixed
+    dropout = None
+    if noise:
+        key = jax.random.fold_in(jax.random.key(noise.seed), noise.step)
+        dropout = Dropout(jnp.asarray(noise.rate), key, jnp.asarray(rows.prefixes))
 
     def of_pass(trained: Tree) -> tuple[jax.Array, jax.Array]:
-        logprobs = answer_logprobs(frozen, trained, rows, forward)
+        logprobs = by_slot(answer_logprobs(frozen, trained, rows, forward, dropout), answers)
         return loss(logprobs, terms).sum(), logprobs
 
     grads, logprobs = jax.grad(of_pass, has_aux=True)(trained)

@@ -1,153 +1,190 @@
-"""Builds the token cache: streams rows through the chat template, then decides which set each pair is in.
+"""Builds a token cache, and decides which set each example is in.
 
-Tokens go straight to disk. Memory holds six numbers for each pair, which is all that splitting needs.
+Tokens go straight to disk, and so does a table with a row for each training example, which is then read a
+part at a time. Only the tables of the sets that are held out are kept in memory.
 """
 
 import hashlib
 import json
+import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field
-from itertools import batched, islice
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import batched
 from pathlib import Path
 from typing import IO
 
 import numpy as np
+from numpy.lib.format import write_array_header_1_0
 
 from executor import UsageError
-from posttrain.config import Holdout
 from posttrain.data import cache
-from posttrain.data.chat import Chat, Tokens, split_prompt
-from posttrain.data.readers import Row, read_rows
-from posttrain.data.shapes import Pair, Unusable, to_pair
+from posttrain.data.encoding import Account, Encoded, Encoder
+from posttrain.settings import Holdout
 
-SMOKE_PAIRS = 48
-SMOKE_VALIDATION_PAIRS = 8
-_ROWS_AT_ONCE = 256
-# A table has a row for each pair: these two digests, then the columns of the cache's index.
-_PROMPT, _PAIR, _INDEX = 0, 1, slice(2, None)
+SMOKE_VALIDATION = 8
+_ROWS_AT_ONCE = 2**14
+# A table has a row for each example: these two digests, then the columns of the cache's index.
+_PROMPT, _WHOLE, _INDEX = 0, 1, slice(2, None)
 
-
-@dataclass
-class _Dropped:
-    counts: Counter[str] = field(default_factory=Counter)
-    first: dict[str, str] = field(default_factory=dict)
-
-    def add(self, row: Row, why: Unusable) -> None:
-        self.counts[why.reason] += 1
-        self.first.setdefault(why.reason, f"{row.place}: {why}")
-
-    def __str__(self) -> str:
-        return "".join(f"\n  {n} {reason}, such as {self.first[reason]}" for reason, n in self.counts.items())
+type Files = dict[str, list[str]]  # by the name of the set
 
 
-def build_cache(
-    out: Path,
-    chat: Chat,
-    train: list[str],
-    validation: dict[str, list[str]],
-    holdout: Holdout,
-    max_length: int,
-    smoke: bool = False,
+def training_cache(
+    out: Path, encoder: Encoder, train: list[str], validation: Files, holdout: Holdout
 ) -> dict:
-    """Writes the cache for these lists of files, and returns the result of the `tokenize` step."""
-    tables, dropped = {}, {}
-    with (out / cache.TOKENS).open("wb") as file:
-        for name, urls in {cache.TRAIN: train, **validation}.items():
-            dropped[name] = _Dropped()
-            pairs = _tokenized(read_rows(urls), chat, max_length, dropped[name])
-            tables[name] = _write(islice(pairs, SMOKE_PAIRS if smoke else None), file)
-            report = f"{len(tables[name])} usable pairs in the {name} data{dropped[name]}"
-            if not len(tables[name]):
-                raise UsageError(f"There are {report}")
-            print(report)
-
-    training = tables.pop(cache.TRAIN)
-    result: dict = {"pairs": len(training), "dropped": dict(dropped[cache.TRAIN].counts)}
-    if not tables:
-        training, tables["val"] = _split(training, holdout)
-    result["val_dropped"] = {}
-    for name, table in tables.items():
-        table, removed = _clean(name, table, training, holdout)
-        tables[name] = table[: SMOKE_VALIDATION_PAIRS if smoke else None]
-        result["val_dropped"][name] = dict(removed + dropped.get(name, _Dropped()).counts)
-    result["fingerprints"] = {name: _fingerprint(table) for name, table in tables.items()}
-
-    (out / cache.SETS).mkdir()
-    for name, table in {cache.TRAIN: training, **tables}.items():
-        np.save(out / cache.SETS / f"{name}.npy", table[:, _INDEX])
-    _write_vocabulary(out, chat)
-    return result
+    """Returns the result of the `tokenize` step."""
+    account = Account(cache.TRAIN)
+    with _Writer(out, encoder) as writer, tempfile.TemporaryFile(dir=out) as spool:
+        for part in writer.parts(encoder.chats(train, account, training=True)):
+            spool.write(part.tobytes())
+        parts = partial(_parts_of, spool, width=6 if encoder.pairs else 5)
+        last = None if validation else _last_held_out(parts, account.kept, holdout)
+        held = _write_training_set(out, parts, account.kept, last)
+        if not validation:
+            writer.hold_out(Account("val"), held, holdout, out)
+        for name, urls in validation.items():
+            writer.add_chats(name, urls, holdout, out)
+    return {
+        "pairs" if encoder.pairs else "examples": account.kept,
+        "dropped": dict(account.dropped),
+        "truncated": account.truncated,
+        **writer.result,
+    }
 
 
-def _tokenized(
-    rows: Iterable[Row], chat: Chat, max_length: int, dropped: _Dropped
-) -> Iterator[tuple[Pair, Tokens]]:
-    for batch in batched(rows, _ROWS_AT_ONCE):
-        usable, texts = [], []
-        for row in batch:
-            try:
-                pair = to_pair(row.value)
-                texts += chat.render(pair)
-                usable.append((row, pair))
-            except Unusable as why:
-                dropped.add(row, why)
-        encoded = batched(chat.encode(texts) if texts else [], 3)
-        for (row, pair), (prompt, *chats) in zip(usable, encoded, strict=True):
-            try:
-                yield pair, split_prompt(prompt, chats, max_length)
-            except Unusable as why:
-                dropped.add(row, why)
+def evaluation_cache(
+    out: Path, encoder: Encoder, chats: Files, suites: Files, holdout: Holdout, training: Path | None = None
+) -> dict:
+    """A cache with no training set. The prompts of the cache `training` are left out of it."""
+    with _Writer(out, encoder) as writer:
+        for name, urls in chats.items():
+            writer.add_chats(name, urls, holdout, training)
+        for name, urls in suites.items():
+            writer.add_suite(name, urls)
+    return writer.result
 
 
-def _write(pairs: Iterable[tuple[Pair, Tokens]], file: IO[bytes]) -> np.ndarray:
-    table = array("q")
-    for pair, parts in pairs:
-        table.extend([*pair.digests(), file.tell() // 4, *map(len, parts)])
-        for part in parts:
-            file.write(array("i", part))
-    return np.array(table, np.int64).reshape(-1, 6)
+class _Writer:
+    def __init__(self, out: Path, encoder: Encoder) -> None:
+        self.out, self.encoder = out, encoder
+        self.result: dict = {"val_dropped": {}, "fingerprints": {}}
+        self._text_bytes: dict[str, int] = {}
+        self._written = self._largest = self._longest = 0
+        self._sample: set[int] = set()
+
+    def __enter__(self) -> "_Writer":
+        (self.out / cache.SETS).mkdir()
+        self._file = (self.out / cache.TOKENS).open("wb")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        # Enough of the vocabulary for later steps to notice a model that has another.
+        ids = sorted(self._sample)
+        notes = {
+            "largest": self._largest,
+            "sample": dict(zip(self.encoder.tokenizer.convert_ids_to_tokens(ids), ids, strict=True)),
+            "longest": self._longest,
+            "text_bytes": self._text_bytes,
+        }
+        (self.out / cache.NOTES).write_text(json.dumps(notes))
+
+    def parts(self, examples: Iterable[Encoded]) -> Iterator[np.ndarray]:
+        """Writes the tokens, and yields their table."""
+        for batch in batched(examples, 64):
+            rows, tokens = [], array("i")
+            for prompt_digest, digest, parts in batch:
+                rows.append([prompt_digest, digest, self._written + len(tokens), *map(len, parts)])
+                for part in parts:
+                    tokens.fromlist(part)
+            table = np.array(rows, np.int64)
+            self._file.write(tokens)
+            self._written += len(tokens)
+            self._sample = self._sample or set(tokens[:4096])
+            self._largest = max(self._largest, int(np.frombuffer(tokens, np.int32).max()))
+            self._longest = max(self._longest, int((table[:, 3] + table[:, 4:].max(axis=1)).max()))
+            yield table
+
+    def add_chats(self, name: str, urls: list[str], holdout: Holdout, training: Path | None) -> None:
+        account = Account(name)
+        table = np.concatenate(list(self.parts(self.encoder.chats(urls, account))))
+        self.hold_out(account, table, holdout, training)
+
+    def add_suite(self, name: str, urls: list[str]) -> None:
+        account = Account(name)
+        self._save(account, np.concatenate(list(self.parts(self.encoder.documents(urls, account)))))
+        self._text_bytes[name] = account.text_bytes
+
+    def hold_out(self, account: Account, table: np.ndarray, holdout: Holdout, training: Path | None) -> None:
+        if holdout.drop_duplicates:
+            firsts = np.sort(np.unique(table[:, _WHOLE], return_index=True)[1])
+            account.dropped += Counter(duplicate=len(table) - len(firsts))
+            table = table[firsts]
+        if holdout.drop_seen_prompts and training:
+            seen = _seen(table[:, _PROMPT], training)
+            account.dropped += Counter(prompt_in_training=int(seen.sum()))
+            table = table[~seen]
+        if not len(table):
+            raise UsageError(
+                f"Every prompt of the set {account.name!r} is also in train_data. Give other data, leave "
+                "val_data out to split train_data, or set holdout.drop_seen_prompts=false."
+            )
+        self._save(account, table[: SMOKE_VALIDATION if self.encoder.smoke else None])
+
+    def _save(self, account: Account, table: np.ndarray) -> None:
+        np.save(self.out / cache.SETS / f"{account.name}.npy", table[:, _INDEX])
+        digests = np.sort(table[:, _WHOLE]).astype("<i8")
+        self.result["fingerprints"][account.name] = hashlib.sha256(digests.tobytes()).hexdigest()
+        self.result["val_dropped"][account.name] = dict(account.dropped)
 
 
-def _split(table: np.ndarray, holdout: Holdout) -> tuple[np.ndarray, np.ndarray]:
-    """Holds out the prompts with the lowest digests, so neither a seed nor the file's order matters."""
-    prompts, counts = np.unique(table[:, _PROMPT], return_counts=True)
-    if len(prompts) < 2:
+def _parts_of(file: IO[bytes], width: int) -> Iterator[np.ndarray]:
+    file.seek(0)
+    while data := file.read(_ROWS_AT_ONCE * width * 8):
+        yield np.frombuffer(data, np.int64).reshape(-1, width)
+
+
+def _last_held_out(parts: Callable[[], Iterator[np.ndarray]], size: int, holdout: Holdout) -> int:
+    """The prompts with the lowest digests are held out, so neither a seed nor the file's order matters."""
+    wanted = min(round(holdout.fraction * size), holdout.max_pairs)
+    lowest = np.empty(0, np.int64)
+    for part in parts():
+        lowest = np.union1d(lowest, part[:, _PROMPT])[: wanted + 2]
+    if len(lowest) < 2:
         raise UsageError("train_data has only one prompt, so none can be held out. Give val_data.")
-    wanted = min(round(holdout.fraction * len(table)), holdout.max_pairs)
-    last = min(int(np.searchsorted(counts.cumsum(), wanted)), len(prompts) - 2)
-    held = table[:, _PROMPT] <= prompts[last]
-    return table[~held], table[held]
+    up_to = np.zeros(len(lowest), int)  # the examples that each of these would hold out
+    for part in parts():
+        up_to += np.searchsorted(np.sort(part[:, _PROMPT]), lowest, side="right")
+    return int(lowest[min(int(np.searchsorted(up_to, wanted)), len(lowest) - 2)])
 
 
-def _clean(
-    name: str, table: np.ndarray, training: np.ndarray, holdout: Holdout
-) -> tuple[np.ndarray, Counter]:
-    removed: Counter[str] = Counter()
-    if holdout.drop_duplicates:
-        firsts = np.sort(np.unique(table[:, _PAIR], return_index=True)[1])
-        removed["duplicate"] = len(table) - len(firsts)
-        table = table[firsts]
-    if holdout.drop_seen_prompts:
-        seen = np.isin(table[:, _PROMPT], training[:, _PROMPT])
-        removed["prompt_in_training"] = int(seen.sum())
-        table = table[~seen]
-    if not len(table):
-        raise UsageError(
-            f"Every prompt of the validation set {name!r} is also in train_data. Give other data, leave "
-            "val_data out to split train_data, or set holdout.drop_seen_prompts=false."
-        )
-    return table, removed
+def _write_training_set(
+    out: Path, parts: Callable[[], Iterator[np.ndarray]], size: int, last_held_out: int | None
+) -> np.ndarray:
+    """Returns the table of the rest."""
+
+    def is_held(part: np.ndarray) -> np.ndarray:
+        return np.zeros(len(part), bool) if last_held_out is None else part[:, _PROMPT] <= last_held_out
+
+    held = np.concatenate([part[is_held(part)] for part in parts()])
+    shape = size - len(held), held[:, _INDEX].shape[1]
+    with (
+        (out / cache.SETS / f"{cache.TRAIN}.npy").open("wb") as index,
+        (out / cache.PROMPTS).open("wb") as prompts,
+    ):
+        write_array_header_1_0(index, {"descr": held.dtype.str, "fortran_order": False, "shape": shape})
+        for part in parts():
+            kept = part[~is_held(part)]
+            index.write(kept[:, _INDEX].tobytes())
+            prompts.write(kept[:, _PROMPT].tobytes())
+    return held
 
 
-def _fingerprint(table: np.ndarray) -> str:
-    return hashlib.sha256(np.sort(table[:, _PAIR]).astype("<i8").tobytes()).hexdigest()
-
-
-def _write_vocabulary(out: Path, chat: Chat) -> None:
-    """Notes enough of the vocabulary for later steps to notice a model that has another."""
-    tokens = np.memmap(out / cache.TOKENS, np.int32, "r")
-    sample = np.unique(tokens[:4096]).tolist()
-    pieces = dict(zip(chat.tokenizer.convert_ids_to_tokens(sample), sample, strict=True))
-    (out / cache.VOCABULARY).write_text(json.dumps({"largest": int(tokens.max()), "sample": pieces}))
+def _seen(prompts: np.ndarray, training: Path) -> np.ndarray:
+    seen = np.zeros(len(prompts), bool)
+    with (training / cache.PROMPTS).open("rb") as file:
+        for part in _parts_of(file, width=1):
+            seen |= np.isin(prompts, part)
+    return seen

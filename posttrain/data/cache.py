@@ -2,11 +2,13 @@
 
 `tokens.bin` holds all tokens as int32. `sets/<name>.npy` has a row for each example of that set: its offset
 in `tokens.bin`, the length of its prompt, and the length of each answer. A pair is an example with two
-answers. Nothing that reads the cache assumes that number.
+answers. A demonstration has one, and so has a window of plain text, whose prompt is a single token.
 """
 
 import hashlib
+import json
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import numpy as np
@@ -14,7 +16,8 @@ import numpy as np
 TRAIN = "train"
 TOKENS = "tokens.bin"
 SETS = "sets"
-VOCABULARY = "vocabulary.json"
+NOTES = "notes.json"  # on the vocabulary, the longest example, and the bytes in each set of plain text
+PROMPTS = "prompts.bin"  # a digest of each training prompt, as int64
 
 
 @dataclass(frozen=True)
@@ -27,6 +30,7 @@ class Example:
 class Examples:
     tokens: np.ndarray
     index: np.ndarray
+    text_bytes: int = 0
 
     def __len__(self) -> int:
         return len(self.index)
@@ -37,6 +41,10 @@ class Examples:
         return Example(prompt, tuple(answers))
 
     @property
+    def answers(self) -> int:
+        return self.index.shape[1] - 2
+
+    @property
     def prompt_lengths(self) -> np.ndarray:
         return self.index[:, 1]
 
@@ -44,6 +52,7 @@ class Examples:
     def answer_lengths(self) -> np.ndarray:
         return self.index[:, 2:]
 
+    @cached_property
     def digest(self) -> str:
         """Names these tokens in this order, whichever cache they lie in."""
         digest = hashlib.sha256(self.index[:, 1:].tobytes())
@@ -52,18 +61,30 @@ class Examples:
         return digest.hexdigest()
 
 
+def notes(folder: Path) -> dict:
+    return json.loads((folder / NOTES).read_bytes())
+
+
 def open_sets(folder: Path) -> dict[str, Examples]:
-    tokens = np.asarray(np.memmap(folder / TOKENS, np.int32, "r"))
-    files = sorted((folder / SETS).glob("*.npy"))
-    return {file.stem: Examples(tokens, np.asarray(np.load(file, mmap_mode="r"))) for file in files}
+    tokens, text_bytes = np.asarray(np.memmap(folder / TOKENS, np.int32, "r")), notes(folder)["text_bytes"]
+    return {
+        file.stem: Examples(tokens, np.asarray(np.load(file, mmap_mode="r")), text_bytes.get(file.stem, 0))
+        for file in sorted((folder / SETS).glob("*.npy"))
+    }
 
 
 def describe(examples: Examples) -> dict:
-    lengths = examples.prompt_lengths + examples.answer_lengths.max(axis=1)
-    percentiles = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf")
+    longer = examples.answer_lengths.max(axis=1)
     return {
-        "pairs": len(examples),
+        "pairs" if examples.answers == 2 else "examples": len(examples),
         "prompt_tokens": int(examples.prompt_lengths.sum()),
         "answer_tokens": int(examples.answer_lengths.sum()),
-        "length": dict(zip(("p50", "p90", "p99", "max"), map(int, percentiles), strict=True)),
+        "length": _percentiles(examples.prompt_lengths + longer),
+        "prompt_length": _percentiles(examples.prompt_lengths),
+        "answer_length": _percentiles(longer),
     }
+
+
+def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    found = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf")
+    return dict(zip(("p50", "p90", "p99", "max"), map(int, found), strict=True))

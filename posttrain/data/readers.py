@@ -1,54 +1,107 @@
-"""Containers: files in, rows out. What the columns mean is the business of `shapes`.
+"""Containers: files in, rows out, a few at a time. What the columns mean is the business of `shapes`.
 
-A single file's name is not part of its identity, so the format follows from the content.
+A single file's name is not part of its identity, so format and compression follow from the content.
 """
 
-import json
-from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+import io
+import lzma
+import re
+import zipfile
+import zlib
+from collections.abc import Collection, Iterable, Iterator
 from typing import IO, Any
 
 import fsspec
+from fsspec.compression import compr
 
 from executor import UsageError
+from posttrain.data import tables
+from posttrain.data.json_stream import json_rows
+from posttrain.data.rows import MAX_ROW_CHARACTERS, Prose, Row
 
-# Numbers stay as they were typed: the answer 1.50 is not the answer 1.5.
-_decode = json.JSONDecoder(parse_int=str, parse_float=str).decode
+_COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\xfd7zXZ": "xz", rb"\x28\xb5\x2f\xfd": "zstd"}
+_JSON = re.compile(r"""\s*[\[{]\s*(["'\[\]{}]|$)""")
+_HEAD = 2**16
+_PARQUET_ROWS = 256
 
 
-@dataclass(frozen=True)
-class Row:
-    place: str
-    value: Any
-
-
-def read_rows(urls: Iterable[str]) -> Iterator[Row]:
+def read_rows(urls: Iterable[str], known: Collection[str], prose: bool = False) -> Iterator[Row]:
+    """A table's header is found by the `known` column names. With `prose`, a file may be plain text."""
     for url in urls:
         name = url.removeprefix("file://")
-        with fsspec.open(url, "rt", encoding="utf-8-sig") as file:
+        # A new instance, as one from an earlier step may remember a listing that is out of date.
+        fs, path = fsspec.url_to_fs(url, skip_instance_cache=True)
+        with fs.open(path, "rb") as file:
             try:
-                yield from _json_rows(file, name)
+                for place, member in _unpacked(file, name):
+                    yield from _rows(member, place, known, prose)
             except UnicodeDecodeError as error:
                 raise UsageError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+            except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
+                raise _unreadable(name, error) from error
 
 
-def _json_rows(file: IO[str], name: str) -> Iterator[Row]:
-    lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
-    for index, (number, line) in enumerate(lines):
-        if index == 0 and line.lstrip().startswith("["):
-            for item, value in enumerate(_parse(line + file.read(), name, number), 1):
-                yield Row(f"{name}, item {item}", value)
-        else:
-            yield Row(f"{name}, line {number}", _parse(line.rstrip(), name, number))
+def _unpacked(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+    magic = file.read(8)
+    file.seek(0)
+    if not magic.startswith(b"PK\x03\x04"):
+        kind = next((kind for start, kind in _COMPRESSIONS.items() if re.match(start, magic)), None)
+        yield name, _zstandard(file) if kind == "zstd" else compr[kind](file, mode="rb")
+        return
+    with zipfile.ZipFile(file) as archive:
+        members = sorted(each for each in archive.namelist() if not re.search(r"(^|/)(\.|__MACOSX)|/$", each))
+        if {"[Content_Types].xml", "mimetype"} & set(members):
+            raise UsageError(f"{name} is a spreadsheet or a document. Save it as CSV, in UTF-8.")
+        for member in members:
+            with archive.open(member) as opened:
+                yield f"{name}, {member}", opened
 
 
-def _parse(text: str, name: str, first_line: int) -> Any:
+def _rows(file: Any, name: str, known: Collection[str], prose: bool) -> Iterator[Row]:
+    buffered = io.BufferedReader(file, _HEAD)
+    head = buffered.peek(_HEAD)
+    if head.startswith(b"PAR1"):
+        yield from _parquet_rows(buffered, name)
+    elif head.startswith(b"version https://git-lfs"):
+        raise UsageError(f"{name} is only a Git LFS pointer. Fetch the data with `git lfs pull`.")
+    elif _JSON.match(head.decode("utf-8-sig", "ignore")):
+        yield from json_rows(io.TextIOWrapper(buffered, "utf-8-sig"), name)
+    else:
+        yield from _table_or_prose(io.TextIOWrapper(buffered, "utf-8-sig", newline=""), name, known, prose)
+
+
+def _table_or_prose(text: IO[str], name: str, known: Collection[str], prose: bool) -> Iterator[Row]:
+    lines = [text.readline(MAX_ROW_CHARACTERS) for _ in range(tables.HEADER_WITHIN)]
+    if "\0" in lines[0]:
+        raise UsageError(f"{name} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
+    if header := tables.find_header(lines, known, sure=not prose):
+        yield from tables.table_rows(lines, text, header, name)
+    elif (whole := "".join(lines) + text.read(MAX_ROW_CHARACTERS)).strip():
+        if len(whole) > MAX_ROW_CHARACTERS:
+            raise UsageError(
+                f"{name} has over {MAX_ROW_CHARACTERS:,} characters. Split it into several files."
+            )
+        yield Row(name, Prose(whole))
+
+
+def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
+    import pyarrow
+    from pyarrow.parquet import ParquetFile
+
     try:
-        return _decode(text)
-    except json.JSONDecodeError as error:
-        raise UsageError(
-            f"{name}, line {first_line + error.lineno - 1}: not valid JSON ({error.msg}, column "
-            f"{error.colno}). The file must be one JSON array of objects, or have one object on each line."
-        ) from None
-    except RecursionError:
-        raise UsageError(f"{name}, line {first_line}: the JSON is nested too deeply.") from None
+        batches = ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_PARQUET_ROWS)
+        for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
+            yield Row(f"{name}, row {number}", value)
+    except pyarrow.ArrowException as error:
+        raise _unreadable(name, error) from error
+
+
+def _unreadable(name: str, error: Exception) -> UsageError:
+    return UsageError(f"{name} cannot be read, and may be damaged or cut off ({error}).")
+
+
+def _zstandard(file: IO[bytes]) -> Any:
+    """Through Arrow, as the reader that fsspec uses takes a file that is cut off for a whole one."""
+    import pyarrow
+
+    return pyarrow.CompressedInputStream(file, "zstd")

@@ -1,99 +1,196 @@
-"""Shapes: the ways in which a row can spell a preference pair, all reduced to one `Pair`.
+"""Shapes: the ways in which a row can spell a preference pair or a demonstration, all reduced to `Exchange`.
 
-Each side is first completed to a whole chat. The two chats must then differ in their last turn alone.
+Each side is first completed to a whole chat. A pair's two chats must then differ in their last turn alone.
 """
 
 import hashlib
 import json
-from dataclasses import dataclass
-from typing import Any
+import re
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
-KNOWN_SHAPES = "prompt/chosen/rejected, instruction/input/chosen/rejected, or chosen/rejected as whole chats"
+from posttrain.data.rows import column_name
+from posttrain.data.turns import Message, Unusable, fields_of, is_transcript, messages, text_of, transcript
 
-type Message = dict[str, str]
+# The names that a column goes by, in order of preference.
+_CHAT = ("messages", "conversations", "conversation")
+_PROMPT = ("prompt", *_CHAT, "question")
+_INSTRUCTION = ("instruction", "input")
+_CHOSEN = ("chosen", "preferred_output")
+_REJECTED = ("rejected", "non_preferred_output")
+_COMPLETION = ("completion", "response", "output", "answer")
+_SYSTEM = ("system", "system_prompt")
+COLUMNS = frozenset([*_PROMPT, *_INSTRUCTION, *_CHOSEN, *_REJECTED, *_COMPLETION, *_SYSTEM, "text"])
+
+_PAIR_SHAPES = (
+    "chosen and rejected beside prompt, question, instruction and input, messages or conversations; chosen "
+    "and rejected as whole chats or Human:/Assistant: text; input, preferred_output and non_preferred_output"
+)
+_DEMONSTRATION_SHAPES = (
+    "messages or conversations; completion, response, output, answer or chosen beside prompt, question, or "
+    "instruction and input"
+)
+
+type Fields = dict[str, Any]
 
 
-class Unusable(Exception):
-    """A row that gives no pair to learn from. Rows are counted by `reason`."""
-
-    def __init__(self, reason: str, detail: str):
-        super().__init__(detail)
-        self.reason = reason
-
-
-@dataclass(frozen=True)
-class Pair:
+class Exchange(NamedTuple):
     prompt: list[Message]
-    answers: tuple[str, str]  # chosen, rejected
+    answers: tuple[str, ...]  # chosen and rejected, or the one to imitate
+    opening: int | None = None  # in a chat that gives several exchanges, the turns before its first answer
 
     def digests(self) -> tuple[int, int]:
-        """64 bits for the prompt, and 64 for the whole pair. Both are free of shape and tokenizer."""
+        """64 bits for the prompt, and 64 for the whole. Both are free of shape and tokenizer."""
         turns = [(message["role"], message["content"]) for message in self.prompt]
-        return _digest(turns), _digest([turns, self.answers])
+        return digest(turns[: self.opening]), digest([turns, self.answers])
 
 
-def to_pair(row: Any) -> Pair:
+def digest(value: Any) -> int:
+    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:8], signed=True)
+
+
+def named(row: Any, columns: dict[str, str], required: bool = False) -> Fields:
+    """The row's fields, with the file's own columns under the names that `columns` gives them."""
     if not isinstance(row, dict):
         raise Unusable("malformed", "the row is not an object with named fields")
-    fields = {name.strip().lower(): value for name, value in row.items() if value is not None}
-    if "chosen" not in fields or "rejected" not in fields:
-        raise Unusable("missing_field", _unknown_shape(fields))
+    fields = fields_of(row)
+    mapped = {name: column_name(own) for name, own in columns.items()}
+    for name, own in mapped.items():
+        if required and name != "text" and own not in map(column_name, row):
+            raise Unusable(
+                "missing_field", f"columns.{name} is {own!r}, but its columns are {_listed(fields)}"
+            )
+    present = {name: own for name, own in mapped.items() if own in map(column_name, row)}
+    if not present:
+        return fields
+    kept = {name: value for name, value in fields.items() if name not in (*present, *present.values())}
+    return kept | {name: fields[own] for name, own in present.items() if own in fields}
 
-    prompt = _prompt(fields)
-    chosen, rejected = (_chat(fields[side], prompt, fields.get("system")) for side in ("chosen", "rejected"))
+
+def pair(fields: Fields) -> Iterator[Exchange]:
+    sides = _first(fields, _CHOSEN), _first(fields, _REJECTED)
+    if None in sides:
+        raise Unusable("missing_field", _unknown_shape(fields, _PAIR_SHAPES))
+    chosen, rejected = (_whole_chat(side, fields) for side in sides)
     if chosen[:-1] != rejected[:-1]:
         raise Unusable("different_prompts", "chosen and rejected differ before their last turn")
-    if not any(message["role"] == "user" and message["content"].strip() for message in chosen):
-        raise Unusable("empty_prompt", f"no user turn has any text; {_unknown_shape(fields)}")
-    answers = chosen[-1]["content"], rejected[-1]["content"]
-    if not all(answer.strip() for answer in answers):
-        raise Unusable("empty_answer", "chosen or rejected is empty")
-    if answers[0] == answers[1]:
+    exchange = _checked(Exchange(chosen[:-1], (chosen[-1]["content"], rejected[-1]["content"])), fields)
+    if exchange.answers[0] == exchange.answers[1]:
         raise Unusable("identical_answers", "chosen and rejected are the same")
-    return Pair(chosen[:-1], answers)
+    yield exchange
 
 
-def _unknown_shape(fields: dict[str, Any]) -> str:
-    return f"its fields are {', '.join(fields) or 'none'}, and the shapes known are {KNOWN_SHAPES}"
+def demonstrations(fields: Fields) -> Iterator[Exchange]:
+    """A whole chat gives one for each turn of the assistant."""
+    if (answer := _first(fields, (*_COMPLETION, *_CHOSEN))) is not None:
+        chat = _whole_chat(answer, fields)
+        yield _checked(Exchange(chat[:-1], (chat[-1]["content"],)), fields, _DEMONSTRATION_SHAPES)
+        return
+    if (whole := _first(fields, _CHAT)) is None:
+        raise Unusable("missing_field", _unknown_shape(fields, _DEMONSTRATION_SHAPES))
+    chat = _with_system(transcript(whole) if is_transcript(whole) else messages(whole, "user"), fields)
+    roles = [message["role"] for message in chat]
+    asked = roles.index("user") + 1 if "user" in roles else len(chat)
+    answered = [at for at in range(asked, len(chat)) if roles[at] == "assistant"]
+    if not answered:
+        raise Unusable("empty_answer", "the assistant never answers the user")
+    for at in answered:
+        yield _checked(
+            Exchange(chat[:at], (chat[at]["content"],), answered[0]), fields, _DEMONSTRATION_SHAPES
+        )
 
 
-def _prompt(fields: dict[str, Any]) -> list[Message]:
-    if "prompt" in fields:
-        return _messages(fields["prompt"], "user")
-    parts = [_text(fields[name]) for name in ("instruction", "input") if name in fields]
-    text = "\n\n".join(part for part in parts if part.strip())
-    return _messages(text, "user") if text else []
+def question(fields: Fields) -> list[Message]:
+    """The prompt of a row of any shape, without its answers."""
+    side = _first(fields, _CHOSEN)
+    chat = _with_system(_prompt(fields), fields) if side is None else _whole_chat(side, fields)
+    while chat and chat[-1]["role"] == "assistant":
+        chat.pop()
+    return _checked(Exchange(chat, ()), fields).prompt
 
 
-def _chat(side: Any, prompt: list[Message], system: Any) -> list[Message]:
-    chat = _messages(side, "assistant")
+def is_text(fields: Fields) -> bool:
+    return "text" in fields and _first(fields, (*_CHOSEN, *_CHAT, *_COMPLETION)) is None
+
+
+def document(fields: Fields) -> str:
+    if "text" not in fields:
+        raise Unusable("missing_field", _unknown_shape(fields, "plain text, or rows with a column text"))
+    return text_of(fields["text"])
+
+
+def _first(fields: Fields, names: tuple[str, ...]) -> Any:
+    """In a table, a column that the row does not use is an empty cell."""
+    values = [fields[name] for name in names if name in fields]
+    return next(filter(None, values), values[0]) if values else None
+
+
+def _whole_chat(side: Any, fields: Fields) -> list[Message]:
+    given = _first(fields, _PROMPT) or ""
+    if is_transcript(side) and (not isinstance(given, str) or given.strip() in side):
+        chat = transcript(side)
+    elif isinstance(side, str) and isinstance(given, str) and _continues_a_transcript(given, side):
+        speaker = "" if given.rstrip().endswith("Assistant:") else "\n\nAssistant:"
+        answer = {"role": "assistant", "content": text_of(side).strip().removeprefix("Assistant:").strip()}
+        chat = transcript(given + speaker)
+        answer["content"] = f"{chat.pop()['content']}\n\n{answer['content']}".strip()
+        chat.append(answer)
+    else:
+        chat = messages(side, "assistant")
+        if not any(message["role"] == "user" for message in chat):
+            chat = _prompt(fields) + chat
     if not chat or chat[-1]["role"] != "assistant":
-        raise Unusable("empty_answer", "chosen or rejected does not end with an assistant turn")
-    if not any(message["role"] == "user" for message in chat):
-        chat = prompt + chat
-    if system and chat[0]["role"] != "system":
-        chat = _messages(system, "system") + chat
-    return chat
+        raise Unusable("empty_answer", "a side does not end with a turn of the assistant")
+    return _with_system(chat, fields)
 
 
-def _messages(value: Any, role: str) -> list[Message]:
-    if isinstance(value, str):
-        return [{"role": role, "content": _text(value)}]
-    messages = value if isinstance(value, list) else [value]
-    if not all(isinstance(message, dict) and {"role", "content"} <= message.keys() for message in messages):
-        raise Unusable("malformed", "expected text, or messages with a role and a content")
-    return [{"role": _text(each["role"]).lower(), "content": _text(each["content"])} for each in messages]
+def _continues_a_transcript(prompt: str, answer: str) -> bool:
+    if not re.match(r"\s*Human:", prompt):
+        return False
+    return is_transcript(prompt) or answer.lstrip().startswith("Assistant:")
 
 
-def _text(value: Any) -> str:
-    if not isinstance(value, str):
-        raise Unusable("malformed", f"expected text, found {type(value).__name__}")
-    try:
-        value.encode()
-    except UnicodeEncodeError:
-        raise Unusable("malformed", "the text holds half of a surrogate pair") from None
-    return value
+def _prompt(fields: Fields) -> list[Message]:
+    if given := _first(fields, _PROMPT):
+        chat = transcript(given) if is_transcript(given) else messages(given, "user")
+    elif isinstance(fields.get("input"), list | dict):
+        chat = messages(fields["input"], "user")
+    else:
+        parts = [text_of(fields[name]) for name in _INSTRUCTION if name in fields]
+        chat = messages("\n\n".join(part for part in parts if part.strip()), "user")
+    return _history(fields.get("history") or []) + chat
 
 
-def _digest(value: Any) -> int:
-    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:8], signed=True)
+def _history(earlier: Any) -> list[Message]:
+    """Alpaca's earlier turns, as pairs of question and answer."""
+    if not isinstance(earlier, list) or not all(
+        isinstance(each, list) and len(each) == 2 for each in earlier
+    ):
+        raise Unusable("malformed", "history must be a list of [question, answer]")
+    return [turn for asked, said in earlier for turn in messages(asked, "user") + messages(said, "assistant")]
+
+
+def _with_system(chat: list[Message], fields: Fields) -> list[Message]:
+    system = _first(fields, _SYSTEM)
+    return messages(system, "system") + chat if system and chat and chat[0]["role"] != "system" else chat
+
+
+def _checked(exchange: Exchange, fields: Fields, shapes: str = _PAIR_SHAPES) -> Exchange:
+    if not any(message["role"] == "user" and message["content"].strip() for message in exchange.prompt):
+        raise Unusable("empty_prompt", f"no user turn has any text; {_unknown_shape(fields, shapes)}")
+    if exchange.prompt[-1]["role"] == "assistant":
+        raise Unusable("malformed", "the prompt ends with a turn of the assistant")
+    if not all(answer.strip() for answer in exchange.answers):
+        raise Unusable("empty_answer", "an answer is blank")
+    return exchange
+
+
+def _unknown_shape(fields: Fields, shapes: str) -> str:
+    return (
+        f"its columns are {_listed(fields)}. The shapes known are: {shapes}. "
+        "Other names can be mapped, as in columns.prompt=NAME"
+    )
+
+
+def _listed(fields: Fields) -> str:
+    return ", ".join(fields)[:300] or "none"

@@ -1,49 +1,53 @@
 import os
+import sys
 from dataclasses import replace
 from pathlib import Path
 
 import pytest
 
-from executor import run
 from posttrain import dpo
-from tests.posttrain_tests.tiny import build_tiny_model, tiny_config, tiny_pairs, write_rows
+from tests.posttrain_tests.stand_in import Bench
+from tests.posttrain_tests.tiny import tiny_config, tiny_pairs, write_rows
 
-# A tiny model takes far longer to compile than to run.
-os.environ.setdefault("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")
+# A tiny model takes far longer to compile than to run. JAX reads the variable when it is imported, which
+# another folder's tests may have done already. Child processes inherit it.
+os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+if jax := sys.modules.get("jax"):
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @pytest.fixture(scope="session")
 def config(tmp_path_factory):
-    return tiny_config(tmp_path_factory.mktemp("tiny"))
+    """With a suite short enough to be scored in the rows of the validation set, which saves compiling."""
+    folder = tmp_path_factory.mktemp("tiny")
+    texts = [{"text": text} for text in ("red cat, blue dog", "月 moon", "one two three")]
+    return replace(tiny_config(folder), lm_eval={"words": write_rows(folder / "words", texts)})
 
 
 @pytest.fixture(scope="session")
-def store(tmp_path_factory):
-    return tmp_path_factory.mktemp("store")
+def bench(tmp_path_factory):
+    return Bench(tmp_path_factory.mktemp("bench"))
 
 
 @pytest.fixture(scope="session")
-def runs(config, store):
-    """Finished pipelines by name. They run as one graph, since starting a JAX worker is most of the cost."""
+def variants(config):
+    """Configs by name."""
     folder = Path(config.model).parent
-    other = build_tiny_model(folder / "other", seed=1)
     sets = {
-        "near": write_rows(folder / "near", tiny_pairs(7, 1)),
-        "far": write_rows(folder / "far", tiny_pairs(3, 2)),
+        name: write_rows(folder / name, tiny_pairs(*how)) for name, how in [("near", (7, 1)), ("far", (3, 2))]
     }
+    swept = {"lr": 3e-3, "beta": 0.3, "seed": 5, "weight_decay": 0.1, "max_grad_norm": None, "steps": 24}
     changes = {
         "lora": {},
-        "swept": {
-            "lr": 3e-3,
-            "beta": 0.3,
-            "seed": 5,
-            "weight_decay": 0.1,
-            "max_grad_norm": None,
-            "steps": 24,
-        },
+        "swept": swept,
         "full": {"adapter": None, "lr": 1e-3},
-        "other_reference": {"reference": other, "steps": 2},
         "named_sets": {"val_data": sets, "steps": 2},
-        "smoke": {"smoke": True},
+        "keeping": {"keep_every": 4, "keep_best": "lm_eval/words/bpb", "eval_every": 1},
     }
-    return run({name: dpo(replace(config, **change)) for name, change in changes.items()}, store=store)
+    return {name: replace(config, **change) for name, change in changes.items()}
+
+
+@pytest.fixture(scope="session")
+def finished(bench, variants):
+    """Gives the finished pipeline of a variant, with any further changes."""
+    return lambda name, **changes: bench(dpo(replace(variants[name], **changes)))

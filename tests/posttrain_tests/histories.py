@@ -19,5 +19,5 @@ def curve(rows, name):
 
 def results(rows):
     """Every value that is a result and not a timing, as often as it was logged."""
-    names = sorted({name for row in rows for name in row if name.startswith(("train/", "eval/"))})
+    names = sorted({name for row in rows for name in row if name.startswith(("train/", "eval/", "lm_eval/"))})
     return {name: curve(rows, name) for name in names}

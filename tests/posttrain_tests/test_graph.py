@@ -26,18 +26,22 @@ def base(tmp_path):
 
 def hashes(config):
     pipeline = dpo(config)
-    return {field.name: Graph().add([getattr(pipeline, field.name)])[0] for field in fields(pipeline)}
+    return {
+        field.name: Graph().add([getattr(pipeline, field.name)])[0]
+        for field in fields(pipeline)
+        if getattr(pipeline, field.name)
+    }
 
 
 def test_an_upgrade_reruns_nothing_by_accident(base):
-    """If this fails, every user's results are about to be computed again. See posttrain/steps.py."""
+    """If this fails, every user's results are about to be computed again. See posttrain/steps/."""
     assert {name: hash[:12] for name, hash in hashes(base).items()} == {
-        "tokenize": "489d0031c061",
-        "stats": "3c29cf0d7a5a",
-        "reference": "7d9d10f1b452",
-        "train": "3ef53b3faa5b",
-        "eval": "910f2e88e919",
-        "export": "e39cf2f9b2e8",
+        "tokenize": "607fef604ad6",
+        "stats": "58eb45b3bdc2",
+        "reference": "694f417dffe1",
+        "train": "3ab0ed918895",
+        "eval": "97a4746e0eb9",
+        "export": "374ad44e9068",
     }
 
 
@@ -55,6 +59,16 @@ def test_an_upgrade_reruns_nothing_by_accident(base):
         ({"decay": "linear"}, AFTER_TRAINING),
         ({"adapter": None}, AFTER_TRAINING),
         ({"adapter": Lora(rank=64, alpha=16)}, AFTER_TRAINING),
+        ({"adapter": Lora(dropout=0.1)}, AFTER_TRAINING),
+        ({"adapter": Lora(target_modules=("q_proj",))}, AFTER_TRAINING),
+        ({"lm_eval": None}, AFTER_TRAINING),
+        ({"keep_every": 2}, AFTER_TRAINING),
+        ({"keep_best": "eval/val/dpo_accuracy"}, AFTER_TRAINING),
+        ({"final_evals": {"more": "builtin"}}, {"eval"}),
+        ({"prompts": ("Hello",), "profile_steps": (2, 3)}, set()),
+        ({"adapter": Lora(target_modules=Lora.target_modules[::-1]), "columns": {}}, set()),
+        ({"overlong": "truncate"}, EVERYTHING),
+        ({"columns": {"chosen": "good"}}, EVERYTHING),
         ({"precision": "bfloat16"}, {"reference", *AFTER_TRAINING}),
         ({"reference": "example/other@" + "0" * 40}, {"reference", *AFTER_TRAINING}),
         ({"model": "example/model@" + "1" * 40}, EVERYTHING),
@@ -81,7 +95,26 @@ def test_settings_that_another_overrides_are_no_identity(base):
 
 @pytest.mark.parametrize(
     "change",
-    [{"lr": -1}, {"beta": 0}, {"batch_size": 0}, {"warmup": 100}, {"train_data": None}, {"decay": "exp"}],
+    [
+        *(
+            {"lr": -1},
+            {"beta": 0},
+            {"batch_size": 0},
+            {"warmup": 100},
+            {"train_data": None},
+            {"decay": "exp"},
+        ),
+        {"weight_decay": 10, "lr": 0.1},
+        {"precision": "float16"},
+        {"overlong": "wrap"},
+        {"columns": {"good": "chosen"}},
+        {"chat_template": "chatlm"},
+        {"keep_best": "eval/test/loss"},
+        {"checkpoint": "best"},
+        {"checkpoint": "step-3", "keep_every": 2},
+        {"profile_steps": (3, 2)},
+        {"final_evals": {"val": "more.jsonl"}},
+    ],
     ids=str,
 )
 def test_an_unsound_setting_is_refused_by_name_when_the_graph_is_built(base, change):
@@ -89,12 +122,29 @@ def test_an_unsound_setting_is_refused_by_name_when_the_graph_is_built(base, cha
         dpo(replace(base, **change))
 
 
-def test_planning_the_shipped_experiment_imports_no_numerical_library(tmp_path):
-    script = Path(__file__).parents[2] / "experiments" / "tune_lora" / "lr1e5_seed0.py"
+@pytest.mark.parametrize(
+    "change", [{"dropout": 1}, {"target_modules": ("lm_head",)}, {"target_modules": "q_proj"}]
+)
+def test_an_unsound_adapter_is_refused_by_name(change):
+    with pytest.raises(UsageError, match=next(iter(change))):
+        Lora(**change)
+
+
+def test_a_template_in_a_file_is_hashed_by_its_text(base, tmp_path):
+    (tmp_path / "chat.jinja").write_text("{{ messages }}")
+    by_path, by_text = (
+        replace(base, chat_template=x) for x in (str(tmp_path / "chat.jinja"), "{{ messages }}")
+    )
+    assert hashes(by_path) == hashes(by_text)
+
+
+@pytest.mark.parametrize(("name", "steps"), [("tune_lora/lr1e5_seed0.py", 8), ("sft_then_dpo.py", 15)])
+def test_planning_a_shipped_experiment_imports_no_numerical_library(tmp_path, name, steps):
+    script = Path(__file__).parents[2] / "experiments" / name
     command = [sys.executable, script, "--dry-run", "--json", f"model={MODEL}"]
     env = os.environ | {"PYTHONPROFILEIMPORTTIME": "1"}
     done = subprocess.run(command, cwd=tmp_path, env=env, capture_output=True, text=True, check=True)
     imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
-    assert len(json.loads(done.stdout)["steps"]) == 7
+    assert len(json.loads(done.stdout)["steps"]) == steps
     assert "posttrain" in imported
     assert not imported & {"jax", "numpy", "pandas", "transformers", "levanter"}

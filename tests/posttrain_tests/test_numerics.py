@@ -11,13 +11,12 @@ import optax
 import pytest
 from levanter.layers.attention import AttentionMask
 
-from posttrain import Holdout, Lora
+from posttrain import Lora, dpo
 from posttrain.compute import devices, logprobs, models, update
+from posttrain.compute.decoder import View
 from posttrain.compute.profile import choose_attention
-from posttrain.data.build import build_cache
 from posttrain.data.cache import Examples, open_sets
-from posttrain.data.chat import Chat
-from posttrain.objectives import Dpo
+from posttrain.objectives import Dpo, Likelihood
 from posttrain.packing import Shape, pack
 
 MEMBERS = np.arange(6)
@@ -31,10 +30,8 @@ def mesh():
 
 
 @pytest.fixture(scope="module")
-def examples(config, tmp_path_factory):
-    out = tmp_path_factory.mktemp("cache")
-    build_cache(out, Chat(Path(config.model)), [config.train_data], {}, Holdout(), 512)
-    return open_sets(out)["train"]
+def examples(config, bench):
+    return open_sets(bench(dpo(config).tokenize).path)["train"]
 
 
 @pytest.fixture(scope="module")
@@ -64,7 +61,9 @@ def plain(request, config, batch):
 
     def loss(trained):
         model = models.assemble(frozen, trained, "float32")
-        logits = model(hax.named(tokens, ("batch", "position")), AttentionMask.causal()).array
+        logits = model.logits(
+            model(tokens, View(np.indices(tokens.shape)[1], AttentionMask.causal(), None))[0]
+        )
         each = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], axis=-1)[..., 0]
         sums = (each * scored[:, 1:]).sum(axis=1).reshape(6, 2)
         gain = sums - OBJECTIVE.reference
@@ -95,6 +94,21 @@ def test_packed_logprobs_loss_and_gradients_match_the_plain_ones(
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
+def test_dropout_follows_the_seed_and_step_and_not_the_packing(config, batch):
+    def found(rate=0.3, seed=0, step=1, order=MEMBERS):
+        terms, noise = OBJECTIVE.terms(order), update.Noise.of(rate, seed, step)
+        ordered, shape = [batch[n] for n in order], Shape(1, 96, 64, shared=True)
+        return update.gradient(
+            frozen, trained, ordered, OBJECTIVE.loss, terms, shape, "float32", noise
+        ).logprobs
+
+    frozen, trained = policy(config, lora=True)
+    together = found()
+    np.testing.assert_allclose([found(order=MEMBERS[n : n + 1])[0] for n in MEMBERS], together, atol=1e-4)
+    for other in (found(rate=0), found(seed=1), found(step=2)):
+        assert np.abs(other - together).min() > 1e-4
+
+
 def test_bfloat16_stays_close_and_gives_float32_logprobs(config, examples):
     frozen, trained = policy(config, lora=True)
     shape = Shape(1, 96, 64, shared=True)
@@ -119,13 +133,15 @@ def test_scoring_resumes_after_any_pass_with_the_same_bits_and_no_pass_repeated(
     np.testing.assert_array_equal(pieced, whole)
 
 
-def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_from_decay():
+def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_and_biases_from_decay():
     def tree(seed):
         rng = np.random.RandomState(seed)
-        matrix, norm = (jnp.asarray(rng.normal(size=shape), jnp.float32) for shape in [(3, 4), (2, 4)])
-        return [hax.named(matrix, ("mlp", "embed")), hax.named(norm, ("layer", "embed"))]
+        axes = [("mlp", "embed"), ("layer", "embed"), ("kv_head", "head_size")]
+        return [hax.named(jnp.asarray(rng.normal(size=(3, 4)), jnp.float32), each) for each in axes]
 
-    theirs = optax.chain(optax.clip_by_global_norm(2), optax.adamw(0.1, weight_decay=0.5, mask=[True, False]))
+    theirs = optax.chain(
+        optax.clip_by_global_norm(2), optax.adamw(0.1, weight_decay=0.5, mask=[True, False, False])
+    )
     weights = jax.tree.leaves(tree(0))
     state, their_state = update.start(tree(0)), theirs.init(weights)
     for seed in (1, 2, 3):
@@ -160,7 +176,7 @@ def test_only_short_rows_on_a_cpu_get_an_explicit_mask():
 def test_lowered_for_an_accelerator_a_long_row_has_no_quadratic_array(config, batch, attention, platform):
     frozen, trained = policy(config, lora=True, attention=attention)
     [only] = pack(batch, Shape(1, 4096, 128, shared=False))
-    forward = logprobs.Forward("bfloat16", shared=False, answers=2)
+    forward = logprobs.Forward("bfloat16", shared=False)
     grad = jax.jit(
         jax.grad(lambda trained: logprobs.answer_logprobs(frozen, trained, only.rows, forward).sum())
     )
@@ -184,3 +200,9 @@ def test_metrics_follow_their_definitions():
             "pairs": 2,
         }
     )
+
+
+def test_likelihood_is_a_mean_over_tokens_and_bits_per_byte_one_over_bytes():
+    objective, found = Likelihood(np.array([1, 3]), text_bytes=10), np.array([[-2.0], [-4.0]])
+    assert objective.evaluation(found) == pytest.approx({"loss": 1.5, "bpb": 0.6 / np.log(2)})
+    assert objective.loss(found, objective.terms(np.arange(2))).sum() == 1.5

@@ -1,0 +1,88 @@
+"""What sets one family of decoder apart from another, read from its Hugging Face configuration."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from haliax import Axis
+from levanter.layers.attention import AttentionBackend, AttentionConfig
+from levanter.layers.normalization import LayerNormConfigBase, RmsNormConfig
+from levanter.layers.rotary import RotaryEmbeddingsConfig
+from levanter.models.gemma import GemmaNormConfig
+from transformers import AutoConfig
+
+from posttrain import folders
+from posttrain.compute.profile import KERNEL_BLOCK
+from posttrain.families import ACTIVATIONS, check_family
+
+
+@dataclass(frozen=True)
+class Architecture:
+    vocabulary: int
+    mlp_width: int
+    mlp_bias: bool
+    activation: str
+    attention: AttentionConfig
+    norm: LayerNormConfigBase
+    norms_outputs: bool  # of attention and the MLP, as well as their inputs
+    tied: bool
+    embedding_scale: float
+    logit_cap: float | None
+    windowed: tuple[bool, ...]  # for each layer
+    window: int | None
+    rotary_in_window: RotaryEmbeddingsConfig
+
+
+def architecture(folder: Path, attention: str) -> Architecture:
+    check_family(folders.read_json(folder / "config.json"))
+    hf = AutoConfig.from_pretrained(folder, local_files_only=True, trust_remote_code=False)
+    family = hf.model_type
+    gemma, later_gemma = family.startswith("gemma"), family in ("gemma2", "gemma3_text")
+    norm = (GemmaNormConfig if gemma else RmsNormConfig)(eps=hf.rms_norm_eps)
+    cap = hf.attn_logit_softcapping if family == "gemma2" else None
+    if cap and attention == "jax_flash":
+        attention = "vanilla"  # The blockwise kernel's backward pass leaves out the slope of the cap.
+    biased = family not in ("mistral", "ministral", "qwen2") and hf.attention_bias
+    return Architecture(
+        vocabulary=hf.vocab_size,
+        mlp_width=hf.intermediate_size,
+        mlp_bias=family == "llama" and hf.mlp_bias,
+        activation=ACTIVATIONS[hf.hidden_activation if later_gemma else hf.hidden_act],
+        attention=AttentionConfig(
+            Embed=Axis("embed", hf.hidden_size),
+            num_heads=hf.num_attention_heads,
+            num_kv_heads=hf.num_key_value_heads,
+            head_dim=getattr(hf, "head_dim", None),
+            use_bias=biased or family == "qwen2",
+            use_output_bias=biased,
+            attn_backend=AttentionBackend(attention),
+            flash_attention_block_size=KERNEL_BLOCK,
+            rope=_rotary(hf, "full_attention"),
+            scaling_factor=hf.query_pre_attn_scalar**-0.5 if later_gemma else None,
+            logits_soft_cap=cap,
+            qk_norm=norm if family in ("qwen3", "gemma3_text") else None,
+        ),
+        norm=norm,
+        norms_outputs=later_gemma,
+        tied=hf.tie_word_embeddings,
+        embedding_scale=hf.hidden_size**0.5 if gemma else 1.0,
+        logit_cap=hf.final_logit_softcapping if later_gemma else None,
+        windowed=_windowed(hf),
+        window=getattr(hf, "sliding_window", None),
+        rotary_in_window=_rotary(hf, "sliding_attention"),
+    )
+
+
+def _windowed(hf: Any) -> tuple[bool, ...]:
+    if hf.model_type in ("llama", "gemma") or not hf.sliding_window:
+        return (False,) * hf.num_hidden_layers
+    kinds = getattr(hf, "layer_types", None) or ["sliding_attention"] * hf.num_hidden_layers
+    return tuple(kind == "sliding_attention" for kind in kinds)
+
+
+def _rotary(hf: Any, layer_type: str) -> RotaryEmbeddingsConfig:
+    settings = hf.rope_parameters
+    if "rope_theta" not in settings:  # Gemma 3 has some for each type of layer that it uses
+        settings = settings.get(layer_type) or next(iter(settings.values()))
+    scaled = settings.get("rope_type", "default") != "default"
+    return RotaryEmbeddingsConfig.from_hf_config(float(settings["rope_theta"]), settings if scaled else None)

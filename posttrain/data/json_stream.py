@@ -1,0 +1,73 @@
+"""Reads a JSON array, or JSON values one after another, without holding the file."""
+
+import json
+import re
+from collections.abc import Iterator
+from typing import IO, Any
+
+from executor import UsageError
+from posttrain.data.rows import MAX_ROW_CHARACTERS, Row
+
+# Numbers stay as they were typed: the answer 1.50 is not the answer 1.5. NaN is how pandas writes a gap.
+_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+_BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
+_CHUNK = 2**18
+
+
+def json_rows(file: IO[str], name: str) -> Iterator[Row]:
+    text, in_array = _Text(file, name), False
+    while mark := text.next_mark():
+        if mark == ("]" if in_array else "["):
+            in_array = not in_array
+            text.move_to(text.at + 1)
+        else:
+            yield Row(f"{name}, line {text.line}", text.value())
+    if in_array:
+        raise UsageError(f"{name}, line {text.line}: the JSON array never ends. Is the file cut off?")
+
+
+class _Text:
+    """A window on the file."""
+
+    def __init__(self, file: IO[str], name: str) -> None:
+        self.file, self.name = file, name
+        self.window, self.at, self.line = "", 0, 1
+
+    def next_mark(self) -> str:
+        while True:
+            self.move_to(_BETWEEN_ROWS.match(self.window, self.at).end())  # type: ignore[union-attr]
+            if self.at < len(self.window) or not self._read_on():
+                return self.window[self.at : self.at + 1]
+
+    def value(self) -> Any:
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self.window, self.at)
+            except json.JSONDecodeError as error:
+                # Only the end of the window can be to blame, and not for what is wrong on an earlier line.
+                if "\n" in self.window[error.pos :] or not self._read_on():
+                    line = self.line + self.window.count("\n", self.at, error.pos)
+                    raise self._refusal(
+                        f"not valid JSON ({error.msg}, on line {line}). The file must be one JSON array of "
+                        "objects, or have one object on each line"
+                    ) from None
+            except RecursionError:
+                raise self._refusal("the JSON is nested too deeply") from None
+            else:
+                self.move_to(end)
+                return value
+
+    def move_to(self, end: int) -> None:
+        self.line += self.window.count("\n", self.at, end)
+        self.at = end
+
+    def _read_on(self) -> bool:
+        held = len(self.window) - self.at
+        if held > MAX_ROW_CHARACTERS:
+            raise self._refusal(f"the row has over {MAX_ROW_CHARACTERS:,} characters")
+        if more := self.file.read(max(_CHUNK, held)):
+            self.window, self.at = self.window[self.at :] + more, 0
+        return bool(more)
+
+    def _refusal(self, problem: str) -> UsageError:
+        return UsageError(f"{self.name}, line {self.line}: {problem}.")

@@ -1,0 +1,145 @@
+"""The groups of settings that steps take. Each step is handed only those that it needs, and hashes those."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Literal, get_args
+
+from executor import UsageError, setting
+
+Precision = Literal["float32", "bfloat16"]
+Decay = Literal["cosine", "linear", "constant"]
+Overlong = Literal["drop", "truncate"]
+
+LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+MAPPED_COLUMNS = ("prompt", "system", "chosen", "rejected", "completion", "messages", "text")
+
+
+def check(holds: bool, name: str, value: object, wanted: str) -> None:
+    if not holds:
+        raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+
+
+def positive(owner: object, *names: str) -> None:
+    for name in names:
+        value = getattr(owner, name)
+        check(value is None or 0 < value < math.inf, name, value, "above 0")
+
+
+def _one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
+    check(value in choices, name, value, f"{', '.join(choices[:-1])} or {choices[-1]}")
+
+
+@dataclass(frozen=True)
+class Lora:
+    """Low-rank adapters. `alpha` defaults to `rank`, and `dropout` applies to their input."""
+
+    rank: int = 64
+    alpha: float | None = None
+    dropout: float = 0.0
+    target_modules: tuple[str, ...] = LINEAR_LAYERS
+
+    def __post_init__(self) -> None:
+        positive(self, "rank", "alpha")
+        check(0 <= self.dropout < 1, "dropout", self.dropout, "at least 0 and below 1")
+        listed = bool(self.target_modules) and not isinstance(self.target_modules, str)
+        check(listed, "target_modules", self.target_modules, "a list of at least one layer")
+        for name in self.target_modules:
+            _one_of("Each of target_modules", name, LINEAR_LAYERS)
+
+
+@dataclass(frozen=True)
+class Reading:
+    """How rows become tokens. `columns` gives the file's own name for a column, as in {"chosen": "good"}."""
+
+    max_length: int = 4096
+    overlong: Overlong = "drop"
+    max_dropped: float = 0.25
+    columns: dict[str, str] = field(default_factory=dict)
+    chat_template: str | None = None
+
+    def __post_init__(self) -> None:
+        check(self.max_length >= 2, "max_length", self.max_length, "at least 2")
+        check(0 <= self.max_dropped <= 1, "max_dropped", self.max_dropped, "a share, from 0 to 1")
+        _one_of("overlong", self.overlong, get_args(Overlong))
+        for name in self.columns:
+            _one_of("Each key of columns", name, MAPPED_COLUMNS)
+
+
+@dataclass(frozen=True)
+class Holdout:
+    """What validation is made of. `fraction` and `max_pairs` apply when it is split off the training data."""
+
+    fraction: float = 0.1
+    max_pairs: int = 2000
+    drop_duplicates: bool = True
+    drop_seen_prompts: bool = True
+
+    def __post_init__(self) -> None:
+        check(0 < self.fraction < 1, "holdout.fraction", self.fraction, "between 0 and 1")
+        positive(self, "max_pairs")
+
+
+@dataclass(frozen=True)
+class Compute:
+    """How a model is run. `micro_batch` is the most tokens that one device takes in one pass."""
+
+    precision: Precision = "float32"
+    micro_batch: int | None = setting(None, identity=False)
+    profile_steps: tuple[int, int] | None = setting(None, identity=False)
+
+    def __post_init__(self) -> None:
+        _one_of("precision", self.precision, get_args(Precision))
+        positive(self, "micro_batch")
+        span = self.profile_steps
+        ordered = span is None or (len(span) == 2 and 1 <= span[0] <= span[1])
+        check(ordered, "profile_steps", span, "a first and a last step, counted from 1")
+
+
+@dataclass(frozen=True)
+class Training:
+    """The settings of the training loop, whatever its loss. docs/post-training.md gives their meaning."""
+
+    lr: float
+    batch_size: int
+    epochs: float | None
+    steps: int | None
+    seed: int
+    data_seed: int
+    adapter: Lora | None
+    warmup: float
+    decay: Decay
+    max_grad_norm: float | None
+    weight_decay: float
+    eval_every: int | None
+    keep_every: int | None = None
+    keep_best: str | None = None
+
+    def __post_init__(self) -> None:
+        positive(self, "batch_size", "epochs", "steps", "max_grad_norm", "eval_every", "keep_every")
+        check((self.epochs is None) != (self.steps is None), "one of epochs and steps", self.epochs, "given")
+        check(0 <= self.warmup <= 1, "warmup", self.warmup, "a share of the run, from 0 to 1")
+        _one_of("decay", self.decay, get_args(Decay))
+        for name in ("lr", "weight_decay"):
+            check(0 <= getattr(self, name) < math.inf, name, getattr(self, name), "0 or more")
+        shrinks = self.lr * self.weight_decay < 1
+        check(shrinks, "weight_decay", self.weight_decay, "below 1 / lr, or each update wipes the weights")
+        for name in ("seed", "data_seed"):
+            _check_seed(name, getattr(self, name))
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """How `generate` draws answers. A temperature of 0 always takes the likeliest token."""
+
+    max_tokens: int = 128
+    temperature: float = 0.7
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        positive(self, "max_tokens")
+        check(0 <= self.temperature < math.inf, "temperature", self.temperature, "0 or more")
+        _check_seed("seed", self.seed)
+
+
+def _check_seed(name: str, seed: int) -> None:
+    check(0 <= seed < 2**32, name, seed, "from 0 to 2**32 - 1")

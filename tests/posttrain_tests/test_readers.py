@@ -1,0 +1,153 @@
+"""The same pairs give the same tokens in every container, and a broken file is named with its line."""
+
+import bz2
+import csv
+import gzip
+import io
+import json
+import lzma
+import zipfile
+
+import fsspec
+import pandas as pd
+import pyarrow
+import pytest
+
+from executor import Source, UsageError
+from posttrain.data import json_stream, shapes
+from posttrain.data.readers import read_rows
+from posttrain.steps.inputs import data_files
+
+ROWS = [
+    {"prompt": 'Say "red, cat";\n\tblue', "chosen": "NA", "rejected": "月\u2028亮"},
+    {"prompt": "007", "chosen": "null", "rejected": "1.50"},
+    {"prompt": "[1]", "chosen": '{"value": 3}', "rejected": " =A1 "},
+]
+CHATS = [
+    {
+        side: [{"role": "user", "content": row["prompt"]}, {"role": "assistant", "content": row[side]}]
+        for side in ("chosen", "rejected")
+    }
+    for row in ROWS
+]
+LINES = "".join(json.dumps(row, ensure_ascii=False) + "\n" for row in ROWS)
+
+
+def table(rows=ROWS, header=None, **dialect):
+    text = io.StringIO()
+    csv.writer(text, **{"lineterminator": "\n"} | dialect).writerows(
+        [header or rows[0], *map(dict.values, rows)]
+    )
+    return text.getvalue()
+
+
+def zipped(**members):
+    data = io.BytesIO()
+    with zipfile.ZipFile(data, "w", zipfile.ZIP_DEFLATED) as archive:
+        for name, text in members.items():
+            archive.writestr(name, text)
+    return data.getvalue()
+
+
+def pairs_in(urls):
+    return [
+        pair for row in read_rows(urls, shapes.COLUMNS) for pair in shapes.pair(shapes.named(row.value, {}))
+    ]
+
+
+@pytest.fixture
+def read(tmp_path):
+    def read(data):
+        (tmp_path / "data [1]").write_bytes(data if isinstance(data, bytes) else data.encode())
+        return pairs_in([str(tmp_path / "data [1]")])
+
+    return read
+
+
+EXPECTED = [
+    shapes.Exchange([{"role": "user", "content": r["prompt"]}], (r["chosen"], r["rejected"])) for r in ROWS
+]
+SAVED = {
+    "lines": LINES,
+    "lines with a BOM, CRLF and blank rows": "\ufeff" + LINES.replace("\n", "\r\n\r\n"),
+    "a bare number": LINES.replace('"1.50"', "1.50"),
+    "array": json.dumps(ROWS),
+    "indented array": "\ufeff\n" + json.dumps(ROWS, indent=2).replace("\n", "\r\n"),
+    "indented objects": "\n".join(json.dumps(row, indent=2) for row in ROWS),
+    "csv": table(),
+    "tsv": table(delimiter="\t"),
+    "spreadsheet": "\ufeffsep=;\r\n" + (table(delimiter=";") + ";;\n\n").replace("\n", "\r\n"),
+    "title and other letter case": "My pairs,,\n\n" + table(header=["Prompt ", "CHOSEN", " Rejected"]),
+    "pandas with its index": pd.DataFrame(ROWS).to_csv(),
+    "chats as JSON in cells": table(
+        [{side: json.dumps(chat) for side, chat in row.items()} for row in CHATS]
+    ),
+    "chats as pandas prints them": pd.read_parquet(io.BytesIO(pd.DataFrame(CHATS).to_parquet())).to_csv(),
+    "parquet": pd.DataFrame(ROWS).to_parquet(),
+    "parquet of chats": pd.DataFrame(CHATS).to_parquet(),
+    "gzip": gzip.compress(LINES.encode()),
+    "gzip of parquet": gzip.compress(pd.DataFrame(ROWS).to_parquet()),
+    "bz2": bz2.compress(table().encode()),
+    "xz": lzma.compress(json.dumps(ROWS).encode()),
+    "zstd": pyarrow.compress(LINES.encode(), "zstd", asbytes=True),
+    "zip": zipped(**{"a.csv": table(ROWS[:1]), "b.json": json.dumps(ROWS[1:]), "__MACOSX/._a.csv": "\0"}),
+}
+
+
+@pytest.mark.parametrize("how", SAVED)
+def test_every_way_of_saving_gives_the_same_pairs(read, how):
+    assert read(SAVED[how]) == EXPECTED
+
+
+@pytest.mark.parametrize("chunk", [1, 7, 50])
+def test_json_is_read_alike_wherever_a_chunk_ends(read, monkeypatch, chunk):
+    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    assert read(json.dumps(ROWS)) == read(SAVED["indented array"]) == read(LINES) == EXPECTED
+
+
+BROKEN = {
+    "line 5: not valid JSON": LINES + '\n{"prompt": \n' + LINES,
+    "line 4: not valid JSON": '\n[\n{"chosen": "a", "rejected": "b", "prompt": "c"},\n{"a" 1}]',
+    "never ends": json.dumps(ROWS)[:-1],
+    "nested too deeply": '{"a":' * 100_000,
+    "not UTF-8 text .invalid start": LINES.encode("utf-16"),
+    "not UTF-8 text .it holds": table().encode("utf-16-le").replace(b"\x08g( \xaeN", b""),
+    "line 6: the row has 4 cells": table() + "a,b, and c,d\n",
+    "line 6: the row has 2 cells": table() + "a,b\n",
+    "line 6: not a valid row": table() + 'a,"b,c\n',
+    "2 columns are called 'chosen'": "prompt,chosen,Chosen\na,b,c\n",
+    "line 2: a cell begins as a list": "chosen,rejected\n[{'role': 'user',b\n",
+    "cut off .Compressed": gzip.compress(LINES.encode())[:-12],
+    "cut off .Truncated": SAVED["zstd"][:-12],
+    "cut off .Parquet": SAVED["parquet"][:-12],
+    "Save it as CSV": zipped(**{"[Content_Types].xml": ""}),
+    "git lfs pull": "version https://git-lfs.github.com/spec/v1\n",
+}
+
+
+@pytest.mark.parametrize("message", BROKEN)
+def test_a_broken_file_is_refused_with_its_place_and_cause(read, message):
+    with pytest.raises(UsageError, match=rf"data \[1\].*{message}"):
+        read(BROKEN[message])
+
+
+def test_a_row_past_the_limit_is_refused(read, monkeypatch):
+    monkeypatch.setattr(json_stream, "MAX_ROW_CHARACTERS", 1000)
+    with pytest.raises(UsageError, match="line 1: the row has over 1,000"):
+        read(json.dumps({"prompt": "a" * 10**6}))
+
+
+@pytest.mark.parametrize("place", ["disk", "bucket"])
+def test_a_folder_or_glob_gives_its_data_files_in_order(place, tmp_path, request):
+    root = str(tmp_path) if place == "disk" else request.getfixturevalue("bucket") + "/data"
+    files = {
+        "part-0.csv": table(ROWS[:1]).encode(),
+        "part-1.parquet": pd.DataFrame(ROWS[1:]).to_parquet(),
+        "README.md": b"# Pairs",
+        "_SUCCESS": b"",
+        ".cache/part-0.metadata": b"1",
+    }
+    for name, data in files.items():
+        with fsspec.open(f"{root}/{name}", "wb", skip_instance_cache=True) as file:
+            file.write(data)
+    assert pairs_in(data_files(Source(root))) == pairs_in(data_files(Source(f"{root}/part-*"))) == EXPECTED
