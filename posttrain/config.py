@@ -2,12 +2,13 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
 from executor import Artifact, Resources, UsageError, setting
 from posttrain.settings import Decay, Holdout, Lora, Overlong, Precision, Reading, Sampling, check, positive
 
 BUILT_IN = "builtin"  # in place of a location, the small text suite that comes with Stepwell
+_SUITES: dict[str, str | Artifact] | None = {"general": BUILT_IN}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,7 +43,7 @@ class RunConfig:
     smoke: bool = False
 
     eval_every: int | None = None
-    lm_eval: dict[str, str | Artifact] | None = field(default_factory=lambda: {"general": BUILT_IN})
+    lm_eval: dict[str, str | Artifact] | None = setting(_SUITES)
     keep_every: int | None = None
     keep_best: str | None = None
 

@@ -18,6 +18,7 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
+import tests.conftest  # noqa: F401  (keeps this process and the peers away from outside hosts)
 from posttrain import DpoConfig, dpo
 from posttrain.schedule import Schedule
 from tests.posttrain_tests import tiny
@@ -128,12 +129,7 @@ def compare(name: str, command: list[str], config: DpoConfig, bench: Bench) -> b
     ours = [loss for _, loss in curve(bench(train).history, "train/loss")]
 
     folder = Path(tempfile.mkdtemp(dir=bench.folder))
-    offline = {
-        "HF_HUB_OFFLINE": "1",
-        "HF_HUB_DISABLE_TELEMETRY": "1",
-        "WANDB_MODE": "disabled",
-        "MARIN_PREFIX": str(folder),
-    }
+    offline = {"WANDB_MODE": "disabled", "MARIN_PREFIX": str(folder)}
     peer = subprocess.run(
         command, input=json.dumps(job), text=True, cwd=folder, env=os.environ | offline, capture_output=True
     )
