@@ -20,7 +20,9 @@ PROMPTS = ("What is the capital of Kenya?", "How many days has a leap year?", "W
 class Config:
     model: str = "HuggingFaceTB/SmolLM2-135M-Instruct"
     sft: SftConfig = setting(SftConfig(**SMALL, lr=1e-3))
-    dpo: DpoConfig = setting(DpoConfig(**SMALL, lr=1e-4, prompts=PROMPTS, sampling=Sampling(max_tokens=16)))
+    dpo: DpoConfig = setting(
+        DpoConfig(**SMALL, lr=5e-4, prompts=PROMPTS, sampling=Sampling(16, temperature=0))
+    )
 
 
 def build(config: Config) -> dict[str, Pipeline]:

@@ -30,6 +30,9 @@ class Objective(Protocol):
     def evaluation(self, logprobs: np.ndarray) -> dict[str, float]:
         """The metrics of the whole set."""
 
+    def for_first_batch(self, members: np.ndarray, score: Callable[[], np.ndarray]) -> "Objective":
+        """`score` gives the starting model's log-probs of that batch, rounded just as training's will be."""
+
 
 def _dpo_loss(logprobs: Any, terms: Terms) -> Any:
     import jax
@@ -42,6 +45,7 @@ def _dpo_loss(logprobs: Any, terms: Terms) -> Any:
 class Dpo:
     reference: np.ndarray  # [pairs, 2]
     beta: float
+    rescores_first_batch: bool = False
 
     @property
     def loss(self) -> Loss:
@@ -59,6 +63,13 @@ class Dpo:
         losses = self._of_each_pair(everyone, logprobs)["loss"]
         stderr = float(losses.std(ddof=1) / np.sqrt(len(losses))) if len(losses) > 1 else float("nan")
         return {**self.metrics(everyone, logprobs), "loss_stderr": stderr, "pairs": len(losses)}
+
+    def for_first_batch(self, members: np.ndarray, score: Callable[[], np.ndarray]) -> "Dpo":
+        if not self.rescores_first_batch:
+            return self
+        reference = self.reference.copy()
+        reference[members] = score()
+        return Dpo(reference, self.beta)
 
     def _of_each_pair(self, members: np.ndarray, logprobs: np.ndarray) -> dict[str, np.ndarray]:
         policy, reference = logprobs.astype(float).T, self.reference[members].astype(float).T
@@ -101,3 +112,6 @@ class Likelihood:
         if self.text_bytes:
             return loss | {"bpb": nats / math.log(2) / self.text_bytes}
         return loss | {"pairs": len(logprobs)}  # of a prompt and its answer
+
+    def for_first_batch(self, members: np.ndarray, score: Callable[[], np.ndarray]) -> "Likelihood":
+        return self

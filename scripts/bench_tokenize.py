@@ -3,8 +3,9 @@
     scripts/run python scripts/bench_tokenize.py [--model NAME] [--sizes 108765 1087650] [--data PAIRS]
 
 The rows of --data are repeated, each with a number before its prompt. The peer is `tokenizer(texts)` on the
-same chats, 1,024 at a time, already rendered and in memory: only those calls are timed. Stepwell's time is
-that of the whole step, from the file to the cache. Each measurement has a process of its own.
+same chats, 1,024 at a time, already rendered and in memory: only those calls are timed, once, on at most
+108,765 pairs, and scaled to each size. Stepwell's time is that of the whole step, from the file to the cache.
+Each measurement has a process of its own.
 """
 
 import argparse
@@ -31,6 +32,7 @@ from posttrain.data.readers import read_rows
 from posttrain.data.turns import Unusable
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "experiments" / "tune_lora" / "friendly_answers.jsonl"
+SIZE = 108_765
 
 
 def exchanges(file: str) -> Iterator[shapes.Exchange]:
@@ -78,7 +80,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("--model", default=DpoConfig.model, help="a Hub name or a folder")
     parser.add_argument("--data", default=str(EXAMPLE))
-    parser.add_argument("--sizes", type=int, nargs="+", default=[108_765, 1_087_650])
+    parser.add_argument("--sizes", type=int, nargs="+", default=[SIZE, 10 * SIZE])
     args = parser.parse_args()
     model = Path(
         args.model if os.path.isdir(args.model) else snapshot_download(args.model, allow_patterns="*.json")
@@ -88,9 +90,12 @@ def main() -> None:
         tempfile.TemporaryDirectory() as scratch,
         ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as pool,
     ):
+        sample = min(SIZE, *args.sizes)
+        write_pairs(file := Path(scratch, "pairs.jsonl"), args.data, sample)
+        of_one_pair = pool.submit(peer, model, file).result() / sample
         for size in args.sizes:
-            write_pairs(file := Path(scratch, "pairs.jsonl"), args.data, size)
-            (ours, memory), theirs = (pool.submit(each, model, file).result() for each in (stepwell, peer))
+            write_pairs(file, args.data, size)
+            (ours, memory), theirs = pool.submit(stepwell, model, file).result(), size * of_one_pair
             print(f"{size:,} pairs, {file.stat().st_size / 2**20:.0f} MB, load {os.getloadavg()[0]:.1f}")
             for clock, our, their in zip(("wall", "CPU"), ours, theirs, strict=True):
                 print(f"  {clock}: {our:.1f} s against {their:.1f} s, {our / their:.2f} times")

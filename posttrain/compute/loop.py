@@ -20,6 +20,7 @@ from posttrain.compute import devices, models, shards, update
 from posttrain.compute.keeping import Keeping
 from posttrain.compute.logprobs import score_set
 from posttrain.compute.profile import profile_for
+from posttrain.objectives import Objective
 from posttrain.schedule import Schedule
 from posttrain.scores import Scores, Task
 from posttrain.settings import Compute
@@ -112,22 +113,28 @@ class _Run:
         )
 
     def update(self, step: int) -> None:
-        assert self.profile.training
         began = time.perf_counter()
         training, objective = self.training, self.task.objective
         members = self.schedule.batch(step)
         batch = [self.task.examples[member] for member in members]
         rate = training.adapter.dropout if training.adapter else 0
-        gradient = update.gradient(
-            self.frozen,
-            self.state.trained,
-            batch,
-            objective.loss,
-            objective.terms(members),
-            self.profile.training,
-            self.profile.precision,
-            update.Noise.of(rate, training.seed, step) if rate else None,
-        )
+
+        def gradient_of(objective: Objective) -> update.Gradient:
+            assert self.profile.training
+            return update.gradient(
+                self.frozen,
+                self.state.trained,
+                batch,
+                objective.loss,
+                objective.terms(members),
+                self.profile.training,
+                self.profile.precision,
+                update.Noise.of(rate, training.seed, step) if rate else None,
+            )
+
+        if step == 1:
+            objective = objective.for_first_batch(members, lambda: gradient_of(self.task.objective).logprobs)
+        gradient = gradient_of(objective)
         lr = self.schedule.learning_rate(step)
         settings = devices.scalars(
             lr=lr, max_grad_norm=training.max_grad_norm or math.inf, weight_decay=training.weight_decay

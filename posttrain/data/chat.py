@@ -1,9 +1,9 @@
 """Turns exchanges into tokens through the model's own chat template.
 
-Each side is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. To find where
-the answer starts, the chat is rendered once more with a marker for an answer; the template needs no
-`{% generation %}` block. The prompt is the run of tokens that this text and all sides have in common, so a
-token that straddles the boundary on one side is scored on both.
+Each side is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. The template needs
+no `{% generation %}` block: an answer starts where its text does, or, if the template changes that text,
+where a marker in its place does. The prompt is the run of tokens that the text up to there and all sides
+have in common, so a token that straddles the boundary on one side is scored on both.
 """
 
 import os
@@ -61,11 +61,13 @@ class Chat:
         self._variables = tokenizer.special_tokens_map | {"strftime_now": _TEMPLATE_DATE.strftime}
         self._check_style()
         try:
-            opening, _, self._ending = self._render(
+            opening, found, self._ending = self._render(
                 [_turn("user", "Hello"), _turn("assistant", _MARKER)]
             ).rpartition(_MARKER)
         except Unusable as why:
             raise UsageError(f"A question with an answer cannot be written out: {why}.") from None
+        if not found:
+            raise UsageError("The chat template does not print the assistant's answer.")
         self._openers = tuple(map(tokenizer.convert_ids_to_tokens, self._control_tokens(opening)))
         self._closers = tuple(map(tokenizer.convert_ids_to_tokens, self.stop_tokens()))
 
@@ -73,11 +75,14 @@ class Chat:
         """The text before the answer, then the whole chat for each answer."""
         if any(message["content"].startswith(self._openers) for message in exchange.prompt[:2]):
             raise Unusable("already_templated", "the prompt begins with a token that the chat template adds")
-        answers = (_MARKER, *map(self._unclosed, exchange.answers))
-        marked, *chats = (self._render([*exchange.prompt, _turn("assistant", answer)]) for answer in answers)
-        prompt, found, _ = marked.rpartition(_MARKER)
-        if not found:
-            raise Unusable("template_error", "the chat template does not print the assistant's answer")
+        answers = list(map(self._unclosed, exchange.answers))
+        chats = [self._render([*exchange.prompt, _turn("assistant", answer)]) for answer in answers]
+        prompt = chats[0].removesuffix(answers[0] + self._ending)
+        if any(chat != prompt + answer + self._ending for chat, answer in zip(chats, answers, strict=True)):
+            marked = self._render([*exchange.prompt, _turn("assistant", _MARKER)])
+            prompt, found, _ = marked.rpartition(_MARKER)
+            if not found:
+                raise Unusable("template_error", "the chat template does not print the assistant's answer")
         return [prompt, *chats]
 
     def question(self, prompt: list[Message]) -> list[int]:

@@ -34,7 +34,9 @@ def _chats(rows: Iterable[Row]) -> list[list[Message]]:
 
 
 def _of_row(row: Row) -> Iterator[list[Message]]:
-    values = filter(str.strip, row.value.splitlines()) if isinstance(row.value, Prose) else [row.value]
+    values = (
+        filter(None, map(str.strip, row.value.splitlines())) if isinstance(row.value, Prose) else [row.value]
+    )
     try:
         for value in values:
             yield shapes.question({"prompt": value} if isinstance(value, str) else shapes.named(value, {}))

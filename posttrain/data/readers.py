@@ -74,7 +74,10 @@ def _table_or_prose(text: IO[str], name: str, known: Collection[str], prose: boo
     lines = [text.readline(MAX_ROW_CHARACTERS) for _ in range(tables.HEADER_WITHIN)]
     if "\0" in lines[0]:
         raise UsageError(f"{name} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
-    if header := tables.find_header(lines, known, sure=not prose):
+    header = tables.find_header(lines, known, sure=not prose)
+    if header and not header.recognised(known) and any(map(_JSON.match, lines)):
+        raise UsageError(f"{name}, line {header.line + 1}: text comes before the JSON. Remove it.")
+    if header:
         yield from tables.table_rows(lines, text, header, name)
     elif (whole := "".join(lines) + text.read(MAX_ROW_CHARACTERS)).strip():
         if len(whole) > MAX_ROW_CHARACTERS:

@@ -6,7 +6,7 @@ Each side is first completed to a whole chat. A pair's two chats must then diffe
 import hashlib
 import json
 import re
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple
 
 from posttrain.data.rows import column_name
@@ -71,7 +71,7 @@ def pair(fields: Fields) -> Iterator[Exchange]:
     sides = _first(fields, _CHOSEN), _first(fields, _REJECTED)
     if None in sides:
         raise Unusable("missing_field", _unknown_shape(fields, _PAIR_SHAPES))
-    chosen, rejected = (_whole_chat(side, fields) for side in sides)
+    chosen, rejected = _whole_chats(sides, fields)
     if chosen[:-1] != rejected[:-1]:
         raise Unusable("different_prompts", "chosen and rejected differ before their last turn")
     exchange = _checked(Exchange(chosen[:-1], (chosen[-1]["content"], rejected[-1]["content"])), fields)
@@ -83,7 +83,7 @@ def pair(fields: Fields) -> Iterator[Exchange]:
 def demonstrations(fields: Fields) -> Iterator[Exchange]:
     """A whole chat gives one for each turn of the assistant."""
     if (answer := _first(fields, (*_COMPLETION, *_CHOSEN))) is not None:
-        chat = _whole_chat(answer, fields)
+        [chat] = _whole_chats([answer], fields)
         yield _checked(Exchange(chat[:-1], (chat[-1]["content"],)), fields, _DEMONSTRATION_SHAPES)
         return
     if (whole := _first(fields, _CHAT)) is None:
@@ -103,7 +103,7 @@ def demonstrations(fields: Fields) -> Iterator[Exchange]:
 def question(fields: Fields) -> list[Message]:
     """The prompt of a row of any shape, without its answers."""
     side = _first(fields, _CHOSEN)
-    chat = _with_system(_prompt(fields), fields) if side is None else _whole_chat(side, fields)
+    chat = _with_system(_prompt(fields), fields) if side is None else _whole_chats([side], fields)[0]
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
     return _checked(Exchange(chat, ()), fields).prompt
@@ -121,27 +121,31 @@ def document(fields: Fields) -> str:
 
 def _first(fields: Fields, names: tuple[str, ...]) -> Any:
     """In a table, a column that the row does not use is an empty cell."""
-    values = [fields[name] for name in names if name in fields]
-    return next(filter(None, values), values[0]) if values else None
+    found = None
+    for name in names:
+        if found := fields.get(name, found):
+            break
+    return found
 
 
-def _whole_chat(side: Any, fields: Fields) -> list[Message]:
-    given = _first(fields, _PROMPT) or ""
-    if is_transcript(side) and (not isinstance(given, str) or given.strip() in side):
-        chat = transcript(side)
-    elif isinstance(side, str) and isinstance(given, str) and _continues_a_transcript(given, side):
-        speaker = "" if given.rstrip().endswith("Assistant:") else "\n\nAssistant:"
-        answer = {"role": "assistant", "content": text_of(side).strip().removeprefix("Assistant:").strip()}
-        chat = transcript(given + speaker)
-        answer["content"] = f"{chat.pop()['content']}\n\n{answer['content']}".strip()
-        chat.append(answer)
-    else:
-        chat = messages(side, "assistant")
-        if not any(message["role"] == "user" for message in chat):
-            chat = _prompt(fields) + chat
-    if not chat or chat[-1]["role"] != "assistant":
-        raise Unusable("empty_answer", "a side does not end with a turn of the assistant")
-    return _with_system(chat, fields)
+def _whole_chats(sides: Sequence[Any], fields: Fields) -> list[list[Message]]:
+    given, prompt, chats = _first(fields, _PROMPT) or "", None, []
+    for side in sides:
+        if is_transcript(side) and (not isinstance(given, str) or given.strip() in side):
+            chat = transcript(side)
+        elif isinstance(side, str) and isinstance(given, str) and _continues_a_transcript(given, side):
+            chat = transcript(given if given.rstrip().endswith("Assistant:") else f"{given}\n\nAssistant:")
+            answer = text_of(side).strip().removeprefix("Assistant:").strip()
+            chat[-1]["content"] = f"{chat[-1]['content']}\n\n{answer}".strip()
+        else:
+            chat = messages(side, "assistant")
+            if "user" not in [message["role"] for message in chat]:
+                prompt = prompt or _prompt(fields)
+                chat = prompt + chat
+        if not chat or chat[-1]["role"] != "assistant":
+            raise Unusable("empty_answer", "a side does not end with a turn of the assistant")
+        chats.append(_with_system(chat, fields))
+    return chats
 
 
 def _continues_a_transcript(prompt: str, answer: str) -> bool:

@@ -23,27 +23,27 @@ class Header(NamedTuple):
     delimiter: str
     cells: list[str]
 
+    def recognised(self, known: Collection[str]) -> int:
+        return sum(column_name(cell.strip(' "')) in known for cell in self.cells)
+
 
 def find_header(lines: list[str], known: Collection[str], sure: bool) -> Header | None:
     """Unless it is `sure` to be a table, a file whose first line looks like no header has none."""
     csv.field_size_limit(MAX_ROW_CHARACTERS)
 
-    def recognised(header: Header) -> int:
-        return sum(column_name(cell.strip(' "')) in known for cell in header.cells)
-
     def likeliest(number: int) -> Header:
         splits = (
             Header(number, each, next(csv.reader([lines[number]], delimiter=each))) for each in _DELIMITERS
         )
-        return max(splits, key=lambda header: (recognised(header), len(header.cells)))
+        return max(splits, key=lambda header: (header.recognised(known), len(header.cells)))
 
     candidates = [likeliest(number) for number, line in enumerate(lines) if line.strip().strip(_DELIMITERS)]
     if not candidates:
         return None
     first = candidates[0]
     bare_words = len(first.cells) > 2 and all(re.fullmatch(r"[\w.-]*", cell) for cell in first.cells)
-    fallback = first if sure or bare_words or recognised(first) else None
-    return next((header for header in candidates if recognised(header) > 1), fallback)
+    fallback = first if sure or bare_words or first.recognised(known) else None
+    return next((header for header in candidates if header.recognised(known) > 1), fallback)
 
 
 def table_rows(lines: list[str], rest: Iterable[str], header: Header, name: str) -> Iterator[Row]:

@@ -1,5 +1,7 @@
 """The steps that score a reference and train. Each can run on several hosts, and resumes."""
 
+from dataclasses import replace
+
 from executor import Artifact, Context, UsageError, step
 from posttrain.settings import Compute, Training
 from posttrain.steps.inputs import checked_model
@@ -38,12 +40,15 @@ def train_dpo(
     from posttrain import scores
     from posttrain.compute.loop import train
     from posttrain.data.cache import TRAIN
+    from posttrain.objectives import Dpo
     from posttrain.schedule import Schedule
 
     caches = [data, suites] if suites else [data]
     tasks = scores.open_tasks([cache.path for cache in caches], [reference.path], beta)
-    task = tasks.pop(TRAIN)
-    schedule = Schedule(training, _size(stats, "pairs"))
+    schedule, task = Schedule(training, _size(stats, "pairs")), tasks.pop(TRAIN)
+    if model_is_reference and compute.precision == "bfloat16" and isinstance(task.objective, Dpo):
+        # In bfloat16, rows of another shape round differently enough to move the first loss off ln 2.
+        task = replace(task, objective=replace(task.objective, rescores_first_batch=True))
     known = scores.find(
         [reference.path] if model_is_reference else [], scores.REFERENCE, scores.sets_of(tasks)
     )

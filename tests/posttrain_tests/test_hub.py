@@ -4,12 +4,15 @@ import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
+from urllib.parse import parse_qs
 
+import pandas as pd
 import pytest
 from huggingface_hub import constants
 
-from executor import RunFailed, UsageError, run
-from posttrain import HubModel, download, hub
+from executor import RunFailed, Source, UsageError, run
+from posttrain import HubModel, download, hub, tokenize
+from tests.posttrain_tests.tiny import tiny_pairs
 
 FIRST, SECOND = "a" * 40, "b" * 40
 
@@ -20,13 +23,16 @@ class Hub(BaseHTTPRequestHandler):
         server.awake.wait()
         path = self.path.partition("?")[0]
         name = path.rpartition("/")[2]
-        if "/org/model/" not in path:
+        if "/org/model/" not in path + "/":
             return self.send_error(404)
-        if "/revision/" in path:
+        if "/revision/" in path or name == "model":
             siblings = [{"rfilename": file} for file in server.files]
             body = json.dumps({"id": "org/model", "sha": server.commit, "siblings": siblings}).encode()
-        elif "/tree/" in path:
+        elif "/tree/" in path or "/paths-info/" in path:
             listing = [{"type": "file", "path": n, "size": len(x), "oid": n} for n, x in server.files.items()]
+            if self.command == "POST":
+                asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
+                listing = [file for file in listing if file["path"] in asked]
             body = json.dumps(listing).encode()
         else:
             body = server.files[name]
@@ -39,9 +45,9 @@ class Hub(BaseHTTPRequestHandler):
         }.items():
             self.send_header(header, value)
         self.end_headers()
-        return self.wfile.write(body if self.command == "GET" else b"")
+        return self.wfile.write(b"" if self.command == "HEAD" else body)
 
-    do_HEAD = do_GET
+    do_HEAD = do_POST = do_GET
 
     def log_message(self, *_):
         pass
@@ -113,3 +119,10 @@ def test_another_architecture_is_refused_before_its_weights_are_fetched(server, 
     with pytest.raises(RunFailed, match="'mamba' is not supported"):
         run(download(HubModel("org/model")), store=tmp_path / "store")
     assert "model.safetensors" not in server.fetched
+
+
+def test_a_data_set_on_the_hub_gives_the_tokens_of_a_local_file(server, bench, config):
+    server.files = {"README.md": b"# Pairs", "train-0.parquet": pd.DataFrame(tiny_pairs()).to_parquet()}
+    places = config.train_data, "hf://datasets/org/model", "hf://datasets/org/model/train-*"
+    caches = [bench(tokenize(Source(config.model), Source(place))).path for place in places]
+    assert len({(folder / "tokens.bin").read_bytes() for folder in caches}) == 1

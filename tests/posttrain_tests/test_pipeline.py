@@ -12,7 +12,7 @@ from executor import Source, UsageError
 from posttrain import Lora, Sampling, SftConfig, dpo, evaluate, export, folders, generate, sft
 from posttrain.data.cache import open_sets
 from tests.posttrain_tests.histories import curve
-from tests.posttrain_tests.stand_in import Context
+from tests.posttrain_tests.stand_in import Context, Finished
 from tests.posttrain_tests.tiny import CHATML, EOS, TURN_END, build_tiny_model, tiny_pairs, write_rows
 
 
@@ -164,12 +164,23 @@ def test_a_range_of_steps_is_traced_and_trains_as_it_would_have(bench, finished,
     assert at_step(traced, 8) == at_step(finished("lora").train, 8)
 
 
-def test_dropout_and_target_modules_reach_the_adapter(finished):
+def test_in_bfloat16_with_dropout_on_some_layers_the_first_loss_is_still_ln_2(bench, config, tmp_path):
     adapter = Lora(6, 9, dropout=0.3, target_modules=("v_proj", "q_proj"))
-    run = finished("lora", adapter=adapter, lm_eval=None, steps=2, eval_every=2)
+    pipeline = dpo(replace(config, adapter=adapter, precision="bfloat16"))
+    run = bench(pipeline)
     described = read(run.export.path / "adapter" / "adapter_config.json")
     assert (described["lora_dropout"], described["target_modules"]) == (0.3, ["q_proj", "v_proj"])
-    assert curve(run.train.history, "train/loss")[0][1] == pytest.approx(math.log(2), abs=1e-5)
+    assert run.eval.result["eval/val/loss"] < 0.69
+
+    # A deep model's reference is off by about this much, and a tiny one's is not.
+    rounded = shutil.copytree(run.reference.path, tmp_path / "reference")
+    for file in (rounded / "scores").iterdir():
+        np.save(file, np.load(file) + np.float32([0.1, 0]))
+    arguments = bench.arguments(pipeline.train) | {"reference": Finished(rounded)}
+    losses = curve(Context(tmp_path).run(pipeline.train.function, arguments).history, "train/loss")
+    assert (
+        losses[0][1] == curve(run.train.history, "train/loss")[0][1] == pytest.approx(math.log(2), abs=1e-9)
+    )
 
 
 def test_fine_tuning_raises_the_likelihood_of_answers_and_dpo_starts_from_its_export(bench, config):
@@ -202,6 +213,12 @@ def test_samples_show_each_prompt_with_both_answers(bench, finished, variants, t
         Source(variants["lora"].model), untrained, Source(tmp_path / "prompts"), sampling=sampling
     )
     assert read(bench(again).path / "samples.json") == [each | {"tuned": each["base"]} for each in samples]
+
+    merged = dpo(variants["swept"]).export
+    from_merged = generate(merged, untrained, list(prompts), sampling=sampling)
+    assert read(bench(from_merged).path / "samples.json") == [
+        each | {"base": each["tuned"]} for each in samples
+    ]
 
 
 def test_a_loss_that_is_not_finite_fails_the_run_and_names_the_step(finished):

@@ -108,6 +108,7 @@ def test_json_is_read_alike_wherever_a_chunk_ends(read, monkeypatch, chunk):
 BROKEN = {
     "line 5: not valid JSON": LINES + '\n{"prompt": \n' + LINES,
     "line 4: not valid JSON": '\n[\n{"chosen": "a", "rejected": "b", "prompt": "c"},\n{"a" 1}]',
+    "line 1: text comes before the JSON": "```json\n" + LINES,
     "never ends": json.dumps(ROWS)[:-1],
     "nested too deeply": '{"a":' * 100_000,
     "not UTF-8 text .invalid start": LINES.encode("utf-16"),
