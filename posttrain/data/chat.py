@@ -1,9 +1,9 @@
 """Turns exchanges into tokens through the model's own chat template.
 
-Each side is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. The template needs
-no `{% generation %}` block: an answer starts where its text does, or, if the template changes that text,
-where a marker in its place does. The prompt is the run of tokens that the text up to there and all sides
-have in common, so a token that straddles the boundary on one side is scored on both.
+Each side is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. The template
+needs no `{% generation %}` block: an answer starts where its text does, or, if the template changes that
+text, where a marker in its place does. The prompt is the run of tokens that the text up to there and all
+sides have in common, so a token that straddles the boundary on one side is scored on both.
 """
 
 import os

@@ -288,8 +288,8 @@ def test_memory_does_not_grow_with_the_file(tokenizer, tmp_path, monkeypatch):
         tracemalloc.stop()
         return most
 
-    small, large = peak(1000), peak(3000)
-    assert large - small < 2000 * 24
+    small, large = peak(500), peak(1500)
+    assert large - small < 1000 * 24
 
 
 def test_the_split_keeps_a_prompt_on_one_side_and_ignores_the_order_of_rows(build, monkeypatch):

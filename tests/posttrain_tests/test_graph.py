@@ -81,7 +81,7 @@ def test_an_upgrade_reruns_nothing_by_accident(base):
         ({"adapter": Lora(rank=64, alpha=64), "data_seed": 0, "epochs": 1}, set()),
         ({"reference": MODEL, "tokenizer": MODEL}, set()),
     ],
-    ids=str,
+    ids=lambda value: "-".join(sorted(value)),
 )
 def test_a_setting_reruns_exactly_the_steps_that_depend_on_it(base, change, rerun):
     before, after = hashes(base), hashes(replace(base, **change))
@@ -115,7 +115,7 @@ def test_settings_that_another_overrides_are_no_identity(base):
         {"profile_steps": (3, 2)},
         {"final_evals": {"val": "more.jsonl"}},
     ],
-    ids=str,
+    ids=lambda value: "-".join(sorted(value)),
 )
 def test_an_unsound_setting_is_refused_by_name_when_the_graph_is_built(base, change):
     with pytest.raises(UsageError, match=next(iter(change))):

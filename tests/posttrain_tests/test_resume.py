@@ -43,7 +43,9 @@ def test_a_killed_run_ends_like_one_left_alone(finished, variants, tmp_path):
     alone = finished("swept").train
 
     with subprocess.Popen(command, **how) as driver:
-        while not any(store.glob("**/checkpoints/*-step-6*")):  # during the checkpoint of an evaluated step
+        while not any(
+            store.glob("train_dpo-*/*.work/checkpoints/*-step-6*")
+        ):  # during the checkpoint of an evaluated step
             assert driver.poll() is None
             time.sleep(0.02)
         driver.send_signal(signal.SIGKILL)
