@@ -104,7 +104,7 @@ def _unreadable(name: str, error: Exception) -> UsageError:
 
 
 def _zstandard(file: IO[bytes]) -> Any:
-    """Through Arrow, as the reader that fsspec uses takes a file that is cut off for a whole one."""
+    """Through Arrow, which needs no further package for it."""
     import pyarrow
 
     return pyarrow.CompressedInputStream(file, "zstd")

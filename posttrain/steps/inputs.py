@@ -6,12 +6,13 @@ from pathlib import Path
 
 from executor import Artifact, Source, UsageError
 
+_HIDDEN = re.compile(r"/(\.\w|~\$)")
 # What lies beside the data in a Hub repository, or in a folder that a tool has written.
 _NOT_DATA = re.compile(
-    r"[._].*|~\$.*|(readme|licen[cs]e)(\.\w+)?|.*\.(md|py|ipynb|ya?ml|png|jpe?g|pdf|lock)"
-    r"|dataset_infos?\.json|thumbs\.db|desktop\.ini",
-    re.IGNORECASE,
+    r"_.*|(readme|licen[cs]e)(\.\w+)?|dataset_infos?\.json|thumbs\.db|desktop\.ini", re.IGNORECASE
 )
+_NOT_ROWS = (".md", ".py", ".ipynb", ".yaml", ".yml", ".png", ".jpg", ".pdf")
+_ROWS = re.compile(r"\.(json|jsonl|ndjson|parquet|csv|tsv)(\.\w+)?$", re.IGNORECASE)
 
 
 def data_files(data: Artifact) -> list[str]:
@@ -22,13 +23,14 @@ def data_files(data: Artifact) -> list[str]:
         files, root = [str(file) for file in sorted(data.path.rglob("*")) if file.is_file()], str(data.path)
     if len(files) == 1:  # whose name is not in the hash, and so must decide nothing
         return files
-    hidden = re.compile(r"/\.\w")
-    kept = [
-        file
-        for file in files
-        if not _NOT_DATA.fullmatch(file.rpartition("/")[2])
-        and not (file.startswith(root) and hidden.search(file, len(root)))
-    ]
+    names = {file: file.rpartition("/")[2] for file in files}
+    below = {file: file.removeprefix(root) if file.startswith(root) else names[file] for file in files}
+    visible = [file for file in files if not _HIDDEN.search(f"/{below[file]}")]
+    kept = [file for file in visible if not _NOT_DATA.fullmatch(names[file])]
+    if any(map(_ROWS.search, kept)):  # Otherwise these may be the texts of a suite.
+        kept = [file for file in kept if not file.lower().endswith(_NOT_ROWS)]
+    if passed_over := sorted(set(visible) - set(kept)):
+        print(f"Not read: {', '.join(names[file] for file in passed_over[:20])}")
     if not kept:
         raise UsageError(f"{root} holds no data file.")
     return kept

@@ -145,6 +145,7 @@ def test_a_folder_or_glob_gives_its_data_files_in_order(place, tmp_path, request
         "part-0.csv": table(ROWS[:1]).encode(),
         "part-1.parquet": pd.DataFrame(ROWS[1:]).to_parquet(),
         "README.md": b"# Pairs",
+        "load.py": b"",
         "_SUCCESS": b"",
         ".cache/part-0.metadata": b"1",
     }
@@ -152,3 +153,10 @@ def test_a_folder_or_glob_gives_its_data_files_in_order(place, tmp_path, request
         with fsspec.open(f"{root}/{name}", "wb", skip_instance_cache=True) as file:
             file.write(data)
     assert pairs_in(data_files(Source(root))) == pairs_in(data_files(Source(f"{root}/part-*"))) == EXPECTED
+
+
+def test_a_folder_of_notes_and_code_is_all_text(tmp_path):
+    for name in ("a.md", "b.py", "c.txt"):
+        (tmp_path / name).write_text(f"In {name}, prose.")
+    rows = read_rows(data_files(Source(tmp_path)), shapes.COLUMNS, prose=True)
+    assert [row.value for row in rows] == ["In a.md, prose.", "In b.py, prose.", "In c.txt, prose."]
