@@ -16,6 +16,7 @@ from executor.backends.ray.api import SUCCEEDED, Cluster, Unreachable, token_of
 from executor.backends.ray.package import PROJECT, make_package, project_root
 from executor.errors import StoreError, UsageError
 from executor.graph import Graph
+from executor.identity.snapshot import in_project
 from executor.settings import HANDED_OVER, Settings
 from executor.shipping import make_bundle
 from executor.store.drivers import live_drivers
@@ -30,6 +31,7 @@ def submit(settings: Settings, graph: Graph, ledger: Ledger, secrets: Iterable[s
     root, name = project_root(), str(settings.coordinator)
     sources = {source for node in graph.nodes.values() for source in node.sources if source.is_copied}
     files = [file for source in sources if local_path(source.url) for file in source.files]
+    files = [file for file in files if in_project(file)]  # A library's own data is on the cluster already.
     for path in [os.getcwd(), *files]:
         if not Path(path).is_relative_to(root):
             raise UsageError(
