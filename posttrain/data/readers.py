@@ -64,6 +64,10 @@ def _rows(file: Any, name: str, known: Collection[str], prose: bool) -> Iterator
         yield from _parquet_rows(buffered, name)
     elif head.startswith(b"version https://git-lfs"):
         raise UsageError(f"{name} is only a Git LFS pointer. Fetch the data with `git lfs pull`.")
+    elif head[257:262] == b"ustar" and b"\0" in head[:257]:
+        raise UsageError(f"{name} is a tar archive. Unpack it, and give the folder.")
+    elif head.startswith((b"ARROW1\0", b"\xff\xff\xff\xff")):
+        raise UsageError(f"{name} is an Arrow file. Save it as Parquet, as with `dataset.to_parquet`.")
     elif _JSON.match(head.decode("utf-8-sig", "ignore")):
         yield from json_rows(io.TextIOWrapper(buffered, "utf-8-sig"), name)
     else:

@@ -7,6 +7,7 @@ import hashlib
 import json
 import re
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from typing import Any, NamedTuple
 
 from posttrain.data.rows import column_name
@@ -20,6 +21,14 @@ _CHOSEN = ("chosen", "preferred_output")
 _REJECTED = ("rejected", "non_preferred_output")
 _COMPLETION = ("completion", "response", "output", "answer")
 _SYSTEM = ("system", "system_prompt")
+_SYNONYMS = {
+    "prompt": (*_PROMPT, *_INSTRUCTION),
+    "messages": (*_PROMPT, *_COMPLETION),
+    "chosen": (*_CHOSEN, *_COMPLETION),
+    "rejected": _REJECTED,
+    "completion": _COMPLETION,
+    "system": _SYSTEM,
+}
 COLUMNS = frozenset([*_PROMPT, *_INSTRUCTION, *_CHOSEN, *_REJECTED, *_COMPLETION, *_SYSTEM, "text"])
 
 _PAIR_SHAPES = (
@@ -42,7 +51,9 @@ class Exchange(NamedTuple):
     def digests(self) -> tuple[int, int]:
         """64 bits for the prompt, and 64 for the whole. Both are free of shape and tokenizer."""
         turns = [(message["role"], message["content"]) for message in self.prompt]
-        return digest(turns[: self.opening]), digest([turns, self.answers])
+        # Many templates trim each turn, so the space around it must not make a prompt another.
+        trimmed = [(role, content.strip()) for role, content in turns[: self.opening]]
+        return digest(trimmed), digest([turns, self.answers])
 
 
 def digest(value: Any) -> int:
@@ -63,7 +74,9 @@ def named(row: Any, columns: dict[str, str], required: bool = False) -> Fields:
     present = {name: own for name, own in mapped.items() if own in map(column_name, row)}
     if not present:
         return fields
-    kept = {name: value for name, value in fields.items() if name not in (*present, *present.values())}
+    # No column that happens to have a usual name may win over one that the user has named.
+    replaced = {*present.values(), *(other for name in present for other in _SYNONYMS.get(name, [name]))}
+    kept = {name: value for name, value in fields.items() if name not in replaced}
     return kept | {name: fields[own] for name, own in present.items() if own in fields}
 
 
@@ -81,7 +94,7 @@ def pair(fields: Fields) -> Iterator[Exchange]:
 
 
 def demonstrations(fields: Fields) -> Iterator[Exchange]:
-    """A whole chat gives one for each turn of the assistant."""
+    """A whole chat gives one for each turn of the assistant, unless that has OpenAI's `weight` of 0."""
     if (answer := _first(fields, (*_COMPLETION, *_CHOSEN))) is not None:
         [chat] = _whole_chats([answer], fields)
         yield _checked(Exchange(chat[:-1], (chat[-1]["content"],)), fields, _DEMONSTRATION_SHAPES)
@@ -94,7 +107,14 @@ def demonstrations(fields: Fields) -> Iterator[Exchange]:
     answered = [at for at in range(asked, len(chat)) if roles[at] == "assistant"]
     if not answered:
         raise Unusable("empty_answer", "the assistant never answers the user")
-    for at in answered:
+    # Counted from the end, as a system turn may have been put before them.
+    weights = [turn.get("weight") for turn in whole] if isinstance(whole, list) else []
+    unweighted = {
+        len(chat) - len(weights) + at for at, weight in enumerate(weights) if weight in (0, "0", "0.0")
+    }
+    if unweighted.issuperset(answered):
+        raise Unusable("empty_answer", "every answer has the weight 0")
+    for at in (at for at in answered if at not in unweighted):
         yield _checked(
             Exchange(chat[:at], (chat[at]["content"],), answered[0]), fields, _DEMONSTRATION_SHAPES
         )
@@ -131,7 +151,7 @@ def _first(fields: Fields, names: tuple[str, ...]) -> Any:
 def _whole_chats(sides: Sequence[Any], fields: Fields) -> list[list[Message]]:
     given, prompt, chats = _first(fields, _PROMPT) or "", None, []
     for side in sides:
-        if is_transcript(side) and (not isinstance(given, str) or given.strip() in side):
+        if is_transcript(side) and (not isinstance(given, str) or _words(given) in _words(side)):
             chat = transcript(side)
         elif isinstance(side, str) and isinstance(given, str) and _continues_a_transcript(given, side):
             chat = transcript(given if given.rstrip().endswith("Assistant:") else f"{given}\n\nAssistant:")
@@ -142,10 +162,29 @@ def _whole_chats(sides: Sequence[Any], fields: Fields) -> list[list[Message]]:
             if "user" not in [message["role"] for message in chat]:
                 prompt = prompt or _prompt(fields)
                 chat = prompt + chat
+            elif given and (not isinstance(given, str) or chat[0]["role"] == "assistant"):
+                with suppress(Unusable):  # Beside a whole chat, a column that holds no turns is no prompt.
+                    chat = _joined(_prompt(fields), chat)
         if not chat or chat[-1]["role"] != "assistant":
             raise Unusable("empty_answer", "a side does not end with a turn of the assistant")
         chats.append(_with_system(chat, fields))
     return chats
+
+
+def _joined(prompt: list[Message], chat: list[Message]) -> list[Message]:
+    """A side with turns of the user may be the whole chat, lack the prompt's first turns, or follow it."""
+    if not prompt or prompt[-1]["role"] == "assistant":
+        return chat
+    ours, theirs = ([(turn["role"], _words(turn["content"])) for turn in turns] for turns in (prompt, chat))
+    if ours[-1] in theirs:
+        overlaps = (n for n in range(min(len(ours), len(theirs)), 0, -1) if ours[-n:] == theirs[:n])
+        return prompt[: -next(overlaps, len(prompt))] + chat
+    follows = (prompt[-1]["role"], chat[0]["role"]) in [("system", "user"), ("user", "assistant")]
+    return prompt + chat if follows else chat
+
+
+def _words(text: str) -> str:
+    return " ".join(text.split())
 
 
 def _continues_a_transcript(prompt: str, answer: str) -> bool:
@@ -182,6 +221,8 @@ def _with_system(chat: list[Message], fields: Fields) -> list[Message]:
 def _checked(exchange: Exchange, fields: Fields, shapes: str = _PAIR_SHAPES) -> Exchange:
     if not any(message["role"] == "user" and message["content"].strip() for message in exchange.prompt):
         raise Unusable("empty_prompt", f"no user turn has any text; {_unknown_shape(fields, shapes)}")
+    if (tools := fields.get("tools")) and re.match(r"\s*\[\s*\{", str(tools)):
+        raise Unusable("unsupported_content", "the chat defines tools")
     if exchange.prompt[-1]["role"] == "assistant":
         raise Unusable("malformed", "the prompt ends with a turn of the assistant")
     if not all(answer.strip() for answer in exchange.answers):

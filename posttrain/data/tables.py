@@ -1,21 +1,18 @@
 """Reads CSV and TSV. Every cell stays the text that it is, unless it spells out a chat."""
 
-import ast
 import csv
-import json
 import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from executor import UsageError
+from posttrain.data.cells import cell_value
 from posttrain.data.rows import MAX_ROW_CHARACTERS, Row, column_name
 
 HEADER_WITHIN = 20  # lines, which leaves room for a title above it
 _DELIMITERS = ",\t;|"
-_CHAT = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value|messages)["']\s*:""")
-_TURN_KEYS = [{"role", "content"}, {"from", "value"}, {"messages"}]
 
 
 class Header(NamedTuple):
@@ -25,6 +22,12 @@ class Header(NamedTuple):
 
     def recognised(self, known: Collection[str]) -> int:
         return sum(column_name(cell.strip(' "')) in known for cell in self.cells)
+
+    @property
+    def is_a_sentence(self) -> bool:
+        """Such as "Answer, in one word, this." Its first word is no column."""
+        last = self.cells[-1]
+        return last.startswith(" ") and last.rstrip().endswith((".", "?", "!", ":"))
 
 
 def find_header(lines: list[str], known: Collection[str], sure: bool) -> Header | None:
@@ -43,7 +46,8 @@ def find_header(lines: list[str], known: Collection[str], sure: bool) -> Header 
     first = candidates[0]
     bare_words = len(first.cells) > 2 and all(re.fullmatch(r"[\w.-]*", cell) for cell in first.cells)
     fallback = first if sure or bare_words or first.recognised(known) else None
-    return next((header for header in candidates if header.recognised(known) > 1), fallback)
+    found = next((header for header in candidates if header.recognised(known) > 1), fallback)
+    return None if found and found.is_a_sentence and not sure else found
 
 
 def table_rows(lines: list[str], rest: Iterable[str], header: Header, name: str) -> Iterator[Row]:
@@ -66,7 +70,7 @@ def table_rows(lines: list[str], rest: Iterable[str], header: Header, name: str)
                     "or a line break."
                 )
             named = zip(columns, cells, strict=False)
-            yield Row(place, {column: _cell(cell, place) for column, cell in named if column})
+            yield Row(place, {column: cell_value(column, cell, place) for column, cell in named if column})
     except csv.Error as error:
         raise UsageError(
             f"{name}, line {line}: not a valid row ({error}). A cell that holds a quote must be in quotes, "
@@ -82,21 +86,3 @@ def _columns(titles: list[str], place: str) -> list[str]:
         if count > 1:
             raise UsageError(f"{place}: {count} columns are called {column!r}. Rename all but one.")
     return columns
-
-
-def _cell(text: str, place: str) -> Any:
-    """Tools write a list of messages into a cell as JSON, or as Python or NumPy prints it."""
-    if not _CHAT.match(text):
-        return text
-    for parse in (json.loads, lambda text: ast.literal_eval(re.sub(r"\}\s*\n\s*\{", "}, {", text))):
-        try:
-            value = parse(text)
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            continue
-        first = value[0] if isinstance(value, list) else value
-        return value if isinstance(first, dict) and any(keys <= first.keys() for keys in _TURN_KEYS) else text
-    if text.lstrip().startswith("[") and re.search(r"""["'](role|from)["']\s*:""", text):
-        raise UsageError(
-            f"{place}: a cell begins as a list of messages, but is not valid JSON. Is it cut off?"
-        )
-    return text

@@ -7,7 +7,7 @@ from posttrain.data.rows import column_name
 
 type Message = dict[str, str]
 
-_ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
+ROLES = {role: role for role in ("system", "user", "assistant", "tool")} | {
     "developer": "system",
     "human": "user",
     "gpt": "assistant",
@@ -56,7 +56,7 @@ def transcript(text: str) -> list[Message]:
     _, *parts = _SPEAKER.split(text_of(text))
     chat: list[Message] = []
     for speaker, said in zip(parts[::2], parts[1::2], strict=True):
-        role = _ROLES[speaker.lower()]
+        role = ROLES[speaker.lower()]
         if chat and chat[-1]["role"] == role:
             said = f"{chat.pop()['content']}\n\n{said.strip()}"
         chat.append({"role": role, "content": said.strip()})
@@ -85,9 +85,9 @@ def _message(fields: dict[str, Any]) -> Message:
         raise Unusable("unsupported_content", "a turn calls a tool")
     if not isinstance(role, str) or content is None:
         raise Unusable("malformed", "expected messages with a role and a content, or with from and value")
-    if column_name(role) not in _ROLES:
+    if column_name(role) not in ROLES:
         raise Unusable("unsupported_content", f"a turn has the role {role[:40]!r}")
-    return {"role": _ROLES[column_name(role)], "content": text_of(content)}
+    return {"role": ROLES[column_name(role)], "content": text_of(content)}
 
 
 def _part(part: Any) -> str:

@@ -1,5 +1,6 @@
 """What the artifacts that a running step was given amount to."""
 
+import os
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -24,8 +25,9 @@ def data_files(data: Artifact) -> list[str]:
     if len(files) == 1:  # whose name is not in the hash, and so must decide nothing
         return files
     names = {file: file.rpartition("/")[2] for file in files}
-    below = {file: file.removeprefix(root) if file.startswith(root) else names[file] for file in files}
-    visible = [file for file in files if not _HIDDEN.search(f"/{below[file]}")]
+    # Only names below the folder that all share count, so a glob and a region's copy of it read the same.
+    shared = os.path.commonprefix(files).rpartition("/")[0]  # noqa: RUF071  (of URLs)
+    visible = [file for file in files if not _HIDDEN.search(file.removeprefix(shared))]
     kept = [file for file in visible if not _NOT_DATA.fullmatch(names[file])]
     if any(map(_ROWS.search, kept)):  # Otherwise these may be the texts of a suite.
         kept = [file for file in kept if not file.lower().endswith(_NOT_ROWS)]

@@ -145,6 +145,8 @@ SHAPES = {
     "hh": {side: f"{HUMAN} {text}" for side, text in SIDES.items()},
     "hh and prompt": {"prompt": HUMAN} | {side: f" {text}" for side, text in SIDES.items()},
     "hh whole and prompt": {"prompt": HUMAN} | {side: f"{HUMAN} {text}" for side, text in SIDES.items()},
+    "hh whole and prompt spaced otherwise": {"prompt": "red cat blue"}
+    | {side: f"{HUMAN} {text}" for side, text in SIDES.items()},
     "letter case": {name.title(): text for name, text in PAIR.items()} | {"system": None},
     "turn already ended": PAIR | {"chosen": PAIR["chosen"] + "<|im_end|>\n", "rejected": "moon</s>"},
 }
@@ -161,7 +163,22 @@ def test_earlier_turns_and_a_system_prompt_give_the_same_tokens_in_every_shape(b
         PAIR | {"prompt": earlier + ASKED},
         PAIR | {"system": "sun", "prompt": f"\n\nHuman: one\n\nAssistant: two{HUMAN}"},
         PAIR | {"system": "sun", "history": [["one", "two"]]},
+        *(
+            {
+                "prompt": (earlier + ASKED)[:end],
+                "chosen": [*(earlier + ASKED)[start:], CHOSEN],
+                "rejected": [*(earlier + ASKED)[start:], REJECTED],
+            }
+            for end, start in [(4, 0), (4, 1), (4, 3), (2, 2), (1, 1)]
+        ),
     ]
+    assert len({build([row])[1]["train"].digest for row in rows}) == 1
+
+
+def test_a_whole_chat_stays_as_it_is_beside_a_prompt_that_repeats_itself_or_holds_no_turns(build):
+    prompt = [*ASKED, turn("assistant", "two"), *ASKED]
+    chats = {"chosen": [*prompt, CHOSEN], "rejected": [*prompt, REJECTED]}
+    rows = [chats, chats | {"prompt": prompt}, chats | {"prompt": ["cat", "dog"]}]
     assert len({build([row])[1]["train"].digest for row in rows}) == 1
 
 
@@ -178,6 +195,15 @@ def test_columns_can_be_mapped_and_a_misspelt_one_is_not_passed_over(build):
     assert build([row], columns=columns)[1]["train"].digest == build([PAIR])[1]["train"].digest
     with pytest.raises(UsageError, match=r"columns\.chosen is 'god'"):
         build([PAIR | {"good": "star"}], columns={"chosen": "god"})
+
+
+@pytest.mark.parametrize(
+    ("column", "own"), [("chosen", PAIR["chosen"]), ("messages", [*ASKED, CHOSEN])], ids=["answer", "chat"]
+)
+def test_a_mapped_column_wins_over_one_with_a_usual_name(build, column, own):
+    row = {"prompt": PAIR["prompt"], "response": "star", "good": own}
+    mapped = build([row], pairs=False, columns={column: "good"})[1]["train"]
+    assert mapped.digest == build([PAIR], pairs=False)[1]["train"].digest
 
 
 def test_fine_tuning_reads_its_own_shapes_and_the_chosen_side_of_pairs(build):
@@ -200,6 +226,22 @@ def test_fine_tuning_learns_every_answer_of_a_chat_and_holds_a_chat_out_whole(bu
     first, second = sets["val"][0], sets["val"][1]
     assert (result["examples"], len(sets["val"])) == (20, 2)
     assert tokenizer.decode(second.prompt).startswith(tokenizer.decode([*first.prompt, *first.answers[0]]))
+
+
+def test_fine_tuning_does_not_learn_a_turn_of_weight_zero(build):
+    row = {"system": "sun", "messages": [*ASKED, REJECTED | {"weight": 0}, *ASKED, CHOSEN | {"weight": 1}]}
+    last = {"system": "sun", "prompt": [*ASKED, REJECTED, *ASKED], "completion": PAIR["chosen"]}
+    assert build([row], pairs=False)[1]["train"].digest == build([last], pairs=False)[1]["train"].digest
+
+
+def test_a_chat_is_not_learnt_without_the_tools_that_its_row_defines(build):
+    rows = [PAIR | {"tools": tools} for tools in ([], "[]", "", [{"name": "f"}], '[{"name": "f"}]')]
+    assert build(rows, max_dropped=1)[0]["dropped"] == {"unsupported_content": 2}
+
+
+def test_a_training_prompt_is_known_with_space_around_it(build):
+    val = [*UNRELATED, PAIR | {"prompt": f" {PAIR['prompt']}\n"}]
+    assert build([PAIR], val=val)[0]["val_dropped"] == {"val": {"prompt_in_training": 1}}
 
 
 def test_unusable_pairs_are_counted_by_reason(build):

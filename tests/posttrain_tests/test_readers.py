@@ -6,6 +6,7 @@ import gzip
 import io
 import json
 import lzma
+import tarfile
 import zipfile
 
 import fsspec
@@ -16,6 +17,7 @@ import pytest
 from executor import Source, UsageError
 from posttrain.data import json_stream, shapes
 from posttrain.data.readers import read_rows
+from posttrain.data.turns import Unusable
 from posttrain.steps.inputs import data_files
 
 ROWS = [
@@ -99,6 +101,50 @@ def test_every_way_of_saving_gives_the_same_pairs(read, how):
     assert read(SAVED[how]) == EXPECTED
 
 
+ASKED = [{"role": "system", "content": "s"}, {"role": "user", "content": "q"}]
+NESTED = {
+    "openai": {"input": {"messages": ASKED}, "preferred_output": "a", "non_preferred_output": "b"},
+    "parts": {"prompt": "q", "chosen": [{"type": "text", "text": "} {'"}] * 2, "rejected": "b"},
+    "other keys first": {"prompt": [{"name": "x"} | turn for turn in ASKED], "chosen": "a", "rejected": "b"},
+    "history": ROWS[0] | {"history": [["one", "two"], ["three", "four"]]},
+    "no history": ROWS[0] | {"history": []},
+    "answers in JSON": {
+        "prompt": "q",
+        "chosen": '{"from": "Paris", "value": 3}',
+        "rejected": '{"messages": ["hi"], "type": 1}',
+    },
+}
+
+
+@pytest.mark.parametrize("shape", NESTED)
+def test_a_table_gives_the_pairs_of_the_nested_rows_that_it_was_saved_from(read, shape):
+    frame = pd.DataFrame([NESTED[shape]])
+    of_arrays = pd.read_parquet(io.BytesIO(frame.to_parquet()))
+    assert read(frame.to_csv()) == read(of_arrays.to_csv()) == read(json.dumps(NESTED[shape]))
+
+
+@pytest.mark.parametrize(
+    "turn", [{"role": "critic", "content": "a"}, {"role": "assistant", "tool_calls": [{"id": 1}]}]
+)
+def test_messages_in_a_cell_that_cannot_be_used_are_not_taken_for_text(read, turn):
+    with pytest.raises(Unusable, match="a turn"):
+        read(table([ROWS[0] | {"chosen": json.dumps([turn])}]))
+
+
+def test_prose_that_begins_with_the_name_of_a_column_is_no_table(tmp_path):
+    text = "Answer, in one word, this: why?\nAnd, if so, when, and how?\n"
+    (tmp_path / "prose").write_text(text)
+    assert [row.value for row in read_rows([str(tmp_path / "prose")], shapes.COLUMNS, prose=True)] == [text]
+
+
+def test_a_glob_passes_over_hidden_folders_as_its_copy_in_a_region_does(tmp_path):
+    for name in ("one/a.jsonl", "one/.old/a.jsonl", "two/b.jsonl"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / name).write_text(LINES)
+    visible = [str(tmp_path / name) for name in ("one/a.jsonl", "two/b.jsonl")]
+    assert data_files(Source(tmp_path / "*")) == data_files(Source(tmp_path)) == visible
+
+
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_json_is_read_alike_wherever_a_chunk_ends(read, monkeypatch, chunk):
     monkeypatch.setattr(json_stream, "_CHUNK", chunk)
@@ -122,6 +168,8 @@ BROKEN = {
     "cut off .Truncated": SAVED["zstd"][:-12],
     "cut off .Parquet": SAVED["parquet"][:-12],
     "Save it as CSV": zipped(**{"[Content_Types].xml": ""}),
+    "a tar archive": gzip.compress(tarfile.TarInfo("pairs.jsonl").tobuf()),
+    "an Arrow file": pyarrow.table({"a": [1]}).schema.serialize().to_pybytes(),
     "git lfs pull": "version https://git-lfs.github.com/spec/v1\n",
 }
 
