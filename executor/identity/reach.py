@@ -8,6 +8,7 @@ syntax and the labels of what it refers to. Labels are bare names, so no module 
 import ast
 import functools
 import hashlib
+import re
 import sys
 import types
 from collections import Counter, deque
@@ -230,7 +231,11 @@ class _Walk:
 
     def _add_effects(self) -> None:
         imported = self._snapshot.with_imports(self._modules)
-        bystanders = sorted(set(self._project.running()) - set(imported), key=lambda module: module.name)
+        # To change one of these, a module must name one. A look at its text spares parsing all the rest.
+        words = [re.escape(module.name.rpartition(".")[2]) for module in imported if module.source.strip()]
+        names_one = re.compile(rf"\b({'|'.join(words)})\b".encode()).search
+        running = sorted(set(self._project.running()) - set(imported), key=lambda module: module.name)
+        bystanders = [module for module in running if not module.importable or names_one(module.source)]
         for module in imported + bystanders:
             for effect in self._project.effects_in(module):
                 # A module that the step does not import counts only for what no live value would show.

@@ -16,7 +16,7 @@ from posttrain.data.turns import Message, Unusable, fields_of, is_transcript, me
 # The names that a column goes by, in order of preference.
 _CHAT = ("messages", "conversations", "conversation")
 _PROMPT = ("prompt", *_CHAT, "question")
-_INSTRUCTION = ("instruction", "input")
+_INSTRUCTION = ("instruction", "input", "context")
 _CHOSEN = ("chosen", "preferred_output")
 _REJECTED = ("rejected", "non_preferred_output")
 _COMPLETION = ("completion", "response", "output", "answer")

@@ -1,5 +1,7 @@
 import pytest
 
+from tests import flaky_fs
+
 
 @pytest.fixture
 def fleet(cluster, tmp_path):
@@ -13,3 +15,8 @@ def fleet(cluster, tmp_path):
     yield make
     for project in projects:
         project.close()
+
+
+@pytest.fixture(scope="module")
+def flaky(tmp_path_factory):
+    return flaky_fs.install(tmp_path_factory.mktemp("faults"))

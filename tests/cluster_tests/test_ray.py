@@ -1,4 +1,4 @@
-"""Real Ray clusters, each with a head and one host that has two H100."""
+"""Real Ray clusters, each with a head, a host with two H100 and a v5p-16. The last test takes a host away."""
 
 import json
 import os
@@ -10,13 +10,14 @@ import pytest
 
 from tests.cluster import CENTRAL, EAST, running_cluster
 from tests.cluster_tests.trainer import holding, notes, trainer
+from tests.faults import WEIGHTS, FaultRun
 from tests.project import ROOT, is_gone, until
 
 
 @pytest.fixture(scope="module")
-def cluster(tmp_path_factory, s3_server):
+def cluster(tmp_path_factory, s3_server, flaky):
     s3 = {"AWS_ENDPOINT_URL": s3_server, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
-    with running_cluster(tmp_path_factory.mktemp("cluster"), "H100:2", env=s3) as cluster:
+    with running_cluster(tmp_path_factory.mktemp("cluster"), "H100:2", "v5p-16", env=s3 | flaky) as cluster:
         yield cluster
 
 
@@ -157,7 +158,8 @@ def test_a_gang_has_jax_set_up_and_fails_with_the_error_of_the_rank_that_had_one
             (ctx.out / f"rank{ctx.rank}").touch()
             assert not (fail and ctx.rank), "only on rank 1"
             return ranks.tolist()
-        main([gang(fail).options(name=str(fail), resources=Resources(hosts=2)) for fail in (False, True)])
+        main([gang(False).options(name="good", resources=Resources(accelerator="v5p-16")),
+              gang(True).options(name="bad", resources=Resources(hosts=2))])
     """)
     good, bad = project.run(status=1).steps.values()
     assert good["result"] == [0, 1] and sorted(os.listdir(good["path"])) == ["rank0", "rank1"]
@@ -179,3 +181,21 @@ def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path)
     finally:
         other_team.write("go", "")
         other_team.finish(occupier)
+
+
+def test_a_short_run_of_faults_loses_and_doubles_nothing(cluster, flaky, tmp_path):
+    quick = {fault: weight for fault, weight in WEIGHTS.items() if not fault.endswith(("node", "head"))}
+    run = FaultRun(cluster, tmp_path, flaky)
+    run.run(len(quick), quick)
+    assert set(run.made) == set(quick)
+
+
+def test_a_preemption_notice_loses_nothing(fleet, cluster):
+    project = trainer(fleet(), "main(train().options(resources=GPU))")
+    launch = project.start("experiment.py", "--json")
+    holding(project)
+    cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 20)
+    until(lambda: len(notes(project, "start")) == 2, seconds=180)
+    step = project.finish(launch).steps["train"]
+    assert (step["region"], step["result"], notes(project, "start")[1][3]) == (EAST, 21, "3")
+    assert step["moved_bytes"] == 1

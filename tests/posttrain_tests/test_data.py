@@ -118,6 +118,7 @@ SIDES = {"chosen": PAIR["chosen"], "rejected": "moon"}
 HUMAN = f"\n\nHuman: {PAIR['prompt']}\n\nAssistant:"
 SHAPES = {
     "instruction": {"instruction": "red cat", "input": "blue", **SIDES},
+    "dolly": {"instruction": "red cat", "context": "blue", **SIDES},
     "no input": {"instruction": PAIR["prompt"], "input": "", **SIDES},
     "orca": {"system": "", "question": PAIR["prompt"], **SIDES},
     "chats": {"chosen": [*ASKED, CHOSEN], "rejected": [*ASKED, REJECTED]},

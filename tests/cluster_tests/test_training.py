@@ -1,4 +1,4 @@
-"""Real Ray clusters that lose machines. Each test gives them back."""
+"""Real training on real Ray clusters that lose machines."""
 
 import gzip
 import json
@@ -7,17 +7,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from tests import flaky_fs
 from tests.cluster import CENTRAL, EAST, running_cluster
-from tests.cluster_tests.trainer import holding, notes, trainer
-from tests.faults import WEIGHTS, FaultRun
 from tests.posttrain_tests.tiny import tiny_config
 from tests.project import is_gone, until
 
-
-@pytest.fixture(scope="module")
-def flaky(tmp_path_factory):
-    return flaky_fs.install(tmp_path_factory.mktemp("faults"))
+pytestmark = pytest.mark.slow
 
 
 @pytest.fixture(scope="module")
@@ -64,24 +58,6 @@ def has_checkpointed(project, region):
     return any(
         list(project.folder.glob(f"stores/records/{folder}/*.work/checkpoints/*.json")) for folder in folders
     )
-
-
-def test_a_short_run_of_faults_loses_and_doubles_nothing(cluster, flaky, tmp_path):
-    quick = {fault: weight for fault, weight in WEIGHTS.items() if not fault.endswith(("node", "head"))}
-    run = FaultRun(cluster, tmp_path, flaky)
-    run.run(len(quick), quick)
-    assert set(run.made) == set(quick)
-
-
-def test_a_preemption_notice_loses_nothing(fleet, cluster):
-    project = trainer(fleet(), "main(train().options(resources=GPU))")
-    launch = project.start("experiment.py", "--json")
-    holding(project)
-    cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 20)
-    until(lambda: len(notes(project, "start")) == 2, seconds=180)
-    step = project.finish(launch).steps["train"]
-    assert (step["region"], step["result"], notes(project, "start")[1][3]) == (EAST, 21, "3")
-    assert step["moved_bytes"] == 1
 
 
 def test_a_dpo_gang_that_loses_a_host_ends_with_the_weights_of_one_left_alone(
