@@ -63,7 +63,7 @@ class RunConfig:
         watched = self._watched_metrics()
         check(self.keep_best in (None, *watched), "keep_best", self.keep_best, f"one of {', '.join(watched)}")
         check(
-            self.checkpoint is None or self._keeps(self.checkpoint),
+            self.checkpoint is None or self._keeps(str(self.checkpoint)),
             "checkpoint",
             self.checkpoint,
             "best, with keep_best set, or step-N, with N a multiple of keep_every within the run",
