@@ -11,6 +11,7 @@ from typing import Any
 from executor.digests import digest
 from executor.launches import Member, read_launches
 from executor.store.ledger import Ledger
+from executor.store.records import history_rows
 from executor.store.survey import Entry, survey
 
 type History = list[dict[str, Any]]
@@ -153,8 +154,7 @@ class RunReader:
         return [self.entries[hash] for hash in member.steps if hash in self.entries]
 
     def _read_rows(self, hash: str) -> History:
-        data = self._ledger.files.read(self.entries[hash].claim.history) or b""
-        return [json.loads(line) for line in data[: data.rfind(b"\n") + 1].splitlines()]
+        return history_rows(self._ledger.files.read(self.entries[hash].claim.history))
 
 
 def _distinct(values: Iterable[Any]) -> str:

@@ -161,6 +161,11 @@ class Ending(Record):
         return super().from_json(values | {"outcome": Outcome(values["outcome"])})
 
 
+def history_rows(data: bytes | None) -> list[dict[str, Any]]:
+    """The rows of a history file, less a last line that is still being written or was cut off."""
+    return list(map(json.loads, (data or b"").split(b"\n")[:-1]))
+
+
 def new_id() -> str:
     return os.urandom(8).hex()
 

@@ -16,7 +16,7 @@ from executor import secrets
 from executor.digests import digest
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
-from executor.store.records import Claim, Outcome
+from executor.store.records import Claim, Outcome, history_rows
 from executor.tracking import SECONDS_TO_FINISH
 
 _SECONDS_TO_CONNECT = 15
@@ -135,7 +135,7 @@ def run_id(claim: Claim) -> str:
 def merged_by_step(history: bytes) -> list[tuple[int, dict[str, Any]]]:
     """One row for each stretch of one step. W&B's own step must rise, so the true one is a metric as well."""
     rows: list[tuple[int, dict[str, Any]]] = []
-    for row in map(json.loads, history[: history.rfind(b"\n") + 1].splitlines()):
+    for row in history_rows(history):
         step = row[_STEP] = row.pop("_step")
         if rows and rows[-1][1][_STEP] == step:
             rows[-1][1].update(row)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from executor.errors import UsageError
+from executor.store.records import history_rows
 from executor.worker.devices import memory_metrics
 
 _SYSTEM_METRICS_SECONDS = 1.0
@@ -34,7 +35,7 @@ class History:
         data = data[: data.rfind(b"\n") + 1]
         if self._path:
             self._path.write_bytes(data)
-        for row in map(json.loads, data.splitlines()):
+        for row in history_rows(data):
             self.last_steps |= dict.fromkeys(row, row["_step"])
             self._zero = time.monotonic() - row["_runtime"]
 

@@ -22,8 +22,7 @@ class Workspace:
         self._ledger, self._claim, self._gang = ledger, claim, gang or Gang(None)
         self._home = ledger.home(claim.store)
         self.copier = Copier(claim.store, claim.lease_seconds) if claim.store else None
-        on_disk = ledger.files.local("") and self._home.local("")
-        self._scratch = None if on_disk else cache_folder("scratch") / f"{claim.id}-{self._gang.rank}"
+        self._scratch: Path | None = None  # Made when something is first needed that is not on a disk.
         self._log_key = claim.log_of(self._gang.rank)
         self.log, self.history = (
             ledger.files.local(key) or self._spare(key) for key in (self._log_key, claim.history)

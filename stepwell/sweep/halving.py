@@ -5,7 +5,6 @@ That value is the same whether the member paused there a moment ago, ran past it
 so a driver that is killed and replaced reaches the same decisions, and starts nothing for it.
 """
 
-import json
 import math
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -18,7 +17,7 @@ from executor.launches import Member
 from executor.plan import Plan
 from executor.scheduler import State
 from executor.session import Session
-from executor.store.records import Ending, Outcome
+from executor.store.records import Ending, Outcome, history_rows
 from stepwell.sweep.roster import Group, needed
 from stepwell.sweep.spec import Halving, Rung
 
@@ -112,8 +111,7 @@ class Halver:
                 continue
             if claim.inputs != inputs or (ending.outcome is Outcome.DONE and attempt < latest):
                 break
-            lines = (ledger.files.read(claim.history) or b"").split(b"\n")[:-1]
-            found.append(_Attempt(ending, list(map(json.loads, lines))))
+            found.append(_Attempt(ending, history_rows(ledger.files.read(claim.history))))
         return found[::-1]
 
 

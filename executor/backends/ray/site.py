@@ -57,7 +57,7 @@ class RaySite:
             }
             self._settings = replace(self._settings, regions=shares)
             self._manifest = Manifest(self._settings, self._ledger, self._rows)
-        self.backend()
+            self.backend()  # Packing the project is one of the checks.
         return self._settings
 
     def capacity(self) -> Fleet:
