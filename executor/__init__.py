@@ -1,28 +1,31 @@
 """A content-addressed executor for experiments that are written as graphs of steps.
 
-Work flows one way: declare (`steps`), identify (`graph`, `identity`), plan (`plan`), schedule (`scheduler`,
-`driver`) and attempt (`worker`), with the `store` as the only state. docs/architecture.md has the map.
+Its folders form a stack, in which each imports only from those below. docs/architecture.md has the map.
 """
 
 import importlib
 from typing import TYPE_CHECKING
 
 import executor.identity.snapshot  # noqa: F401 - it reads the running script, before that can be edited.
-from executor.arguments import setting
-from executor.artifacts import Artifact
+from executor.declare.arguments import setting
+from executor.declare.context import Checkpoint, Context
+from executor.declare.estimates import Estimate, Hardware
+from executor.declare.resources import Resources
+from executor.declare.sources import Source
+from executor.declare.steps import Step, step
 from executor.errors import RunFailed, UsageError, require
-from executor.estimates import Estimate, Hardware
-from executor.resources import Resources
-from executor.sources import Source
-from executor.steps import Step, step
-from executor.worker.context import Checkpoint, Context
+from executor.store.artifacts import Artifact
 
 if TYPE_CHECKING:
-    from executor.commands import command
-    from executor.launch import main, run
+    from executor.cli.script import main, run
+    from executor.external import command
 else:
     # Every worker imports this package, and has no use for the half of it that these bring in.
-    _ON_FIRST_USE = {"command": "executor.commands", "main": "executor.launch", "run": "executor.launch"}
+    _ON_FIRST_USE = {
+        "command": "executor.external",
+        "main": "executor.cli.script",
+        "run": "executor.cli.script",
+    }
 
     def __getattr__(name):
         if name not in _ON_FIRST_USE:

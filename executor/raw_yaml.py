@@ -8,8 +8,8 @@ from typing import Any
 
 import yaml
 
+from executor.config.overrides import OverrideError, Quoted
 from executor.errors import UsageError
-from executor.overrides import OverrideError, Quoted
 
 MAX_BYTES = 4 * 2**20
 MAX_VALUES = 1_000_000  # With aliases written out, since a few lines of them can stand for billions.

@@ -164,7 +164,7 @@ def start_up(args: argparse.Namespace) -> None:
 
 def crowded_store(args: argparse.Namespace) -> None:
     """Five steps of our own, alone and then among others' records and launches."""
-    from executor.launches import Launch
+    from executor.store.launches import Launch
 
     commands = {
         "cached run": STEPWELL,

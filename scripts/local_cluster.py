@@ -28,8 +28,8 @@ from typing import Any
 
 import psutil
 
-from executor.accelerators import Demand, demand
-from executor.resources import Resources
+from executor.declare.resources import Resources
+from executor.hardware.accelerators import Demand, demand
 
 REGIONS = ("us-central1", "us-east5")
 ACTIONS = ("kill", "revive", "preempt", "freeze", "thaw")

@@ -33,7 +33,7 @@ def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot write must not end a sweep.
         sys.stdout.reconfigure(errors="backslashreplace")
     args = parse(sys.argv[1:])
-    from executor.command_line import exit_status
+    from executor.cli.command_line import exit_status
 
     sys.exit(exit_status(_run, args))
 
@@ -49,7 +49,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
     name = parser.parse_args(argv[:1]).command
 
     _import_ours("executor", "analysis")
-    from executor import flags
+    from executor.cli import flags
 
     module = importlib.import_module(f"stepwell.commands.{name}{'_' * keyword.iskeyword(name)}")
     module.add_arguments(commands.choices[name])

@@ -1,8 +1,8 @@
 """Where a store meets the analysis package: its runs are brought up to date before they are read."""
 
-from executor.runs import refresh_runs
 from executor.store.files import local_path, open_files
 from executor.store.ledger import Ledger
+from executor.tracking.runs import refresh_runs
 
 
 def refresh(source: str) -> None:

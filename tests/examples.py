@@ -20,8 +20,8 @@ import pytest
 import yaml
 
 from analysis.gates import read_gates
-from executor.overrides import override
-from executor.settings import Settings
+from executor.config.overrides import override
+from executor.config.settings import Settings
 from stepwell import cli
 from stepwell.sweep.entries import Entry
 from stepwell.sweep.matrix_file import read_matrix

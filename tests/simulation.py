@@ -14,20 +14,21 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from executor import Resources, step
-from executor.driver import Driver
-from executor.graph import Graph
-from executor.jobs import Died, Ended, Job, Queued, Status, Taken, Update
-from executor.placement import Task
-from executor.placement.fleet import Cargo, Fleet, Host
-from executor.plan import make_plan
-from executor.quote.offers import Offers
-from executor.rows import Row
-from executor.scheduler import Scheduler, State
-from executor.settings import Region, Settings
+from executor.config.settings import Region, Settings
+from executor.cost.offers import Offers
+from executor.driver.loop import Driver
+from executor.identity.graph import Graph
+from executor.plan.planner import make_plan
+from executor.plan.state import Row, State
+from executor.schedule.capacity import Task
+from executor.schedule.fleet import Cargo, Fleet, Host
+from executor.schedule.scheduler import Scheduler
 from executor.store import checkpoints
 from executor.store.files import Files
+from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint, new_id
+from executor.worker.jobs import Died, Ended, Job, Queued, Taken, Update
 
 HOUR = 3600
 

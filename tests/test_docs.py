@@ -10,7 +10,7 @@ from unittest import mock
 import pytest
 import yaml
 
-from executor.settings import Settings
+from executor.config.settings import Settings
 from stepwell import cli
 from tests.analysis_tests.archives import dpo_history, write_run
 from tests.examples import Reader, blocks

@@ -6,13 +6,13 @@ from collections.abc import Iterable, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # Workers import this package too, and need none of these.
-    from executor.graph import Graph
-    from executor.jobs import Event, Job
-    from executor.placement import Capacity
-    from executor.quote.quoter import Quoter
-    from executor.rows import Row
-    from executor.settings import Settings
+    from executor.config.settings import Settings
+    from executor.identity.graph import Graph
+    from executor.plan.quoter import Quoter
+    from executor.plan.state import Row
+    from executor.schedule.capacity import Capacity
     from executor.store.ledger import Ledger
+    from executor.worker.jobs import Event, Job
 
 
 class Backend(Protocol):

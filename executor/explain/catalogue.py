@@ -13,12 +13,12 @@ from itertools import batched
 from pathlib import PurePath
 from typing import NamedTuple
 
-from executor.cache import cache_folder
-from executor.digests import canonical
 from executor.explain.versions import Version
-from executor.graph import Graph, Node
-from executor.launches import Launch
+from executor.identity.graph import Graph, Node
+from executor.store.cache import cache_folder
+from executor.store.digests import canonical
 from executor.store.files import Disk
+from executor.store.launches import Launch
 from executor.store.ledger import Ledger
 
 MOST_LISTED = 300_000

@@ -7,12 +7,12 @@ import sys
 from collections.abc import Iterator
 from types import FunctionType
 
+from executor.declare.steps import StepFunction
 from executor.errors import UsageError
 from executor.explain.versions import Kind, Part, Version
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from executor.identity.modules import Module
 from executor.identity.reach import Code
-from executor.steps import StepFunction
 
 _LAMBDA = "<lambda>"
 

@@ -14,7 +14,7 @@ from executor.explain.catalogue import Catalogue
 from executor.explain.defined import Definitions
 from executor.explain.differences import Comparer, Difference
 from executor.explain.versions import Kind, Version, script_in
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from executor.store.ledger import Ledger
 
 _MOST_RIVALS = 20

@@ -14,8 +14,8 @@ from typing import Any
 from executor import secrets
 from executor.errors import StoreError
 from executor.explain.differences import Difference
-from executor.graph import Graph, Node
-from executor.plan import Plan
+from executor.identity.graph import Graph, Node
+from executor.plan.planner import Plan
 from executor.store import checkpoints
 from executor.store.holds import Hold
 from executor.store.leases import Observer, is_known_dead, this_holder

@@ -8,8 +8,8 @@ one edit.
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-from executor.digests import digest
 from executor.explain.reasons import redone_since
+from executor.store.digests import digest
 from executor.store.ledger import Ledger
 
 if TYPE_CHECKING:

@@ -8,9 +8,9 @@ from functools import cached_property
 from pathlib import PurePath
 from typing import Any, Self
 
-from executor.digests import canonical, digest
-from executor.graph import Node
+from executor.identity.graph import Node
 from executor.secrets import MASK, scrub
+from executor.store.digests import canonical, digest
 from executor.store.records import Claim
 
 VERSION = "version="  # Stands among the definitions of a function that declares one.

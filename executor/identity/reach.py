@@ -15,14 +15,15 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from executor.digests import digest
 from executor.identity import cells, live, syntax
 from executor.identity.effects import Effect, effects_of, library_part
 from executor.identity.modules import Module
 from executor.identity.names import Global, Names, Target
+from executor.identity.public_names import hashed_name
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import Chain
 from executor.identity.values import ConstantEncoder, Trust, is_found_by_name, is_project_class
+from executor.store.digests import digest
 
 _LOOKS_UP_ANYTHING = {"globals", "eval", "exec"}
 _IMPORTS_ANYTHING = {"import_module", "__import__"}
@@ -82,7 +83,7 @@ class _Walk:
         if is_found_by_name(value) and owner:
             module = self._snapshot.module_of(vars(owner))
             if module is None:
-                return f"{owner.__name__}.{name}"
+                return hashed_name(owner.__name__, name)
             if name.partition(".")[0] in module.bindings:
                 return self._target(Global(module, name.partition(".")[0]), eager=True)
         if isinstance(value, types.FunctionType):

@@ -9,8 +9,8 @@ import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from executor.digests import digest
 from executor.errors import StoreError
+from executor.store.digests import digest
 from executor.store.files import Files, damage, open_files
 from executor.store.heartbeat import Heartbeat
 from executor.store.leases import Observer, this_holder

@@ -6,6 +6,7 @@ import queue
 import threading
 import time
 from collections.abc import Callable
+from dataclasses import dataclass, fields
 from typing import Any
 
 from executor.errors import StoreError
@@ -14,6 +15,33 @@ from executor.store.records import Claim
 
 _LONGEST_INTERVAL = 5
 _BRIEF_SECONDS = 0.05
+# A step that has never asked whether a checkpoint is due has no use for a long grace.
+_SHORT_GRACE_SECONDS = 5
+
+
+@dataclass(frozen=True)
+class Status:
+    """How a running step is getting on."""
+
+    phase: str = ""
+    done: int = 0
+    total: int = 0
+    loss: float | None = None
+    advanced: bool = False  # It has finished real work in this attempt,
+    checkpointed: bool = False  # and has saved some.
+    heeds_notice: bool = False  # It has shown that it checkpoints.
+
+    @classmethod
+    def in_heartbeat(cls, heartbeat: bytes | None) -> "Status":
+        try:
+            values = json.loads(heartbeat or b"")
+            return cls(**{field.name: values[field.name] for field in fields(cls)})
+        except (ValueError, KeyError):
+            return cls()
+
+    def grace(self, grace_seconds: float) -> float:
+        """How long after a notice the step is ended by force."""
+        return grace_seconds if self.heeds_notice else min(grace_seconds, _SHORT_GRACE_SECONDS)
 
 
 class Heartbeat:

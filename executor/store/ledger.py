@@ -15,9 +15,9 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from executor.digests import digest
 from executor.errors import StoreError, UsageError
 from executor.store import space
+from executor.store.digests import digest
 from executor.store.files import Files, open_files
 from executor.store.records import FORMAT, Claim, Ending, Outcome, check_format, new_id
 

@@ -5,9 +5,9 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
-from executor.artifacts import Artifact
-from executor.cache import cached
 from executor.errors import StoreError
+from executor.store.artifacts import Artifact
+from executor.store.cache import cached
 from executor.store.copies import Copier
 from executor.store.files import Disk, Files, damage
 from executor.store.ledger import Commit, Ledger

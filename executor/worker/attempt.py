@@ -12,11 +12,9 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from executor import provenance, secrets
+from executor import secrets
 from executor.errors import UsageError
-from executor.jobs import Died, Ended, Event, Job, Taken, Update
-from executor.pickling import unpack_call
-from executor.shipping import Bundle
+from executor.hardware.devices import device_names
 from executor.store import checkpoints, space
 from executor.store.files import damage, open_files
 from executor.store.heartbeat import Heartbeat, Pacemaker
@@ -25,11 +23,14 @@ from executor.store.ledger import Ledger
 from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
 from executor.text import duration
-from executor.worker.context import AttemptOver, Context
-from executor.worker.devices import device_names
+from executor.worker import provenance
+from executor.worker.bundle import Bundle
+from executor.worker.context import AttemptContext, AttemptOver
 from executor.worker.failures import explain, is_out_of_memory
 from executor.worker.gang import Gang
+from executor.worker.jobs import Died, Ended, Event, Job, Taken, Update
 from executor.worker.logs import capturing_output
+from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
 from executor.worker.workspace import Workspace
 
@@ -92,7 +93,7 @@ class _Attempt:
         self._ledger = _ledger(job.settings.store)
         self._secrets = secrets.declared_values(job.how.secrets)
         self._workspace = Workspace(self._ledger, claim, gang)
-        self._ctx = Context(
+        self._ctx = AttemptContext(
             job,
             claim,
             self._ledger,
@@ -195,7 +196,7 @@ class _Attempt:
         ):
             self._cancelled = now
             self._worker.notice.set()
-        if self._cancelled is not None and now - self._cancelled > status.grace(settings):
+        if self._cancelled is not None and now - self._cancelled > status.grace(settings.grace_seconds):
             self._ledger.end(self._ending(Outcome.STOPPED))
         elif self._ctx.is_stalled():
             error = f"It made no progress for over {duration(settings.stall_seconds)} (stall_seconds)."

@@ -1,4 +1,4 @@
-"""`ctx`: everything that a running step can ask of the executor."""
+"""The `ctx` of a running attempt."""
 
 import contextlib
 import dataclasses
@@ -10,29 +10,24 @@ import shutil
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from executor.declare.context import Checkpoint
+from executor.declare.estimates import Hardware
+from executor.declare.sources import Source
 from executor.errors import UsageError
-from executor.estimates import Hardware
-from executor.jobs import Job, Status
-from executor.sources import Source
 from executor.store import checkpoints
+from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 from executor.worker.gang import Gang
 from executor.worker.history import History
+from executor.worker.jobs import Job
 from executor.worker.usage import Stopwatch
 from executor.worker.workspace import Workspace
 
 _REPORT_SECONDS = 0.2
-
-
-@dataclass(frozen=True)
-class Checkpoint:
-    step: int
-    path: Path
 
 
 class AttemptOver(BaseException):
@@ -42,11 +37,8 @@ class AttemptOver(BaseException):
         self.outcome = outcome
 
 
-class Context:
-    """The first argument of every step.
-
-    In a gang, every rank must reach `checkpoint_due`, `stopping` and `checkpoint` in the same order.
-    """
+class AttemptContext:
+    """Implements `Context`, which documents it, and adds what the worker calls around the step."""
 
     def __init__(
         self,
@@ -75,53 +67,41 @@ class Context:
 
     @functools.cached_property
     def hardware(self) -> Hardware | None:
-        """What the step is running on, as an estimate is given it. None for a kind that is not known."""
-        from executor.quote.offers import Offers
+        from executor.cost.offers import Offers  # Few steps ask, and every worker would pay for it.
 
         return Offers(self._job.settings).at(self._job.place, self._job.how.resources).hardware
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
-        """The checkpoint to resume from, whichever attempt made it."""
         return (
             Checkpoint(self._saved[-1].step, self._workspace.bring(self._saved[-1])) if self._saved else None
         )
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Add a row to the history. Without `step`, it follows the row before."""
         row = self._history.append(metrics, step)
         loss = row.get("train/loss", row.get("loss"))
         self._update(loss=loss if isinstance(loss, int | float) else self.status.loss)
 
     def progress(self, done: int, total: int) -> None:
-        """Report real work finished, in the units of `log`'s steps. A total of 0 means unknown."""
         self.stopwatch.progress(int(done))
         self._update(
             done=int(done), total=int(total), advanced=self.status.advanced or done > self._resumed_at
         )
 
     def phase(self, name: str) -> None:
-        """Say what the step is busy with, for the display."""
         self._update(phase=str(name))
 
     @property
     def checkpoint_due(self) -> bool:
-        """Whether the timer has run out, a stop notice has come, or the sweep wants a pause here."""
         overdue = time.monotonic() - self._last_saved >= self._job.settings.checkpoint_seconds
         return any(self._gang.gather(overdue or bool(self._reason_to_end())))
 
     @property
     def stopping(self) -> bool:
-        """Whether the next checkpoint will end this attempt."""
         return any(self._gang.gather(self._reason_to_end()))
 
     @contextlib.contextmanager
     def checkpoint(self, step: int, keep: str | None = None) -> Iterator[Path]:
-        """An empty folder, which becomes a checkpoint if the block ends cleanly on every rank.
-
-        The newest two are kept, and so is the newest with each label `keep`. Those with a label end up in
-        the output, under checkpoints/<label>. After a notice or at a pause, the attempt ends with the block.
-        """
         step = operator.index(step)
         if keep is not None and not re.fullmatch(r"\w[\w.-]*", keep):
             raise UsageError(f"{keep!r} cannot label a checkpoint: use letters, digits, '.', '-' and '_'.")

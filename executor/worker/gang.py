@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from executor.jobs import Seat
+from executor.worker.jobs import Seat
 
 _SECONDS_TO_GATHER = 300
 

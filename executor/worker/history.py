@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import Any
 
 from executor.errors import UsageError
+from executor.hardware.devices import memory_metrics
 from executor.store.records import history_rows
-from executor.worker.devices import memory_metrics
 
 _SYSTEM_METRICS_SECONDS = 1.0
 

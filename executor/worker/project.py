@@ -19,7 +19,7 @@ import cloudpickle
 
 from executor.errors import UsageError
 from executor.identity.values import Trust, outline
-from executor.shipping import Bundle, Replay, SourceFile
+from executor.worker.bundle import Bundle, Replay, SourceFile
 
 
 class Project(importlib.abc.MetaPathFinder):

@@ -8,8 +8,8 @@ import resource
 import sys
 import time
 
+from executor.hardware.devices import device_memory_peak
 from executor.store.records import Usage
-from executor.worker.devices import device_memory_peak
 
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 

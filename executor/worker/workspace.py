@@ -9,9 +9,9 @@ import shutil
 import threading
 from pathlib import Path
 
-from executor.cache import cache_folder
 from executor.errors import StoreError, UsageError
 from executor.store import space
+from executor.store.cache import cache_folder
 from executor.store.copies import Copier
 from executor.store.files import damage, entries_in, sizes_in
 from executor.store.ledger import Ledger

@@ -3,11 +3,11 @@
 import argparse
 from typing import Any
 
+from executor.driver.display.summary import strict_json
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import SavedCheckpoint
 from executor.store.survey import Entry
-from executor.summary import strict_json
 from executor.text import short_path, size, table
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
 

@@ -9,8 +9,8 @@ from analysis.importing import read_files
 from analysis.question import read_sources
 from analysis.run import Run
 from analysis.terminal import comparison_text
-from executor import flags
-from executor.settings import load_settings
+from executor.cli import flags
+from executor.config.settings import load_settings
 from stepwell.commands.questions import answer
 from stepwell.runs import refresh
 

@@ -5,10 +5,10 @@ import sys
 from collections import Counter
 from typing import Any
 
-from executor.command_line import json_output
-from executor.garbage.collect import collect
-from executor.garbage.inventory import Inventory, Parcel, take_inventory
-from executor.garbage.lots import Kind
+from executor.cli.command_line import json_output
+from executor.gc.collect import collect
+from executor.gc.folders import Kind
+from executor.gc.inventory import Inventory, Parcel, take_inventory
 from executor.store.ledger import Ledger
 from executor.text import count, printable, short_path, size, table
 from stepwell.commands.lookup import add_store_arguments, open_store

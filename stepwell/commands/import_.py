@@ -5,7 +5,7 @@ from argparse import ArgumentParser, Namespace
 from analysis.errors import counted
 from analysis.importing import import_files
 from analysis.terminal import columns
-from executor import flags
+from executor.cli import flags
 from stepwell.commands.questions import answer
 
 

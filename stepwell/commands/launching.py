@@ -14,9 +14,9 @@ from pathlib import Path
 from typing import Any
 
 from executor import secrets
+from executor.config.settings import load_settings
+from executor.driver.reruns.plan_request import VARIABLE, Errand, LastLaunch
 from executor.errors import StoreError, UsageError
-from executor.explain.errand import VARIABLE, Errand, LastLaunch
-from executor.settings import load_settings
 from executor.text import printable
 
 _SUFFIXES = (".py", ".yaml", ".yml")

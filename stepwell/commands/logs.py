@@ -3,11 +3,11 @@
 import argparse
 import time
 
+from executor.driver.display.summary import strict_json
 from executor.store.drivers import live_drivers
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
 from executor.store.survey import Entry
-from executor.summary import strict_json
 from executor.text import local_time, printable
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
 

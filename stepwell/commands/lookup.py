@@ -7,10 +7,10 @@ from collections import defaultdict
 from collections.abc import Iterator
 from itertools import islice
 
-from executor import flags
+from executor.cli import flags
+from executor.config.settings import load_settings
 from executor.errors import StoreError, UsageError, suggest
-from executor.launches import Launch, read_launches
-from executor.settings import load_settings
+from executor.store.launches import Launch, read_launches
 from executor.store.ledger import Ledger
 from executor.store.survey import Entry, survey
 from executor.text import table

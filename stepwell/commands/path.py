@@ -2,9 +2,9 @@
 
 import argparse
 
+from executor.driver.display.summary import strict_json
 from executor.errors import StoreError
 from executor.store.files import damage
-from executor.summary import strict_json
 from stepwell.commands.lookup import (
     add_step_arguments,
     find_entry,

@@ -10,7 +10,7 @@ from analysis.filters import Condition
 from analysis.pull import Pulled
 from analysis.pull import pull as pull_project
 from analysis.terminal import printable
-from executor import flags
+from executor.cli import flags
 from stepwell.commands.questions import CONDITION_HELP, add_repeated, answer
 
 

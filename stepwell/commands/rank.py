@@ -8,7 +8,7 @@ from analysis.notices import notices
 from analysis.report import ranking_record
 from analysis.run import last_step
 from analysis.terminal import ranking_text
-from executor import flags
+from executor.cli import flags
 from stepwell.commands.questions import add_question, answer, study_of
 
 

@@ -5,8 +5,8 @@ import shlex
 from pathlib import Path
 
 from executor.errors import UsageError
-from executor.garbage.needs import Reach
-from executor.launches import read_launches
+from executor.gc.liveness import Reach
+from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
 from executor.text import count, printable
 from stepwell.commands.launching import everything_in

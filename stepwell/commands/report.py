@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, Namespace
 
 from analysis.report import write_study
-from executor import flags
+from executor.cli import flags
 from stepwell.commands.questions import add_question, answer, study_of
 
 

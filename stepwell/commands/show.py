@@ -5,10 +5,10 @@ from typing import Any
 
 import yaml
 
+from executor.driver.display.summary import strict_json
 from executor.store.ledger import Ledger
 from executor.store.records import FORMAT, Claim, Ending
 from executor.store.survey import survey
-from executor.summary import strict_json
 from executor.text import local_time, printable
 from stepwell.commands.lineage import inputs_of, kept_attempt, lineage, lineage_lines
 from stepwell.commands.lookup import (

@@ -5,12 +5,12 @@ import time
 from collections import Counter
 from typing import Any
 
-from executor.launches import read_launches
-from executor.quote.prices import Cost, charges
+from executor.cost.prices import Cost, charges
+from executor.driver.display.summary import strict_json
 from executor.store.drivers import live_drivers
+from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
 from executor.store.survey import Entry, survey
-from executor.summary import strict_json
 from executor.text import count, duration, local_time, table
 from stepwell.commands.lookup import (
     add_store_arguments,

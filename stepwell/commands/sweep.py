@@ -3,7 +3,7 @@
 from argparse import ArgumentParser, BooleanOptionalAction, Namespace
 from pathlib import Path
 
-from executor import flags
+from executor.cli import flags
 from stepwell.sweep.launch import launch
 
 

@@ -5,14 +5,14 @@ import sys
 from collections import Counter
 from typing import Any
 
-from executor import flags
-from executor.explain.drawing import Drawn, draw_steps
-from executor.explain.errand import LastLaunch
+from executor.cli import flags
+from executor.config.settings import load_settings
+from executor.driver.display.graph import Drawn, draw_steps
+from executor.driver.display.summary import strict_json
+from executor.driver.reruns.plan_request import LastLaunch
 from executor.explain.reasons import reasons_for
-from executor.settings import load_settings
 from executor.store.ledger import Ledger
 from executor.store.survey import survey
-from executor.summary import strict_json
 from executor.text import count, printable, table
 from stepwell.commands.launching import Request, add_words, note_if_cut_short, read_request, send
 from stepwell.commands.lineage import kept_attempt

@@ -9,12 +9,12 @@ from typing import Any
 
 from analysis.errors import AnalysisError
 from analysis.ranking import Standing, rank
+from executor.driver.session import Session
 from executor.errors import UsageError
-from executor.jobs import Pause
-from executor.launches import Member
-from executor.runs import RunReader
-from executor.scheduler import State
-from executor.session import Session
+from executor.plan.state import State
+from executor.store.launches import Member
+from executor.tracking.runs import RunReader
+from executor.worker.jobs import Pause
 from stepwell.sweep.halving import Halver, Round
 from stepwell.sweep.roster import Group, Roster, needed
 from stepwell.sweep.search import Searcher

@@ -7,8 +7,8 @@ from fractions import Fraction
 from pathlib import Path
 from typing import Any, Self
 
+from executor.config.overrides import is_null
 from executor.errors import UsageError, suggest
-from executor.overrides import is_null
 from executor.raw_yaml import RawDict, RawList, read_yaml
 
 _FOR_ANCHORS = ("x-", "_", ".")  # How people mark a key that is only there to hold an anchor.

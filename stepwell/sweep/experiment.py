@@ -13,11 +13,11 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from executor.cli.script import default_config
+from executor.config.overrides import OverrideError, is_null, override
 from executor.errors import UsageError, suggest
-from executor.graph import steps_in
+from executor.identity.graph import steps_in
 from executor.identity.snapshot import in_project
-from executor.launch import default_config
-from executor.overrides import OverrideError, is_null, override
 from stepwell.sweep.entries import Entry
 from stepwell.sweep.spec import Cell
 

@@ -6,10 +6,10 @@ Nobody knows yet who will go on, so each group is quoted for its even share.
 from collections import Counter
 from collections.abc import Sequence
 
-from executor.quote.bill import Bill
-from executor.quote.quotes import Share
-from executor.scheduler import State
-from executor.session import Session
+from executor.cost.quotes import Share
+from executor.driver.budget.report import Bill
+from executor.driver.session import Session
+from executor.plan.state import State
 from stepwell.sweep.driver import Driver
 from stepwell.sweep.roster import Group, needed
 from stepwell.sweep.spec import Halving

@@ -5,9 +5,9 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from executor.arguments import plain
+from executor.config.overrides import untyped
+from executor.declare.arguments import plain
 from executor.errors import UsageError, suggest
-from executor.overrides import untyped
 from stepwell.sweep.entries import Entry
 from stepwell.sweep.names import value_at
 from stepwell.sweep.spec import Cell, Experiment

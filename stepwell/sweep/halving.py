@@ -12,12 +12,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from analysis.ranking import Standing, rank
-from executor.jobs import Pause
-from executor.launches import Member
-from executor.plan import Plan
-from executor.scheduler import State
-from executor.session import Session
+from executor.driver.session import Session
+from executor.plan.planner import Plan
+from executor.plan.state import State
+from executor.store.launches import Member
 from executor.store.records import Ending, Outcome, history_rows
+from executor.worker.jobs import Pause
 from stepwell.sweep.roster import Group, needed
 from stepwell.sweep.spec import Halving, Rung
 

@@ -9,17 +9,17 @@ from typing import Any
 
 from analysis.errors import listed
 from executor import secrets
-from executor.command_line import conclude, cost_as_json, json_output, settings_from
+from executor.cli.command_line import conclude, cost_as_json, json_output, settings_from
+from executor.config.overrides import parse_assignments, untyped
+from executor.config.settings import Settings
+from executor.driver.budget.report import Bill
+from executor.driver.display.graph import draw
+from executor.driver.display.summary import plan_table, results, steps_as_json, tally
+from executor.driver.reruns.prompt import Answer
+from executor.driver.session import Session
 from executor.errors import UsageError
-from executor.explain.drawing import draw
-from executor.explain.question import Answer
 from executor.identity.snapshot import restart_if_stale
-from executor.overrides import parse_assignments, untyped
-from executor.quote.bill import Bill
-from executor.scheduler import State
-from executor.session import Session
-from executor.settings import Settings
-from executor.summary import plan_table, results, steps_as_json, tally
+from executor.plan.state import State
 from executor.text import printable
 from stepwell.sweep import summary
 from stepwell.sweep.driver import Driver

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 from analysis.errors import AnalysisError
 from analysis.ranking import Rule
-from executor.arguments import plain
+from executor.declare.arguments import plain
 from stepwell.sweep import distributions, grid
 from stepwell.sweep.entries import Entry, required
 from stepwell.sweep.experiment import load_experiment

@@ -8,8 +8,8 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from analysis.run import flatten
-from executor.digests import canonical, digest
 from executor.errors import suggest
+from executor.store.digests import canonical, digest
 from stepwell.sweep.entries import Entry
 
 type Config = Mapping[str, Any]

@@ -9,11 +9,11 @@ from typing import Any
 
 from analysis.filters import Condition
 from analysis.run import Run, flatten
-from executor.arguments import plain
-from executor.digests import canonical
+from executor.declare.arguments import plain
 from executor.errors import UsageError, suggest
-from executor.graph import Graph
-from executor.launches import Member
+from executor.identity.graph import Graph
+from executor.store.digests import canonical
+from executor.store.launches import Member
 from stepwell.sweep.names import Namer, check_key, value_at
 from stepwell.sweep.spec import Cell, Sweep
 

@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from executor.digests import canonical
 from executor.errors import require
+from executor.store.digests import canonical
 from stepwell.sweep.spec import Cell, Range, Search
 
 _RANDOM_TRIALS_FIRST = 8

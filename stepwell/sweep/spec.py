@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from analysis.ranking import Rule
-from executor.jobs import Pause
+from executor.worker.jobs import Pause
 from stepwell.sweep.entries import Entry
 
 MAX_MEMBERS = 100_000

@@ -5,9 +5,8 @@ from typing import Any
 
 from analysis.errors import listed
 from analysis.ranking import Rule, Standing, equal_to_rounding
-from executor.launches import Member
-from executor.rows import Row
-from executor.scheduler import State
+from executor.plan.state import Row, State
+from executor.store.launches import Member
 from executor.text import count, table
 from stepwell.sweep.driver import Driver
 from stepwell.sweep.halving import Round

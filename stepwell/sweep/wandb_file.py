@@ -10,8 +10,8 @@ from typing import Any
 
 from analysis.ranking import Goal, Rule
 from executor import Step, command
-from executor.commands.reports import ITERATIONS_VARIABLE
 from executor.errors import suggest
+from executor.external.reports import ITERATIONS_VARIABLE
 from executor.raw_yaml import parse_value
 from stepwell.sweep import grid
 from stepwell.sweep.entries import Entry, required

@@ -5,7 +5,7 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from executor.overrides import Quoted, untyped
+from executor.config.overrides import Quoted, untyped
 from stepwell.sweep import distributions
 from stepwell.sweep.distributions import Quantile
 from stepwell.sweep.entries import Entry, required

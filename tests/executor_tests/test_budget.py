@@ -6,11 +6,11 @@ import pytest
 
 from executor import RunFailed, UsageError, run, step
 from executor.backends.local.pool import LocalBackend
-from executor.jobs import Adrift
-from executor.quote.prices import charges
+from executor.cost.prices import charges
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import is_out_of_memory
+from executor.worker.jobs import Adrift
 from tests.project import until
 
 TRAINER = """

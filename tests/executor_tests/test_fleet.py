@@ -1,10 +1,10 @@
 import pytest
 
 from executor import Resources, UsageError
-from executor.accelerators import demand
-from executor.placement import Task
-from executor.placement.fleet import Cargo, Fleet, Host
-from executor.settings import Region, Settings
+from executor.config.settings import Region, Settings
+from executor.hardware.accelerators import demand
+from executor.schedule.capacity import Task
+from executor.schedule.fleet import Cargo, Fleet, Host
 from tests.simulation import Simulation, World, prices_alone
 
 SLICE = Host(8, 2**37, "v5p-8", 4)

@@ -10,7 +10,7 @@ import textwrap
 
 import pytest
 
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from tests.project import ROOT
 
 # Each REACHED and UNREACHED marks a number. Changing one must, or must not, change the hash.

@@ -15,8 +15,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import Resources, Source, UsageError, setting, source_files, step
-from executor.graph import Graph
+from executor import Resources, Source, UsageError, setting, step
+from executor.declare import source_files
+from executor.identity.graph import Graph
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 

@@ -65,7 +65,7 @@ def test_work_is_redone_after_an_edit_to_another_cell_and_not_after_a_restart(no
     ],
 )
 def test_the_hash_follows_what_other_cells_define(notebook, cell, use):
-    notebook.cell("from executor.graph import Graph", f"@step\ndef uses(ctx): return {use}")
+    notebook.cell("from executor.identity.graph import Graph", f"@step\ndef uses(ctx): return {use}")
     first, edited, restored = (notebook.cell(cell.format(k), "Graph().add([uses()])") for k in (2, 10, 2))
     assert first == restored != edited
 

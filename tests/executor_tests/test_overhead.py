@@ -11,13 +11,13 @@ import pytest
 
 from analysis import read_archive
 from executor import run, step
-from executor.dispatch import Dispatch
-from executor.graph import Graph
-from executor.launches import Launch, Member, read_launches, record_launch
-from executor.placement import Place
+from executor.config.settings import Settings
+from executor.driver.dispatch import Dispatch
+from executor.hardware.places import Place
+from executor.identity.graph import Graph
 from executor.secrets import MASK, scrub
-from executor.settings import Settings
 from executor.store.heartbeat import Heartbeat, Pacemaker
+from executor.store.launches import Launch, Member, read_launches, record_launch
 from executor.store.ledger import Commit, Ledger
 from executor.store.records import Claim, Outcome, new_id
 
@@ -153,7 +153,13 @@ def test_brief_attempts_start_no_thread_and_a_long_one_after_them_is_renewed(tmp
 def test_a_worker_imports_nothing_of_the_driver():
     code = "import sys, executor.backends.local.serve; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", code], text=True).split()
-    assert not {"executor.session", "executor.commands", "executor.graph", "fsspec", "rich"} & set(loaded)
+    assert not {
+        "executor.driver.session",
+        "executor.external",
+        "executor.identity.graph",
+        "fsspec",
+        "rich",
+    } & set(loaded)
 
 
 def test_calls_of_one_function_share_its_pickle_and_none_of_its_state(project):

@@ -5,7 +5,7 @@ from typing import Any, Literal
 import pytest
 
 from executor import Artifact, Resources, Source, UsageError
-from executor.overrides import override
+from executor.config.overrides import override
 
 
 class Mode(enum.Enum):

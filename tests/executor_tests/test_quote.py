@@ -5,19 +5,21 @@ from dataclasses import dataclass
 import pytest
 
 from executor import Estimate, Resources, Source, UsageError, run, step
-from executor.accelerators import demand
-from executor.graph import Graph
-from executor.placement import Place, Task
-from executor.placement.fleet import Cargo, Fleet, Host
-from executor.placement.machine import Machine
-from executor.quote import machine
-from executor.quote.bill import Bill
-from executor.quote.hardware import describe
-from executor.quote.prices import usd_an_hour
-from executor.quote.timings import Run, corrected
-from executor.scheduler import Scheduler, State
-from executor.session import Session
-from executor.settings import Region, Settings, load_settings
+from executor.config.settings import Region, Settings, load_settings
+from executor.cost.prices import usd_an_hour
+from executor.cost.timings import Run, corrected
+from executor.driver.budget.report import Bill
+from executor.driver.session import Session
+from executor.hardware import machine
+from executor.hardware.accelerators import demand
+from executor.hardware.chips import describe
+from executor.hardware.places import Place
+from executor.identity.graph import Graph
+from executor.plan.state import State
+from executor.schedule.capacity import Task
+from executor.schedule.fleet import Cargo, Fleet, Host
+from executor.schedule.machine import Machine
+from executor.schedule.scheduler import Scheduler
 from executor.store.records import Outcome, Usage
 from executor.worker import usage
 

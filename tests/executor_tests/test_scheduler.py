@@ -3,9 +3,10 @@ import random
 import pytest
 
 from executor import Resources
-from executor.placement import Task
-from executor.placement.machine import Machine
-from executor.scheduler import Scheduler, State
+from executor.plan.state import State
+from executor.schedule.capacity import Task
+from executor.schedule.machine import Machine
+from executor.schedule.scheduler import Scheduler
 from executor.store.records import Outcome
 
 

@@ -10,12 +10,12 @@ from pathlib import Path
 
 import pytest
 
-from executor.dispatch import Dispatch
-from executor.explain.question import Answer
-from executor.graph import Graph, steps_in
-from executor.placement import LOCAL, Place
-from executor.session import Session
-from executor.settings import Settings
+from executor.config.settings import Settings
+from executor.driver.dispatch import Dispatch
+from executor.driver.reruns.prompt import Answer
+from executor.driver.session import Session
+from executor.hardware.places import LOCAL, Place
+from executor.identity.graph import Graph, steps_in
 from executor.store.ledger import Commit
 from executor.store.records import Outcome
 
@@ -88,7 +88,7 @@ class Desk:
 def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The bodies never run, and their module is gone by the time that a job would be packed.
-    monkeypatch.setattr("executor.dispatch.Packer.pack", lambda *_: b"")
+    monkeypatch.setattr("executor.driver.dispatch.Packer.pack", lambda *_: b"")
     # A step is not renamed if a loaded module has one of its old name and arguments, as other tests may.
     for name in [name for name in sys.modules if name.startswith("tests.")]:
         monkeypatch.delitem(sys.modules, name)

@@ -162,7 +162,7 @@ def test_a_kept_output_stays_in_its_region_and_its_copy_elsewhere_still_serves(p
     """Local workers, which are told to write in regions' stores as a fleet's are."""
     launch = """
         from dataclasses import replace
-        from executor.dispatch import Dispatch
+        from executor.driver.dispatch import Dispatch
 
         def in_a_region(*args, job=Dispatch.job):
             made = job(*args)

@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from executor.explain.drawing import Drawn, draw_steps
+from executor.driver.display.graph import Drawn, draw_steps
 from executor.store.files import Disk
 
 PIPELINE = """

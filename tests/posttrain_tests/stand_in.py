@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from executor import Artifact, Checkpoint, Hardware, Source, Step
-from executor.graph import Graph, map_steps
+from executor.identity.graph import Graph, map_steps
 
 
 @dataclass

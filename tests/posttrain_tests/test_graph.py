@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from executor import Resources, UsageError
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from posttrain import DpoConfig, Holdout, Lora, dpo
 
 MODEL = "example/model@" + "0" * 40

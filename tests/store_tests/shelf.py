@@ -3,11 +3,11 @@
 import dataclasses
 import time
 
-from executor.digests import digest
-from executor.garbage.collect import collect
-from executor.garbage.inventory import take_inventory
-from executor.garbage.needs import Reach
+from executor.gc.collect import collect
+from executor.gc.inventory import take_inventory
+from executor.gc.liveness import Reach
 from executor.store import checkpoints
+from executor.store.digests import digest
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint, new_id

@@ -5,11 +5,11 @@ import shutil
 import pytest
 
 from executor import RunFailed, Source, run
+from executor.config.settings import Settings
+from executor.driver.session import Session
 from executor.errors import StoreError
-from executor.graph import Graph
-from executor.scheduler import State
-from executor.session import Session
-from executor.settings import Settings
+from executor.identity.graph import Graph
+from executor.plan.state import State
 from executor.store import checkpoints, copies
 from executor.store.files import open_files
 from executor.store.ledger import Commit

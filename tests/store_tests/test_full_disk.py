@@ -7,10 +7,10 @@ from pathlib import Path
 import pytest
 
 from executor import RunFailed, run
+from executor.config.settings import Settings
+from executor.driver.session import Session
 from executor.errors import StoreError
-from executor.graph import Graph
-from executor.session import Session
-from executor.settings import Settings
+from executor.identity.graph import Graph
 from executor.store.ledger import Ledger
 from tests.store_tests.shelf import Shelf
 from tests.store_tests.steps import fill, fill_the_last_block, shards, train

@@ -9,16 +9,16 @@ import time
 
 import pytest
 
-from executor import cache, run
+from executor import run
+from executor.config.settings import Settings
+from executor.declare.sources import cache_prefix
+from executor.driver.session import Session
 from executor.errors import StoreError
-from executor.garbage import collect as collecting
-from executor.garbage.lots import Kind
-from executor.graph import Graph
-from executor.scheduler import State
-from executor.session import Session
-from executor.settings import Settings
-from executor.sources import cache_prefix
-from executor.store import checkpoints, copies
+from executor.gc import collect as collecting
+from executor.gc.folders import Kind
+from executor.identity.graph import Graph
+from executor.plan.state import State
+from executor.store import cache, checkpoints, copies
 from executor.store.files import Disk, damage
 from executor.store.holds import Hold, Verdict, open_round
 from executor.store.records import Kept, Outcome, new_id
@@ -213,7 +213,8 @@ def test_this_machines_cache_loses_what_is_the_stores_and_is_not_in_use(shelf):
     going.append(f"sources/{cache_prefix('pin')}-x")
     for folder in [*staying, *going]:
         here.write(f"{folder}/weights", b"12345")
-    use = f"from executor.cache import cached; cached('outputs', '{used.id}', None, {{}}); print(); input()"
+    use = "from executor.store.cache import cached; "
+    use += f"cached('outputs', '{used.id}', None, {{}}); print(); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", use], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as user:

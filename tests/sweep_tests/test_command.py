@@ -8,7 +8,7 @@ import psutil
 import pytest
 
 from executor import Source, UsageError, command
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from tests.project import is_gone, until
 from tests.sweep_tests.conftest import Lab, states
 

@@ -13,11 +13,11 @@ from multiprocessing.connection import Pipe
 
 import psutil
 
-from executor.interpreter import python_running
-from executor.jobs import Died, Event, Job, Update
-from executor.shipping import Bundle
 from executor.store.records import Outcome
+from executor.worker.bundle import Bundle
 from executor.worker.failures import oom_kills
+from executor.worker.interpreter import python_running
+from executor.worker.jobs import Died, Event, Job, Update
 
 _SERVE = "from executor.backends.local.serve import serve; serve({})"
 # Waits for the driver's end of a pipe to close, however the driver dies, and then ends its process group.

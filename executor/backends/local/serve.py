@@ -9,8 +9,8 @@ import sys
 import threading
 from multiprocessing.connection import Connection
 
-from executor.jobs import Event
 from executor.worker.attempt import Worker
+from executor.worker.jobs import Event
 
 
 def serve(descriptor: int) -> None:

@@ -1,16 +1,16 @@
 from collections.abc import Iterable
 
 from executor.backends.local.pool import LocalBackend
+from executor.config.settings import Settings
 from executor.errors import UsageError
-from executor.graph import Graph
-from executor.placement import LOCAL, Place
-from executor.placement.machine import Machine
-from executor.quote.machine import total_memory
-from executor.quote.quoter import Quoter
-from executor.rows import Row
-from executor.settings import Settings
-from executor.shipping import make_bundle
-from executor.worker.devices import available_cpus
+from executor.hardware.devices import available_cpus
+from executor.hardware.machine import total_memory
+from executor.hardware.places import LOCAL, Place
+from executor.identity.graph import Graph
+from executor.plan.quoter import Quoter
+from executor.plan.state import Row
+from executor.schedule.machine import Machine
+from executor.worker.bundle import make_bundle
 
 
 class LocalSite:

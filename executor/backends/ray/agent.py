@@ -16,9 +16,9 @@ import ray
 from ray.experimental import internal_kv
 
 from executor.backends.ray import messages
-from executor.backends.ray.hiring import Hiring
+from executor.backends.ray.actor_pool import Hiring
+from executor.backends.ray.job_runner import Shift
 from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Order, Signal, Start
-from executor.backends.ray.shift import Shift
 from executor.errors import StoreError
 from executor.store.files import open_files
 from executor.store.ledger import Ledger

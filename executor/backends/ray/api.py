@@ -8,10 +8,10 @@ import urllib.request
 from pathlib import Path
 from typing import Any
 
-from executor.accelerators import CPU, kind_of
+from executor.config.settings import Region
 from executor.errors import UsageError
-from executor.placement.fleet import Host
-from executor.settings import Region
+from executor.hardware.accelerators import CPU, kind_of
+from executor.schedule.fleet import Host
 
 SUCCEEDED = "It finished."
 _TIMEOUT_SECONDS = 30

@@ -8,12 +8,12 @@ from concurrent.futures import ThreadPoolExecutor
 from executor.backends.ray.link import Link, Survey
 from executor.backends.ray.messages import Briefing, Signal, Start
 from executor.backends.ray.package import Package
-from executor.jobs import Died, Event, Job, Queued, Update
-from executor.placement.fleet import Fleet
+from executor.schedule.fleet import Fleet
 from executor.store.copies import Copier
 from executor.store.files import local_path
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome
+from executor.worker.jobs import Died, Event, Job, Queued, Update
 
 
 class RayBackend:

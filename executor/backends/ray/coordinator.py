@@ -10,19 +10,19 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from executor import provenance
-from executor.arguments import plain
 from executor.backends.ray.api import SUCCEEDED, Cluster, Unreachable, token_of
 from executor.backends.ray.package import PROJECT, make_package, project_root
+from executor.config.settings import HANDED_OVER, Settings
+from executor.declare.arguments import plain
 from executor.errors import StoreError, UsageError
-from executor.graph import Graph
+from executor.identity.graph import Graph
 from executor.identity.snapshot import in_project
-from executor.settings import HANDED_OVER, Settings
-from executor.shipping import make_bundle
 from executor.store.drivers import live_drivers
 from executor.store.files import local_path
 from executor.store.ledger import Ledger
 from executor.store.records import new_id
+from executor.worker import provenance
+from executor.worker.bundle import make_bundle
 
 _FORWARDED_PREFIXES = ("WANDB_",)
 

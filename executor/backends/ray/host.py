@@ -9,12 +9,12 @@ from pathlib import Path
 
 import ray
 
-from executor import provenance
 from executor.backends.local.pool import LocalBackend
 from executor.backends.ray.messages import Briefing, Start
 from executor.backends.ray.package import PROJECT
-from executor.jobs import Event, Seat
 from executor.store.records import Outcome
+from executor.worker import provenance
+from executor.worker.jobs import Event, Seat
 
 _HERE = Path(__file__).parents[3]  # Where Ray has unpacked the package.
 

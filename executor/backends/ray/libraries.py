@@ -3,8 +3,8 @@
 import importlib.metadata
 import sys
 
-from executor import provenance
-from executor.graph import Graph
+from executor.identity.graph import Graph
+from executor.worker import provenance
 
 # These decide the numbers, or carry the job, even where the project never imports them by name.
 _ALWAYS = {

@@ -12,10 +12,10 @@ from executor.backends.ray import messages
 from executor.backends.ray.api import Cluster, Unreachable
 from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Order, Start
 from executor.backends.ray.package import Package
-from executor.jobs import Adrift, Died, Event
-from executor.placement.fleet import Host
+from executor.schedule.fleet import Host
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome, new_id
+from executor.worker.jobs import Adrift, Died, Event
 
 _SURVEY_SECONDS = 3
 _SECONDS_FOR_AN_AGENT_TO_START = 300

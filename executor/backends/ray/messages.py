@@ -4,10 +4,11 @@ import dataclasses
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from executor.jobs import Died, Ended, Event, Job, Queued, Status, Taken, Update
-from executor.settings import Settings
-from executor.shipping import Bundle
+from executor.config.settings import Settings
+from executor.store.heartbeat import Status
 from executor.store.records import Ending, Outcome
+from executor.worker.bundle import Bundle
+from executor.worker.jobs import Died, Ended, Event, Job, Queued, Taken, Update
 
 PULSE_SECONDS = 2  # Each side speaks at least this often, so that the other can tell silence from loss.
 

@@ -11,17 +11,17 @@ from executor.backends.ray.backend import RayBackend
 from executor.backends.ray.link import Survey
 from executor.backends.ray.messages import Briefing
 from executor.backends.ray.package import make_package, project_root
+from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
-from executor.graph import Graph
-from executor.placement import Task
-from executor.placement.cargo import Manifest
-from executor.placement.fleet import Cargo, Fleet
-from executor.quote.quoter import Quoter
-from executor.rows import Row
-from executor.settings import Settings
-from executor.shipping import make_bundle
+from executor.identity.graph import Graph
+from executor.plan.quoter import Quoter
+from executor.plan.state import Row
+from executor.schedule.capacity import Task
+from executor.schedule.fleet import Cargo, Fleet
+from executor.schedule.locality import Manifest
 from executor.store.files import local_path
 from executor.store.ledger import Ledger
+from executor.worker.bundle import make_bundle
 
 
 class RaySite:

@@ -1,0 +1,95 @@
+"""What `python EXPERIMENT.py` and `stepwell sweep` share: their flags, their output and their exit status."""
+
+import argparse
+import contextlib
+import dataclasses
+import os
+import sys
+from collections.abc import Callable, Iterator
+from typing import Any
+
+from executor.config.settings import Settings, load_settings
+from executor.driver import background
+from executor.driver.display.summary import strict_json, tally
+from executor.driver.interrupts import Interrupted
+from executor.driver.session import Session
+from executor.errors import StoreError, UsageError
+from executor.plan.state import State
+from executor.store import space
+from executor.text import printable
+
+
+def settings_from(args: argparse.Namespace) -> Settings:
+    settings = load_settings(store=args.store, workers=args.workers, budget=args.budget)
+    return dataclasses.replace(settings, regions={}, coordinator=None) if args.local else settings
+
+
+@contextlib.contextmanager
+def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
+    """Gives a function that prints the JSON document. If one is wanted, all else goes to standard error."""
+    if not wanted:
+        yield lambda document: None
+        return
+    documents: list[Any] = []
+    # Before any flush, so that what the script printed earlier, if it is still buffered, moves too.
+    saved = os.dup(1)
+    os.dup2(2, 1)
+    try:
+        with contextlib.redirect_stdout(sys.stderr):
+            yield documents.append
+    finally:
+        sys.stdout.flush()
+        os.dup2(saved, 1)
+        os.close(saved)
+        for document in documents:
+            print(strict_json(document), flush=True)
+
+
+def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
+    """Run a command, and turn the errors that we raise on purpose into a message and a status."""
+    try:
+        if hasattr(args, "detach") and not args.dry_run and (args.detach or settings_from(args).regions):
+            background.split(args.detach, args.json)
+        return command(args)
+    except (UsageError, StoreError) as error:
+        print(f"error: {printable(str(error))}", file=sys.stderr)
+        return 2 if isinstance(error, UsageError) else 1
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
+        return 1
+    except OSError as error:
+        if not space.is_full(error):
+            raise
+        print(f"error: {printable(space.advice(error.filename))}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt as interrupt:
+        again = "without --force " if getattr(args, "force", None) else ""
+        if isinstance(interrupt, Interrupted):
+            print(f"Stopped. Run the same command {again}to go on from here.", file=sys.stderr)
+        return getattr(interrupt, "exit_status", 130)
+
+
+def cost_as_json(session: Session) -> dict[str, Any]:
+    spent = session.meter.spent
+    return {"cost": {"usd": spent.usd, "known_usd": spent.known, "paused": session.is_paused}}
+
+
+def conclude(session: Session) -> int:
+    """Print how the launch went. Returns the exit status."""
+    rows = session.rows.values()
+    failed = [row.node.name for row in rows if row.state is State.FAILED]
+    spent = session.meter.spent
+    print(tally(rows) + (f". This launch cost {spent}." if spent.known else ""))
+    if session.is_paused:
+        print(session.halted, file=sys.stderr)
+    elif session.halted:
+        print(
+            f"{session.halted} The rest were not started: fix the error, and run it again.", file=sys.stderr
+        )
+    if failed:
+        more = f" and {len(failed) - 10} more" if len(failed) > 10 else ""
+        print(
+            f"Failed: {', '.join(failed[:10])}{more}. Running it again retries only what is unfinished.",
+            file=sys.stderr,
+        )
+    return 1 if failed or session.is_paused else 0

@@ -1,0 +1,1 @@
+"""Settings, and `key=value` overrides of any dataclass."""

@@ -1,0 +1,277 @@
+"""Applying `key=value` overrides to a dataclass. Scripts, matrix files and settings all come through here.
+
+Values stay text until the field that they land in is known, so `007` and `no` survive in a string field
+and `1e-5` is a number in a float field. draccus decodes the leaves; containers and nested dataclasses
+are walked here, because draccus would reset a nested dataclass's other fields to their defaults.
+"""
+
+import dataclasses
+import re
+import typing
+from collections import abc
+from collections.abc import Iterable, Mapping
+from enum import Enum
+from typing import Any, Literal
+
+from executor.declare.arguments import alternatives, is_instance_of_dataclass, item_hints, type_hints
+from executor.declare.sources import Source
+from executor.errors import UsageError, suggest
+from executor.store.artifacts import Artifact
+
+_NULLS = {"null", "Null", "NULL", "None", "none", "~"}
+_BOOLEANS = dict.fromkeys(["true", "yes", "on"], "true") | dict.fromkeys(["false", "no", "off"], "false")
+_SEQUENCES = {list: list, tuple: tuple, set: set, frozenset: frozenset, abc.Sequence: tuple}
+_MAPPINGS = (dict, abc.Mapping)
+_INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)")
+_DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
+
+
+class Quoted(str):
+    """Text that was written in quotes, and so is not null, a list or, where a string fits, a number."""
+
+
+class OverrideError(UsageError):
+    def __init__(self, key: str, problem: str) -> None:
+        super().__init__(f"{key}: {problem}" if key else problem)
+        self.key = key
+
+
+class _Patch(dict[str, Any]):
+    """Changes to some parts of a value, on top of `whole` if that was given too."""
+
+    whole: Any = ...
+
+
+def parse_assignments(words: Iterable[str]) -> dict[str, str]:
+    assignments: dict[str, str] = {}
+    for word in words:
+        key, equals, value = word.partition("=")
+        if not (equals and key.strip()):
+            raise UsageError(f"{word!r} is no override: write key=value, without spaces around the =.")
+        assignments.pop(key.strip(), None)
+        assignments[key.strip()] = value
+    return assignments
+
+
+def override[T](base: T | type[T], *layers: Mapping[str, Any]) -> T:
+    """`base` (an instance, or a class for its defaults) with each layer of dotted keys applied in turn.
+
+    Setting a key drops what earlier layers set below it, and null also drops what its own layer does.
+    """
+    patch = _Patch()
+    for layer in layers:
+        for key in sorted(layer, key=lambda key: (is_null(layer[key]), key.count("."))):
+            _insert(patch, key.split("."), layer[key])
+    if isinstance(base, type):
+        return _build(base, None, patch, "")
+    return _build(type(base), base, patch, "")
+
+
+def is_null(raw: Any) -> bool:
+    return raw is None or (isinstance(raw, str) and not isinstance(raw, Quoted) and raw in _NULLS)
+
+
+def untyped(raw: Any) -> Any:
+    """What a raw value means where no annotation says: a number or boolean only if it plainly is one."""
+    if isinstance(raw, list):
+        return list(map(untyped, raw))
+    if isinstance(raw, dict):
+        return {str(key): untyped(item) for key, item in raw.items()}
+    if not isinstance(raw, str):
+        return raw
+    if isinstance(raw, Quoted):
+        return str(raw)
+    if raw.lower() in ("true", "false") or (is_null(raw) and raw != "none"):
+        return {"true": True, "false": False}.get(raw.lower())
+    return int(raw) if _INTEGER.fullmatch(raw) else float(raw) if _DECIMAL.fullmatch(raw) else str(raw)
+
+
+def _insert(patch: _Patch, path: list[str], raw: Any) -> None:
+    for name in path[:-1]:
+        if not isinstance(patch.get(name), _Patch):
+            earlier, patch[name] = patch.get(name, ...), _Patch()
+            patch[name].whole = earlier
+        patch = patch[name]
+    if isinstance(raw, dict) and isinstance(patch.get(path[-1]), dict):
+        for key, item in raw.items():
+            _insert(patch, [path[-1], key], item)
+    else:
+        patch[path[-1]] = raw
+
+
+def _build(kind: type, current: Any, changes: Mapping[str, Any], where: str) -> Any:
+    if not isinstance(changes, _Patch):
+        changes, dotted = _Patch(), changes
+        for key, raw in dotted.items():
+            _insert(changes, str(key).split("."), raw)
+    fields = {field.name: field for field in dataclasses.fields(kind) if field.init}
+    values = {}
+    for name, raw in changes.items():
+        key = f"{where}.{name}".lstrip(".")
+        if name not in fields:
+            raise OverrideError(key, f"{kind.__name__} has no field {name!r}. {suggest(name, _keys(kind))}")
+        start = getattr(current, name) if current is not None else _default(fields[name])
+        values[name] = _decode(type_hints(kind).get(name, Any), start, raw, key)
+    missing = [name for name, field in fields.items() if name not in values and _default(field) is ...]
+    if current is None and missing:
+        raise OverrideError(where, f"{kind.__name__} has no default for {', '.join(missing)}. Give a value.")
+    try:
+        return kind(**values) if current is None else dataclasses.replace(current, **values)
+    except (UsageError, ValueError, AssertionError) as error:
+        raise OverrideError(where, str(error) or f"{kind.__name__} refused these values.") from None
+
+
+def _keys(kind: type) -> list[str]:
+    keys = [field.name for field in dataclasses.fields(kind) if field.init]
+    nested = [(key, option) for key in keys for option in alternatives(type_hints(kind).get(key))]
+    return keys + [
+        f"{key}.{f.name}" for key, option in nested if _is_config(option) for f in dataclasses.fields(option)
+    ]
+
+
+def _default(field: dataclasses.Field[Any]) -> Any:
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ... if field.default is dataclasses.MISSING else field.default
+
+
+def _is_config(hint: Any) -> bool:
+    return isinstance(hint, type) and dataclasses.is_dataclass(hint) and not issubclass(hint, Artifact)
+
+
+def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
+    options = alternatives(hint)
+    if isinstance(raw, _Patch) and raw.whole is not ...:
+        current = _decode(hint, current, raw.whole, key)
+    if is_null(raw) and type(None) in options and not (raw == "none" and _is_a_word_for(options, raw)):
+        return None
+    if (
+        isinstance(raw, str)
+        and not isinstance(raw, Quoted)
+        and raw[:1] in "[{"
+        and any(map(_is_compound, options))
+    ):
+        from executor.raw_yaml import parse_value
+
+        raw = parse_value(raw, key)
+    problems = []
+    for option in sorted(options, key=lambda option: _rank(option, current, raw)):
+        try:
+            return _decode_as(option, current, raw, key, lenient=len(set(options) - {type(None)}) == 1)
+        except OverrideError as error:
+            problems.append(error)
+        except _Mismatch:
+            continue
+    if problems:
+        raise problems[0]
+    if isinstance(raw, _Patch):
+        raise OverrideError(f"{key}.{next(iter(raw))}", f"{key} is {_describe(options)}, and has no parts.")
+    raise OverrideError(
+        key, f"expected {_describe(options)}, but got {'nothing' if raw is None else repr(raw)}."
+    )
+
+
+class _Mismatch(Exception):
+    """The raw value is not of this member of the union."""
+
+
+def _is_a_word_for(options: list[Any], word: str) -> bool:
+    return str in options or any(word in typing.get_args(option) for option in options)
+
+
+def _is_compound(option: Any) -> bool:
+    return (
+        option is Any
+        or _is_config(option)
+        or (typing.get_origin(option) or option) in (*_SEQUENCES, *_MAPPINGS)
+    )
+
+
+def _rank(option: Any, current: Any, raw: Any) -> int:
+    """The order in which a union's members are tried: text would match anything, so it comes late."""
+    if option is str:
+        return 0 if isinstance(raw, Quoted) else 4
+    if _is_compound(option):
+        return 1 if option is type(current) and isinstance(raw, dict) else 5
+    if isinstance(option, type) and issubclass(option, Artifact):
+        return 5
+    return 2 if option is int else 3
+
+
+def _decode_as(option: Any, current: Any, raw: Any, key: str, lenient: bool) -> Any:
+    origin = typing.get_origin(option) or option
+    if option in (Any, object) and not isinstance(raw, _Patch):
+        return untyped(raw)
+    if isinstance(raw, dict):
+        kind = type(current) if is_instance_of_dataclass(current) else None
+        if kind and (option is Any or (_is_config(option) and issubclass(kind, option))):
+            return _build(kind, current, raw, key)
+        if _is_config(option):
+            return _build(option, None, raw, key)
+        if origin in (*_MAPPINGS, Any):
+            key_hint, item_hint = typing.get_args(option) or (str, Any)
+            items = dict(current) if isinstance(raw, _Patch) and isinstance(current, Mapping) else {}
+            for name, item in raw.items():
+                decoded = _decode(key_hint, None, Quoted(name), key)
+                items[decoded] = _decode(item_hint, items.get(decoded), item, f"{key}.{name}")
+            return items
+    elif origin in _SEQUENCES and not is_null(raw):
+        return _SEQUENCES[origin](_decode_items(option, raw, key))
+    elif not (isinstance(raw, list) or _is_compound(option) or option is type(None) or raw is None):
+        return _decode_leaf(option, raw, lenient)
+    raise _Mismatch
+
+
+def _decode_items(option: Any, raw: Any, key: str) -> list[Any]:
+    if isinstance(raw, str) and "," in raw and not isinstance(raw, Quoted):
+        raise OverrideError(key, f"write a list in brackets, as in [{raw}].")
+    items = raw if isinstance(raw, list) else [raw]
+    inner = typing.get_args(option)
+    if typing.get_origin(option) is tuple and inner and inner[-1] is not ... and len(inner) != len(items):
+        raise OverrideError(key, f"expected {len(inner)} values, but got {len(items)}.")
+    return [
+        _decode(hint, None, item, key)
+        for hint, item in zip(item_hints(option, len(items)), items, strict=True)
+    ]
+
+
+def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:
+    import draccus
+
+    text = str(raw)
+    if typing.get_origin(option) is Literal or (isinstance(option, type) and issubclass(option, Enum)):
+        for choice in typing.get_args(option) or option:
+            value = getattr(choice, "value", choice)
+            if text in (getattr(choice, "name", None), value) or untyped(raw) == value:
+                return choice
+        raise _Mismatch
+    if isinstance(option, type) and issubclass(option, Artifact):
+        return (option if issubclass(option, Source) else Source)(text)
+    if option is str and not isinstance(raw, Quoted) and raw in ("null", "~"):
+        raise _Mismatch
+    if option is bool:
+        text = _BOOLEANS.get(text.lower(), {"1": "true", "0": "false"}.get(text, text) if lenient else text)
+    elif option is int and lenient and _DECIMAL.fullmatch(text) and not _INTEGER.fullmatch(text):
+        text = str(int(float(text))) if float(text).is_integer() else text
+    elif option is float and text.lower().lstrip("+-") in (".inf", ".nan"):
+        text = text.replace(".", "")
+    try:
+        return draccus.decode(option, text)
+    except Exception:  # draccus raises a bare Exception for a type that it has no decoder for.
+        raise _Mismatch from None
+
+
+def _describe(options: list[Any]) -> str:
+    words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
+
+    def one(option: Any) -> str:
+        origin = typing.get_origin(option) or option
+        if origin is Literal or (isinstance(option, type) and issubclass(option, Enum)):
+            choices = typing.get_args(option) or [member.name for member in option]
+            return "one of " + ", ".join(map(str, choices))
+        if _is_config(option):
+            return f"the fields of {option.__name__}"
+        kind = "a list" if origin in _SEQUENCES else "a mapping" if origin in _MAPPINGS else None
+        return kind or words.get(option) or f"a {getattr(origin, '__name__', origin)}"
+
+    return " or ".join(map(one, options))

@@ -1,0 +1,154 @@
+"""Settings come from flags, then STEPWELL_* variables, then the nearest stepwell.toml."""
+
+import dataclasses
+import json
+import math
+import os
+import tomllib
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from executor.config.overrides import override
+from executor.declare.resources import Resources, check_region, to_bytes
+from executor.errors import UsageError, suggest
+from executor.store.files import local_path
+
+FILE_NAME = "stepwell.toml"
+HANDED_OVER = "_STEPWELL_SETTINGS"  # Set for a coordinator that was left on a cluster.
+
+
+@dataclass(frozen=True)
+class Chip:
+    """What is left out stays as Stepwell has it. Speeds are what training sustains, not peaks."""
+
+    memory: int | str | None = None
+    bfloat16_tflops: float | None = None
+    float32_tflops: float | None = None
+
+    def __post_init__(self) -> None:
+        to_bytes(self.memory)
+        for name in ("bfloat16_tflops", "float32_tflops"):
+            if (speed := getattr(self, name)) is not None and not 0 < speed < math.inf:
+                raise UsageError(f"{name} must be more than 0, not {speed}.")
+
+
+@dataclass(frozen=True)
+class Region:
+    ray: str
+    store: str
+    token_file: str | None = None
+    token_env: str | None = None
+    accelerators: dict[str, int] = field(default_factory=dict)  # Slices or GPUs that its autoscaler may add.
+    prices: dict[str, float] = field(default_factory=dict)  # Dollars an hour for a slice, a GPU or a "cpu".
+
+    def __post_init__(self) -> None:
+        if not self.ray.startswith(("http://", "https://")):
+            raise UsageError(
+                f"ray must be the address of Ray's dashboard, such as http://head:8265, not {self.ray}."
+            )
+        _check_prices(self.prices)
+
+
+@dataclass(frozen=True)
+class Settings:
+    store: str = "outputs"
+    workers: int | None = None  # Steps at a time on this machine. By default, its processors decide.
+    checkpoint_seconds: float = 600
+    lease_seconds: float = 60
+    grace_seconds: float = 120  # How long a step that was given notice has for its checkpoint.
+    stall_seconds: float = 3600  # How long a step that has reported progress may then report nothing.
+    ask_seconds: float = 600  # How much finished work an edit to code may cost before a launch asks.
+    wandb_project: str | None = None  # PROJECT or ENTITY/PROJECT. By default, WANDB_PROJECT.
+
+    regions: dict[str, Region] = field(default_factory=dict)
+    coordinator: str | None = None  # The region where --detach leaves the coordinator, if not this machine.
+    start_seconds: float = 600  # How long a job may take to start before it tries elsewhere.
+    cooldown_seconds: float = 120
+    max_transfer: int | str = "100GB"  # The most that one launch may copy between regions.
+
+    budget: float | None = None  # Dollars that one launch may spend.
+    prices: dict[str, float] = field(default_factory=dict)  # For this machine, and where a region has none.
+    transfer_price: float | None = None  # Dollars for a GB that is copied into a region.
+    accelerator: str | None = None  # This machine's. By default, whatever nvidia-smi shows.
+    hardware: dict[str, Chip] = field(default_factory=dict)
+
+    def __post_init__(self) -> None:
+        if not self.store.strip():
+            raise UsageError("store is empty: name a folder or a bucket.")
+        if self.workers is not None and self.workers < 1:
+            raise UsageError(f"workers must be 1 or more, not {self.workers}.")
+        for name in ("lease_seconds", "stall_seconds", "start_seconds"):
+            if not getattr(self, name) > 0:
+                raise UsageError(f"{name} must be more than 0.")
+        for name in self.regions:
+            check_region(name)
+        to_bytes(self.max_transfer)
+        _check_dollars("budget", self.budget)
+        _check_dollars("transfer_price", self.transfer_price)
+        _check_prices(self.prices)
+        Resources(accelerator=self.accelerator)
+
+    @property
+    def token_files(self) -> list[str]:
+        return [region.token_file for region in self.regions.values() if region.token_file]
+
+
+def _check_prices(prices: dict[str, float]) -> None:
+    Resources(accelerator=list(prices))
+    for name, usd in prices.items():
+        _check_dollars(f"The price of {name}", usd)
+
+
+def _check_dollars(name: str, usd: object) -> None:
+    if usd is not None and not (isinstance(usd, int | float) and 0 <= usd < math.inf):
+        raise UsageError(f"{name} must be a number of dollars, 0 or more, not {usd!r}.")
+
+
+def load_settings(**flags: Any) -> Settings:
+    if HANDED_OVER in os.environ:
+        return override(Settings(), json.loads(os.environ[HANDED_OVER]))
+    files = (folder / FILE_NAME for folder in [Path.cwd(), *Path.cwd().parents])
+    file = next(filter(Path.is_file, files), None)
+    settings = _from_file(file) if file else Settings()
+    for setting in dataclasses.fields(Settings):
+        variable = f"STEPWELL_{setting.name.upper()}"
+        if os.environ.get(variable):
+            settings = _applied(settings, {setting.name: os.environ[variable]}, variable)
+    settings = dataclasses.replace(
+        settings, **{key: value for key, value in flags.items() if value is not None}
+    )
+    if settings.coordinator and settings.coordinator not in settings.regions:
+        raise UsageError(f"coordinator must name a region. {suggest(settings.coordinator, settings.regions)}")
+    return dataclasses.replace(settings, store=_located(Path.cwd(), settings.store))
+
+
+def _from_file(file: Path) -> Settings:
+    try:
+        values = tomllib.loads(file.read_text("utf-8-sig"))
+    except ValueError as error:
+        raise UsageError(f"{file} is not valid TOML in UTF-8: {error}") from None
+    settings = _applied(Settings(), values, str(file))
+    regions = {
+        name: dataclasses.replace(
+            region,
+            store=_located(file.parent, region.store),
+            token_file=region.token_file and _located(file.parent, region.token_file),
+        )
+        for name, region in settings.regions.items()
+    }
+    return dataclasses.replace(settings, store=_located(file.parent, settings.store), regions=regions)
+
+
+def _located(folder: Path, location: str) -> str:
+    """A URL, or an absolute path. A relative one is taken from `folder`."""
+    if local_path(location) is None:
+        return location.rstrip("/")
+    return os.path.abspath(folder / os.path.expanduser(location.removeprefix("file://")))
+
+
+def _applied(settings: Settings, values: dict[str, Any], origin: str) -> Settings:
+    try:
+        return override(settings, values)
+    except UsageError as error:
+        raise UsageError(f"{origin}: {error}") from None

@@ -1,0 +1,222 @@
+"""Declaring work. Calling a `@step` function runs nothing: it makes a `Step`, which describes the call."""
+
+import dataclasses
+import functools
+import inspect
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Concatenate, Protocol, overload
+
+from executor.declare.arguments import normalise, type_hints
+from executor.declare.context import Context
+from executor.declare.estimates import EstimateFunction, Estimator
+from executor.declare.resources import Resources
+from executor.errors import UsageError
+from executor.store.artifacts import Artifact
+
+if TYPE_CHECKING:
+    from executor.store.outputs import Output
+
+_RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
+
+
+@dataclass(frozen=True)
+class Options:
+    """How a step is run. None of it is identity."""
+
+    name: str | None = None
+    resources: Resources = field(default_factory=Resources)
+    retries: int = 0
+    timeout: float | None = None
+    env: Mapping[str, Any] = field(default_factory=dict)
+    secrets: Sequence[str] = ()
+
+    def __post_init__(self) -> None:
+        if self.name is not None and not (self.name.strip() and self.name.isprintable()):
+            raise UsageError(f"{self.name!r} cannot name a step: use one line of printable text.")
+        if not isinstance(self.resources, Resources):
+            raise UsageError(f"resources must be a Resources(...), not {self.resources!r}.")
+        if not isinstance(self.retries, int) or self.retries < 0:
+            raise UsageError(f"retries must be a whole number, 0 or more, not {self.retries!r}.")
+        if self.timeout is not None and not (isinstance(self.timeout, int | float) and self.timeout > 0):
+            raise UsageError(f"timeout must be a positive number of seconds, not {self.timeout!r}.")
+        if not all(isinstance(text, str) for pair in self.variables.items() for text in pair):
+            raise UsageError("env must map names to strings, as in {'OMP_NUM_THREADS': '1'}.")
+        if isinstance(self.secrets, str | Mapping):
+            raise UsageError("secrets must be a list of variable names, as in ['HF_TOKEN'].")
+
+    @property
+    def variables(self) -> dict[str, str]:
+        """`env` holds environment variables, and may also hold the fields of Ray's `runtime_env`."""
+        named = {name: value for name, value in self.env.items() if name not in (*_RUNTIME_ENV, "env_vars")}
+        return named | dict(self.env.get("env_vars", {}))
+
+    @property
+    def runtime_env(self) -> dict[str, Any]:
+        return {name: value for name, value in self.env.items() if name in _RUNTIME_ENV}
+
+
+_DEFAULT_OPTIONS = Options()
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Step(Artifact):
+    """One call of a step function. It has an `output` once `run` has finished it."""
+
+    function: "StepFunction[...]"
+    arguments: Mapping[str, Any]
+    how: Options = _DEFAULT_OPTIONS
+    output: "Output | None" = None
+
+    def options(
+        self,
+        *,
+        name: str | None = None,
+        resources: Resources | None = None,
+        retries: int | None = None,
+        timeout: float | None = None,
+        env: Mapping[str, Any] | None = None,
+        secrets: Sequence[str] | None = None,
+    ) -> "Step":
+        """A copy with other ways of running, and the same hash."""
+        given = {key: value for key, value in locals().items() if key != "self" and value is not None}
+        return dataclasses.replace(self, how=dataclasses.replace(self.how, **given))
+
+    @property
+    def name(self) -> str:
+        return self.how.name or self.function.__name__
+
+    @property
+    def finished(self) -> bool:
+        return self.output is not None
+
+    @property
+    def hash(self) -> str:
+        return self._finished().hash
+
+    @property
+    def path(self) -> Path:
+        return self._finished().path
+
+    @property
+    def url(self) -> str:
+        return self._finished().url
+
+    @property
+    def result(self) -> Any:
+        return self._finished().result
+
+    def _finished(self) -> "Output":
+        if self.output is None:
+            raise not_run(self.name)
+        return self.output
+
+    def __repr__(self) -> str:
+        return f"<Step {self.name}>"
+
+
+class NotRun(UsageError):
+    """The output of a step was asked for where it has none."""
+
+
+def not_run(name: str) -> NotRun:
+    return NotRun(
+        f"The step {name!r} has no output here. Pass it as an argument to the step that reads it, "
+        "or read it from what run() returns."
+    )
+
+
+class StepFunction[**P]:
+    """What `@step` makes of a function."""
+
+    __name__: str
+    __qualname__: str
+
+    def __init__(
+        self,
+        body: Callable[Concatenate[Context, P], Any],
+        version: str | None = None,
+        describe: Callable[[Any], str] | None = None,
+        estimate: EstimateFunction | None = None,
+    ) -> None:
+        if not hasattr(body, "__name__"):
+            raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
+        functools.update_wrapper(self, body)
+        parameters = list(inspect.signature(body).parameters.values())
+        if not parameters or parameters[0].kind > inspect.Parameter.POSITIONAL_OR_KEYWORD:
+            raise UsageError(f"A step takes its context first: write def {self.__name__}(ctx, ...).")
+        if inspect.iscoroutinefunction(body) or inspect.isgeneratorfunction(body):
+            raise UsageError(f"The step {self.__name__} must be a plain function, without async or yield.")
+        self.body = body
+        self.version = None if version is None else str(version)
+        self.describe = describe
+        self.signature = inspect.Signature(parameters[1:])
+        self.estimate = (
+            None if estimate is None else Estimator(estimate, self.__name__, self.signature.parameters)
+        )
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step:
+        try:
+            call = self.signature.bind(*args, **kwargs)
+        except TypeError as error:
+            names = ", ".join(self.signature.parameters) or "no arguments"
+            raise UsageError(f"{self.__name__}(): {error}. After its first, ctx, it takes {names}.") from None
+        call.apply_defaults()
+        arguments = {
+            name: normalise(value, self._hints.get(name, Any), f"{self.__name__}({name})")
+            for name, value in call.arguments.items()
+        }
+        return Step(self, arguments)
+
+    def execute(self, ctx: Context, arguments: Mapping[str, Any]) -> Any:
+        call = inspect.BoundArguments(self.signature, dict(arguments))
+        return self.body(ctx, *call.args, **call.kwargs)
+
+    @functools.cached_property
+    def _hints(self) -> dict[str, Any]:
+        hints = type_hints(inspect.unwrap(self.body))
+        for name, parameter in self.signature.parameters.items():
+            if name in hints and parameter.kind is parameter.VAR_POSITIONAL:
+                hints[name] = tuple[hints[name], ...]  # type: ignore[valid-type]
+            elif name in hints and parameter.kind is parameter.VAR_KEYWORD:
+                hints[name] = dict[str, hints[name]]  # type: ignore[valid-type]
+        return hints
+
+    def __reduce__(self) -> str | tuple[Any, ...]:
+        module = sys.modules.get(self.__module__)
+        if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
+            return self.__qualname__
+        return _arrived, (self.body, self.version, self.signature)
+
+
+def _arrived(body: Any, version: str | None, signature: inspect.Signature) -> StepFunction[...]:
+    """A script's step function in a worker. This is done for every attempt, so nothing is inspected again."""
+    function = object.__new__(StepFunction)
+    functools.update_wrapper(function, body)
+    vars(function).update(body=body, version=version, signature=signature, describe=None, estimate=None)
+    return function
+
+
+class _Decorator(Protocol):
+    def __call__[**P](self, body: Callable[Concatenate[Context, P], Any], /) -> StepFunction[P]: ...
+
+
+@overload
+def step[**P](body: Callable[Concatenate[Context, P], Any], /) -> StepFunction[P]: ...
+@overload
+def step(
+    *,
+    version: str | None = None,
+    describe: Callable[[Any], str] | None = None,
+    estimate: EstimateFunction | None = None,
+) -> _Decorator: ...
+def step(body: Any = None, /, **declared: Any) -> Any:
+    """Make a function into a step.
+
+    With `version`, that string stands in the hash in place of the function's code. `describe` turns
+    the step's result into the text that is printed at the end of a run. `estimate` says how long the step
+    will take and how much memory, given `hardware` and those of the step's arguments that it names.
+    """
+    return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

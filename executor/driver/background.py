@@ -1,0 +1,132 @@
+"""Letting a launch go on after its command has returned.
+
+A launch that may detach forks at the start. The child does the work, in a session of its own. The parent
+stays in the terminal's foreground and stands for it: it passes on signals and the exit status, takes the
+child with it if it is killed, and simply leaves when it is time to detach. So nothing is planned twice,
+and the code that goes on running is the code that was hashed.
+"""
+
+import contextlib
+import os
+import shlex
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from dataclasses import dataclass
+from multiprocessing.connection import Connection, Pipe
+from pathlib import Path
+from typing import Any, NoReturn
+
+from executor.driver.display.summary import strict_json
+from executor.store.cache import cache_folder
+from executor.store.files import Files
+from executor.text import short_path
+
+
+@dataclass
+class _Foreground:
+    connection: Connection
+    streams: list[os.stat_result]  # What standard output and error were at the start.
+    detach_at_once: bool
+    detach: Callable[[], None] | None = None
+
+
+_foreground: _Foreground | None = None  # Like its standard streams, this belongs to the process.
+
+
+def split(detach_at_once: bool, as_json: bool) -> None:
+    """Fork. Only the child returns."""
+    global _foreground
+    sys.stdout.flush()
+    ours, theirs = Pipe()
+    if child := os.fork():
+        theirs.close()
+        _stand_for(child, ours, as_json)
+    ours.close()
+    os.setsid()
+    _foreground = _Foreground(theirs, [os.fstat(1), os.fstat(2)], detach_at_once)
+    threading.Thread(target=_listen, args=[_foreground], daemon=True).start()
+
+
+def is_wanted() -> bool:
+    return _foreground is not None and _foreground.detach_at_once
+
+
+def launched(name: str, files: Files, id: str, document: Callable[[], dict[str, Any]]) -> None:
+    """The plan has passed every check, so there is something to leave running from here on."""
+    if (foreground := _foreground) is None:
+        return
+
+    def detach() -> None:
+        log = files.local(f"drivers/{id}.log") or cache_folder("drivers") / f"{id}.log"
+        _leave(
+            foreground,
+            log,
+            _advice(name, files, f"as process {os.getpid()}, writing to {short_path(str(log))}"),
+            document() | {"detached": {"pid": os.getpid(), "log": str(log)}},
+        )
+
+    foreground.detach = detach
+    if foreground.detach_at_once:
+        detach()
+
+
+def hand_over(name: str, files: Files, where: str, document: dict[str, Any]) -> NoReturn:
+    """Another machine has taken the launch over."""
+    assert _foreground
+    _leave(
+        _foreground, Path(os.devnull), _advice(name, files, where), document | {"detached": {"where": where}}
+    )
+    os._exit(0)
+
+
+def _advice(name: str, files: Files, where: str) -> str:
+    store = f"--store {shlex.quote(short_path(files.root))}"
+    return (
+        f"Detached: the launch goes on {where}.\n"
+        f"  Follow it:  stepwell status {store}\n"
+        f"              stepwell logs --follow STEP {store}\n"
+        f"  Cancel it:  stepwell cancel {shlex.quote(name)} {store}"
+    )
+
+
+def _leave(foreground: _Foreground, log: Path, message: str, document: dict[str, Any]) -> None:
+    """Let go of the caller's terminal or pipes, and tell the parent to exit."""
+    sys.stdout.flush()
+    target = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+    for descriptor in map(int, os.listdir("/dev/fd")):
+        with contextlib.suppress(OSError):
+            if any(os.path.samestat(os.fstat(descriptor), stream) for stream in foreground.streams):
+                os.dup2(target, descriptor)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    foreground.streams = []
+    foreground.connection.send((message, document))
+
+
+def _listen(foreground: _Foreground) -> None:
+    with contextlib.suppress(EOFError, OSError):
+        while foreground.connection.recv() and foreground.streams:
+            if foreground.detach:
+                foreground.detach()
+            else:
+                os.kill(os.getpid(), signal.SIGINT)
+    if foreground.streams:
+        os.kill(os.getpid(), signal.SIGKILL)
+
+
+def _stand_for(child: int, connection: Connection, as_json: bool) -> NoReturn:
+    for number in (signal.SIGINT, signal.SIGHUP):
+        signal.signal(number, lambda *_: connection.send("detach"))
+    signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))
+    try:
+        message, document = connection.recv()
+    except (EOFError, OSError):
+        status = os.waitstatus_to_exitcode(os.waitpid(child, 0)[1])
+        os._exit(status if status >= 0 else 128 - status)
+    with contextlib.suppress(OSError):
+        show_cursor = "\x1b[?25h\n" if sys.stdout.isatty() else ""
+        print(show_cursor + message, file=sys.stderr if as_json else sys.stdout, flush=True)
+        if as_json:
+            print(strict_json(document), flush=True)
+    os._exit(0)

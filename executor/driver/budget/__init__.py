@@ -1,0 +1,1 @@
+"""What a launch is quoted at, and what it has spent."""

@@ -1,0 +1,108 @@
+"""Counting a launch's money as its steps run. It stands between the driver and the backend, and listens."""
+
+import dataclasses
+import time
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+
+from executor.backends import Backend
+from executor.cost.offers import Offer
+from executor.cost.prices import Cost, dollars, transfer_charges
+from executor.declare.estimates import Estimate
+from executor.plan.quoter import Quoter
+from executor.plan.state import Row, State
+from executor.store.records import Claim, Ending, Outcome
+from executor.worker.jobs import Adrift, Ended, Event, Job, Queued, Update
+
+_WORTH_LEARNING_FROM = (Outcome.DONE, Outcome.PAUSED, Outcome.STOPPED)
+_WORTH_SAVING_AT_ONCE_SECONDS = 5
+
+
+@dataclass
+class _Tab:
+    claim: Claim
+    offer: Offer
+    estimate: Estimate | None
+    began: float | None = None  # Waiting for a machine is free.
+
+    def charge(self, now: float) -> float | None:
+        rate = self.claim.usd_an_hour
+        return 0 if self.began is None else rate and rate * (now - self.began) / 3600
+
+
+class Meter:
+    def __init__(
+        self, quoter: Quoter, rows: Mapping[str, Row], clock: Callable[[], float] = time.monotonic
+    ) -> None:
+        self._quoter, self._rows, self._clock = quoter, rows, clock
+        self._tabs: dict[str, _Tab] = {}
+        self._adrift: set[str] = set()  # Out of the backend's sight, and running for all that we know.
+        self._settled = Cost()
+
+    @property
+    def spent(self) -> Cost:
+        return self._settled + Cost.of(tab.charge(self._clock()) for tab in self._tabs.values())
+
+    @property
+    def is_exhausted(self) -> bool:
+        budget = self._quoter.settings.budget
+        return budget is not None and self.spent.known > budget
+
+    def pause_message(self) -> str:
+        return (
+            f"Paused: the budget of {dollars(self._quoter.settings.budget or 0)} is spent. Finished steps "
+            "and checkpoints are kept. To go on, run it again with a budget for what is left, or with none."
+        )
+
+    def around(self, backend: Backend) -> Backend:
+        self._backend = backend
+        return self
+
+    def close(self) -> None:
+        self._quoter.timings.save()
+
+    def submit(self, job: Job) -> None:
+        offer, estimate = self._quoter.terms(hash := job.claim.hash, job.place)
+        terms = offer.blank
+        if estimate or terms.usd_an_hour is not None or terms.usd_a_gb is not None:
+            claim = dataclasses.replace(
+                job.claim,
+                estimate=vars(estimate) if estimate else None,
+                usd_an_hour=terms.usd_an_hour,
+                usd_a_gb=terms.usd_a_gb,
+            )
+            job = dataclasses.replace(job, claim=claim)
+        if hash in self._adrift:
+            self._settle(hash)
+        self._tabs[hash] = _Tab(job.claim, offer, estimate)
+        self._backend.submit(job)
+
+    def events(self, timeout: float) -> list[Event]:
+        for hash in [hash for hash in self._adrift if self._rows[hash].state is not State.ELSEWHERE]:
+            self._settle(hash)
+        events = self._backend.events(timeout)
+        for event in events:
+            tab = self._tabs[event.hash]
+            if isinstance(event, Update):
+                tab.began = self._clock() if tab.began is None else tab.began
+            elif isinstance(event, Adrift):
+                self._adrift.add(event.hash)
+            elif not isinstance(event, Queued):
+                self._settle(event.hash, event.ending if isinstance(event, Ended) else None)
+        return events
+
+    def give_notice(self, hash: str) -> None:
+        self._backend.give_notice(hash)
+
+    def kill(self, hash: str) -> None:
+        self._backend.kill(hash)
+
+    def _settle(self, hash: str, ending: Ending | None = None) -> None:
+        self._adrift.discard(hash)
+        if (tab := self._tabs.pop(hash, None)) is None:
+            return
+        self._settled += Cost.of([tab.charge(self._clock()), *transfer_charges(tab.claim, ending)])
+        if ending and ending.outcome in _WORTH_LEARNING_FROM and (usage := ending.usage) and usage.share:
+            self._quoter.learn(hash, tab.offer, tab.estimate, usage)
+            if usage.seconds > _WORTH_SAVING_AT_ONCE_SECONDS:
+                self._quoter.timings.save()

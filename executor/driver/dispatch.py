@@ -1,0 +1,73 @@
+"""Turning a node into a job: the call for the worker, and the claim that will record where it came from."""
+
+import os
+from collections.abc import Iterable, Mapping
+from functools import cache, cached_property
+from typing import Any
+
+from executor import secrets
+from executor.config.settings import Settings
+from executor.declare.arguments import plain
+from executor.declare.resources import Resources
+from executor.errors import UsageError
+from executor.hardware.places import Place
+from executor.identity.graph import Graph, Node
+from executor.store.launches import Member
+from executor.store.ledger import Commit
+from executor.store.records import Claim, new_id
+from executor.worker import provenance
+from executor.worker.jobs import Job, Pause
+from executor.worker.pickling import Packer
+
+
+class Dispatch:
+    def __init__(self, graph: Graph, settings: Settings, members: Iterable[Member]) -> None:
+        self.pauses: Mapping[str, Pause] = {}
+        self._graph, self.settings = graph, settings
+        self._packer = Packer(graph)
+        self.secret_names = {name for step in graph.hashes for name in step.how.secrets}
+        self._secrets = secrets.declared_values(self.secret_names) + secrets.apparent_values()
+        self.members = [member.scrubbed(self._secrets) for member in members]
+        self._configs = {hash: member.config for member in reversed(self.members) for hash in member.steps}
+
+    def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
+        node, region = self._graph.nodes[hash], self.settings.regions.get(place.region)
+        details = {
+            "arguments": plain(node.step.arguments),
+            "accelerator": place.demand.kind if place.demand and place.demand.chips else None,
+            "sources": {source.location: source.pinned for source in node.sources},
+        }
+        claim = Claim(
+            hash,
+            attempt,
+            new_id(),
+            node.name,
+            node.function,
+            {other: commit.id for other, commit in inputs.items()},
+            self.settings.lease_seconds,
+            region=place.region,
+            store=region.store if region else None,
+            identity=secrets.scrub(node.identity, self._secrets),
+            provenance=self._provenance
+            | {"config": self._configs.get(hash), "resources": _described(node.step.how.resources)}
+            | secrets.scrub(details, self._secrets),
+        )
+        call = self._packer.pack(node)
+        return Job(
+            claim, call, inputs, node.sources, node.step.how, self.settings, place, self.pauses.get(hash)
+        )
+
+    @cached_property
+    def _provenance(self) -> dict[str, Any]:
+        return secrets.scrub(provenance.of_launch(), self._secrets)
+
+
+@cache
+def _described(resources: Resources) -> dict[str, Any]:
+    return plain(resources)
+
+
+def check_secrets(node: Node) -> None:
+    for name in node.step.how.secrets:
+        if name not in os.environ:
+            raise UsageError(f"{node.name} needs the secret {name}. Set that environment variable.")

@@ -1,0 +1,1 @@
+"""What a launch prints: progress, summaries and drawings of the graph."""

@@ -1,0 +1,100 @@
+"""A plan as a graph, in which the steps that play one part in each member of a sweep are one box."""
+
+import re
+from collections import Counter, defaultdict
+from collections.abc import Iterable
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+from executor.plan.state import Row
+from executor.text import printable, table
+
+_MOST_UNFOLDED = 3  # Calls of one function that each keep their own box, if they are named.
+_DEEPEST_INDENT = 60
+
+
+class Drawn(NamedTuple):
+    hash: str
+    name: str
+    function: str
+    inputs: Iterable[str]
+    state: str
+    why: str | None
+
+
+@dataclass(eq=False)
+class _Box:
+    number: int
+    role: str
+    inputs: list["_Box"]
+    steps: list[Drawn] = field(default_factory=list)
+
+    @property
+    def title(self) -> str:
+        return self.steps[0].name if len(self.steps) == 1 else f"{self.role} ×{len(self.steps):,}"
+
+    @property
+    def states(self) -> str:
+        counts = Counter("to run" if step.state == "planned" else step.state for step in self.steps)
+        return ", ".join(f"{number:,} " * (len(self.steps) > 1) + state for state, number in counts.items())
+
+    @property
+    def why(self) -> str:
+        # Members differ in the names of their upstream steps, which the box before this one stands for.
+        whys = (re.sub(r"upstream \S+/", "upstream ", step.why or "") for step in self.steps)
+        reasons = Counter(filter(None, whys)).most_common()
+        return reasons[0][0] + ", among others" * (len(reasons) > 1) if reasons else ""
+
+
+def draw(rows: Iterable[Row], style: str) -> str:
+    steps = (Drawn(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in rows)
+    return draw_steps(list(steps), style)
+
+
+def draw_steps(steps: list[Drawn], style: str) -> str:
+    """Each step must come after its inputs."""
+    boxes = _folded(steps)
+    return _mermaid(boxes) if style == "mermaid" else _tree(boxes)
+
+
+def _folded(steps: list[Drawn]) -> list[_Box]:
+    calls = Counter(step.function for step in steps)
+    boxes: dict[tuple[str, str, tuple[int, ...]], _Box] = {}
+    box_of: dict[str, _Box] = {}
+    for step in steps:
+        is_apart = "/" in step.name or calls[step.function] <= _MOST_UNFOLDED or step.function == "command"
+        role = step.name.rpartition("/")[2].removesuffix(f"-{step.hash[:6]}") if is_apart else step.function
+        inputs = sorted({box_of[other] for other in step.inputs}, key=lambda box: box.number)
+        key = role, step.function, tuple(box.number for box in inputs)
+        box_of[step.hash] = boxes.setdefault(key, _Box(len(boxes), role, inputs))
+        box_of[step.hash].steps.append(step)
+    return list(boxes.values())
+
+
+def _tree(boxes: list[_Box]) -> str:
+    """Each box hangs from the last of its inputs, and names the others."""
+    children = defaultdict(list)
+    for box in boxes:
+        children[box.inputs[-1] if box.inputs else None].append(box)
+    lines, stack = [], [(box, "", "") for box in reversed(children[None])]
+    while stack:
+        box, branch, indent = stack.pop()
+        others = ", ".join(other.title for other in box.inputs[:-1])
+        lines.append([branch + box.title + f" (also from {others})" * bool(others), box.states, box.why])
+        for child in reversed(children[box]):
+            fork, trunk = ("└─ ", "   ") if child is children[box][-1] else ("├─ ", "│  ")
+            stack.append((child, indent + fork, (indent + trunk)[-_DEEPEST_INDENT:]))
+    return table(lines)
+
+
+def _mermaid(boxes: list[_Box]) -> str:
+    lines = ["flowchart TD"]
+    for box in boxes:
+        label = "<br>".join(map(_escaped, filter(None, [box.title, box.states, box.why])))
+        lines.append(f'  n{box.number}["{label}"]')
+        lines += (f"  n{other.number} --> n{box.number}" for other in box.inputs)
+    return "\n".join(lines)
+
+
+def _escaped(text: str) -> str:
+    return re.sub(r"[^A-Za-z0-9 ,./\u00a1-\u2027-]", lambda match: f"#{ord(match[0])};", printable(text))

@@ -1,0 +1,160 @@
+"""Showing a run as it goes: a live table on a terminal, and plain lines elsewhere."""
+
+import math
+import sys
+import time
+from collections import Counter
+from typing import Protocol
+
+from executor.hardware.places import LOCAL
+from executor.plan.state import Row, State
+from executor.text import duration, printable, short_path
+
+_ACTIVE = (State.RUNNING, State.ELSEWHERE)
+_SECONDS_BETWEEN_PROGRESS_LINES = 15
+_SECONDS_BETWEEN_WRITES = 0.1
+
+
+class Display(Protocol):
+    def changed(self, row: Row) -> None:
+        """The row's state has changed."""
+
+    def tick(self) -> None:
+        """Time has passed, and the status of running rows may have changed."""
+
+    def say(self, message: str) -> None: ...
+
+    def close(self) -> None: ...
+
+
+def open_display(rows: list[Row]) -> Display:
+    return LiveDisplay(rows) if sys.stdout.isatty() else PlainDisplay()
+
+
+def _line(row: Row) -> str:
+    detail = {
+        State.RUNNING: row.why if row.region == LOCAL else f"{row.why}; in {row.region}",
+        State.ELSEWHERE: "another driver is running it",
+        State.DONE: duration(row.seconds),
+        State.CACHED: "another driver made it",
+        State.SKIPPED: "an input failed",
+        State.PAUSED: f"at {row.status.done} of {row.status.total}",
+    }.get(row.state)
+    label = "waiting" if row.state is State.ELSEWHERE else row.state
+    return f"{label:<8} {row.node.name}" + (f" ({detail})" if detail else "")
+
+
+def _progress(row: Row) -> list[str]:
+    status, left = row.status, row.seconds_left
+    return [
+        printable(status.phase),
+        f"{status.done}/{status.total}" if status.total else "",
+        "" if status.loss is None else f"loss {status.loss:.4g}",
+        "" if left is None else f"{duration(left)} left",
+    ]
+
+
+def _failure(row: Row) -> str:
+    log = f"\nLog: {short_path(row.log)}" if row.log else ""
+    return printable(f"\n{row.node.name} failed:\n{row.error}{log}\n")
+
+
+class PlainDisplay:
+    def __init__(self) -> None:
+        self._active: dict[str, tuple[Row, float]] = {}
+        self._lines: list[str] = []  # Written together, since each write wakes whoever is reading.
+        self._flushed = -math.inf
+
+    def changed(self, row: Row) -> None:
+        self._active.pop(row.node.hash, None)
+        if row.state in _ACTIVE:
+            self._active[row.node.hash] = row, time.monotonic()
+        if row.state is not State.PLANNED:
+            self._lines.append(_line(row))
+        if row.state is State.FAILED:
+            self._flush()
+            print(_failure(row), file=sys.stderr, flush=True)
+
+    def tick(self) -> None:
+        if time.monotonic() - self._flushed > _SECONDS_BETWEEN_WRITES:
+            self._flush()
+        for hash, (row, shown) in self._active.items():
+            if time.monotonic() - shown > _SECONDS_BETWEEN_PROGRESS_LINES and any(parts := _progress(row)):
+                self._active[hash] = row, time.monotonic()
+                self.say(f"{'':<8} {row.node.name}: {', '.join(filter(None, parts))}")
+
+    def say(self, message: str) -> None:
+        self._lines.append(message)
+        self._flush()
+
+    def close(self) -> None:
+        self._flush()
+
+    def _flush(self) -> None:
+        if self._lines:
+            lines, self._lines, self._flushed = self._lines, [], time.monotonic()
+            print("\n".join(lines), flush=True)
+
+
+class LiveDisplay:
+    """Finished steps scroll away as lines, above a table of those that are running."""
+
+    _STYLES = {State.DONE: "green", State.FAILED: "bold red", State.SKIPPED: "yellow"}  # noqa: RUF012
+
+    def __init__(self, rows: list[Row]) -> None:
+        from rich.live import Live
+
+        self._rows = rows
+        self._active: dict[str, Row] = {}
+        self._lines: list[tuple[str, str]] = []  # With their styles. Each print draws the table again.
+        self._drawn = 0.0
+        self._live = Live(auto_refresh=False, transient=True)
+        self._live.start()
+
+    def changed(self, row: Row) -> None:
+        self._active.pop(row.node.hash, None)
+        if row.state in _ACTIVE:
+            self._active[row.node.hash] = row
+        elif row.state is not State.PLANNED:
+            self._lines.append((f"{_line(row)}\n", self._STYLES.get(row.state, "")))
+        if row.state is State.FAILED:
+            self.say(_failure(row))
+
+    def tick(self) -> None:
+        if time.monotonic() - self._drawn >= _SECONDS_BETWEEN_WRITES:
+            self._flush()
+            self._draw()
+
+    def say(self, message: str) -> None:
+        self._lines.append((f"{message}\n", ""))
+        self._flush()
+
+    def close(self) -> None:
+        self._flush()
+        self._live.stop()
+
+    def _flush(self) -> None:
+        from rich.text import Text
+
+        if self._lines:
+            lines, self._lines = self._lines, []
+            self._live.console.print(Text.assemble(*lines), end="", soft_wrap=True)
+
+    def _draw(self) -> None:
+        from rich.console import Group
+        from rich.progress_bar import ProgressBar
+        from rich.table import Table
+        from rich.text import Text
+
+        self._drawn = time.monotonic()
+        table = Table.grid(padding=(0, 2))
+        for row in list(self._active.values())[: max(3, self._live.console.height - 4)]:
+            phase, *figures = map(Text, _progress(row))
+            state = Text("running" if row.state is State.RUNNING else "waiting", "cyan")
+            bar = ProgressBar(row.status.total, row.status.done, width=16) if row.status.total else ""
+            region = Text("" if row.region in (None, LOCAL) else str(row.region), "dim")
+            elapsed = Text(duration(self._drawn - row.started), "dim")
+            table.add_row(state, Text(row.node.name), region, phase, bar, *figures, elapsed)
+        counts = Counter(row.state for row in self._rows)
+        tally = Text(", ".join(f"{counts[state]} {state}" for state in State if counts[state]), "dim")
+        self._live.update(Group(table, tally), refresh=True)

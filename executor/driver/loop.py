@@ -1,0 +1,307 @@
+"""The loop that carries out a plan: it joins the scheduler's decisions to a backend and to the store.
+
+The driver holds nothing that matters. It never claims or commits, and another can replace it at any time.
+"""
+
+import dataclasses
+import time
+from collections.abc import Callable, Iterable, Mapping
+
+from executor.backends import Backend
+from executor.driver.display.progress import Display
+from executor.driver.foreign import Elsewhere
+from executor.driver.supervisor import Flight, Supervisor
+from executor.errors import UsageError
+from executor.hardware.places import LOCAL, Place
+from executor.plan.planner import Plan
+from executor.plan.state import Row, State
+from executor.schedule.scheduler import Scheduler
+from executor.store import space
+from executor.store.heartbeat import Status
+from executor.store.leases import Observer
+from executor.store.ledger import Commit, Head, Ledger
+from executor.store.outputs import Output
+from executor.store.records import Claim, Ending, Outcome
+from executor.worker.failures import died_for_memory
+from executor.worker.jobs import Adrift, Died, Ended, Event, Job, Queued, Taken, Update
+from executor.worker.workspace import Workspace
+
+_TICK_SECONDS = 0.2
+_INTERRUPTED = "Stopping: running steps may checkpoint first. Interrupt again to end them now."
+_CANCELLED = "It was cancelled. Its checkpoints are kept, so running it again resumes it."
+
+type MakeJob = Callable[[str, int, dict[str, Commit], Place], Job]
+
+
+class Driver:
+    def __init__(
+        self,
+        plan: Plan,
+        scheduler: Scheduler,
+        rows: Mapping[str, Row],
+        ledger: Ledger,
+        backend: Backend,
+        display: Display,
+        make_job: MakeJob,
+        clock: Callable[[], float] = time.monotonic,
+    ) -> None:
+        self.must_replan = False
+        self._plan, self._scheduler, self._rows, self._ledger = plan, scheduler, rows, ledger
+        self._backend, self._display, self._make_job, self._clock = backend, display, make_job, clock
+        self._observer = Observer(ledger)
+        self._flights: dict[str, Flight] = {}
+        self._supervisor = Supervisor(backend, scheduler, self._observer, clock)
+        self._elsewhere = Elsewhere(ledger, self._observer, clock)
+        self._submitted: set[str] = set()
+        self._cancelled: set[str] = set()
+        self._stopping = self._heard_of_a_stop = False
+
+    def start_ready(self) -> bool:
+        """Start what can start. Returns whether there is anything to wait for."""
+        while started := self._scheduler.next_start():
+            self._start(*started)
+        self._show()
+        may_yet_start = not self._scheduler.halted and (self._elsewhere or self._scheduler.has_ready)
+        return bool(self._flights or may_yet_start)
+
+    def listen(self) -> None:
+        """Wait a moment, and take in what has happened."""
+        for event in self._backend.events(_TICK_SECONDS):
+            self._handle(event)
+        for hash in self._elsewhere.due():
+            self._look_elsewhere(hash)
+        for hash, flight in self._flights.items():
+            self._supervisor.supervise(flight, self._rows[hash].status)
+
+    def stop(self, announcement: str = _INTERRUPTED) -> None:
+        """Start nothing more, and ask the running steps to checkpoint."""
+        if not self._stopping:
+            self._stopping, self._scheduler.halted = True, "Interrupted."
+            for flight in self._flights.values():
+                self._supervisor.give_notice(flight)
+            claims = self._elsewhere.claims()
+            for claim in claims:
+                self._recall(claim)
+            self._display.say(announcement)
+            if any(claim.id not in self._submitted for claim in claims):
+                self._display.say("Steps that another driver started go on. `stepwell cancel` stops those.")
+
+    def cancel(self, hashes: Iterable[str]) -> None:
+        for hash in set(hashes).intersection(self._scheduler.tasks) - self._cancelled:
+            self._cancelled.add(hash)
+            if hash in self._flights:
+                self._supervisor.give_notice(self._flights[hash])
+            elif self._scheduler.states[hash] in (State.PLANNED, State.ELSEWHERE):
+                self._elsewhere.discard(hash)
+                self._fail(hash, _CANCELLED)
+
+    def heard_of_a_stop(self) -> bool:
+        """Whether an attempt has stopped since the last call. If cancelled, it must not start again."""
+        heard, self._heard_of_a_stop = self._heard_of_a_stop, False
+        return heard
+
+    def waiting(self) -> dict[str, str]:
+        """Why each step that has its inputs is not running."""
+        reasons = self._scheduler.waiting()
+        for hash, flight in self._flights.items():
+            if flight.began is None and (place := flight.job.place).demand:
+                verb = "waiting for a free" if flight.queued else "starting on"
+                reasons[hash] = f"{verb} {place.demand} in {place.region}"
+        return reasons
+
+    def _start(self, hash: str, place: Place | UsageError) -> None:
+        head = self._plan.heads.get(hash, Head())
+        if commit := self._usable_commit(hash):
+            self._finish(hash, commit, State.CACHED)
+        elif not head.ended:
+            self._await_other(hash, head.attempt)
+        elif isinstance(place, UsageError):
+            self._fail(hash, str(place))
+        else:
+            self._submit(self._rows[hash], head.attempt + 1, place)
+
+    def _submit(self, row: Row, attempt: int, place: Place) -> None:
+        hash, inputs = row.node.hash, {other: self._plan.commits[other] for other in row.node.inputs}
+        try:
+            job = self._make_job(hash, attempt, inputs, place)
+        except UsageError as error:
+            self._fail(hash, str(error))
+            return
+        if oom_retries := self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY]:
+            job = dataclasses.replace(job, oom_retries=oom_retries)
+        row.begin()
+        row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
+        self._flights[hash] = Flight(job, self._clock())
+        self._submitted.add(job.claim.id)
+        self._backend.submit(job)
+
+    def _handle(self, event: Event) -> None:
+        flight = self._flights[event.hash]
+        match event:
+            case Update():
+                flight.began = self._clock() if flight.began is None else flight.began
+                self._update(event.hash, event.status)
+            case Queued():
+                flight.queued = True
+            case Ended():
+                self._conclude(event.ending, self._flights.pop(event.hash))
+            case Died():
+                self._account_for(event, self._flights.pop(event.hash))
+            case Taken():
+                del self._flights[event.hash]
+                if event.spoilt:
+                    self._scheduler.capacity.shun(event.hash)
+                self._await_other(event.hash, flight.job.claim.attempt)
+            case Adrift():
+                del self._flights[event.hash]
+                self._scheduler.capacity.shun(event.hash)
+                if claim := self._ledger.claim(event.hash, flight.job.claim.attempt):
+                    if flight.noticed is not None:
+                        self._recall(claim)
+                    self._await_other(event.hash, claim.attempt)
+                else:
+                    self._scheduler.requeue(event.hash)
+
+    def _recall(self, claim: Claim) -> None:
+        """Give notice through the store to an attempt of ours that the backend has lost touch with."""
+        if claim.id in self._submitted:
+            with space.unless_full():  # Then it cannot renew its lease either, and ends itself.
+                self._ledger.files.mark(claim.cancel)
+
+    def _update(self, hash: str, status: Status) -> None:
+        self._rows[hash].update(status)
+        if status.advanced:
+            self._scheduler.advanced(hash, saved=status.checkpointed)
+
+    def _account_for(self, death: Died, flight: Flight) -> None:
+        wanted = flight.job.claim
+        claim = self._ledger.claim(death.hash, wanted.attempt)
+        if claim is None or claim.id != wanted.id:
+            self._rows[death.hash].log = None
+            error = f"The worker did not start. {death.reason}"
+            self._conclude(wanted.ending(Outcome.UNSTARTED, error=error), flight)
+            return
+        outcome, cause = flight.cause_of(death)
+        try:
+            if flight.job.place.region == LOCAL:
+                remains = Workspace(self._ledger, claim)
+                remains.sync()
+                remains.close(committed=False)
+            if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.
+                log = (self._ledger.files.read(claim.log) or b"").decode(errors="replace")
+                outcome = Outcome.OUT_OF_MEMORY if died_for_memory(log) else outcome
+            ending = self._ledger.end(claim.ending(outcome, error=cause))
+        except OSError as error:
+            self._fail_if_full(death.hash, error)
+        else:
+            self._conclude(ending, flight)
+
+    def _conclude(self, ending: Ending, flight: Flight | None = None) -> None:
+        hash, row, outcome = ending.hash, self._rows[ending.hash], ending.outcome
+        self._observer.forget(hash)
+        self.must_replan |= outcome is Outcome.SUPERSEDED
+        self._heard_of_a_stop |= outcome is Outcome.STOPPED
+        if outcome not in (Outcome.SUPERSEDED, Outcome.UNSTARTED):
+            self._plan.heads[hash], row.attempts = Head.after(ending), ending.attempt
+        if outcome is Outcome.SUPERSEDED and ending.error and ending.error == row.error:
+            self._fail(hash, f"{ending.error} That is the second time: find out what removes its files.")
+            return
+        row.seconds, row.error = row.seconds + time.monotonic() - row.started, ending.error
+        if outcome is Outcome.DONE:
+            self._finish(hash, Commit(ending.attempt, ending.id), State.DONE)
+            return
+        if outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED):
+            self._scheduler.capacity.shun(hash)
+        if hash in self._cancelled:
+            self._fail(hash, _CANCELLED)
+        elif flight and flight.withdrawn:
+            self._scheduler.requeue(hash)
+        elif flight and flight.timed_out and outcome is Outcome.STOPPED:
+            self._set_back(row, Outcome.FAILED, flight.timeout_error)
+        else:
+            self._set_back(row, outcome, ending.error)
+
+    def _set_back(self, row: Row, outcome: Outcome, error: str | None) -> None:
+        hash, row.error = row.node.hash, error
+        self._scheduler.ended(hash, outcome, error or "")
+        if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
+            tries = self._scheduler.setbacks[hash][outcome]
+            verdict = f"Gave up after {tries} attempts ended ({outcome}) and saved no progress."
+            row.error = f"{error}\n{verdict}" if error else verdict
+        elif self._scheduler.states[hash] is State.PLANNED:
+            where = "" if row.region == LOCAL else f" in {row.region}"
+            sequel = "" if self._scheduler.halted else "; trying again"
+            self._display.say(f"{row.node.name}: an attempt ended{where} ({outcome}){sequel}.")
+
+    def _finish(self, hash: str, commit: Commit, state: State) -> None:
+        row = self._rows[hash]
+        self._plan.commits[hash] = commit
+        row.output = Output(self._ledger, hash, commit, row.node.name)
+        row.attempts, row.error = commit.attempt, None
+        self._scheduler.finished(hash, state)
+
+    def _fail(self, hash: str, error: str) -> None:
+        self._rows[hash].error = error
+        self._scheduler.failed(hash, None if error == _CANCELLED else error)
+
+    def _fail_if_full(self, hash: str, error: OSError) -> None:
+        """There is no room for an attempt's ending, which is left to the next launch."""
+        if not space.is_full(error):
+            raise error
+        self._fail(hash, space.advice(error.filename))
+
+    def _await_other(self, hash: str, attempt: int) -> None:
+        self._rows[hash].begin()
+        self._elsewhere.add(hash, attempt)
+        self._scheduler.held_elsewhere(hash)
+        self._look_elsewhere(hash)
+
+    def _look_elsewhere(self, hash: str) -> None:
+        try:
+            seen = self._elsewhere.look(self._rows[hash])
+        except OSError as error:
+            self._elsewhere.discard(hash)
+            self._fail_if_full(hash, error)
+            return
+        if isinstance(seen, Status):
+            self._update(hash, seen)
+        else:
+            self._ended_elsewhere(seen)
+
+    def _ended_elsewhere(self, ending: Ending) -> None:
+        hash = ending.hash
+        self._heard_of_a_stop |= ending.outcome is Outcome.STOPPED
+        self._plan.heads[hash] = Head.after(ending)
+        if commit := self._usable_commit(hash):
+            self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
+        elif ending.outcome is Outcome.LOST or self._is_our_failure(ending):
+            self._rows[hash].log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
+            self._conclude(ending)
+        else:
+            self._scheduler.requeue(hash)
+
+    def _is_our_failure(self, ending: Ending) -> bool:
+        """One that we waited for is ours too: to run it again for each driver would only multiply it."""
+        same_work = ending.inputs == self._input_ids(ending.hash) and self._counts(
+            ending.hash, ending.attempt
+        )
+        cancelled = ending.hash in self._cancelled and ending.outcome is not Outcome.DONE
+        return cancelled or (same_work and ending.outcome is Outcome.FAILED)
+
+    def _usable_commit(self, hash: str) -> Commit | None:
+        head = self._plan.heads.get(hash, Head())
+        return head.commit(self._input_ids(hash)) if self._counts(hash, head.attempt) else None
+
+    def _input_ids(self, hash: str) -> dict[str, str]:
+        return {other: self._plan.commits[other].id for other in self._rows[hash].node.inputs}
+
+    def _counts(self, hash: str, attempt: int) -> bool:
+        return attempt > self._plan.replacing.get(hash, 0)
+
+    def _show(self) -> None:
+        for hash in self._scheduler.changes():
+            row, state = self._rows[hash], self._scheduler.states[hash]
+            if state is not row.state or state is State.RUNNING:
+                row.state = state
+                self._display.changed(row)
+        self._display.tick()

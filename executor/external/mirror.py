@@ -1,0 +1,49 @@
+"""A temporary copy of the file tree in which the hashed files are as they were, and all else is a link.
+
+So a script that is run from it imports the hashed modules, and still finds the data that lies beside it.
+"""
+
+import contextlib
+import os
+import shutil
+from collections.abc import Mapping
+from pathlib import Path
+
+from executor.external.finding import File
+
+
+class Mirror:
+    def __init__(self, root: Path, files: Mapping[str, File], working_directory: str) -> None:
+        self._root, self._files = root, files
+        inside = (Path(path) for path in [*files, f"{working_directory}/_"])
+        self._folders = sorted({folder for path in inside for folder in path.parents})
+        for folder in self._folders:
+            self.path(folder).mkdir(parents=True, exist_ok=True)
+        for path, file in files.items():
+            self.path(path).write_bytes(file.content)
+            self.path(path).chmod(file.mode)
+        for folder in self._folders:
+            # On another machine, the rest of the project lies around the worker's own directory.
+            live = Path(os.path.abspath(os.path.relpath(folder, working_directory)))
+            with contextlib.suppress(OSError):
+                for name in set(os.listdir(live)) - {"__pycache__", *os.listdir(self.path(folder))}:
+                    (self.path(folder) / name).symlink_to(live / name)
+
+    def path(self, original: str | Path) -> Path:
+        return self._root / Path(original).relative_to("/")
+
+    def rescue(self, target: Path) -> None:
+        """Move what the program wrote beside its own files to `target`, since the mirror is about to go."""
+        for folder in self._folders:
+            for entry in self.path(folder).iterdir():
+                original = folder / entry.name
+                if entry.is_symlink() or entry.name == "__pycache__" or original in self._folders:
+                    continue
+                if (
+                    str(original) not in self._files
+                    or entry.read_bytes() != self._files[str(original)].content
+                ):
+                    name = entry.name
+                    while (target / name).exists():
+                        name = f"_{name}"
+                    shutil.move(entry, target / name)

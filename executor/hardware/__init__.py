@@ -1,0 +1,1 @@
+"""Accelerators, what each chip offers, and what this machine has."""

@@ -1,0 +1,75 @@
+"""What an accelerator's name means in hosts and chips."""
+
+import re
+from dataclasses import dataclass
+
+from executor.declare.resources import Resources, to_bytes
+from executor.errors import UsageError
+
+_TPU = re.compile(r"(v\d[a-z]*)-(\d+)")
+_TPU_ALIASES = {"v5e": "v5litepod"}
+# Most TPU names count cores, two to a chip. These count chips, and put up to eight on one host.
+_NAMED_BY_CHIPS = {"v5litepod", "v6e"}
+_CHIPS_A_HOST = 4
+CPU = "cpu"
+
+
+@dataclass(frozen=True)
+class Demand:
+    """One way to meet a request. `kind` is a TPU slice, a GPU model or "cpu". Amounts are a host's."""
+
+    kind: str
+    hosts: int
+    chips: int
+    cpus: float
+    memory: int
+
+    @property
+    def is_tpu(self) -> bool:
+        return is_a_slice(self.kind)
+
+    @property
+    def units(self) -> float:
+        """How much of its kind it takes: slices, GPUs or processors."""
+        return 1 if self.is_tpu else self.hosts * (self.chips or self.cpus)
+
+    def __str__(self) -> str:
+        what = (
+            self.kind if self.is_tpu else f"{self.kind}:{self.chips}" if self.chips else f"{self.cpus:g} cpus"
+        )
+        memory = f" with {self.memory / 1e9:g} GB" if self.memory else ""
+        return (
+            what + memory + (f" on each of {self.hosts} hosts" if self.hosts > 1 and not self.is_tpu else "")
+        )
+
+
+def is_a_slice(name: str) -> bool:
+    return bool(_TPU.fullmatch(name.lower()))
+
+
+def kind_of(accelerator: str) -> str:
+    name = accelerator.partition(":")[0]
+    if tpu := _TPU.fullmatch(name.lower()):
+        return f"{_TPU_ALIASES.get(tpu[1], tpu[1])}-{tpu[2]}"
+    return name.upper()
+
+
+def chip_of(kind: str) -> str:
+    """The model of one chip, in one spelling: "V5E" for a v5litepod-8, and "A100-80G" for an a100-80gb."""
+    if kind.lower() == CPU:
+        return CPU
+    name = tpu[1] if (tpu := _TPU.fullmatch(kind.lower())) else kind
+    return re.sub(r"(?<=\dG)B$", "", name.upper()).replace("V5LITEPOD", "V5E")
+
+
+def demand(resources: Resources, accelerator: str | None) -> Demand:
+    kind, hosts = kind_of(accelerator) if accelerator else CPU, resources.hosts
+    chips = int(accelerator.partition(":")[2] or 1) if accelerator else 0
+    if tpu := _TPU.fullmatch(kind):
+        by_chips = tpu[1] in _NAMED_BY_CHIPS
+        total = int(tpu[2]) if by_chips else max(1, int(tpu[2]) // 2)
+        chips = total if by_chips and total <= 8 else min(total, _CHIPS_A_HOST)
+        hosts = total // chips
+        if resources.hosts not in (1, hosts) or ":" in str(accelerator):
+            raise UsageError(f"A {kind} is one slice of {hosts} host(s). Leave out hosts= and any count.")
+    return Demand(kind, hosts, chips, resources.cpus, to_bytes(resources.memory))

@@ -1,0 +1,15 @@
+"""Where a step runs: a region, and the hardware that it asks for there."""
+
+from dataclasses import dataclass, field
+
+from executor.hardware.accelerators import Demand
+
+LOCAL = "local"
+
+
+@dataclass(frozen=True)
+class Place:
+    region: str = LOCAL
+    demand: Demand | None = None
+    at_once: int = field(default=1, compare=False)  # How many such tasks it can run side by side.
+    host_memory: int = 0  # Of its largest host, where that is known.

@@ -1,0 +1,115 @@
+"""What is finished already, what has to run, and why."""
+
+import fnmatch
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
+
+from executor.errors import UsageError, suggest
+from executor.identity.graph import Graph, Node
+from executor.store.holds import collected
+from executor.store.ledger import Commit, Head, Ledger
+from executor.store.outputs import Output
+from executor.store.records import Outcome
+
+NEW = "new"
+_SHORTEST_PREFIX = 6
+_MOST_ENDS_CHECKED = 256  # On a bucket, each check is two requests.
+
+
+@dataclass
+class Plan:
+    """Every step is in `commits` or in `why`."""
+
+    heads: dict[str, Head]
+    commits: dict[str, Commit] = field(default_factory=dict)
+    why: dict[str, str] = field(default_factory=dict)
+    replacing: dict[str, int] = field(default_factory=dict)  # Attempts up to this one do not count.
+    damaged: set[str] = field(default_factory=set)
+
+
+def make_plan(
+    graph: Graph, targets: Sequence[str], ledger: Ledger, replacing: dict[str, int], check_files: bool = True
+) -> Plan:
+    """Plan `targets` and their inputs. `replacing` says which attempts the user has forced out.
+
+    Files are checked only where they will be used, so a deleted intermediate costs nothing until then.
+    """
+    order = graph.upstream(targets)
+    heads = ledger.heads(order)
+    replacing = replacing | {hash: head.attempt for hash, head in heads.items() if head.retired}
+    shown = _shown(graph, targets, ledger) if check_files else []
+    damaged: dict[str, str] = {}
+    checked: set[str] = set()
+    while True:
+        plan = Plan(heads, replacing=replacing | {hash: heads[hash].attempt for hash in damaged})
+        for hash in order:
+            _decide(plan, graph, graph.nodes[hash], ledger, damaged.get(hash))
+        used = {other for hash in plan.why for other in graph.nodes[hash].inputs}.union(shown)
+        unchecked = [hash for hash in used - checked if hash in plan.commits] if check_files else []
+        outputs = [Output(ledger, hash, plan.commits[hash], graph.nodes[hash].name) for hash in unchecked]
+        problems = dict(zip(unchecked, ledger.files.each(Output.damage, outputs), strict=True))
+        if not any(problems.values()):
+            break
+        checked.update(unchecked)
+        damaged |= {hash: problem for hash, problem in problems.items() if problem}
+    plan.damaged = set(damaged)
+    if any(head.retired for head in heads.values()):
+        gone = (hash for hash, attempt in collected(ledger) if heads.get(hash, Head()).attempt == attempt)
+        plan.why |= dict.fromkeys(gone, "`stepwell gc` removed what it had made")
+    return plan
+
+
+def _shown(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Sequence[str]:
+    """The targets whose files are checked even if no step reads them."""
+    if ledger.files.local(""):
+        return targets
+    ends = graph.ends(targets)
+    return ends if len(ends) <= _MOST_ENDS_CHECKED else []
+
+
+def _decide(plan: Plan, graph: Graph, node: Node, ledger: Ledger, damage: str | None) -> None:
+    head = plan.heads.get(node.hash, Head())
+    waiting_for = [other for other in node.inputs if other not in plan.commits]
+    commit = None if waiting_for else head.commit({other: plan.commits[other].id for other in node.inputs})
+    if damage:
+        plan.why[node.hash] = f"its output is damaged: {damage}"
+    elif head.attempt <= plan.replacing.get(node.hash, -1):
+        plan.why[node.hash] = "forced"
+    elif commit:
+        plan.commits[node.hash] = commit
+    elif not head.attempt:
+        plan.why[node.hash] = NEW
+    elif head.commit_id:
+        names = ", ".join(graph.nodes[other].name for other in waiting_for[:3])
+        plan.why[node.hash] = f"its input {names} runs again" if names else "one of its inputs was replaced"
+    else:
+        ending = ledger.ending(node.hash, head.attempt) if head.ended else None
+        plan.why[node.hash] = f"attempt {head.attempt} {_PAST[ending.outcome] if ending else 'has not ended'}"
+
+
+_PAST = {outcome: f"was {outcome}" for outcome in Outcome} | {
+    Outcome.FAILED: "failed",
+    Outcome.OUT_OF_MEMORY: "ran out of memory",
+}
+
+
+def matching(graph: Graph, patterns: Iterable[str], flag: str = "--force ") -> set[str]:
+    """The steps that `patterns` name: by name, function, glob or the start of a hash."""
+    names = {hash: {node.name, node.function, *node.name.split("/")} for hash, node in graph.nodes.items()}
+    for step, hash in graph.hashes.items():
+        names[hash].add(step.name)
+    found: set[str] = set()
+    for pattern in patterns:
+        matches = {
+            hash
+            for hash, known in names.items()
+            if pattern in known
+            or fnmatch.filter(known, pattern)
+            or (len(pattern) >= _SHORTEST_PREFIX and hash.startswith(pattern))
+        }
+        if not matches:
+            raise UsageError(
+                f"{flag}{pattern} matches no step. {suggest(pattern, set().union(*names.values()))}"
+            )
+        found |= matches
+    return found

@@ -1,0 +1,1 @@
+"""Deciding what starts next, and where. Only `locality` does any I/O."""

@@ -1,0 +1,77 @@
+"""What was asked for, and under which names. Results are keyed by hash, so this is how people find them."""
+
+import contextlib
+import dataclasses
+import time
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, Self
+
+from executor import secrets
+from executor.errors import StoreError
+from executor.store.digests import digest
+from executor.store.ledger import Ledger
+from executor.store.records import Record
+
+_FEW_RUNS = 20
+
+
+@dataclass(frozen=True)
+class Member:
+    """One run, as reports see it: one config and all the steps that it leads to."""
+
+    name: str
+    config: dict[str, Any]
+    steps: list[str]  # Each after its inputs.
+    group: str | None = None
+    optional: list[str] = field(default_factory=list)  # Steps that only a sweep's winner runs.
+
+    @property
+    def id(self) -> str:
+        return digest(sorted(self.steps))[:16]
+
+    def scrubbed(self, values: list[str]) -> Self:
+        name = " ".join(secrets.scrub(self.name.split(" "), values))
+        return dataclasses.replace(self, name=name, config=secrets.scrub(self.config, values))
+
+
+@dataclass(frozen=True)
+class Launch(Record):
+    name: str
+    steps: dict[str, list[str]]  # The name and function of each hash.
+    members: list[Member]
+
+    @classmethod
+    def from_json(cls, values: dict[str, Any]) -> Self:
+        return super().from_json(values | {"members": [Member(**member) for member in values["members"]]})
+
+
+def record_launch(ledger: Ledger, launch: Launch) -> bool:
+    """Make `launch` the latest, unless it is so already. Returns whether `runs/` may lack something of it."""
+    data = launch.to_bytes()
+    suffix = f"-{digest(data.decode())[:16]}.json"
+    earlier = sorted(ledger.files.names("launches"))
+    if earlier and earlier[-1].endswith(suffix):
+        return False
+    # A store that cannot be written can still serve what it has.
+    with contextlib.suppress(OSError, StoreError):
+        ledger.files.write(f"launches/{time.time_ns()}{suffix}", data)
+        for name in (name for name in earlier if name.endswith(suffix)):
+            ledger.files.remove(f"launches/{name}")
+        return not _are_shown(ledger, launch.members)
+    return False
+
+
+def _are_shown(ledger: Ledger, members: list[Member]) -> bool:
+    """Publishing reads every step's records, which is too much just to rename a script's many runs."""
+    if len(members) <= _FEW_RUNS or any(member.group for member in members):
+        return False
+    return {member.id for member in members} <= set(ledger.files.names("runs"))
+
+
+def read_launches(ledger: Ledger) -> Iterator[Launch]:
+    """Newest first."""
+    keys, count = [f"launches/{name}" for name in sorted(ledger.files.names("launches"), reverse=True)], 1
+    while keys:  # Most readers stop early, and the rest should not wait for one request at a time.
+        yield from filter(None, map(Launch.from_bytes, ledger.files.each(ledger.files.read, keys[:count])))
+        keys, count = keys[count:], min(2 * count, 256)

@@ -1,0 +1,241 @@
+"""The store's runs, shown in the archive format under `runs/`. All of it is derived from the records."""
+
+import datetime
+import functools
+import gzip
+import json
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from typing import Any
+
+from executor.store.digests import digest
+from executor.store.launches import Member, read_launches
+from executor.store.ledger import Ledger
+from executor.store.records import history_rows
+from executor.store.survey import Entry, survey
+
+type History = list[dict[str, Any]]
+
+# The first of these that any of a run's steps is in decides the state of the run.
+_RUN_STATES = {
+    "running": "running",
+    "stale": "stale",
+    "failed": "failed",
+    "out of memory": "failed",
+    "paused": "pruned",
+}
+_SAMPLES = "samples.json"
+
+
+class RunReader:
+    """Joins the metrics and results of each member's steps into one history and one summary."""
+
+    def __init__(self, ledger: Ledger, members: Iterable[Member]) -> None:
+        self._ledger = ledger
+        self.entries = survey(ledger, {hash for member in members for hash in member.steps})
+        self.rows_of = functools.lru_cache(maxsize=32)(self._read_rows)
+
+    def state(self, member: Member) -> str:
+        needed = [hash for hash in member.steps if hash not in member.optional]
+        states = {self.entries[hash].state if hash in self.entries else "planned" for hash in needed}
+        if states == {"done"}:
+            return "finished"
+        return next((run_state for state, run_state in _RUN_STATES.items() if state in states), "stopped")
+
+    def history(self, member: Member) -> History:
+        rows: History = []
+        for hash, names in self._logged_names(member).items():
+            rows += (
+                {names.get(name, name): value for name, value in row.items()} for row in self.rows_of(hash)
+            )
+        return sorted(rows, key=lambda row: row["_step"])
+
+    def summary(self, member: Member, history: History) -> dict[str, Any]:
+        """The last value of each metric, and each step's numeric results."""
+        summary = {name: value for row in history for name, value in row.items() if name.startswith("_")}
+        finals = {}
+        for entry in self._entries_of(member):
+            logged = {name: value for row in self.rows_of(entry.claim.hash) for name, value in row.items()}
+            result = entry.ending.result if entry.ending and entry.state == "done" else {}
+            returned = _flat(result if isinstance(result, dict) else {entry.claim.function: result})
+            finals[entry.claim.hash] = {
+                name: value for name, value in logged.items() if name[:1] != "_"
+            } | returned
+        for hash, names in _Naming(self._entries_of(member)).published(finals).items():
+            summary |= {names[name]: value for name, value in finals[hash].items()}
+        return summary
+
+    def _logged_names(self, member: Member) -> dict[str, dict[str, str]]:
+        """A single value that a later step logs gives way to an earlier step's curve."""
+        entries = self._entries_of(member)
+        points = {
+            entry.claim.hash: Counter(name for row in rows for name in row if name[:1] != "_")
+            for entry in entries
+            if (rows := self.rows_of(entry.claim.hash))
+        }
+        curves = {name for counts in points.values() for name, count in counts.items() if count > 1}
+        rivals = {
+            hash: {n: hash for n, count in counts.items() if count > 1 or n not in curves}
+            for hash, counts in points.items()
+        }
+        naming = _Naming(entries)
+        published = naming.published(rivals)
+        return {
+            hash: {name: published[hash].get(name) or naming.own(hash, name) for name in points[hash]}
+            for hash in points
+        }
+
+    def samples(self, member: Member) -> bytes | None:
+        for entry in reversed(self._entries_of(member)):
+            if entry.ending and _SAMPLES in entry.ending.files:
+                return self._ledger.home(entry.ending.store).read(f"{entry.ending.folder}/{_SAMPLES}")
+        return None
+
+    def metadata(self, member: Member) -> dict[str, Any]:
+        claims = [entry.claim for entry in self._entries_of(member)]
+        needed = [claim for claim in claims if claim.hash not in member.optional]
+        started = max((claim.started for claim in claims), default=0)
+        return {
+            "id": member.id,
+            "name": member.name,
+            "state": self.state(member),
+            "group": member.group,
+            "tags": sorted({claim.region for claim in claims}),
+            "created_at": datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat(
+                timespec="seconds"
+            ),
+            "steps": [
+                {"name": claim.name, "function": claim.function, "hash": claim.hash}
+                | ({"made_by": claim.kept.maker} if claim.kept else {})
+                for claim in claims
+            ],
+            "code": _distinct(
+                [claim.identity.get(key) for key in ("function", "version", "code")] for claim in needed
+            ),
+            "inputs": _distinct(pin for claim in needed for pin in claim.provenance["sources"].values()),
+            "revision": digest([(entry.claim.id, entry.state) for entry in self._entries_of(member)])[:16],
+        }
+
+    def _entries_of(self, member: Member) -> list[Entry]:
+        return [self.entries[hash] for hash in member.steps if hash in self.entries]
+
+    def _read_rows(self, hash: str) -> History:
+        return history_rows(self._ledger.files.read(self.entries[hash].claim.history))
+
+
+class _Naming:
+    """What the metrics of one member's steps are called in its run.
+
+    A set of steps is a number with a bit for each, which keeps a run of thousands of steps quick.
+    """
+
+    def __init__(self, entries: list[Entry]) -> None:
+        self._claims = [entry.claim for entry in entries]  # Each after its inputs.
+        self._bits = {claim.hash: 1 << index for index, claim in enumerate(self._claims)}
+
+    def published(self, values: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
+        """Where steps differ about a name, each gets its own in front.
+
+        The last keeps the bare name only if it was built on the others, since between two siblings there is
+        no telling which one is meant.
+        """
+        holders, agreeing = defaultdict[str, int](int), defaultdict[tuple[str, Any], int](int)
+        for hash, named in values.items():
+            for name, value in named.items():
+                holders[name] |= self._bits[hash]
+                agreeing[name, value] |= self._bits[hash]
+
+        def published(hash: str, name: str) -> str:
+            rivals = holders[name] & ~agreeing[name, values[hash][name]]
+            return self.own(hash, name) if rivals and rivals & ~self._lineages[hash] else name
+
+        return {hash: {name: published(hash, name) for name in named} for hash, named in values.items()}
+
+    def own(self, hash: str, name: str) -> str:
+        return f"{self._labels[hash]}/{name}"
+
+    @functools.cached_property
+    def _labels(self) -> dict[str, str]:
+        """Names for a member's steps that are the same in every member: `score`, then `score.2`."""
+        labels, uses = {}, Counter[str]()
+        for claim in self._claims:
+            name = claim.name.rpartition("/")[2].removesuffix(f"-{claim.hash[:6]}")
+            uses[name] += 1
+            labels[claim.hash] = name if uses[name] == 1 else f"{name}.{uses[name]}"
+        return labels
+
+    @functools.cached_property
+    def _lineages(self) -> dict[str, int]:
+        """Each step with all that it was built on."""
+        lineages = self._bits.copy()
+        for claim in self._claims:
+            for other in claim.inputs:
+                lineages[claim.hash] |= lineages.get(other, 0)
+        return lineages
+
+
+def _distinct(values: Iterable[Any]) -> str:
+    return digest(sorted(set(map(digest, values))))[:16]
+
+
+def _flat(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
+    flat: dict[str, Any] = {}
+    for name, value in result.items():
+        if isinstance(value, dict):
+            flat |= _flat(value, f"{prefix}{name}/")
+        elif isinstance(value, int | float) or (isinstance(value, str) and prefix == "fingerprints/"):
+            flat[prefix + name] = value
+    return flat
+
+
+def publish_runs(ledger: Ledger, members: list[Member]) -> None:
+    reader = RunReader(ledger, members)
+
+    def publish(member: Member) -> None:
+        folder, metadata = f"runs/{member.id}", reader.metadata(member)
+        earlier = ledger.recall(f"{folder}/run_metadata.json") or {}
+        if earlier.get("group") and not member.group:  # A sweep names its members better than a script does.
+            metadata |= {"name": earlier["name"], "group": earlier["group"]}
+        if not metadata["steps"] or (metadata == earlier and metadata["state"] != "running"):
+            return
+        history = reader.history(member)
+        lines = "".join(json.dumps(row) + "\n" for row in history)
+        ledger.files.write(
+            f"{folder}/history.jsonl.gz", gzip.compress(lines.encode(), compresslevel=1, mtime=0)
+        )
+        if samples := reader.samples(member):
+            ledger.files.write(f"{folder}/{_SAMPLES}", samples)
+        # The metadata comes last: it marks the folder as a run, and says that the rest is up to date.
+        parts = {
+            "config": member.config,
+            "summary": reader.summary(member, history),
+            "run_metadata": metadata,
+        }
+        for name, value in parts.items():
+            ledger.files.write(f"{folder}/{name}.json", json.dumps(value).encode())
+
+    ledger.files.each(publish, members)
+
+
+def refresh_runs(ledger: Ledger) -> None:
+    """Bring every run in the store up to date, whoever launched it and however that ended."""
+    members: dict[str, Member] = {}
+    for launch in read_launches(ledger):
+        for member in launch.members:
+            if member.id not in members or (member.group and not members[member.id].group):
+                members[member.id] = member
+    for member in list(_parts_of_others(members.values())):
+        ledger.files.remove(f"runs/{members.pop(member.id).id}")
+    publish_runs(ledger, list(members.values()))
+
+
+def _parts_of_others(members: Iterable[Member]) -> Iterator[Member]:
+    """Runs that a longer one contains, such as a training that was later given an evaluation."""
+    containing = defaultdict(list)
+    for member in members:
+        for hash in member.steps:
+            containing[hash].append(member)
+    for member in members:
+        others = min((containing[hash] for hash in member.steps), key=len)
+        if not member.group and any(set(member.steps) < set(other.steps) for other in others):
+            yield member
