@@ -19,16 +19,16 @@ from executor.cost.offers import Offers
 from executor.driver.loop import Driver
 from executor.identity.graph import Graph
 from executor.plan.planner import make_plan
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Cargo, Fleet, Host
+from executor.schedule.fleet import Fleet, Host, InputData
 from executor.schedule.scheduler import Scheduler
 from executor.store import checkpoints
 from executor.store.files import Files
 from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint, new_id
-from executor.worker.jobs import Died, Ended, Job, Queued, Taken, Update
+from executor.worker.jobs import ClaimLost, Died, Ended, Job, Queued, Update
 
 HOUR = 3600
 
@@ -147,7 +147,7 @@ class Simulation:
 
     def _drive(self, until):
         plan = make_plan(self.graph, self.targets, self.ledger, {})
-        rows = {hash: Row(node) for hash, node in self.graph.nodes.items()}
+        rows = {hash: StepState(node) for hash, node in self.graph.nodes.items()}
         slice_ = Resources(accelerator="v5p-8")
         tasks = [
             Task(hash, tuple(i for i in rows[hash].node.inputs if i in plan.why), slice_) for hash in plan.why
@@ -167,10 +167,12 @@ class Simulation:
 
     def _cargo(self, hash):
         inputs = [
-            Cargo(other, 10**9, frozenset([self.made_in[other]])) for other in self.graph.nodes[hash].inputs
+            InputData(other, 10**9, frozenset([self.made_in[other]]))
+            for other in self.graph.nodes[hash].inputs
         ]
         return inputs + [
-            Cargo(saved.id, 10**8, frozenset([region]), True) for saved, region in self.saved_in.get(hash, ())
+            InputData(saved.id, 10**8, frozenset([region]), True)
+            for saved, region in self.saved_in.get(hash, ())
         ]
 
     def _job(self, hash, attempt, inputs, place):
@@ -243,7 +245,7 @@ class Simulation:
         inherited = checkpoints.whole(ledger, before) if before else []
         claim = dataclasses.replace(claim, checkpoints=inherited, started=self.now + self.skew[claim.region])
         if not ledger.acquire(claim):
-            self._tell(machine, Taken(claim.hash))
+            self._tell(machine, ClaimLost(claim.hash))
             return
         machine.claim, machine.beating = claim, True
         self._tell(machine, Update(claim.hash, Status()))
@@ -275,7 +277,7 @@ class Simulation:
                 )
                 earlier, saved = saved, checkpoints.worth_keeping([*saved, checkpoint])
                 if not checkpoints.record(ledger, claim, checkpoint, [c for c in earlier if c not in saved]):
-                    self._tell(machine, Taken(claim.hash, spoilt=True))
+                    self._tell(machine, ClaimLost(claim.hash, discard_worker=True))
                     return
                 self.saved_in[claim.hash] = [(checkpoint, claim.region)]
                 self._tell(
@@ -293,7 +295,7 @@ class Simulation:
                 self.made_in[claim.hash] = claim.region
             self.counts["late commits refused"] += winner.nonce != ending.nonce
             self._tell(
-                machine, Ended(claim.hash, winner) if winner.nonce == ending.nonce else Taken(claim.hash)
+                machine, Ended(claim.hash, winner) if winner.nonce == ending.nonce else ClaimLost(claim.hash)
             )
             return
 

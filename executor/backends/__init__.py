@@ -9,7 +9,7 @@ if TYPE_CHECKING:  # Workers import this package too, and need none of these.
     from executor.config.settings import Settings
     from executor.identity.graph import Graph
     from executor.plan.quoter import Quoter
-    from executor.plan.state import Row
+    from executor.plan.state import StepState
     from executor.schedule.capacity import Capacity
     from executor.store.ledger import Ledger
     from executor.worker.jobs import Event, Job
@@ -17,7 +17,7 @@ if TYPE_CHECKING:  # Workers import this package too, and need none of these.
 
 class Backend(Protocol):
     def submit(self, job: Job) -> None:
-        """Start a job. Its last event is an `Ended`, a `Taken` or a `Died`."""
+        """Start a job. Its last event is an `Ended`, a `ClaimLost` or a `Died`."""
 
     def events(self, timeout: float) -> list[Event]:
         """What has happened since the last call, waiting up to `timeout` seconds for something to."""
@@ -31,7 +31,7 @@ class Backend(Protocol):
 class Site(Protocol):
     """This machine, or a fleet of regions, for the length of one launch."""
 
-    def preview(self, rows: list[Row]) -> None:
+    def preview(self, rows: list[StepState]) -> None:
         """Fill in where these steps would run, or refuse them. Writes and submits nothing."""
 
     def prepare(self) -> Settings:
@@ -48,7 +48,7 @@ class Site(Protocol):
 
 
 def open_site(
-    settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, Row], quoter: Quoter
+    settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, StepState], quoter: Quoter
 ) -> Site:
     if settings.regions:
         from executor.backends.ray.site import RaySite

@@ -17,7 +17,7 @@ from executor.config.overrides import override, parse_assignments
 from executor.config.settings import load_settings
 from executor.declare.arguments import is_instance_of_dataclass, plain, type_hints
 from executor.declare.steps import Step, StepFunction
-from executor.driver.budget.report import Bill
+from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
 from executor.driver.reruns.prompt import Answer
@@ -105,7 +105,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         targets = _targets(graph, shape)
         with Session(graph, settings, args.force, answer=Answer(args.yes)) as session:
             session.plan(targets)
-            rows, name, bill = session.rows.values(), Path(sys.argv[0]).stem, None
+            rows, name, costs = session.rows.values(), Path(sys.argv[0]).stem, None
             members = _members(graph, shape, " ".join([name, *args.overrides]), config)
             try:
                 if args.graph:
@@ -113,9 +113,9 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
                     return 0
                 if args.dry_run:
                     members = [member.scrubbed(secrets.apparent_values()) for member in members]
-                    bill = Bill(session.quoter, session.rows, members, as_asked=not args.local)
-                    print(plan_table(rows), bill.text(), tally(rows), sep="\n\n")
-                    bill.check()
+                    costs = CostReport(session.quoter, session.rows, members, as_asked=not args.local)
+                    print(plan_table(rows), costs.text(), tally(rows), sep="\n\n")
+                    costs.check()
                     return 0
                 session.announce(name, members)
                 if any(row.state is State.PLANNED for row in rows):
@@ -127,7 +127,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
             finally:
                 if args.json:
                     document = {"steps": steps_as_json(rows, session.ledger.files)}
-                    emit(bill.add_to(document) if bill else document | cost_as_json(session))
+                    emit(costs.add_to(document) if costs else document | cost_as_json(session))
 
 
 def _built(steps: Any, config: Any, assignments: dict[str, str]) -> tuple[Any, Any]:

@@ -2,14 +2,14 @@
 
 from collections.abc import Callable
 
-from executor.plan.state import Row
+from executor.plan.state import StepState
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending
 
 
-class Elsewhere:
+class ForeignAttempts:
     def __init__(self, ledger: Ledger, observer: Observer, clock: Callable[[], float]) -> None:
         self._ledger, self._observer, self._clock = ledger, observer, clock
         self._interval = 0.2 if ledger.files.local("") else 1
@@ -35,7 +35,7 @@ class Elsewhere:
         self._looked = self._clock()
         return list(self._attempts)
 
-    def look(self, row: Row) -> Ending | Status:
+    def look(self, row: StepState) -> Ending | Status:
         """How the step is getting on, or how its latest attempt ended. It is then no longer followed."""
         hash = row.node.hash
         row.attempts = self._attempts[hash] = self._ledger.latest_attempt(hash, self._attempts[hash])

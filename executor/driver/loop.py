@@ -9,12 +9,12 @@ from collections.abc import Callable, Iterable, Mapping
 
 from executor.backends import Backend
 from executor.driver.display.progress import Display
-from executor.driver.foreign import Elsewhere
-from executor.driver.supervisor import Flight, Supervisor
+from executor.driver.foreign import ForeignAttempts
+from executor.driver.supervisor import Submission, Supervisor
 from executor.errors import UsageError
 from executor.hardware.places import LOCAL, Place
 from executor.plan.planner import Plan
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.schedule.scheduler import Scheduler
 from executor.store import space
 from executor.store.heartbeat import Status
@@ -23,7 +23,7 @@ from executor.store.ledger import Commit, Head, Ledger
 from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import died_for_memory
-from executor.worker.jobs import Adrift, Died, Ended, Event, Job, Queued, Taken, Update
+from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Queued, Update
 from executor.worker.workspace import Workspace
 
 _TICK_SECONDS = 0.2
@@ -38,7 +38,7 @@ class Driver:
         self,
         plan: Plan,
         scheduler: Scheduler,
-        rows: Mapping[str, Row],
+        rows: Mapping[str, StepState],
         ledger: Ledger,
         backend: Backend,
         display: Display,
@@ -49,9 +49,9 @@ class Driver:
         self._plan, self._scheduler, self._rows, self._ledger = plan, scheduler, rows, ledger
         self._backend, self._display, self._make_job, self._clock = backend, display, make_job, clock
         self._observer = Observer(ledger)
-        self._flights: dict[str, Flight] = {}
+        self._submissions: dict[str, Submission] = {}
         self._supervisor = Supervisor(backend, scheduler, self._observer, clock)
-        self._elsewhere = Elsewhere(ledger, self._observer, clock)
+        self._foreign = ForeignAttempts(ledger, self._observer, clock)
         self._submitted: set[str] = set()
         self._cancelled: set[str] = set()
         self._stopping = self._heard_of_a_stop = False
@@ -61,25 +61,25 @@ class Driver:
         while started := self._scheduler.next_start():
             self._start(*started)
         self._show()
-        may_yet_start = not self._scheduler.halted and (self._elsewhere or self._scheduler.has_ready)
-        return bool(self._flights or may_yet_start)
+        may_yet_start = not self._scheduler.halted and (self._foreign or self._scheduler.has_ready)
+        return bool(self._submissions or may_yet_start)
 
     def listen(self) -> None:
         """Wait a moment, and take in what has happened."""
         for event in self._backend.events(_TICK_SECONDS):
             self._handle(event)
-        for hash in self._elsewhere.due():
+        for hash in self._foreign.due():
             self._look_elsewhere(hash)
-        for hash, flight in self._flights.items():
-            self._supervisor.supervise(flight, self._rows[hash].status)
+        for hash, submission in self._submissions.items():
+            self._supervisor.supervise(submission, self._rows[hash].status)
 
     def stop(self, announcement: str = _INTERRUPTED) -> None:
         """Start nothing more, and ask the running steps to checkpoint."""
         if not self._stopping:
             self._stopping, self._scheduler.halted = True, "Interrupted."
-            for flight in self._flights.values():
-                self._supervisor.give_notice(flight)
-            claims = self._elsewhere.claims()
+            for submission in self._submissions.values():
+                self._supervisor.give_notice(submission)
+            claims = self._foreign.claims()
             for claim in claims:
                 self._recall(claim)
             self._display.say(announcement)
@@ -89,10 +89,10 @@ class Driver:
     def cancel(self, hashes: Iterable[str]) -> None:
         for hash in set(hashes).intersection(self._scheduler.tasks) - self._cancelled:
             self._cancelled.add(hash)
-            if hash in self._flights:
-                self._supervisor.give_notice(self._flights[hash])
+            if hash in self._submissions:
+                self._supervisor.give_notice(self._submissions[hash])
             elif self._scheduler.states[hash] in (State.PLANNED, State.ELSEWHERE):
-                self._elsewhere.discard(hash)
+                self._foreign.discard(hash)
                 self._fail(hash, _CANCELLED)
 
     def heard_of_a_stop(self) -> bool:
@@ -103,9 +103,9 @@ class Driver:
     def waiting(self) -> dict[str, str]:
         """Why each step that has its inputs is not running."""
         reasons = self._scheduler.waiting()
-        for hash, flight in self._flights.items():
-            if flight.began is None and (place := flight.job.place).demand:
-                verb = "waiting for a free" if flight.queued else "starting on"
+        for hash, submission in self._submissions.items():
+            if submission.began is None and (place := submission.job.place).demand:
+                verb = "waiting for a free" if submission.queued else "starting on"
                 reasons[hash] = f"{verb} {place.demand} in {place.region}"
         return reasons
 
@@ -120,43 +120,43 @@ class Driver:
         else:
             self._submit(self._rows[hash], head.attempt + 1, place)
 
-    def _submit(self, row: Row, attempt: int, place: Place) -> None:
+    def _submit(self, row: StepState, attempt: int, place: Place) -> None:
         hash, inputs = row.node.hash, {other: self._plan.commits[other] for other in row.node.inputs}
         try:
             job = self._make_job(hash, attempt, inputs, place)
         except UsageError as error:
             self._fail(hash, str(error))
             return
-        if oom_retries := self._scheduler.setbacks[hash][Outcome.OUT_OF_MEMORY]:
+        if oom_retries := self._scheduler.failure_counts[hash][Outcome.OUT_OF_MEMORY]:
             job = dataclasses.replace(job, oom_retries=oom_retries)
         row.begin()
         row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
-        self._flights[hash] = Flight(job, self._clock())
+        self._submissions[hash] = Submission(job, self._clock())
         self._submitted.add(job.claim.id)
         self._backend.submit(job)
 
     def _handle(self, event: Event) -> None:
-        flight = self._flights[event.hash]
+        submission = self._submissions[event.hash]
         match event:
             case Update():
-                flight.began = self._clock() if flight.began is None else flight.began
+                submission.began = self._clock() if submission.began is None else submission.began
                 self._update(event.hash, event.status)
             case Queued():
-                flight.queued = True
+                submission.queued = True
             case Ended():
-                self._conclude(event.ending, self._flights.pop(event.hash))
+                self._conclude(event.ending, self._submissions.pop(event.hash))
             case Died():
-                self._account_for(event, self._flights.pop(event.hash))
-            case Taken():
-                del self._flights[event.hash]
-                if event.spoilt:
-                    self._scheduler.capacity.shun(event.hash)
-                self._await_other(event.hash, flight.job.claim.attempt)
-            case Adrift():
-                del self._flights[event.hash]
-                self._scheduler.capacity.shun(event.hash)
-                if claim := self._ledger.claim(event.hash, flight.job.claim.attempt):
-                    if flight.noticed is not None:
+                self._account_for(event, self._submissions.pop(event.hash))
+            case ClaimLost():
+                del self._submissions[event.hash]
+                if event.discard_worker:
+                    self._scheduler.capacity.avoid_region(event.hash)
+                self._await_other(event.hash, submission.job.claim.attempt)
+            case ContactLost():
+                del self._submissions[event.hash]
+                self._scheduler.capacity.avoid_region(event.hash)
+                if claim := self._ledger.claim(event.hash, submission.job.claim.attempt):
+                    if submission.noticed is not None:
                         self._recall(claim)
                     self._await_other(event.hash, claim.attempt)
                 else:
@@ -173,17 +173,17 @@ class Driver:
         if status.advanced:
             self._scheduler.advanced(hash, saved=status.checkpointed)
 
-    def _account_for(self, death: Died, flight: Flight) -> None:
-        wanted = flight.job.claim
+    def _account_for(self, death: Died, submission: Submission) -> None:
+        wanted = submission.job.claim
         claim = self._ledger.claim(death.hash, wanted.attempt)
         if claim is None or claim.id != wanted.id:
             self._rows[death.hash].log = None
             error = f"The worker did not start. {death.reason}"
-            self._conclude(wanted.ending(Outcome.UNSTARTED, error=error), flight)
+            self._conclude(wanted.ending(Outcome.UNSTARTED, error=error), submission)
             return
-        outcome, cause = flight.cause_of(death)
+        outcome, cause = submission.cause_of(death)
         try:
-            if flight.job.place.region == LOCAL:
+            if submission.job.place.region == LOCAL:
                 remains = Workspace(self._ledger, claim)
                 remains.sync()
                 remains.close(committed=False)
@@ -194,9 +194,9 @@ class Driver:
         except OSError as error:
             self._fail_if_full(death.hash, error)
         else:
-            self._conclude(ending, flight)
+            self._conclude(ending, submission)
 
-    def _conclude(self, ending: Ending, flight: Flight | None = None) -> None:
+    def _conclude(self, ending: Ending, submission: Submission | None = None) -> None:
         hash, row, outcome = ending.hash, self._rows[ending.hash], ending.outcome
         self._observer.forget(hash)
         self.must_replan |= outcome is Outcome.SUPERSEDED
@@ -211,21 +211,21 @@ class Driver:
             self._finish(hash, Commit(ending.attempt, ending.id), State.DONE)
             return
         if outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED):
-            self._scheduler.capacity.shun(hash)
+            self._scheduler.capacity.avoid_region(hash)
         if hash in self._cancelled:
             self._fail(hash, _CANCELLED)
-        elif flight and flight.withdrawn:
+        elif submission and submission.withdrawn:
             self._scheduler.requeue(hash)
-        elif flight and flight.timed_out and outcome is Outcome.STOPPED:
-            self._set_back(row, Outcome.FAILED, flight.timeout_error)
+        elif submission and submission.timed_out and outcome is Outcome.STOPPED:
+            self._set_back(row, Outcome.FAILED, submission.timeout_error)
         else:
             self._set_back(row, outcome, ending.error)
 
-    def _set_back(self, row: Row, outcome: Outcome, error: str | None) -> None:
+    def _set_back(self, row: StepState, outcome: Outcome, error: str | None) -> None:
         hash, row.error = row.node.hash, error
         self._scheduler.ended(hash, outcome, error or "")
         if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
-            tries = self._scheduler.setbacks[hash][outcome]
+            tries = self._scheduler.failure_counts[hash][outcome]
             verdict = f"Gave up after {tries} attempts ended ({outcome}) and saved no progress."
             row.error = f"{error}\n{verdict}" if error else verdict
         elif self._scheduler.states[hash] is State.PLANNED:
@@ -252,15 +252,15 @@ class Driver:
 
     def _await_other(self, hash: str, attempt: int) -> None:
         self._rows[hash].begin()
-        self._elsewhere.add(hash, attempt)
+        self._foreign.add(hash, attempt)
         self._scheduler.held_elsewhere(hash)
         self._look_elsewhere(hash)
 
     def _look_elsewhere(self, hash: str) -> None:
         try:
-            seen = self._elsewhere.look(self._rows[hash])
+            seen = self._foreign.look(self._rows[hash])
         except OSError as error:
-            self._elsewhere.discard(hash)
+            self._foreign.discard(hash)
             self._fail_if_full(hash, error)
             return
         if isinstance(seen, Status):

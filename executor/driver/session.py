@@ -9,19 +9,19 @@ from typing import Self
 from executor.backends import Site, open_site
 from executor.config.settings import Settings
 from executor.driver import background
-from executor.driver.budget.report import Bill
-from executor.driver.budget.spend import Meter
+from executor.driver.budget.report import CostReport
+from executor.driver.budget.spend import SpendTracker
 from executor.driver.dispatch import Dispatch, check_secrets
 from executor.driver.display.progress import open_display
 from executor.driver.display.summary import steps_as_json
 from executor.driver.interrupts import Interrupted, Interrupts
 from executor.driver.loop import Driver
-from executor.driver.reruns.guard import Gate
+from executor.driver.reruns.guard import RerunGuard
 from executor.driver.reruns.prompt import Answer
 from executor.identity.graph import Graph
 from executor.plan.planner import Plan, make_plan, matching
 from executor.plan.quoter import Quoter
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
 from executor.schedule.scheduler import Canaries, Scheduler
 from executor.store import space
@@ -51,18 +51,18 @@ class Session:
         force: Sequence[str] = (),
         canary: bool = False,
         answer: Answer | None = None,
-        forecast: Callable[[], Bill] | None = None,
+        forecast: Callable[[], CostReport] | None = None,
     ) -> None:
         self.graph, self.settings = graph, settings
         self.ledger = Ledger.open(settings.store)
         self._hold = Hold(self.ledger)
-        self.rows: dict[str, Row] = {}
+        self.rows: dict[str, StepState] = {}
         self.halted: str | None = None
-        self._gate = Gate(graph, self.ledger, settings, self.rows, answer or Answer())
+        self._guard = RerunGuard(graph, self.ledger, settings, self.rows, answer or Answer())
         self.is_paused = False  # It was halted by its budget.
         self.quoter = Quoter(graph, settings, self.ledger, self.rows)
-        self.meter = Meter(self.quoter, self.rows)
-        self._forecast = forecast or (lambda: Bill(self.quoter, self.rows))
+        self.meter = SpendTracker(self.quoter, self.rows)
+        self._forecast = forecast or (lambda: CostReport(self.quoter, self.rows))
         self._must_quote = settings.budget is not None
         self._site: Site = open_site(settings, graph, self.ledger, self.rows, self.quoter)
         self._canaries = Canaries() if canary else None
@@ -81,7 +81,7 @@ class Session:
         return self
 
     def __exit__(self, kind: object, *_: object) -> None:
-        self._gate.close()
+        self._guard.close()
         self._site.close()
         self.meter.close()
         if self._presence:
@@ -98,14 +98,14 @@ class Session:
 
     def plan(self, targets: Sequence[str], check_files: bool = True) -> Plan:
         """Find out what is finished and where the rest would run, and update the rows. Writes nothing."""
-        check_files &= not self._gate.is_only_keeping
+        check_files &= not self._guard.is_only_keeping
         plan = make_plan(self.graph, targets, self.ledger, self._replacing, check_files)
         self._replacing, self._unused_plan = plan.replacing, (targets, plan) if check_files else None
         self.quoter.replacing = plan.replacing
         unseen = [hash for hash in plan.why if hash not in self.rows]
-        plan.why |= self._gate.explain(plan, unseen)
+        plan.why |= self._guard.explain(plan, unseen)
         for hash in (hash for hash in self.graph.nodes if hash in plan.commits or hash in plan.why):
-            row = self.rows.setdefault(hash, Row(self.graph.nodes[hash]))
+            row = self.rows.setdefault(hash, StepState(self.graph.nodes[hash]))
             row.attempts = plan.heads.get(hash, Head()).attempt
             if commit := plan.commits.get(hash):
                 row.output = Output(self.ledger, hash, commit, row.node.name)
@@ -124,9 +124,9 @@ class Session:
         """Tell the store about this launch, so that its steps can be found by name and its runs reported."""
         members = list(members)
         with self._damage_set_aside():
-            if not self._gate.admits(name, members, self.survey):
+            if not self._guard.admits(name, members, self.survey):
                 return
-        self._gate.give_reasons()
+        self._guard.give_reasons()
         if self._must_quote:  # Only now, since whatever has just been kept is free.
             self._must_quote = False
             self._forecast().accept()
@@ -172,7 +172,7 @@ class Session:
         needed = aside = plan.damaged.difference(targets)
         while needed:
             self._replacing = {hash: n for hash, n in plan.replacing.items() if hash not in aside}
-            to_run, kept = self.plan(targets, check_files=False).why, self._gate.keepable()
+            to_run, kept = self.plan(targets, check_files=False).why, self._guard.keepable()
             read = {other for hash in to_run if hash not in kept for other in self.graph.nodes[hash].inputs}
             needed = aside & read if kept else aside
             aside = aside - needed
@@ -205,7 +205,7 @@ class Session:
 
     def _drive(self, plan: Plan, tasks: list[Task]) -> bool:
         """Returns whether the plan was overtaken, and must be made again."""
-        self._gate.before_running()
+        self._guard.before_running()
         self._runs_outdated = True
         self._retire_replaced()
         self._dispatch.settings = self._site.prepare()

@@ -15,7 +15,7 @@ from executor.worker.jobs import Died, Job
 
 
 @dataclass
-class Flight:
+class Submission:
     job: Job
     submitted: float
     began: float | None = None
@@ -64,38 +64,38 @@ class Supervisor:
     observer: Observer
     clock: Callable[[], float]
 
-    def supervise(self, flight: Flight, status: Status) -> None:
-        hash, now = flight.job.claim.hash, self.clock()
-        if flight.is_past_timeout(now) and not flight.timed_out:
-            flight.timed_out = True
-            self.give_notice(flight)
-        if flight.is_past_grace(status, now):
+    def supervise(self, submission: Submission, status: Status) -> None:
+        hash, now = submission.job.claim.hash, self.clock()
+        if submission.is_past_timeout(now) and not submission.timed_out:
+            submission.timed_out = True
+            self.give_notice(submission)
+        if submission.is_past_grace(status, now):
             self.backend.kill(hash)
-        elif flight.began is None:
-            self._move_if_stuck(flight, flight.is_late_to_begin(now))
-        elif self._is_frozen(flight, now - (flight.looked_at or flight.began), now):
+        elif submission.began is None:
+            self._move_if_stuck(submission, submission.is_late_to_begin(now))
+        elif self._is_frozen(submission, now - (submission.looked_at or submission.began), now):
             self.backend.kill(hash)
 
-    def give_notice(self, flight: Flight) -> None:
-        if flight.noticed is None:
-            flight.noticed = self.clock()
-            self.backend.give_notice(flight.job.claim.hash)
+    def give_notice(self, submission: Submission) -> None:
+        if submission.noticed is None:
+            submission.noticed = self.clock()
+            self.backend.give_notice(submission.job.claim.hash)
 
-    def _move_if_stuck(self, flight: Flight, is_late: bool) -> None:
+    def _move_if_stuck(self, submission: Submission, is_late: bool) -> None:
         # With nowhere better to go, a queued job stays, since that is what makes an autoscaler act.
-        task = self.scheduler.tasks[flight.job.claim.hash]
-        if self.scheduler.capacity.has_better(task, at_once=not is_late) if flight.queued else is_late:
-            flight.withdrawn = flight.job.place.region != LOCAL
+        task = self.scheduler.tasks[submission.job.claim.hash]
+        if self.scheduler.capacity.has_better(task, at_once=not is_late) if submission.queued else is_late:
+            submission.withdrawn = submission.job.place.region != LOCAL
             self.backend.kill(task.hash)
 
-    def _is_frozen(self, flight: Flight, unwatched_for: float, now: float) -> bool:
-        claim, ending = flight.job.claim, None
+    def _is_frozen(self, submission: Submission, unwatched_for: float, now: float) -> bool:
+        claim, ending = submission.job.claim, None
         if unwatched_for >= min(claim.lease_seconds / 4, 15):
-            flight.looked_at = now
+            submission.looked_at = now
             with space.unless_full():  # Then the holder cannot renew either, and ends itself.
                 ending = self.observer.look(claim.hash, claim.attempt, now, ours=True)
         if ending is None:
             return False
-        flight.seen_ended = now if flight.seen_ended is None else flight.seen_ended
+        submission.seen_ended = now if submission.seen_ended is None else submission.seen_ended
         # Word of any other ending should be on its way from the worker, but not for a whole lease.
-        return ending.outcome is Outcome.LOST or now - flight.seen_ended > claim.lease_seconds
+        return ending.outcome is Outcome.LOST or now - submission.seen_ended > claim.lease_seconds

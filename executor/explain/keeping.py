@@ -27,7 +27,7 @@ _MOST_BYTES_COMPARED = 10**9
 
 
 @dataclass(frozen=True)
-class Carry:
+class Reusable:
     """Work that can be kept: a result, or the checkpoints and history of an unfinished step."""
 
     node: Node
@@ -40,7 +40,7 @@ class Carry:
 
 @dataclass
 class Offer:
-    carries: dict[str, Carry] = field(default_factory=dict)  # Each after its inputs.
+    carries: dict[str, Reusable] = field(default_factory=dict)  # Each after its inputs.
     refused: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, dict[str, Any]]:
@@ -56,7 +56,7 @@ class Offer:
         }
 
 
-class Assessor:
+class KeepPlanner:
     """Decides what can be kept. It writes nothing."""
 
     def __init__(
@@ -86,7 +86,7 @@ class Assessor:
                 offer.refused[hash] = refusal
                 continue
             inputs = {other: self._commits[other] for other in node.inputs}
-            offer.carries[hash] = Carry(node, difference, old, inputs, head.attempt + 1, spent)
+            offer.carries[hash] = Reusable(node, difference, old, inputs, head.attempt + 1, spent)
             if old.state == "done":
                 self._commits[hash] = old.claim.id
         return offer
@@ -154,14 +154,14 @@ def _seconds_worth_keeping(ledger: Ledger, entry: Entry) -> float | None:
     return seconds
 
 
-def keep(ledger: Ledger, carries: Collection[Carry], hold: Hold, hidden: list[str]) -> set[str]:
+def keep(ledger: Ledger, carries: Collection[Reusable], hold: Hold, hidden: list[str]) -> set[str]:
     """Commit each after its inputs. Returns those that someone else got to first, and their dependents."""
     try:
         if not hold.take(new_id(), "keep", [carry.old.claim.hash for carry in carries]):
             raise StoreError("`stepwell gc` has just run, so nothing was kept. Run the command again.")
         missed: set[str] = set()
 
-        def commit(carry: Carry) -> bool:
+        def commit(carry: Reusable) -> bool:
             return missed.isdisjoint(carry.inputs) and _commit(ledger, carry, hidden)
 
         for layer in _layers(carries):
@@ -172,16 +172,16 @@ def keep(ledger: Ledger, carries: Collection[Carry], hold: Hold, hidden: list[st
         hold.release()
 
 
-def _layers(carries: Collection[Carry]) -> list[list[Carry]]:
+def _layers(carries: Collection[Reusable]) -> list[list[Reusable]]:
     depths: dict[str, int] = {}
-    layers: dict[int, list[Carry]] = {}
+    layers: dict[int, list[Reusable]] = {}
     for carry in carries:
         depths[carry.node.hash] = 1 + max((depths.get(other, 0) for other in carry.inputs), default=0)
         layers.setdefault(depths[carry.node.hash], []).append(carry)
     return list(layers.values())
 
 
-def _commit(ledger: Ledger, carry: Carry, hidden: list[str]) -> bool:
+def _commit(ledger: Ledger, carry: Reusable, hidden: list[str]) -> bool:
     node, old = carry.node, carry.old.claim
     maker = old.kept.maker if old.kept else old.hash
     claim = dataclasses.replace(

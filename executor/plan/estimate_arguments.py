@@ -9,13 +9,13 @@ from executor.declare.arguments import is_instance_of_dataclass
 from executor.declare.sources import Source
 from executor.declare.steps import Step
 from executor.identity.graph import Graph
-from executor.plan.state import Row
+from executor.plan.state import StepState
 
 
 class Arguments(Mapping[str, Any]):
     """Each is copied when it is asked for, so a long chain of steps upstream costs nothing."""
 
-    def __init__(self, step: Step, graph: Graph, rows: Mapping[str, Row]) -> None:
+    def __init__(self, step: Step, graph: Graph, rows: Mapping[str, StepState]) -> None:
         self.met_unfinished = False  # Among the arguments that were asked for.
         self._arguments, self._graph, self._rows = step.arguments, graph, rows
 

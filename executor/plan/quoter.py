@@ -19,7 +19,7 @@ from executor.hardware.accelerators import chip_of
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.estimate_arguments import Arguments
-from executor.plan.state import Row
+from executor.plan.state import StepState
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import Usage
@@ -37,7 +37,9 @@ _NO_ANSWER = _Answer()
 
 
 class Quoter:
-    def __init__(self, graph: Graph, settings: Settings, ledger: Ledger, rows: Mapping[str, Row]) -> None:
+    def __init__(
+        self, graph: Graph, settings: Settings, ledger: Ledger, rows: Mapping[str, StepState]
+    ) -> None:
         self.settings, self.offers, self.timings = settings, Offers(settings), Timings(ledger)
         self.replacing: Mapping[str, int] = {}  # The plan's: attempts whose checkpoints will not count.
         self._graph, self._ledger, self._rows = graph, ledger, rows
@@ -80,7 +82,7 @@ class Quoter:
             raise UsageError(quote.refusal)
         return (quote.memory or 0) if quote.accelerator == "cpu" else 0
 
-    def check(self, rows: Iterable[Row]) -> None:
+    def check(self, rows: Iterable[StepState]) -> None:
         """Refuse a launch with a step that must not start where it would go. Other faults are told."""
         for row in rows:
             if row.node.step.function.estimate or self.settings.budget is not None:
@@ -97,10 +99,10 @@ class Quoter:
         run = Run(usage, estimate, estimator.id if estimator and estimate else None)
         self.timings.add(node.program, offer.timed_as, run)
 
-    def _offer(self, row: Row, place: Place) -> Offer:
+    def _offer(self, row: StepState, place: Place) -> Offer:
         return self.offers.at(place, row.node.step.how.resources)
 
-    def _answer(self, row: Row, offer: Offer) -> _Answer:
+    def _answer(self, row: StepState, offer: Offer) -> _Answer:
         if (estimator := row.node.step.function.estimate) is None:
             return _NO_ANSWER
         key = row.node.hash, offer.kind, offer.hardware, *self._inputs(row).values()
@@ -108,7 +110,7 @@ class Quoter:
             self._answers[key] = self._ask(estimator, row, offer)
         return self._answers[key]
 
-    def _ask(self, estimator: Estimator, row: Row, offer: Offer) -> _Answer:
+    def _ask(self, estimator: Estimator, row: StepState, offer: Offer) -> _Answer:
         function, arguments = row.node.function, Arguments(row.node.step, self._graph, self._rows)
         if offer.hardware is None and estimator.takes_hardware:
             table = f"[hardware.{chip_of(offer.kind)}]"
@@ -122,7 +124,7 @@ class Quoter:
             return _Answer(problem=f"The estimate of {function} failed. {_told(error)}", is_a_fault=True)
         return _Answer(dataclasses.replace(estimate, rough=estimate.rough or arguments.met_unfinished))
 
-    def _refusal(self, row: Row, offer: Offer, answer: _Answer) -> str | None:
+    def _refusal(self, row: StepState, offer: Offer, answer: _Answer) -> str | None:
         # Only on the step's own word: what earlier runs add may come of choices that it would not repeat.
         said, blank = answer.estimate, offer.blank
         is_sure = said and not said.rough and offer.is_certain
@@ -142,11 +144,11 @@ class Quoter:
             return f"{answer.problem}\nA budget needs a quote: mend that, or leave out the budget."
         return None
 
-    def _inputs(self, row: Row) -> dict[str, str]:
+    def _inputs(self, row: StepState) -> dict[str, str]:
         """The commit of each input that is finished."""
         return {other: out.commit.id for other in row.node.inputs if (out := self._rows[other].output)}
 
-    def _share_left(self, row: Row) -> float:
+    def _share_left(self, row: StepState) -> float:
         hash, attempt, inputs = row.node.hash, row.attempts, self._inputs(row)
         if attempt <= self.replacing.get(hash, 0):
             return 1

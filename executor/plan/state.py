@@ -25,7 +25,7 @@ class State(StrEnum):
 
 
 @dataclass
-class Row:
+class StepState:
     node: Node
     state: State = State.PLANNED
     why: str | None = None

@@ -23,7 +23,7 @@ class Capacity(Protocol):
 
     def release(self, hash: str) -> None: ...
 
-    def shun(self, hash: str) -> None:
+    def avoid_region(self, hash: str) -> None:
         """The task has just lost its place, or could not start there."""
 
     def ran_out(self, task: Task, move_up: bool) -> bool:

@@ -36,7 +36,7 @@ class Host:
 
 
 @dataclass(frozen=True)
-class Cargo:
+class InputData:
     """Something that a task reads, and the regions that have it already."""
 
     id: str
@@ -85,7 +85,7 @@ class Fleet:
     def __init__(
         self,
         settings: Settings,
-        cargo: Callable[[str], list[Cargo]],
+        cargo: Callable[[str], list[InputData]],
         quote: Quoting,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
@@ -95,7 +95,7 @@ class Fleet:
         self._cargo, self._chooser, self._clock = cargo, Chooser(quote), clock
         self._usd_a_byte = (settings.transfer_price or 0) / 1e9
         self._held: dict[str, tuple[str, Demand]] = {}
-        self._shunned: dict[str, dict[str, float]] = {}
+        self._avoided: dict[str, dict[str, float]] = {}
         self._sent: set[tuple[str, str]] = set()
         self._known_ways: dict[Resources, list[tuple[str, Demand]]] = {}
 
@@ -156,9 +156,9 @@ class Fleet:
         if way := self._held.pop(hash, None):
             self._regions[way[0]].used[way[1].kind] -= way[1].units
 
-    def shun(self, hash: str) -> None:
+    def avoid_region(self, hash: str) -> None:
         if way := self._held.get(hash):
-            self._shunned.setdefault(hash, {})[way[0]] = self._clock()
+            self._avoided.setdefault(hash, {})[way[0]] = self._clock()
 
     def ran_out(self, task: Task, move_up: bool) -> bool:
         places = [self._place(*way) for way in self._ways(task.resources)]
@@ -180,7 +180,7 @@ class Fleet:
                 return f"{name} cannot be reached ({problem})"
             if not self._within_cap(task, name):
                 return f"{name} would take the launch past max_transfer"
-            if self._is_recent(self._shunned.get(task.hash, {}).get(name)):
+            if self._is_recent(self._avoided.get(task.hash, {}).get(name)):
                 return f"{name} has just lost it, and is cooling down"
             return f"{name} has no free {wanted}"
 
@@ -237,12 +237,12 @@ class Fleet:
         if not any(self._regions[name].has_room(wanted) for name, wanted in self._ways(task.resources)):
             return []  # The usual case in a long queue, and it needs no look at the task's inputs.
         reachable = [way for way in self._affordable_ways(task) if not self._regions[way[0]].problem]
-        shunned = self._shunned.get(task.hash, {})
-        cool = [way for way in reachable if not self._is_recent(shunned.get(way[0]))]
+        avoided = self._avoided.get(task.hash, {})
+        cool = [way for way in reachable if not self._is_recent(avoided.get(way[0]))]
         return [(name, wanted) for name, wanted in cool or reachable if self._regions[name].has_room(wanted)]
 
     def _best(self, task: Task, ways: list[tuple[str, Demand]]) -> tuple[str, Demand]:
-        costs, shunned = self._costs(task), self._shunned.get(task.hash, {})
+        costs, avoided = self._costs(task), self._avoided.get(task.hash, {})
 
         def to_move(name: str) -> int:
             return sum(cargo.bytes for cargo in self._missing(task.hash, name))
@@ -252,7 +252,7 @@ class Fleet:
             alike = (other for other in ways if other[1] == wanted)
             return (
                 not self._is_ready(*way),
-                shunned.get(name, -math.inf) if not self._is_ready(*way) else 0,
+                avoided.get(name, -math.inf) if not self._is_ready(*way) else 0,
                 self._is_recent(self._regions[name].troubled),
                 any(cargo.is_checkpoint for cargo in missing),
                 min(costs[other] + to_move(other[0]) * self._usd_a_byte for other in alike),
@@ -271,7 +271,7 @@ class Fleet:
     def _is_recent(self, when: float | None) -> bool:
         return when is not None and self._clock() - when < self._cooldown
 
-    def _missing(self, hash: str, region: str) -> list[Cargo]:
+    def _missing(self, hash: str, region: str) -> list[InputData]:
         return [c for c in self._cargo(hash) if region not in c.regions and (c.id, region) not in self._sent]
 
     def _within_cap(self, task: Task, region: str) -> bool:

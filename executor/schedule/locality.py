@@ -4,38 +4,38 @@ import functools
 from collections.abc import Mapping
 
 from executor.config.settings import Settings
-from executor.plan.state import Row
-from executor.schedule.fleet import Cargo
+from executor.plan.state import StepState
+from executor.schedule.fleet import InputData
 from executor.store import checkpoints, copies
 from executor.store.ledger import Ledger
 
 
-class Manifest:
+class Locality:
     """Answers from the store, and remembers: the fleet asks again each time it looks for a place."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, rows: Mapping[str, Row]) -> None:
+    def __init__(self, settings: Settings, ledger: Ledger, rows: Mapping[str, StepState]) -> None:
         self._regions, self._ledger, self._rows = settings.regions, ledger, rows
         self._holders = functools.cache(self._find_holders)
         self._lists = functools.cache(self._list)
 
-    def __call__(self, hash: str) -> list[Cargo]:
+    def __call__(self, hash: str) -> list[InputData]:
         row = self._rows[hash]
         commits = tuple(
             (other, out.commit.id) for other in row.node.inputs if (out := self._rows[other].output)
         )
         return self._lists(hash, row.attempts, commits)
 
-    def _list(self, hash: str, attempt: int, commits: tuple[tuple[str, str], ...]) -> list[Cargo]:
+    def _list(self, hash: str, attempt: int, commits: tuple[tuple[str, str], ...]) -> list[InputData]:
         found = []
         for output in filter(None, (self._rows[other].output for other, _ in commits)):
             made = output.ending
-            found.append(Cargo(made.id, sum(made.files.values()), self._holders(made.id, made.store)))
+            found.append(InputData(made.id, sum(made.files.values()), self._holders(made.id, made.store)))
         for source in filter(lambda source: source.is_copied, self._rows[hash].node.sources):
-            found.append(Cargo(source.copy_id, source.size, self._holders(source.copy_id, source.url)))
+            found.append(InputData(source.copy_id, source.size, self._holders(source.copy_id, source.url)))
         before = checkpoints.unfinished(self._ledger, hash, attempt, dict(commits))
         for saved in checkpoints.saved_by(self._ledger, before)[-1:] if before else ():
             found.append(
-                Cargo(saved.id, sum(saved.files.values()), self._holders(saved.id, saved.store), True)
+                InputData(saved.id, sum(saved.files.values()), self._holders(saved.id, saved.store), True)
             )
         return found
 

@@ -39,7 +39,7 @@ class Machine:
     def release(self, hash: str) -> None:
         self._held.pop(hash, None)
 
-    def shun(self, hash: str) -> None:
+    def avoid_region(self, hash: str) -> None:
         pass
 
     def ran_out(self, task: Task, move_up: bool) -> bool:

@@ -37,7 +37,7 @@ class Scheduler:
     def __init__(self, tasks: Iterable[Task], capacity: Capacity, canaries: Canaries | None = None) -> None:
         self.tasks = {task.hash: task for task in tasks}
         self.states = dict.fromkeys(self.tasks, State.PLANNED)
-        self.setbacks: dict[str, Counter[Outcome]] = defaultdict(Counter)
+        self.failure_counts: dict[str, Counter[Outcome]] = defaultdict(Counter)
         self.halted: str | None = None  # Why nothing more will be started.
         self.capacity, self._canaries = capacity, canaries or Canaries()
         self._position = {hash: position for position, hash in enumerate(self.tasks)}
@@ -94,7 +94,7 @@ class Scheduler:
         """The task has done real work, so it is sound. If it has `saved` that, its bad luck is forgiven."""
         self._canaries.proven.add(self.tasks[hash].siblings)
         for outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED) if saved else ():
-            self.setbacks[hash].pop(outcome, None)
+            self.failure_counts[hash].pop(outcome, None)
 
     def held_elsewhere(self, hash: str) -> None:
         self.capacity.release(hash)
@@ -122,7 +122,7 @@ class Scheduler:
         elif outcome is Outcome.SUPERSEDED or (self.halted and outcome is Outcome.STOPPED):
             self._leave(hash, State.PLANNED)
         else:
-            self.setbacks[hash][outcome] += 1
+            self.failure_counts[hash][outcome] += 1
             if self._may_retry(self.tasks[hash], outcome):
                 self.requeue(hash)
             else:
@@ -146,7 +146,7 @@ class Scheduler:
             self._canaries.errors[siblings].add(bug)
 
     def _may_retry(self, task: Task, outcome: Outcome) -> bool:
-        tries, budget = self.setbacks[task.hash][outcome], BUDGETS.get(outcome, task.retries)
+        tries, budget = self.failure_counts[task.hash][outcome], BUDGETS.get(outcome, task.retries)
         if outcome is not Outcome.OUT_OF_MEMORY:
             return tries <= budget
         # First it may shrink itself, and then it has as many tries again on each larger machine.

@@ -56,15 +56,15 @@ class Heartbeat:
         claim: Claim,
         each_beat: Callable[[], dict[str, Any]] = dict,
         lost: Callable[[], None] = lambda: None,
-        pacemaker: "Pacemaker | None" = None,
+        heartbeat_thread: "HeartbeatThread | None" = None,
     ) -> None:
         self._ledger, self._claim, self._each_beat, self._lost = ledger, claim, each_beat, lost
         self._interval = min(claim.lease_seconds / 6, _LONGEST_INTERVAL)
         self._renewed = time.monotonic()
         self.stopped = threading.Event()
         self._deciding = threading.Lock()
-        if pacemaker:
-            pacemaker.queue.put(self)
+        if heartbeat_thread:
+            heartbeat_thread.queue.put(self)
         else:
             threading.Thread(target=self.watch, daemon=True).start()
 
@@ -104,7 +104,7 @@ class Heartbeat:
                 self._lost()
 
 
-class Pacemaker:
+class HeartbeatThread:
     """One thread for a holder's heartbeats, one after another. A brief attempt does not even wake it."""
 
     def __init__(self) -> None:

@@ -17,7 +17,7 @@ from executor.errors import UsageError
 from executor.hardware.devices import device_names
 from executor.store import checkpoints, space
 from executor.store.files import damage, open_files
-from executor.store.heartbeat import Heartbeat, Pacemaker
+from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
 from executor.store.outputs import Output
@@ -28,7 +28,7 @@ from executor.worker.bundle import Bundle
 from executor.worker.context import AttemptContext, AttemptOver
 from executor.worker.failures import explain, is_out_of_memory
 from executor.worker.gang import Gang
-from executor.worker.jobs import Died, Ended, Event, Job, Taken, Update
+from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Update
 from executor.worker.logs import capturing_output
 from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
@@ -50,15 +50,15 @@ class Worker:
     def __init__(self, bundle: Bundle, emit: Callable[[Event], None], abandon: Callable[[], None]) -> None:
         self.notice = threading.Event()
         self.project, self.emit, self.abandon = Project(bundle), emit, abandon
-        self.pacemaker = Pacemaker()
+        self.heartbeat_thread = HeartbeatThread()
         self.last_made: Ending | None = None  # The next step here is usually built on it.
         self.functions_run: set[str] = set()
         self._libraries = functools.cache(
             lambda url: _ledger(url).remember("libraries", provenance.libraries())
         )
 
-    def attempt(self, job: Job) -> Ended | Taken | Died:
-        gang = Gang(job.seat)
+    def attempt(self, job: Job) -> Ended | ClaimLost | Died:
+        gang = Gang(job.rank_info)
         try:
             claim = gang.from_leader(lambda: self._acquire(job))
             return _Attempt(self, job, claim, gang).make() if isinstance(claim, Claim) else claim
@@ -67,7 +67,7 @@ class Worker:
                 raise
             return Died(job.claim.hash, space.advice(error.filename))
 
-    def _acquire(self, job: Job) -> Claim | Ended | Taken:
+    def _acquire(self, job: Job) -> Claim | Ended | ClaimLost:
         ledger, claim = _ledger(job.settings.store), job.claim
         if not _inputs_are_current(ledger, job):
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED))
@@ -84,7 +84,7 @@ class Worker:
             checkpoints=checkpoints.whole(ledger, before) if before else [],
             provenance=claim.provenance | {"libraries": self._libraries(job.settings.store)},
         )
-        return claim if ledger.acquire(claim) else Taken(claim.hash)
+        return claim if ledger.acquire(claim) else ClaimLost(claim.hash)
 
 
 class _Attempt:
@@ -108,10 +108,10 @@ class _Attempt:
         # A driver that is there acts on the timeout first, and calls it a failure.
         self._deadline = time.monotonic() + (job.how.timeout or math.inf) + claim.lease_seconds
 
-    def make(self) -> Ended | Taken | Died:
+    def make(self) -> Ended | ClaimLost | Died:
         hash, workspace = self._claim.hash, self._workspace
         heartbeat = (
-            Heartbeat(self._ledger, self._claim, self._each_beat, self._lost, self._worker.pacemaker)
+            Heartbeat(self._ledger, self._claim, self._each_beat, self._lost, self._worker.heartbeat_thread)
             if self._gang.leads
             else None
         )
@@ -126,7 +126,7 @@ class _Attempt:
         if ending.outcome is Outcome.LOST and self._gang.leads:
             # A checkpoint found the attempt ended. Its driver is about to kill us, maybe in mid-write.
             workspace.close(committed=False)
-            return Taken(hash, spoilt=True)
+            return ClaimLost(hash, discard_worker=True)
         if self._gang.hosts > 1 and ending.error:
             # This may be only the echo of another host's death, which whoever runs the gang can tell.
             workspace.close(committed=False)
@@ -134,10 +134,10 @@ class _Attempt:
         winner = self._ledger.end(ending, self._is_worth_flushing()) if self._gang.leads else ending
         workspace.close(committed=winner.outcome is Outcome.DONE)
         if winner.nonce != ending.nonce:
-            return Taken(hash, spoilt=True)
+            return ClaimLost(hash, discard_worker=True)
         self._worker.last_made = winner
         # After a failure nothing is known about the state of the process.
-        return Ended(hash, winner, spoilt=bool(winner.error) or self._worker.project.is_spoilt())
+        return Ended(hash, winner, discard_worker=bool(winner.error) or self._worker.project.is_dirty())
 
     def _run(self) -> Ending:
         try:
@@ -204,7 +204,7 @@ class _Attempt:
         return vars(status)
 
     def _lost(self) -> None:
-        self._worker.emit(Taken(self._claim.hash, spoilt=True))
+        self._worker.emit(ClaimLost(self._claim.hash, discard_worker=True))
         self._worker.abandon()
 
     def _is_worth_flushing(self) -> bool:

@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection, Listener
 from typing import Any
 
-from executor.worker.jobs import Seat
+from executor.worker.jobs import RankInfo
 
 _SECONDS_TO_GATHER = 300
 
@@ -14,15 +14,17 @@ _SECONDS_TO_GATHER = 300
 class Gang:
     """A job on one host is a gang of one, for which every exchange is free."""
 
-    def __init__(self, seat: Seat | None) -> None:
-        self.rank, self.hosts = (seat.rank, seat.hosts) if seat else (0, 1)
-        self._seat = seat
+    def __init__(self, rank_info: RankInfo | None) -> None:
+        self.rank, self.hosts = (rank_info.rank, rank_info.hosts) if rank_info else (0, 1)
+        self._rank_info = rank_info
         self._peers: list[Connection] = []
-        if seat and self.leads:
-            with Listener((seat.address, seat.ports[0]), authkey=seat.key, backlog=seat.hosts) as listener:
-                self._peers = [listener.accept() for _ in range(1, seat.hosts)]
-        elif seat:
-            self._peers = [_connect(seat)]
+        if rank_info and self.leads:
+            with Listener(
+                (rank_info.address, rank_info.ports[0]), authkey=rank_info.key, backlog=rank_info.hosts
+            ) as listener:
+                self._peers = [listener.accept() for _ in range(1, rank_info.hosts)]
+        elif rank_info:
+            self._peers = [_connect(rank_info)]
 
     @property
     def leads(self) -> bool:
@@ -43,11 +45,11 @@ class Gang:
         return self.gather(make() if self.leads else None)[0]
 
     def set_up_frameworks(self) -> None:
-        if (seat := self._seat) is None:
+        if (rank_info := self._rank_info) is None:
             return
         os.environ.update(
-            MASTER_ADDR=seat.address,
-            MASTER_PORT=str(seat.ports[2]),
+            MASTER_ADDR=rank_info.address,
+            MASTER_PORT=str(rank_info.ports[2]),
             NODE_RANK=str(self.rank),
             NNODES=str(self.hosts),
         )
@@ -56,7 +58,7 @@ class Gang:
 
             # JAX would otherwise take SIGTERM for itself, and the notice would never reach the step.
             jax.config.update("jax_enable_preemption_service", False)
-            address = f"{seat.address}:{seat.ports[1]}"
+            address = f"{rank_info.address}:{rank_info.ports[1]}"
             jax.distributed.initialize(
                 address,
                 self.hosts,
@@ -66,11 +68,11 @@ class Gang:
             )
 
 
-def _connect(seat: Seat) -> Connection:
+def _connect(rank_info: RankInfo) -> Connection:
     deadline = time.monotonic() + _SECONDS_TO_GATHER
     while True:
         try:
-            return Client((seat.address, seat.ports[0]), authkey=seat.key)
+            return Client((rank_info.address, rank_info.ports[0]), authkey=rank_info.key)
         except ConnectionRefusedError:
             if time.monotonic() > deadline:
                 raise

@@ -25,7 +25,7 @@ class Pause:
 
 
 @dataclass(frozen=True)
-class Seat:
+class RankInfo:
     """One host's place in a gang, and how it reaches rank 0."""
 
     rank: int
@@ -49,7 +49,7 @@ class Job:
     pause: Pause | None = None
     oom_retries: int = 0
     moved_bytes: int = 0  # Sent ahead for it by the driver.
-    seat: Seat | None = None
+    rank_info: RankInfo | None = None
 
 
 @dataclass(frozen=True)
@@ -71,15 +71,15 @@ class Queued:
 class Ended:
     hash: str
     ending: Ending
-    spoilt: bool = False  # Its worker must not be used again.
+    discard_worker: bool = False  # Its worker must not be used again.
 
 
 @dataclass(frozen=True)
-class Taken:
+class ClaimLost:
     """Someone else made this attempt, or has ended it."""
 
     hash: str
-    spoilt: bool = False  # The step had started.
+    discard_worker: bool = False  # The step had started.
 
 
 @dataclass(frozen=True)
@@ -92,10 +92,10 @@ class Died:
 
 
 @dataclass(frozen=True)
-class Adrift:
+class ContactLost:
     """The backend has lost touch with the job, which may well be running."""
 
     hash: str
 
 
-type Event = Update | Queued | Ended | Taken | Died | Adrift
+type Event = Update | Queued | Ended | ClaimLost | Died | ContactLost

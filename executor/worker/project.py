@@ -70,7 +70,7 @@ class Project(importlib.abc.MetaPathFinder):
             name: _state(sys.modules[name]) for name in self._as_imported if name in sys.modules
         }
 
-    def is_spoilt(self) -> bool:
+    def is_dirty(self) -> bool:
         """Whether a step has changed a module's variables, which could change the result of the next."""
         return any(
             name in sys.modules and _state(sys.modules[name]) != was

@@ -15,7 +15,7 @@ from typing import Any
 
 from executor import secrets
 from executor.config.settings import load_settings
-from executor.driver.reruns.plan_request import VARIABLE, Errand, LastLaunch
+from executor.driver.reruns.plan_request import VARIABLE, LastLaunch, PlanRequest
 from executor.errors import StoreError, UsageError
 from executor.text import printable
 
@@ -65,7 +65,7 @@ def send(request: Request, store: str | None, keep: bool, dry_run: bool) -> list
     argv, store = _command(request, store)
     with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
         report = Path(folder, "report.jsonl")
-        environment = {VARIABLE: json.dumps(vars(Errand(str(report), keep, dry_run, request.steps)))}
+        environment = {VARIABLE: json.dumps(vars(PlanRequest(str(report), keep, dry_run, request.steps)))}
         environment |= {"STEPWELL_STORE": store} if store else {}
         launch = subprocess.run(
             [sys.executable, *argv], env=os.environ | environment, stdout=subprocess.DEVNULL

@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Sequence
 
 from executor.cost.quotes import Share
-from executor.driver.budget.report import Bill
+from executor.driver.budget.report import CostReport
 from executor.driver.session import Session
 from executor.plan.state import State
 from stepwell.sweep.driver import Driver
@@ -15,7 +15,7 @@ from stepwell.sweep.roster import Group, needed
 from stepwell.sweep.spec import Halving
 
 
-def forecast(driver: Driver, session: Session, as_asked: bool = False) -> Bill:
+def forecast(driver: Driver, session: Session, as_asked: bool = False) -> CostReport:
     driver.run(session, dry_run=True)
     pruned, halving = driver.pruned, driver.sweep.halving
     groups = [] if driver.winner else [group for group in driver.roster.groups if group not in pruned]
@@ -23,7 +23,7 @@ def forecast(driver: Driver, session: Session, as_asked: bool = False) -> Bill:
     shares = {hash: Share(count / len(groups), count / len(groups)) for hash, count in users.items()}
     if halving and groups:
         shares |= _halved(session, groups, *_expected(halving, len(driver.rounds), len(groups)))
-    return Bill(session.quoter, session.rows, driver.roster.distinct, shares, as_asked)
+    return CostReport(session.quoter, session.rows, driver.roster.distinct, shares, as_asked)
 
 
 def _halved(session: Session, groups: Sequence[Group], judged: Share, survivors: Share) -> dict[str, Share]:

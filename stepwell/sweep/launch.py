@@ -12,7 +12,7 @@ from executor import secrets
 from executor.cli.command_line import conclude, cost_as_json, json_output, settings_from
 from executor.config.overrides import parse_assignments, untyped
 from executor.config.settings import Settings
-from executor.driver.budget.report import Bill
+from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
 from executor.driver.reruns.prompt import Answer
@@ -51,15 +51,15 @@ def launch(args: Namespace) -> int:
             session = Session(
                 driver.roster.graph, settings, args.force, sweep.canary, Answer(args.yes), quote
             )
-            report = bill = None
+            report = costs = None
             try:
                 with session:
                     if args.graph:
                         driver.run(session, dry_run=True)
                         print(draw(session.rows.values(), args.graph))
                         return 0
-                    bill = forecast(driver, session, as_asked=not args.local) if args.dry_run else None
-                    status = _dry_run(driver, session, bill) if bill else _run(driver, session)
+                    costs = forecast(driver, session, as_asked=not args.local) if args.dry_run else None
+                    status = _dry_run(driver, session, costs) if costs else _run(driver, session)
                 project.close()
                 report = (
                     None
@@ -69,7 +69,7 @@ def launch(args: Namespace) -> int:
             finally:
                 if args.json:
                     document = _document(driver, session) | {"report": report and str(report)}
-                    emit(bill.add_to(document) if bill else document | cost_as_json(session))
+                    emit(costs.add_to(document) if costs else document | cost_as_json(session))
     if driver.problem and sweep.selection and sweep.selection.must_be_logged:
         raise driver.problem
     if driver.problem:
@@ -119,7 +119,7 @@ def _as_tried_so_far(sweep: Sweep, settings: Settings) -> Sweep:
     return replace(sweep, cells=driver.roster.cells, search=None)
 
 
-def _quote(sweep: Sweep, settings: Settings, args: Namespace) -> Bill:
+def _quote(sweep: Sweep, settings: Settings, args: Namespace) -> CostReport:
     """By a dry run of its own, since only that tells which members are pruned already."""
     driver = Driver(sweep, args.only)
     with Session(driver.roster.graph, settings, args.force) as session:
@@ -132,12 +132,12 @@ def _report_name(sweep: Sweep, args: Namespace) -> str:
     return sweep.name + ".smoke" * is_smoke + ".only" * bool(args.only)
 
 
-def _dry_run(driver: Driver, session: Session, bill: Bill) -> int:
+def _dry_run(driver: Driver, session: Session, costs: CostReport) -> int:
     to_run = [row for row in session.rows.values() if row.state is State.PLANNED]
     if 0 < len(to_run) <= _MOST_STEPS_SHOWN:
         print(plan_table(to_run), end="\n\n")
     print(printable(summary.opening(driver.sweep.name, driver.roster)))
-    print(f"\n{summary.members_table(driver.roster, session.rows)}\n\n{bill.text()}\n")
+    print(f"\n{summary.members_table(driver.roster, session.rows)}\n\n{costs.text()}\n")
     sweep = driver.sweep
     if sweep.halving and not driver.winner:
         rungs = listed(map(str, sweep.halving.rungs), 3)
@@ -149,7 +149,7 @@ def _dry_run(driver: Driver, session: Session, bill: Bill) -> int:
     if sweep.search and sweep.search.adapts and not driver.winner:
         print(f"The search will choose further trials, up to {sweep.search.trials:,} in all, unquoted.")
     print(tally(session.rows.values()))
-    bill.check()
+    costs.check()
     return 0
 
 

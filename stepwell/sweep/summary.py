@@ -5,7 +5,7 @@ from typing import Any
 
 from analysis.errors import listed
 from analysis.ranking import Rule, Standing, equal_to_rounding
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.store.launches import Member
 from executor.text import count, table
 from stepwell.sweep.driver import Driver
@@ -19,7 +19,7 @@ _TOO_LATE = "behind, but has finished"
 _COUNTS_AS = {State.SKIPPED: State.FAILED, State.PAUSED: State.PLANNED}
 
 
-def member_state(member: Member, rows: Mapping[str, Row]) -> State:
+def member_state(member: Member, rows: Mapping[str, StepState]) -> State:
     steps = [*needed([member]), *(hash for hash in member.optional if rows[hash].state is not State.PRUNED)]
     states = {_COUNTS_AS.get(rows[hash].state, rows[hash].state) for hash in steps}
     return next((state for state in _MEMBER_STATES if state in states), State.PLANNED)
@@ -36,7 +36,7 @@ def opening(name: str, roster: Roster) -> str:
     return "\n".join(lines)
 
 
-def members_table(roster: Roster, rows: Mapping[str, Row]) -> str:
+def members_table(roster: Roster, rows: Mapping[str, StepState]) -> str:
     def line(member: Member) -> list[str]:
         to_run = [rows[hash].node.step.name for hash in member.steps if rows[hash].state is State.PLANNED]
         values = [shown(value_at(member.config, key)) for key in roster.keys]
@@ -45,7 +45,7 @@ def members_table(roster: Roster, rows: Mapping[str, Row]) -> str:
     return table([["member", *roster.keys, "state", "to run"], *map(line, roster.members)])
 
 
-def round_text(verdict: Round, rule: Rule, rows: Mapping[str, Row]) -> str:
+def round_text(verdict: Round, rule: Rule, rows: Mapping[str, StepState]) -> str:
     def fate(group: Group) -> str:
         states = {rows[hash].state for hash in needed(group.members)}
         return _TOO_LATE if states <= {State.DONE, State.CACHED} else "pruned"
@@ -117,7 +117,7 @@ def ranking_text(driver: Driver, rule: Rule) -> str:
 
 
 def members_as_json(
-    roster: Roster, rows: Mapping[str, Row], members: Sequence[Member]
+    roster: Roster, rows: Mapping[str, StepState], members: Sequence[Member]
 ) -> list[dict[str, Any]]:
     return [
         {

@@ -10,7 +10,7 @@ from executor.cost.prices import charges
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import is_out_of_memory
-from executor.worker.jobs import Adrift
+from executor.worker.jobs import ContactLost
 from tests.project import until
 
 TRAINER = """
@@ -88,7 +88,7 @@ def test_a_spent_budget_stops_a_job_that_the_backend_has_lost(tmp_path, monkeypa
         heard = events(backend, timeout)
         if backend._busy and (heard if loses_touch_at == "events" else noticed):
             lost.update([backend._busy.popitem()])
-            heard += map(Adrift, lost)
+            heard += map(ContactLost, lost)
         return heard
 
     monkeypatch.setattr(LocalBackend, "events", events_until_lost)

@@ -4,7 +4,7 @@ from executor import Resources, UsageError
 from executor.config.settings import Region, Settings
 from executor.hardware.accelerators import demand
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Cargo, Fleet, Host
+from executor.schedule.fleet import Fleet, Host, InputData
 from tests.simulation import Simulation, World, prices_alone
 
 SLICE = Host(8, 2**37, "v5p-8", 4)
@@ -45,7 +45,10 @@ def test_an_accelerators_name_gives_its_hosts_and_chips(name, hosts, chips):
 
 
 def test_room_comes_first_then_the_checkpoint_then_inputs_then_price():
-    inputs, checkpoint = Cargo("i", 100, frozenset(["dear"])), Cargo("c", 1, frozenset(["cheap"]), True)
+    inputs, checkpoint = (
+        InputData("i", 100, frozenset(["dear"])),
+        InputData("c", 1, frozenset(["cheap"]), True),
+    )
     assert region_for(fleet_of()) == "cheap"
     assert region_for(fleet_of([inputs, checkpoint])) == "cheap"
     fleet = fleet_of([inputs])
@@ -57,7 +60,7 @@ def test_room_comes_first_then_the_checkpoint_then_inputs_then_price():
 def test_a_job_stays_away_from_the_region_that_lost_it_until_that_has_cooled():
     fleet = fleet_of(clock=(clock := Clock()))
     assert [region_for(fleet, hash) for hash in "ab"] == ["cheap", "dear"]
-    fleet.shun("a")
+    fleet.avoid_region("a")
     fleet.release("a")
     assert region_for(fleet) is None
     assert "cheap has just lost it" in fleet.why_not(Task("a", (), TPU))
@@ -83,7 +86,7 @@ def test_what_an_autoscaler_may_add_counts_as_room_but_a_machine_that_is_there_i
 
 
 def test_the_cap_keeps_a_job_with_its_data_and_fails_one_that_cannot_stay():
-    fleet = fleet_of([Cargo("i", 2000, frozenset(["dear"]))], max_transfer="1kB")
+    fleet = fleet_of([InputData("i", 2000, frozenset(["dear"]))], max_transfer="1kB")
     assert [region_for(fleet, hash) for hash in "ab"] == ["dear", None]
     with pytest.raises(UsageError, match="Raise max_transfer"):
         region_for(fleet, resources=Resources(accelerator="v5p-8", regions="cheap"))

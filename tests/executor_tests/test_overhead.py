@@ -16,7 +16,7 @@ from executor.driver.dispatch import Dispatch
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.secrets import MASK, scrub
-from executor.store.heartbeat import Heartbeat, Pacemaker
+from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.launches import Launch, Member, read_launches, record_launch
 from executor.store.ledger import Commit, Ledger
 from executor.store.records import Claim, Outcome, new_id
@@ -134,13 +134,18 @@ def test_the_latest_launch_is_read_without_the_others(tmp_path, monkeypatch):
 
 
 def test_brief_attempts_start_no_thread_and_a_long_one_after_them_is_renewed(tmp_path, monkeypatch):
-    ledger, pacemaker, beaten, started = Ledger.open(str(tmp_path)), Pacemaker(), threading.Event(), []
+    ledger, heartbeat_thread, beaten, started = (
+        Ledger.open(str(tmp_path)),
+        HeartbeatThread(),
+        threading.Event(),
+        [],
+    )
     start = threading.Thread.start
     monkeypatch.setattr(threading.Thread, "start", lambda thread: started.append(thread) or start(thread))
 
     def heartbeat(lease_seconds):
         claim = Claim("ab" * 32, 1, new_id(), "stage", "stage", {}, lease_seconds)
-        return Heartbeat(ledger, claim, lambda: beaten.set() or {}, pacemaker=pacemaker)
+        return Heartbeat(ledger, claim, lambda: beaten.set() or {}, heartbeat_thread=heartbeat_thread)
 
     for _ in range(1000):
         heartbeat(600).stop()

@@ -8,7 +8,7 @@ from executor import Estimate, Resources, Source, UsageError, run, step
 from executor.config.settings import Region, Settings, load_settings
 from executor.cost.prices import usd_an_hour
 from executor.cost.timings import Run, corrected
-from executor.driver.budget.report import Bill
+from executor.driver.budget.report import CostReport
 from executor.driver.session import Session
 from executor.hardware import machine
 from executor.hardware.accelerators import demand
@@ -17,7 +17,7 @@ from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.state import State
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Cargo, Fleet, Host
+from executor.schedule.fleet import Fleet, Host, InputData
 from executor.schedule.machine import Machine
 from executor.schedule.scheduler import Scheduler
 from executor.store.records import Outcome, Usage
@@ -65,7 +65,7 @@ def planned(tmp_path):
 
 
 def bill_of(session, **options):
-    return Bill(session.quoter, session.rows, **options)
+    return CostReport(session.quoter, session.rows, **options)
 
 
 @pytest.mark.parametrize(
@@ -307,12 +307,12 @@ def fleet_for(planned):
 
 @pytest.mark.parametrize(("gigabytes", "kind"), [(10, "H100"), (100, "v5p-8")])
 def test_the_cheapest_for_the_whole_job_that_fits_is_chosen(fleet_for, gigabytes, kind):
-    fleet, task = fleet_for(train(gigabytes), [Cargo("input", GB, frozenset(["one"]))])
+    fleet, task = fleet_for(train(gigabytes), [InputData("input", GB, frozenset(["one"]))])
     assert fleet.take(task).demand.kind == kind
 
 
 def test_moving_the_inputs_counts_towards_the_cheapest(fleet_for):
-    fleet, task = fleet_for(train(10), [Cargo("input", 50 * GB, frozenset(["one"]))], transfer_price=0.1)
+    fleet, task = fleet_for(train(10), [InputData("input", 50 * GB, frozenset(["one"]))], transfer_price=0.1)
     assert fleet.take(task).demand.kind == "v5p-8"
 
 

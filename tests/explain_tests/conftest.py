@@ -68,7 +68,7 @@ class Desk:
         """Returns the names of the steps that had to run. Each is on record as having taken `seconds`."""
         with self.session(**options) as session:
             session.announce("experiment", [])
-            session._gate.before_running()
+            session._guard.before_running()
             session._retire_replaced()
             plan, ledger = session.plan(list(session.rows)), session.ledger
             dispatch, ran = Dispatch(session.graph, session.settings, []), []

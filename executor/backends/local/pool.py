@@ -146,7 +146,7 @@ class LocalBackend:
         del self._busy[hash]
         if event is None:
             return _death(hash, worker, self._if_killed)
-        if getattr(event, "spoilt", True):
+        if getattr(event, "discard_worker", True):
             worker.end()
         else:
             self._idle.append(worker)

@@ -8,7 +8,7 @@ from executor.hardware.machine import total_memory
 from executor.hardware.places import LOCAL, Place
 from executor.identity.graph import Graph
 from executor.plan.quoter import Quoter
-from executor.plan.state import Row
+from executor.plan.state import StepState
 from executor.schedule.machine import Machine
 from executor.worker.bundle import make_bundle
 
@@ -20,7 +20,7 @@ class LocalSite:
         self._backend: LocalBackend | None = None
         self._steps_served = 0
 
-    def preview(self, rows: list[Row]) -> None:
+    def preview(self, rows: list[StepState]) -> None:
         on_devices, on_processors = Place(), Place(at_once=self._slots)
         for row in rows:
             row.region = LOCAL

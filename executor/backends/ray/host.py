@@ -14,7 +14,7 @@ from executor.backends.ray.messages import Briefing, Start
 from executor.backends.ray.package import PROJECT
 from executor.store.records import Outcome
 from executor.worker import provenance
-from executor.worker.jobs import Event, Seat
+from executor.worker.jobs import Event, RankInfo
 
 _HERE = Path(__file__).parents[3]  # Where Ray has unpacked the package.
 
@@ -49,14 +49,14 @@ class HostActor:
             ]
             return tuple(each.getsockname()[1] for each in sockets)
 
-    def start(self, order: Start, seat: Seat | None) -> None:
+    def start(self, order: Start, rank_info: RankInfo | None) -> None:
         job = order.job
         # Ray shows every device to an actor that asked for none, and those belong to other jobs.
         has_chips = job.place.demand and job.place.demand.chips
         hidden = {} if has_chips else {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
         how = dataclasses.replace(job.how, env={**hidden, **job.how.variables, **order.secrets})
         self._hash = job.claim.hash
-        self._backend.submit(dataclasses.replace(job, how=how, seat=seat))
+        self._backend.submit(dataclasses.replace(job, how=how, rank_info=rank_info))
 
     def events(self, notice: bool) -> list[Event] | None:
         """None if the worker process is frozen, which to its gang is no answer."""

@@ -14,7 +14,7 @@ from executor.backends.ray import libraries
 from executor.backends.ray.actor_pool import Crew, Hiring, Withdrawn
 from executor.backends.ray.messages import Briefing, Start
 from executor.store.records import Outcome
-from executor.worker.jobs import Died, Ended, Event, Queued, Seat, Taken, Update
+from executor.worker.jobs import ClaimLost, Died, Ended, Event, Queued, RankInfo, Update
 
 # When one rank fails, this long is given for its cause to show, which may be the loss of another.
 _INQUEST_SECONDS = 5
@@ -78,7 +78,7 @@ class Shift:
         """Start every rank and listen to all, until rank 0 has had its last word or the job has died."""
         patience = max(self._order.job.claim.lease_seconds, _LEAST_PATIENCE_SECONDS)
         seats = zip(crew.actors, _seats(crew, patience), strict=True)
-        ray.get([actor.start.remote(self._order, seat) for actor, seat in seats], timeout=patience)
+        ray.get([actor.start.remote(self._order, rank_info) for actor, rank_info in seats], timeout=patience)
         listening = ranks = [_Rank(actor) for actor in crew.actors]
         deaths: list[Died] = []
         inquest_ends = math.inf
@@ -93,7 +93,7 @@ class Shift:
                     if isinstance(event, Died):
                         deaths.append(event)
                         inquest_ends = min(inquest_ends, time.monotonic() + _INQUEST_SECONDS)
-                    elif rank is ranks[0] and isinstance(event, Ended | Taken):
+                    elif rank is ranks[0] and isinstance(event, Ended | ClaimLost):
                         return event
                     elif rank is ranks[0]:
                         self._emit(event)
@@ -129,9 +129,9 @@ def _how_likely_an_echo(death: Died) -> tuple[bool, bool]:
     return death.outcome is Outcome.FAILED, lost_a_peer
 
 
-def _seats(crew: Crew, patience: float) -> list[Seat | None]:
+def _seats(crew: Crew, patience: float) -> list[RankInfo | None]:
     hosts = len(crew.actors)
     if hosts == 1:
         return [None]
     ports, key = ray.get(crew.actors[0].free_ports.remote(3), timeout=patience), os.urandom(32)
-    return [Seat(rank, hosts, crew.places[0].address, ports, key) for rank in range(hosts)]
+    return [RankInfo(rank, hosts, crew.places[0].address, ports, key) for rank in range(hosts)]

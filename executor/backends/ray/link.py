@@ -15,7 +15,7 @@ from executor.backends.ray.package import Package
 from executor.schedule.fleet import Host
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome, new_id
-from executor.worker.jobs import Adrift, Died, Event
+from executor.worker.jobs import ContactLost, Died, Event
 
 _SURVEY_SECONDS = 3
 _SECONDS_FOR_AN_AGENT_TO_START = 300
@@ -162,4 +162,6 @@ class Link:
         with self._lock:
             jobs, self._jobs, self._outbox, self._unconfirmed, self._agent = self._jobs, {}, [], None, None
         for id, hash in jobs.items():
-            self._hear((id, Died(hash, cause_of_death, Outcome.LOST) if cause_of_death else Adrift(hash)))
+            self._hear(
+                (id, Died(hash, cause_of_death, Outcome.LOST) if cause_of_death else ContactLost(hash))
+            )

@@ -8,7 +8,7 @@ from executor.config.settings import Settings
 from executor.store.heartbeat import Status
 from executor.store.records import Ending, Outcome
 from executor.worker.bundle import Bundle
-from executor.worker.jobs import Died, Ended, Event, Job, Queued, Taken, Update
+from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Queued, Update
 
 PULSE_SECONDS = 2  # Each side speaks at least this often, so that the other can tell silence from loss.
 
@@ -63,7 +63,7 @@ def decode(item: list[Any]) -> tuple[str, Event]:
         "ending": Ending.from_json,
         "outcome": Outcome,
     }
-    classes = {each.__name__: each for each in (Update, Queued, Ended, Taken, Died)}
+    classes = {each.__name__: each for each in (Update, Queued, Ended, ClaimLost, Died)}
     return id, classes[kind](
         **{key: parsers[key](value) if key in parsers else value for key, value in values.items()}
     )

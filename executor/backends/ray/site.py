@@ -15,10 +15,10 @@ from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
 from executor.identity.graph import Graph
 from executor.plan.quoter import Quoter
-from executor.plan.state import Row
+from executor.plan.state import StepState
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Cargo, Fleet
-from executor.schedule.locality import Manifest
+from executor.schedule.fleet import Fleet, InputData
+from executor.schedule.locality import Locality
 from executor.store.files import local_path
 from executor.store.ledger import Ledger
 from executor.worker.bundle import make_bundle
@@ -26,25 +26,25 @@ from executor.worker.bundle import make_bundle
 
 class RaySite:
     def __init__(
-        self, settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, Row], quoter: Quoter
+        self, settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, StepState], quoter: Quoter
     ) -> None:
         self._settings, self._graph, self._ledger, self._rows = settings, graph, ledger, rows
-        self._manifest = Manifest(settings, ledger, rows)
+        self._locality = Locality(settings, ledger, rows)
         self._quoter = quoter
         self._backend: RayBackend | None = None
 
-    def preview(self, rows: list[Row]) -> None:
-        def expected_bytes(row: Row) -> int:
+    def preview(self, rows: list[StepState]) -> None:
+        def expected_bytes(row: StepState) -> int:
             _, estimate = self._quoter.terms(row.node.hash, row.place)
             return int(estimate.output_bytes) if estimate else 0
 
-        def cargo(hash: str) -> list[Cargo]:
+        def cargo(hash: str) -> list[InputData]:
             # An input that is not made yet draws its readers to its region, even if its size is unknown.
             unmade = [
                 self._rows[other] for other in self._rows[hash].node.inputs if not self._rows[other].output
             ]
-            return self._manifest(hash) + [
-                Cargo(row.node.hash, expected_bytes(row), frozenset({row.region or ""})) for row in unmade
+            return self._locality(hash) + [
+                InputData(row.node.hash, expected_bytes(row), frozenset({row.region or ""})) for row in unmade
             ]
 
         fleet = self._surveyed(Fleet(self._settings, cargo, self._quoter))
@@ -65,7 +65,7 @@ class RaySite:
                 name: replace(region, store=self._ledger.share_of(region.store)) for name, region in regions
             }
             self._settings = replace(self._settings, regions=shares)
-            self._manifest = Manifest(self._settings, self._ledger, self._rows)
+            self._locality = Locality(self._settings, self._ledger, self._rows)
             self.backend()  # Packing the project is one of the checks.
         return self._settings
 
@@ -95,7 +95,7 @@ class RaySite:
 
     @functools.cached_property
     def _fleet(self) -> Fleet:
-        return self._surveyed(Fleet(self._settings, self._manifest, self._quoter))
+        return self._surveyed(Fleet(self._settings, self._locality, self._quoter))
 
     def _surveyed(self, fleet: Fleet) -> Fleet:
         for survey in self._first_surveys:

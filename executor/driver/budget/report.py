@@ -15,7 +15,7 @@ from executor.errors import UsageError
 from executor.hardware.accelerators import demand
 from executor.hardware.places import LOCAL, Place
 from executor.plan.quoter import Quoter
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.store.launches import Member
 from executor.text import count, duration, printable, size, table
 
@@ -69,7 +69,7 @@ def _tightness(quote: Quote) -> tuple[float, bool]:
     return (quote.memory or 0) / (quote.available or math.inf), quote.accelerator != "cpu"
 
 
-class Bill:
+class CostReport:
     """For the steps that are planned.
 
     `shares` says how much of a step is expected to run, where a sweep may prune it. With `as_asked`, a step
@@ -79,7 +79,7 @@ class Bill:
     def __init__(
         self,
         quoter: Quoter,
-        rows: Mapping[str, Row],
+        rows: Mapping[str, StepState],
         members: Sequence[Member] = (),
         shares: Mapping[str, Share] | None = None,
         as_asked: bool = False,
@@ -162,7 +162,7 @@ class Bill:
         }
         return document | {"quote": self.total.as_json() | whole}
 
-    def _quote(self, row: Row, as_asked: bool) -> Quote:
+    def _quote(self, row: StepState, as_asked: bool) -> Quote:
         place = self._as_asked(row) if as_asked else row.place
         quote = dataclasses.replace(self._quoter(row.node.hash, place), moved_bytes=row.moved_bytes)
         # Each worker pays in full for its first step of a function.
@@ -170,7 +170,7 @@ class Bill:
         is_warm = self._started[kind] > place.at_once
         return dataclasses.replace(quote, setup_seconds=quote.warm_setup_seconds) if is_warm else quote
 
-    def _as_asked(self, row: Row) -> Place:
+    def _as_asked(self, row: StepState) -> Place:
         resources = row.node.step.how.resources
         named = resources.accelerators
         if row.place.region != LOCAL or not named or "any" in named or self._quoter.offers.own_devices:

@@ -10,9 +10,9 @@ from executor.cost.offers import Offer
 from executor.cost.prices import Cost, dollars, transfer_charges
 from executor.declare.estimates import Estimate
 from executor.plan.quoter import Quoter
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.store.records import Claim, Ending, Outcome
-from executor.worker.jobs import Adrift, Ended, Event, Job, Queued, Update
+from executor.worker.jobs import ContactLost, Ended, Event, Job, Queued, Update
 
 _WORTH_LEARNING_FROM = (Outcome.DONE, Outcome.PAUSED, Outcome.STOPPED)
 _WORTH_SAVING_AT_ONCE_SECONDS = 5
@@ -30,13 +30,15 @@ class _Tab:
         return 0 if self.began is None else rate and rate * (now - self.began) / 3600
 
 
-class Meter:
+class SpendTracker:
     def __init__(
-        self, quoter: Quoter, rows: Mapping[str, Row], clock: Callable[[], float] = time.monotonic
+        self, quoter: Quoter, rows: Mapping[str, StepState], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._quoter, self._rows, self._clock = quoter, rows, clock
         self._tabs: dict[str, _Tab] = {}
-        self._adrift: set[str] = set()  # Out of the backend's sight, and running for all that we know.
+        self._out_of_contact: set[str] = (
+            set()
+        )  # Out of the backend's sight, and running for all that we know.
         self._settled = Cost()
 
     @property
@@ -72,21 +74,21 @@ class Meter:
                 usd_a_gb=terms.usd_a_gb,
             )
             job = dataclasses.replace(job, claim=claim)
-        if hash in self._adrift:
+        if hash in self._out_of_contact:
             self._settle(hash)
         self._tabs[hash] = _Tab(job.claim, offer, estimate)
         self._backend.submit(job)
 
     def events(self, timeout: float) -> list[Event]:
-        for hash in [hash for hash in self._adrift if self._rows[hash].state is not State.ELSEWHERE]:
+        for hash in [hash for hash in self._out_of_contact if self._rows[hash].state is not State.ELSEWHERE]:
             self._settle(hash)
         events = self._backend.events(timeout)
         for event in events:
             tab = self._tabs[event.hash]
             if isinstance(event, Update):
                 tab.began = self._clock() if tab.began is None else tab.began
-            elif isinstance(event, Adrift):
-                self._adrift.add(event.hash)
+            elif isinstance(event, ContactLost):
+                self._out_of_contact.add(event.hash)
             elif not isinstance(event, Queued):
                 self._settle(event.hash, event.ending if isinstance(event, Ended) else None)
         return events
@@ -98,7 +100,7 @@ class Meter:
         self._backend.kill(hash)
 
     def _settle(self, hash: str, ending: Ending | None = None) -> None:
-        self._adrift.discard(hash)
+        self._out_of_contact.discard(hash)
         if (tab := self._tabs.pop(hash, None)) is None:
             return
         self._settled += Cost.of([tab.charge(self._clock()), *transfer_charges(tab.claim, ending)])

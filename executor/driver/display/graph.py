@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from executor.plan.state import Row
+from executor.plan.state import StepState
 from executor.text import printable, table
 
 _MOST_UNFOLDED = 3  # Calls of one function that each keep their own box, if they are named.
@@ -46,7 +46,7 @@ class _Box:
         return reasons[0][0] + ", among others" * (len(reasons) > 1) if reasons else ""
 
 
-def draw(rows: Iterable[Row], style: str) -> str:
+def draw(rows: Iterable[StepState], style: str) -> str:
     steps = (Drawn(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in rows)
     return draw_steps(list(steps), style)
 

@@ -7,7 +7,7 @@ from collections import Counter
 from typing import Protocol
 
 from executor.hardware.places import LOCAL
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.text import duration, printable, short_path
 
 _ACTIVE = (State.RUNNING, State.ELSEWHERE)
@@ -16,7 +16,7 @@ _SECONDS_BETWEEN_WRITES = 0.1
 
 
 class Display(Protocol):
-    def changed(self, row: Row) -> None:
+    def changed(self, row: StepState) -> None:
         """The row's state has changed."""
 
     def tick(self) -> None:
@@ -27,11 +27,11 @@ class Display(Protocol):
     def close(self) -> None: ...
 
 
-def open_display(rows: list[Row]) -> Display:
+def open_display(rows: list[StepState]) -> Display:
     return LiveDisplay(rows) if sys.stdout.isatty() else PlainDisplay()
 
 
-def _line(row: Row) -> str:
+def _line(row: StepState) -> str:
     detail = {
         State.RUNNING: row.why if row.region == LOCAL else f"{row.why}; in {row.region}",
         State.ELSEWHERE: "another driver is running it",
@@ -44,7 +44,7 @@ def _line(row: Row) -> str:
     return f"{label:<8} {row.node.name}" + (f" ({detail})" if detail else "")
 
 
-def _progress(row: Row) -> list[str]:
+def _progress(row: StepState) -> list[str]:
     status, left = row.status, row.seconds_left
     return [
         printable(status.phase),
@@ -54,18 +54,18 @@ def _progress(row: Row) -> list[str]:
     ]
 
 
-def _failure(row: Row) -> str:
+def _failure(row: StepState) -> str:
     log = f"\nLog: {short_path(row.log)}" if row.log else ""
     return printable(f"\n{row.node.name} failed:\n{row.error}{log}\n")
 
 
 class PlainDisplay:
     def __init__(self) -> None:
-        self._active: dict[str, tuple[Row, float]] = {}
+        self._active: dict[str, tuple[StepState, float]] = {}
         self._lines: list[str] = []  # Written together, since each write wakes whoever is reading.
         self._flushed = -math.inf
 
-    def changed(self, row: Row) -> None:
+    def changed(self, row: StepState) -> None:
         self._active.pop(row.node.hash, None)
         if row.state in _ACTIVE:
             self._active[row.node.hash] = row, time.monotonic()
@@ -101,17 +101,17 @@ class LiveDisplay:
 
     _STYLES = {State.DONE: "green", State.FAILED: "bold red", State.SKIPPED: "yellow"}  # noqa: RUF012
 
-    def __init__(self, rows: list[Row]) -> None:
+    def __init__(self, rows: list[StepState]) -> None:
         from rich.live import Live
 
         self._rows = rows
-        self._active: dict[str, Row] = {}
+        self._active: dict[str, StepState] = {}
         self._lines: list[tuple[str, str]] = []  # With their styles. Each print draws the table again.
         self._drawn = 0.0
         self._live = Live(auto_refresh=False, transient=True)
         self._live.start()
 
-    def changed(self, row: Row) -> None:
+    def changed(self, row: StepState) -> None:
         self._active.pop(row.node.hash, None)
         if row.state in _ACTIVE:
             self._active[row.node.hash] = row

@@ -8,7 +8,7 @@ from collections.abc import Collection, Iterable
 from typing import Any
 
 from executor.hardware.places import LOCAL
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.store.files import Files
 from executor.text import count, printable, short_path, size, table
 
@@ -16,10 +16,10 @@ _MOST_RESULTS_SHOWN = 20
 _LONGEST_RESULT_SHOWN = 600
 
 
-def plan_table(rows: Collection[Row]) -> str:
+def plan_table(rows: Collection[StepState]) -> str:
     on_a_fleet = any(row.region not in (None, LOCAL) for row in rows)
 
-    def line(row: Row) -> list[str]:
+    def line(row: StepState) -> list[str]:
         where = [row.region or "", size(row.moved_bytes) if row.moved_bytes else ""] if on_a_fleet else []
         return [row.node.name, row.node.hash[:12], row.state, *where, row.why or ""]
 
@@ -28,7 +28,7 @@ def plan_table(rows: Collection[Row]) -> str:
     )
 
 
-def tally(rows: Collection[Row]) -> str:
+def tally(rows: Collection[StepState]) -> str:
     counts = Counter(row.state for row in rows)
     words = {State.PLANNED: "to run"}
     parts = [f"{counts[state]:,} {words.get(state, state)}" for state in State if counts[state]]
@@ -37,7 +37,7 @@ def tally(rows: Collection[Row]) -> str:
     return f"{count(len(rows), 'step')}: {', '.join(parts)}"
 
 
-def results(rows: Collection[Row]) -> str:
+def results(rows: Collection[StepState]) -> str:
     """The result and place of each finished step that no other step takes up."""
     used = {other for row in rows for other in row.node.inputs}
     ends = [row for row in rows if row.output and row.node.hash not in used]
@@ -47,7 +47,7 @@ def results(rows: Collection[Row]) -> str:
     return "\n".join(shown)
 
 
-def _result(row: Row) -> str:
+def _result(row: StepState) -> str:
     assert row.output
     result, describe = row.output.result, row.node.step.function.describe
     text = describe(result) if describe else "" if result is None else json.dumps(result, ensure_ascii=False)
@@ -56,8 +56,8 @@ def _result(row: Row) -> str:
     return printable(f"{row.node.name}: {short_path(row.output.url)}\n{textwrap.indent(text, '  ')}".rstrip())
 
 
-def steps_as_json(rows: Iterable[Row], files: Files) -> list[dict[str, Any]]:
-    def describe(row: Row) -> dict[str, Any]:
+def steps_as_json(rows: Iterable[StepState], files: Files) -> list[dict[str, Any]]:
+    def describe(row: StepState) -> dict[str, Any]:
         return {
             "name": row.node.name,
             "function": row.node.function,

@@ -8,13 +8,13 @@ from typing import TYPE_CHECKING, Any
 
 from executor import secrets
 from executor.config.settings import HANDED_OVER, Settings
-from executor.driver.reruns.plan_request import Errand, LastLaunch, what_to_run
+from executor.driver.reruns.plan_request import LastLaunch, PlanRequest, what_to_run
 from executor.driver.reruns.prompt import Answer, ask, by_reason
 from executor.errors import UsageError
 from executor.explain import reasons, redone
 from executor.identity.graph import Graph
 from executor.plan.planner import NEW, Plan, matching
-from executor.plan.state import Row, State
+from executor.plan.state import State, StepState
 from executor.store.holds import Hold
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Ledger
@@ -29,14 +29,14 @@ if TYPE_CHECKING:  # A launch with nothing to explain does not even import these
 type Replan = Callable[[], None]
 
 
-class Gate:
+class RerunGuard:
     """A session calls `explain` for each plan, then `admits`, `give_reasons`, `before_running`, `close`."""
 
     def __init__(
-        self, graph: Graph, ledger: Ledger, settings: Settings, rows: Mapping[str, Row], answer: Answer
+        self, graph: Graph, ledger: Ledger, settings: Settings, rows: Mapping[str, StepState], answer: Answer
     ) -> None:
         self._graph, self._ledger, self._settings, self._rows = graph, ledger, settings, rows
-        self._answer, self._errand = answer, Errand.given()
+        self._answer, self._errand = answer, PlanRequest.given()
         self._plan = Plan({})
         self._differences: dict[str, Difference] = {}
         self._redone: dict[str, str] = {}
@@ -113,7 +113,7 @@ class Gate:
                 self._redone |= redone.marks(carry.difference)
 
     def _offer(self, for_keeping: bool, named: set[str] | None = None) -> "Offer":
-        from executor.explain.keeping import Assessor, Offer
+        from executor.explain.keeping import KeepPlanner, Offer
 
         if for_keeping:  # A step that was started and stopped can still be kept.
             self._look_for([hash for hash in self._plan.why if hash in self._plan.heads])
@@ -126,7 +126,7 @@ class Gate:
             barred = {hash: reason for hash, reason in barred.items() if hash not in meant}
             unnamed = (hash for hash, each in differences.items() if each.own and hash not in meant)
             barred |= dict.fromkeys(unnamed, "its own code changed, and it was not named")
-        return Assessor(self._graph, self._ledger, self._plan, differences).offer(barred)
+        return KeepPlanner(self._graph, self._ledger, self._plan, differences).offer(barred)
 
     def _keep(self, replan: Replan, named: set[str] | None = None) -> "Offer":
         from executor.explain.keeping import keep
@@ -143,7 +143,7 @@ class Gate:
         replan()
         return offer
 
-    def _do(self, errand: Errand, name: str, members: list[Member], replan: Replan) -> None:
+    def _do(self, errand: PlanRequest, name: str, members: list[Member], replan: Replan) -> None:
         named = matching(self._graph, errand.steps, flag="")
         for hash in self._rows:
             self._facts.setdefault(hash, {})["named"] = hash in named
@@ -163,7 +163,7 @@ class Gate:
         publish_runs(self._ledger, members)
         self._remember(was_stopped=False)
 
-    def _described(self, row: Row) -> dict[str, Any]:
+    def _described(self, row: StepState) -> dict[str, Any]:
         return {
             "name": row.node.name,
             "function": row.node.function,
@@ -174,7 +174,7 @@ class Gate:
             "in_code": self._answer.in_code,
         } | (self._reason(row) if row.state is State.PLANNED else {"why": row.why} if row.why else {})
 
-    def _reason(self, row: Row) -> dict[str, Any]:
+    def _reason(self, row: StepState) -> dict[str, Any]:
         if (difference := self._differences.get(row.node.hash)) is None:
             return {"why": row.why}
         return {"why": row.why, "earlier": difference.earlier.hash, "changes": difference.in_full}
@@ -184,7 +184,7 @@ class Gate:
         self._differences |= found
         return found
 
-    def _planned(self) -> list[Row]:
+    def _planned(self) -> list[StepState]:
         return [row for row in self._rows.values() if row.state is State.PLANNED]
 
     def _remember(self, was_stopped: bool) -> None:

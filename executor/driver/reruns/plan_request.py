@@ -20,7 +20,7 @@ VARIABLE = "_STEPWELL_ERRAND"
 
 
 @dataclass(frozen=True)
-class Errand:
+class PlanRequest:
     report: str  # A file, which gets a line of JSON for each step.
     keep: bool
     dry_run: bool
