@@ -1,18 +1,25 @@
-"""The hashes that the first release gave to the built-in steps."""
+"""The hashes that the first release gave. If one of these fails, users' finished work is about to rerun."""
 
 import shutil
 
-from tests.project import ROOT
-
-FIXTURE = ROOT / "tests/fixtures/format-1-posttrain"
+import pytest
 
 
-def test_every_built_in_step_keeps_its_released_hash(project):
-    """If this fails, users' finished work is about to be computed again."""
-    shutil.copy(FIXTURE / "every_step.py", project.folder / "experiment.py")
-    project.write("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
-    project.write("b.jsonl", '{"prompt": "d", "chosen": "b", "rejected": "c"}\n')
-    project.write("model/config.json", '{"model_type":"llama"}\n')
-    project.write("train.py", "print(1)\n")
-    planned = {f"{step['function']} {step['hash'][:16]}" for step in project.run("--dry-run").json["steps"]}
-    assert planned == set((FIXTURE / "hashes.txt").read_text().splitlines())
+def test_every_built_in_step_keeps_its_released_hash(lab):
+    lab.write("a.jsonl", '{"prompt": "a", "chosen": "b", "rejected": "c"}\n')
+    lab.write("b.jsonl", '{"prompt": "d", "chosen": "b", "rejected": "c"}\n')
+    lab.write("train.py", "print(1)\n")
+    shutil.rmtree(lab.folder / "model")
+    lab.write("model/config.json", '{"model_type":"llama"}\n')
+    steps = lab.run("--dry-run", script="every_step.py").json["steps"]
+    pinned = (lab.folder / "hashes.txt").read_text().splitlines()
+    assert {f"{step['function']} {step['hash'][:16]}" for step in steps} == set(pinned)
+
+
+@pytest.mark.parametrize(
+    ("overrides", "loss"), [([], 0.6820), (["adapter=null"], 0.6405)], ids=["lora", "full"]
+)
+def test_a_finished_run_stays_cached(lab, overrides, loss):
+    finished = lab.run("--store", "finished", *overrides)
+    assert list(finished.column("state").values()) == ["cached"] * 6
+    assert finished.steps["evaluate"]["result"]["eval/val/loss"] == pytest.approx(loss, abs=1e-4)
