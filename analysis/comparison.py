@@ -5,10 +5,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from analysis.errors import AnalysisError, counted, listed, nearest
+from analysis.errors import AnalysisError
 from analysis.metrics import is_machine
 from analysis.run import Curve, Run, last_step
 from analysis.settings import differing, versions
+from stepwell_common.text import count, listed, suggest
 
 
 @dataclass(frozen=True)
@@ -58,7 +59,7 @@ class Comparison:
             return "The runs share no metric at any step" + (
                 ", timing and memory aside" if self.parted else ""
             )
-        words = f"Identical in {counted(len(same), 'shared metric')}"
+        words = f"Identical in {count(len(same), 'shared metric')}"
         if not all(map(is_machine, self.identical_where_shared + self.no_shared_step)):
             words += ", at the steps that both logged"
         return words + ("; only timing and memory differ" if self.parted else "")
@@ -129,4 +130,4 @@ def pick_run(runs: Sequence[Run], name: str | None, source: str) -> Run:
         raise AnalysisError(
             f"{len(matching)} runs of {source} are called {name!r}. Give one's id instead: {ids}."
         )
-    raise AnalysisError(f"{source} has no run called {name!r}. {nearest(name, (run.name for run in runs))}")
+    raise AnalysisError(f"{source} has no run called {name!r}. {suggest(name, (run.name for run in runs))}")

@@ -2,8 +2,10 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
-from analysis.study import Group
+from analysis.ranking import Rule, Standing
+from stepwell_common.text import table
 
 
 def figure(value: float, digits: int = 4) -> str:
@@ -12,13 +14,13 @@ def figure(value: float, digits: int = 4) -> str:
     return f"{value:,.0f}" if 10**digits <= abs(value) < 1e12 else f"{value:.{digits}g}"
 
 
-def written_means(groups: Sequence[Group], metric: str) -> list[tuple[str, str]]:
+def written_means(scores: Sequence[Standing[Any]], metric: str) -> list[tuple[str, str]]:
     """Each group's mean and standard deviation, with the same decimals so that they line up in a column."""
-    means = [group.standing.metrics.get(metric) for group in groups]
+    means = [score.metrics.get(metric) for score in scores]
     finite = [mean for mean in means if mean is not None and math.isfinite(mean)]
     sizes = [abs(mean) for mean in finite if mean] or [1]
     decimals = max(0, 3 - math.floor(math.log10(min(sizes))))
-    spreads = [group.spread(metric) for group in groups]
+    spreads = [score.stdev(metric) for score in scores]
     if all(mean.is_integer() for mean in finite) and not any(spreads):
         decimals = 0
     lines_up = decimals <= 6 and max(sizes) < min(1e12, 1e3 * min(sizes))
@@ -33,3 +35,21 @@ def written_means(groups: Sequence[Group], metric: str) -> list[tuple[str, str]]
         )
         for mean, spread in zip(means, spreads, strict=True)
     ]
+
+
+class RankingRow(NamedTuple):
+    label: str
+    score: Standing[Any]
+    runs: int  # With those that did not finish.
+    note: str
+
+
+def ranking_table(rule: Rule, rows: Sequence[RankingRow]) -> str:
+    """Format groups, given best first, as the table that `rank` and `sweep` print."""
+    columns = [written_means([row.score for row in rows], goal.metric) for goal in rule.goals]
+    lines = [["#", "group", "runs", *(goal.metric for goal in rule.goals), ""]]
+    for index, (label, score, runs, note) in enumerate(rows):
+        place = "-" if score.score(rule.goal) is None else str(index + 1)
+        finished = str(runs) if score.runs == runs else f"{score.runs} of {runs}"
+        lines.append([place, label, finished, *(" ± ".join(filter(None, c[index])) for c in columns), note])
+    return table(lines)

@@ -1,7 +1,6 @@
 """Writes local files whole or not at all, so that a kill never leaves half of one."""
 
 import json
-import math
 import os
 import uuid
 from pathlib import Path
@@ -36,16 +35,3 @@ def read_json(path: Path) -> Any:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):
         return None
-
-
-def strict_json(value: Any, indent: int | None = 2) -> str:
-    """JSON that any parser takes: NaN and infinity become null."""
-    return json.dumps(_finite(value), indent=indent, allow_nan=False)
-
-
-def _finite(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _finite(item) for key, item in value.items()}
-    if isinstance(value, list | tuple):
-        return [_finite(item) for item in value]
-    return None if isinstance(value, float) and not math.isfinite(value) else value

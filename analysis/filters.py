@@ -13,8 +13,9 @@ from dataclasses import dataclass
 from fnmatch import fnmatchcase
 from typing import Any
 
-from analysis.errors import AnalysisError, nearest
+from analysis.errors import AnalysisError
 from analysis.run import FIELDS, Run
+from stepwell_common.text import suggest
 
 ORDERS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
 
@@ -78,4 +79,4 @@ def check_keys(runs: Sequence[Run], conditions: Iterable[Condition], by: Iterabl
     for key in [*by, *(condition.key for condition in conditions if condition.key not in metrics)]:
         if key not in known and not any(name.startswith(f"{key}.") for name in known):
             choices = (name for name in known if not name.startswith("run."))
-            raise AnalysisError(f"No run has the config key {key!r}. {nearest(key, choices)}")
+            raise AnalysisError(f"No run has the config key {key!r}. {suggest(key, choices)}")

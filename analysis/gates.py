@@ -18,12 +18,13 @@ from pathlib import Path
 
 from analysis.comparison import Comparison, paired
 from analysis.data_identity import different_data
-from analysis.errors import AnalysisError, nearest
+from analysis.errors import AnalysisError
 from analysis.figures import figure
 from analysis.noise import student
 from analysis.ranking import mean
 from analysis.run import Curve, last_step
-from analysis.yamlfile import Entry, read_yaml
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry, read_yaml
 
 PASS, FAIL, INCONCLUSIVE = "pass", "fail", "inconclusive"
 
@@ -72,11 +73,11 @@ class Outcome:
 
 
 def read_gates(path: Path) -> list[Gate]:
-    top = read_yaml(path)
-    listed = top.fields(["gates"]).get("gates") if top.is_mapping else top
-    if listed is None or not listed.items():
+    top = read_yaml(path, AnalysisError)
+    declared = top.fields(["gates"]).get("gates") if top.is_mapping else top
+    if declared is None or not declared.items():
         raise top.error("there are no gates. List at least one under `gates:`.")
-    return [_gate(entry) for entry in listed.items()]
+    return [_gate(entry) for entry in declared.items()]
 
 
 def _gate(entry: Entry) -> Gate:
@@ -84,13 +85,13 @@ def _gate(entry: Entry) -> Gate:
     kinds = [kind for kind in LIMITS if kind in fields]
     if "metric" not in fields or len(kinds) != 1:
         raise entry.error(f"a gate needs a `metric` and exactly one of {', '.join(LIMITS)}.")
-    take = fields["take"].text().lower() if "take" in fields else "final"
-    if take not in TAKES:
-        raise fields["take"].error(f"`take` is one of {', '.join(TAKES)}, not {take!r}.")
-    # The sign is required, since 0.05 could mean 5% or 0.05%.
-    if (percent := fields[kinds[0]].number("%")) < 0:
-        raise fields[kinds[0]].error("a limit cannot be negative. Swap `up` and `down` instead.")
-    start = fields["from_step"].number() if "from_step" in fields else -math.inf
+    take = fields["take"].choice(*TAKES) if "take" in fields else "final"
+    limit = fields[kinds[0]]
+    if not limit.text().endswith("%"):  # 0.05 could mean 5% or 0.05%.
+        raise limit.error(f"expected a number such as 2.5%, not {limit.text()!r}.")
+    if (percent := limit.with_value(limit.text()[:-1]).number(allow_fraction=False)) < 0:
+        raise limit.error("a limit cannot be negative. Swap `up` and `down` instead.")
+    start = fields["from_step"].number(allow_fraction=False) if "from_step" in fields else -math.inf
     return Gate(fields["metric"].text(), take, kinds[0], percent, start)
 
 
@@ -103,7 +104,7 @@ def apply_gate(gate: Gate, found: Comparison) -> Outcome:
     known = found.curves[0].keys() | found.curves[1].keys()
     if gate.metric not in known:
         raise AnalysisError(
-            f"Neither run has the gate's metric {gate.metric!r}. {nearest(gate.metric, known)}"
+            f"Neither run has the gate's metric {gate.metric!r}. {suggest(gate.metric, known)}"
         )
     a, b = (_from(curves.get(gate.metric), gate.from_step) for curves in found.curves)
     if a.values and b.values and all(map(math.isfinite, a.values)) and not all(map(math.isfinite, b.values)):

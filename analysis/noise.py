@@ -10,11 +10,11 @@ import math
 from dataclasses import dataclass
 
 from analysis.data_identity import different_data, fingerprints
-from analysis.errors import listed
 from analysis.figures import figure
 from analysis.metrics import is_accuracy, is_evaluation
 from analysis.ranking import Goal, equal_to_rounding
 from analysis.study import Group, Study
+from stepwell_common.text import listed
 
 Z = 1.96
 _STUDENT = (12.706, 4.303, 3.182, 2.776, 2.571)
@@ -119,7 +119,7 @@ def _pooled_variance(groups: list[Group], metric: str) -> tuple[float, int]:
     """The variance between seeds over all these groups, and its degrees of freedom."""
     freedoms = {group: len(group.standing.values[metric]) - 1 for group in groups}
     total = sum(freedoms.values())
-    squares = sum(freedom * (group.spread(metric) or 0) ** 2 for group, freedom in freedoms.items())
+    squares = sum(freedom * (group.standing.stdev(metric) or 0) ** 2 for group, freedom in freedoms.items())
     return (squares / total if total else 0), total
 
 

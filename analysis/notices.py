@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from analysis.data_identity import different_data, fingerprints
-from analysis.errors import counted, listed
 from analysis.metrics import is_evaluation
 from analysis.run import Run
 from analysis.settings import differing, identity, seeds
 from analysis.study import Study
+from stepwell_common.text import count, listed
 
 MUCH_SHORTER = 0.5
 BATCH_KEY = re.compile(r"(.*\.)?(train_|global_)?batch(_size)?")
@@ -66,7 +66,7 @@ def _completeness(study: Study, lengths: Mapping[Run, float | None]) -> Iterator
             states.setdefault(run.state, []).append(run)
         text = " ".join(f"{state.capitalize()}: {_names(members)}." for state, members in states.items())
         text += " Such runs are drawn, but their last values are not ranked."
-        yield Notice("unfinished", counted(len(unfinished), "unfinished run"), text)
+        yield Notice("unfinished", count(len(unfinished), "unfinished run"), text)
     if labels := [group.label for group in study.ranked if group.lacks_a_seed]:
         text = f"{listed(labels, 3)}. Such groups are ranked after the complete ones, whatever their mean."
         yield Notice("lacks_a_seed", "A seed did not finish", text)
@@ -96,7 +96,7 @@ def _seeds(study: Study) -> Iterator[Notice]:
     for group in study.ranked:
         by_count.setdefault(len(group.finished), []).append(group.label)
     if len(by_count) > 1:
-        text = "; ".join(f"{count} for {listed(by_count[count], 2)}" for count in sorted(by_count))
+        text = "; ".join(f"{n} for {listed(by_count[n], 2)}" for n in sorted(by_count))
         yield Notice("seeds", "Different numbers of seeds", f"Finished runs: {text}.")
     repeating = []
     for group in study.ranked:

@@ -17,11 +17,12 @@ from functools import cache, partial
 from pathlib import Path
 
 from analysis.archive import read_archive
-from analysis.errors import AnalysisError, nearest
+from analysis.errors import AnalysisError
 from analysis.filters import Condition, Filter
 from analysis.ranking import Rule
 from analysis.run import Row, Run
-from analysis.yamlfile import Entry, read_yaml
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry, read_yaml
 
 type Refresh = Callable[[str], None]
 
@@ -85,38 +86,33 @@ def _read(source: str, refresh: Refresh) -> list[Run]:
 
 
 def _read_report_file(path: Path, refresh: Refresh) -> tuple[list[Run], Question]:
-    top = read_yaml(path)
+    top = read_yaml(path, AnalysisError)
     fields = top.fields(["title", "sources", "select", "by", "where", "exclude", "ignore", "groups"])
-    if (listed := fields.get("sources")) is None:
+    if (declared := fields.get("sources")) is None:
         raise top.error("a report file needs `sources:`, with the archives or stores to read.")
-    sources = listed.fields() if listed.is_mapping else {_location(item): item for item in listed.items()}
+    sources = (
+        declared.fields() if declared.is_mapping else {_location(item): item for item in declared.items()}
+    )
     groups = fields["groups"].fields() if "groups" in fields else {}
     question = Question(
         by=fields["by"].texts() if "by" in fields else (),
-        rule=_rule(fields["select"]) if "select" in fields else None,
+        rule=Rule.from_yaml(fields["select"]) if "select" in fields else None,
         where=_filter(fields.get("where")),
         exclude=_filters(fields.get("exclude")),
         ignore=fields["ignore"].texts() if "ignore" in fields else (),
         groups=tuple(_group(name, entry, sources) for name, entry in groups.items()),
-        title=fields["title"].text() if "title" in fields else "",
+        title=fields["title"].text(allow_empty=True) if "title" in fields else "",
     )
     return [run for name, entry in sources.items() for run in _source(name, entry, refresh)], question
-
-
-def _rule(entry: Entry) -> Rule:
-    fields = entry.fields(["maximize", "minimize", "then_maximize", "then_minimize"])
-    arguments = {key: value.text() for key, value in fields.items()}
-    try:
-        return Rule.of(**arguments)
-    except AnalysisError as error:
-        raise entry.error(str(error)) from error
 
 
 def _filter(entry: Entry | None) -> Filter:
     conditions = []
     for item in entry.items() if entry else ():
         if item.is_mapping:
-            conditions += [Condition(key, "=", value.texts()) for key, value in item.fields().items()]
+            for key, value in item.fields().items():
+                values = [value] if value.raw is None else value.items()  # An empty value matches null.
+                conditions.append(Condition(key, "=", tuple(each.text(allow_empty=True) for each in values)))
         else:
             conditions.append(Condition.parse(item.text()))
     return tuple(conditions)
@@ -132,10 +128,10 @@ def _group(name: str, entry: Entry, sources: Mapping[str, Entry]) -> NamedGroup:
     if source := fields.get("source"):
         for wanted in source.texts():
             if wanted not in sources:
-                raise source.error(f"no source is called {wanted!r}. {nearest(wanted, sources)}")
+                raise source.error(f"no source is called {wanted!r}. {suggest(wanted, sources)}")
         where = (Condition("run.source", "=", source.texts()), *where)
     return NamedGroup(
-        name, where, _filters(fields.get("exclude")), "best" in fields and fields["best"].flag()
+        name, where, _filters(fields.get("exclude")), "best" in fields and fields["best"].boolean()
     )
 
 
@@ -153,7 +149,7 @@ def _location(entry: Entry) -> str:
 def _source(name: str, entry: Entry, refresh: Refresh) -> list[Run]:
     fields, location = _source_fields(entry), _location(entry)
     if "://" not in location:
-        location = str(entry.path.parent / Path(location).expanduser())
+        location = str(entry.file.parent / Path(location).expanduser())
     try:
         runs = _read(location, refresh)
     except AnalysisError as error:
@@ -171,7 +167,7 @@ def _source(name: str, entry: Entry, refresh: Refresh) -> list[Run]:
             summary=_renamed(run.summary, metrics),
             rows=partial(_renamed_rows, run, metrics) if "metrics" in fields else run.rows,
             step_key=step_key and metrics(step_key),
-            step_offset=fields["step_offset"].number() if "step_offset" in fields else 0,
+            step_offset=fields["step_offset"].number(allow_fraction=False) if "step_offset" in fields else 0,
         )
         for run in runs
     ]
@@ -189,7 +185,7 @@ def _renamer(entry: Entry | None, noun: str, known: set[str]) -> Callable[[str],
         elif old in known:
             exact[old] = new
         else:
-            raise value.error(f"no run of this source has the {noun} {old!r}. {nearest(old, known)}")
+            raise value.error(f"no run of this source has the {noun} {old!r}. {suggest(old, known)}")
 
     @cache
     def rename(name: str) -> str:

@@ -11,14 +11,19 @@ complete groups that have a finite mean.
 """
 
 import math
+import statistics
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from analysis.errors import AnalysisError, nearest
+from analysis.errors import AnalysisError
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry
 
 # Metrics are often float32, where 25/30 and the mean of 24/30 and 26/30 differ in the eighth digit.
 ROUNDING = 1e-6
+# The arguments of `Rule.of`, the keys in sweep and report files, and the flags of `rank` and `report`.
+RULE_OPTIONS = ("maximize", "minimize", "then_maximize", "then_minimize")
 
 
 @dataclass(frozen=True)
@@ -47,6 +52,16 @@ class Rule:
             raise AnalysisError("Name the metric to rank by, with maximize or minimize.")
         return cls(goal, _goal(then_maximize, then_minimize, "then_maximize or then_minimize"))
 
+    @classmethod
+    def from_yaml(cls, entry: Entry, other_keys: Iterable[str] = ()) -> "Rule":
+        """Read the rule from a mapping, which may also have `other_keys`."""
+        fields = entry.fields([*RULE_OPTIONS, *other_keys])
+        options = {key: fields[key].text() for key in RULE_OPTIONS if key in fields}
+        try:
+            return cls.of(**options)
+        except AnalysisError as error:
+            raise entry.error(f"{entry.key}: {error}") from None
+
     @property
     def goals(self) -> list[Goal]:
         return [self.goal, self.tie_break] if self.tie_break else [self.goal]
@@ -63,7 +78,7 @@ class Rule:
         names = set(known)
         for goal in self.goals:
             if goal.metric not in names:
-                raise AnalysisError(f"No run has the metric {goal.metric!r}. {nearest(goal.metric, names)}")
+                raise AnalysisError(f"No run has the metric {goal.metric!r}. {suggest(goal.metric, names)}")
 
     def __str__(self) -> str:
         return ", then ".join(map(str, self.goals))
@@ -89,6 +104,10 @@ class Standing[Key]:
         """The mean, signed so that more is better. None if it is missing or not finite."""
         value = self.metrics.get(goal.metric, math.nan)
         return (value if goal.maximize else -value) if math.isfinite(value) else None
+
+    def stdev(self, metric: str) -> float | None:
+        values = self.values.get(metric, [])
+        return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
 
 
 def rank[Key: Hashable](

@@ -1,25 +1,18 @@
-"""Keeps e-mail addresses and keys out of archives and reports.
-
-A secret is known by the name that it is kept under (`hf_token`), by its shape (`hf_...`), or by being
-given. A tokenizer's `pad_token` and a 40-digit git commit are not secrets.
-"""
+"""Removes secrets and e-mail addresses from what goes into archives and reports."""
 
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
+from stepwell_common.secrets import NAME_PATTERN, VALUE_PATTERN, is_secret_name
+
 REMOVED = "[removed]"
 
-_NAME = (
-    r"(?:api[_-]?key|access[_-]?key(?:[_-]id)?|secret(?:[_-]?key)?|private[_-]?key|password|passwd"
-    r"|(?:hf|hub|api|auth|access|session|bearer|github|gh|slack|wandb)[_-]?token|wandb[_-]?key)"
-)
-_SECRET_NAME = re.compile(rf"(?:^|[^a-z]){_NAME}$|(?:^|\.)(?:token|e-?mail)$", re.IGNORECASE)
+_EMAIL_KEY = re.compile(r"(?:^|\.)e-?mail$", re.IGNORECASE)
 _SECRET_TEXT = re.compile(
-    r"(?<=://)[^\s/:@\"']{0,100}:[^\s/@\"']{1,200}(?=@)"
+    rf"{VALUE_PATTERN}"
     r"|(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}(?!(?:png|jpg|json)\b)[A-Za-z]{2,24}\b"
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|A[KS]IA[A-Z0-9]{16}\b)"
-    rf"|(?i:(?P<name>{_NAME}(?:[\"']?\s?[=:]\s?[\"']|=|: |\",\s*\"(?![\w-]+\":)))"
+    rf"|(?i:(?P<name>{NAME_PATTERN}(?:[\"']?\s?[=:]\s?[\"']|=|: |\",\s*\"(?![\w-]+\":)))"
     r"(?=[\w+/.-]*\d)[\w+/.-]{12,}(?![\w(]))",
     re.ASCII,
 )
@@ -52,4 +45,4 @@ def secrets_in(value: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(value) and bool(_SECRET_NAME.search(key))
+    return isinstance(value, str) and bool(value) and (is_secret_name(key) or bool(_EMAIL_KEY.search(key)))

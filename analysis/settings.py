@@ -12,10 +12,10 @@ from fnmatch import fnmatchcase
 from typing import Any
 
 from analysis.run import Run
+from stepwell_common.seeds import is_seed
 
 type Settings = dict[str, Any]
 
-SEED = re.compile(r"(.*\.)?((data|random|manual|init|shuffle|model|train)_)?seed")
 NOT_A_SETTING = re.compile(
     r"resources(\..*)?|(.*\.)?micro_batch.*"
     r"|(trainer\.)?(name|id|label|tags|notes?|comment|group|description)"
@@ -35,7 +35,7 @@ def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
         key: value
         for key, value in run.config.items()
         if value is not None
-        and not (SEED.fullmatch(key) or NOT_A_SETTING.fullmatch(key))
+        and not (is_seed(key, value) or NOT_A_SETTING.fullmatch(key))
         and not any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in ignore)
     }
 
@@ -46,7 +46,7 @@ def versions(run: Run, ignore: Sequence[str] = ()) -> Settings:
 
 
 def seeds(run: Run) -> Settings:
-    return {key: value for key, value in run.config.items() if SEED.fullmatch(key) and value is not None}
+    return {key: value for key, value in run.config.items() if is_seed(key, value) and value is not None}
 
 
 def identity(value: Any) -> str:

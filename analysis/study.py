@@ -4,21 +4,20 @@ A group holds only runs that differ in seeds and labels. Where the question woul
 the group is split. Only finished runs are ranked; the rest stay in their group for their curves.
 """
 
-import math
-import statistics
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
-from analysis.errors import AnalysisError, listed
+from analysis.errors import AnalysisError
 from analysis.filters import Filter, check_keys
 from analysis.metrics import guess_rule
 from analysis.question import NamedGroup, Question
 from analysis.ranking import Rule, Standing, rank, standing
 from analysis.run import Run, last_values
 from analysis.settings import Settings, describe, differing, identity, seeds, settings, telling, versions
+from stepwell_common.text import listed
 
 
 @dataclass(frozen=True, eq=False)
@@ -36,11 +35,6 @@ class Group:
     @cached_property
     def standing(self) -> Standing[str]:
         return standing(self.label, [run.final for run in self.finished])
-
-    def spread(self, metric: str) -> float | None:
-        """The standard deviation of a final value over the finished runs."""
-        values = self.standing.values.get(metric, [])
-        return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
 
 
 @dataclass

@@ -1,9 +1,7 @@
 """The errors that Stepwell raises on purpose. Each message names the cause and the fix."""
 
-import difflib
 import shlex
 import sys
-from collections.abc import Iterable
 from importlib.util import find_spec
 
 
@@ -43,13 +41,3 @@ def _install(extra: str) -> str:
     if libraries := [library.strip() for library, _, marker in requirements if f"'{extra}'" in marker]:
         return f"{install} {shlex.join(libraries)}"
     return f"{install} '.[{extra}]'  # in a checkout of Stepwell"
-
-
-def suggest(word: str, known: Iterable[str]) -> str:
-    """A sentence that points from a mistyped word to the right one."""
-    choices = sorted(set(known))
-    if nearest := difflib.get_close_matches(word, choices, n=1, cutoff=0.5):
-        return f"Did you mean {nearest[0]!r}?"
-    if not choices:
-        return "There is none to choose from."
-    return f"Choose from: {', '.join(choices[:30])}{', ...' if len(choices) > 30 else ''}."

@@ -33,7 +33,7 @@ from pathlib import Path
 
 import psutil
 
-from executor.text import table
+from stepwell_common.text import table
 
 PROGRAMS = Path(__file__).with_name("executor_workloads")
 STEPWELL = [sys.executable, "with_stepwell.py"]

@@ -16,7 +16,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("executor", "posttrain", "analysis", "stepwell")
+PACKAGES = ("executor", "posttrain", "analysis", "stepwell", "stepwell_common")
 HEAVY = {"jax", "ray", "pandas", "wandb", "torch"}
 UV = shutil.which("uv") or str(ROOT / ".uv/bin/uv")
 ENVIRONMENT = {
@@ -41,7 +41,7 @@ def build_wheel(folder: Path) -> Path:
     paths = (path for package in PACKAGES for path in (ROOT / package).rglob("*") if path.is_file())
     wanted = {str(path.relative_to(ROOT)) for path in paths if "__pycache__" not in path.parts}
     wanted |= {f"{package}/py.typed" for package in PACKAGES}
-    assert shipped == wanted, f"The wheel and the four packages differ in {sorted(shipped ^ wanted)}"
+    assert shipped == wanted, f"The wheel and the packages differ in {sorted(shipped ^ wanted)}"
     return wheel
 
 

@@ -48,7 +48,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     name = parser.parse_args(argv[:1]).command
 
-    _import_ours("executor", "analysis")
+    _import_ours("stepwell_common", "executor", "analysis")
     from executor.cli import flags
 
     module = importlib.import_module(f"stepwell.commands.{name}{'_' * keyword.iskeyword(name)}")

@@ -20,11 +20,12 @@ import pytest
 import yaml
 
 from analysis.gates import read_gates
+from executor import UsageError
 from executor.config.overrides import override
 from executor.config.settings import Settings
 from stepwell import cli
-from stepwell.sweep.entries import Entry
 from stepwell.sweep.matrix_file import read_matrix
+from stepwell_common.yaml_file import read_yaml
 from tests.project import ROOT, Project
 
 # What an example that is a fragment takes for granted, by its first words. It goes in at `...`.
@@ -111,7 +112,7 @@ class Reader:
                     rule = "" if "select:" in part else "select: {minimize: eval/val/loss}\n"
                     file = self.project.write("part.yaml", f"experiment: posttrain:dpo\n{rule}{part}")
                     with mock.patch.object(sys, "path", list(sys.path)):
-                        read_matrix(Entry.read(file), {})
+                        read_matrix(read_yaml(file, UsageError), {})
 
     def _shell(self, words):
         match words:

@@ -11,13 +11,15 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 from typing import Any
 
-from analysis.errors import AnalysisError, listed
-from analysis.files import strict_json, write_bytes
+from analysis.errors import AnalysisError
+from analysis.files import write_bytes
 from analysis.noise import Verdict, judge
 from analysis.notices import Notice, notices
 from analysis.question import Question
 from analysis.run import Run
 from analysis.study import Study, make_study
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import listed
 
 
 @dataclass(frozen=True)

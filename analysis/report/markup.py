@@ -4,7 +4,7 @@ from collections.abc import Iterable
 from html import escape
 from typing import Any
 
-from analysis.files import strict_json
+from stepwell_common.strict_json import strict_json
 
 
 class Html(str):
@@ -33,5 +33,5 @@ def table(head: Iterable[Html], rows: Iterable[Html], classes: str = "") -> Html
 
 def data_block(name: str, value: Any) -> Html:
     # With no "<" in it, nothing in the data can end the script element.
-    text = strict_json(value, indent=None).replace("<", "\\u003c")
+    text = strict_json(value, indent=None, non_finite=lambda _: None).replace("<", "\\u003c")
     return tag("script", Html(text), type="application/json", id=name)

@@ -5,7 +5,6 @@ from importlib.resources import files
 
 from plotly.offline import get_plotlyjs
 
-from analysis.errors import counted, listed
 from analysis.metrics import tabs
 from analysis.noise import Verdict
 from analysis.notices import Notice
@@ -15,6 +14,7 @@ from analysis.report.drawing import colours, page_data, swept_keys, tab_data
 from analysis.report.markup import Html, data_block, join, tag
 from analysis.settings import differing
 from analysis.study import Study
+from stepwell_common.text import count, listed
 
 # The browser itself then refuses any request that the page might try to make.
 POLICY = (
@@ -109,7 +109,7 @@ def _title(study: Study) -> str:
 
 
 def _subtitle(study: Study) -> str:
-    parts = [f"{counted(len(study.runs), 'run')} in {counted(len(study.groups), 'group')}"]
+    parts = [f"{count(len(study.runs), 'run')} in {count(len(study.groups), 'group')}"]
     if study.left_out:
         parts.append(f"{len(study.left_out)} left out")
     if study.rule:

@@ -4,13 +4,13 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from analysis.archive import read_samples
-from analysis.errors import listed
 from analysis.figures import figure, written_means
 from analysis.noise import Verdict
 from analysis.report.markup import Html, join, table, tag
 from analysis.run import Run
 from analysis.settings import describe, differing, seeds, show
 from analysis.study import Group, Study
+from stepwell_common.text import listed
 
 MAX_SAMPLED_RUNS, MAX_SAMPLES = 12, 50
 
@@ -29,7 +29,7 @@ def _metric_heading(metric: str, arrow: str = "") -> Html:
 def _means(groups: Sequence[Group], metric: str) -> list[Html]:
     return [
         tag("td.number", mean, tag("span.faint", f" ± {deviation}") if deviation else None)
-        for mean, deviation in written_means(groups, metric)
+        for mean, deviation in written_means([group.standing for group in groups], metric)
     ]
 
 
@@ -41,14 +41,14 @@ def ranking(study: Study, verdict: Verdict, colours: Colours) -> Html:
     rows = []
     for place, group in enumerate(study.groups, 1):
         scored = bool(goals) and group.standing.score(goals[0]) is not None
-        count = len(group.finished)
+        finished = len(group.finished)
         cells = [
             tag("td.number.faint", place if scored else "–"),
             tag("td.name", named(group, colours)),
             tag(
                 "td.number",
-                count,
-                tag("span.faint", f" of {len(group.runs)}") if count < len(group.runs) else None,
+                finished,
+                tag("span.faint", f" of {len(group.runs)}") if finished < len(group.runs) else None,
             ),
             *(column[place - 1] for column in means),
             tag("td", _against_first(group, verdict)),

@@ -10,13 +10,14 @@ from typing import Any
 
 from executor.config.settings import Settings, load_settings
 from executor.driver import background
-from executor.driver.display.summary import strict_json, tally
+from executor.driver.display.summary import tally
 from executor.driver.interrupts import Interrupted
 from executor.driver.session import Session
 from executor.errors import StoreError, UsageError
 from executor.plan.state import State
 from executor.store import space
-from executor.text import printable
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import printable
 
 
 def settings_from(args: argparse.Namespace) -> Settings:

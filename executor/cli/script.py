@@ -10,7 +10,6 @@ from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NoReturn
 
-from executor import secrets
 from executor.cli import flags
 from executor.cli.command_line import conclude, cost_as_json, exit_status, json_output, settings_from
 from executor.config.overrides import override, parse_assignments
@@ -28,6 +27,7 @@ from executor.identity.snapshot import restart_if_stale
 from executor.plan.state import State
 from executor.store.artifacts import Artifact
 from executor.store.launches import Member
+from stepwell_common import secrets
 
 
 def run[T](

@@ -15,19 +15,15 @@ from typing import Any, Literal
 
 from executor.declare.arguments import alternatives, is_instance_of_dataclass, item_hints, type_hints
 from executor.declare.sources import Source
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.store.artifacts import Artifact
+from stepwell_common.raw_yaml import BOOLEANS, Quoted, YamlError, is_null, parse_yaml
+from stepwell_common.text import suggest
 
-_NULLS = {"null", "Null", "NULL", "None", "none", "~"}
-_BOOLEANS = dict.fromkeys(["true", "yes", "on"], "true") | dict.fromkeys(["false", "no", "off"], "false")
 _SEQUENCES = {list: list, tuple: tuple, set: set, frozenset: frozenset, abc.Sequence: tuple}
 _MAPPINGS = (dict, abc.Mapping)
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
-
-
-class Quoted(str):
-    """Text that was written in quotes, and so is not null, a list or, where a string fits, a number."""
 
 
 class OverrideError(UsageError):
@@ -67,8 +63,12 @@ def override[T](base: T | type[T], *layers: Mapping[str, Any]) -> T:
     return _build(type(base), base, patch, "")
 
 
-def is_null(raw: Any) -> bool:
-    return raw is None or (isinstance(raw, str) and not isinstance(raw, Quoted) and raw in _NULLS)
+def parse_value(text: str, key: str) -> Any:
+    """Parse a list or a mapping that was typed on the command line."""
+    try:
+        return parse_yaml(text)
+    except YamlError as error:
+        raise OverrideError(key, f"{text!r} is not a list or mapping: {error.problem}") from None
 
 
 def untyped(raw: Any) -> Any:
@@ -151,8 +151,6 @@ def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
         and raw[:1] in "[{"
         and any(map(_is_compound, options))
     ):
-        from executor.raw_yaml import parse_value
-
         raw = parse_value(raw, key)
     problems = []
     for option in sorted(options, key=lambda option: _rank(option, current, raw)):
@@ -250,7 +248,8 @@ def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:
     if option is str and not isinstance(raw, Quoted) and raw in ("null", "~"):
         raise _Mismatch
     if option is bool:
-        text = _BOOLEANS.get(text.lower(), {"1": "true", "0": "false"}.get(text, text) if lenient else text)
+        words = BOOLEANS | ({"1": True, "0": False} if lenient else {})
+        text = str(words[text.lower()]).lower() if text.lower() in words else text
     elif option is int and lenient and _DECIMAL.fullmatch(text) and not _INTEGER.fullmatch(text):
         text = str(int(float(text))) if float(text).is_integer() else text
     elif option is float and text.lower().lstrip("+-") in (".inf", ".nan"):

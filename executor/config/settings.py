@@ -11,8 +11,9 @@ from typing import Any
 
 from executor.config.overrides import override
 from executor.declare.resources import Resources, check_region, to_bytes
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.store.files import local_path
+from stepwell_common.text import suggest
 
 FILE_NAME = "stepwell.toml"
 HANDED_OVER = "_STEPWELL_SETTINGS"  # Set for a coordinator that was left on a cluster.

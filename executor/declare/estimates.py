@@ -14,8 +14,9 @@ from dataclasses import dataclass
 from typing import Any, Literal
 
 from executor.declare.resources import to_bytes
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.store.digests import digest
+from stepwell_common.text import suggest
 
 _HARDWARE = "hardware"
 

@@ -18,10 +18,10 @@ from multiprocessing.connection import Connection, Pipe
 from pathlib import Path
 from typing import Any, NoReturn
 
-from executor.driver.display.summary import strict_json
 from executor.store.cache import cache_folder
 from executor.store.files import Files
-from executor.text import short_path
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import short_path
 
 
 @dataclass

@@ -5,7 +5,6 @@ from collections.abc import Iterable, Mapping
 from functools import cache, cached_property
 from typing import Any
 
-from executor import secrets
 from executor.config.settings import Settings
 from executor.declare.arguments import plain
 from executor.declare.resources import Resources
@@ -18,6 +17,7 @@ from executor.store.records import Claim, new_id
 from executor.worker import provenance
 from executor.worker.jobs import Job, Pause
 from executor.worker.pickling import Packer
+from stepwell_common import secrets
 
 
 class Dispatch:

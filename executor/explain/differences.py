@@ -11,7 +11,7 @@ from itertools import islice, zip_longest
 
 from executor.explain.defined import Definitions
 from executor.explain.versions import VERSION, Kind, Part, Version
-from executor.secrets import MASK
+from stepwell_common.secrets import MASK
 
 _MOST_SAID = 4
 _MOST_CAUSES = 20  # That a step inherits, so that a long chain stays linear.

@@ -11,7 +11,6 @@ from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
-from executor import secrets
 from executor.errors import StoreError
 from executor.explain.differences import Difference
 from executor.identity.graph import Graph, Node
@@ -22,6 +21,7 @@ from executor.store.leases import Observer, is_known_dead, this_holder
 from executor.store.ledger import Head, Ledger
 from executor.store.records import Claim, Ending, Kept, Outcome, new_id
 from executor.store.survey import Entry, survey
+from stepwell_common import secrets
 
 _MOST_BYTES_COMPARED = 10**9
 

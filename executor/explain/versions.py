@@ -9,9 +9,9 @@ from pathlib import PurePath
 from typing import Any, Self
 
 from executor.identity.graph import Node
-from executor.secrets import MASK, scrub
 from executor.store.digests import canonical, digest
 from executor.store.records import Claim
+from stepwell_common.secrets import MASK, scrub
 
 VERSION = "version="  # Stands among the definitions of a function that declares one.
 

@@ -21,7 +21,8 @@ from executor.errors import UsageError
 from executor.identity.modules import Module
 
 OWN_PACKAGES = [
-    Path(__file__).resolve().parents[2] / name for name in ("executor", "posttrain", "analysis", "stepwell")
+    Path(__file__).resolve().parents[2] / name
+    for name in ("executor", "posttrain", "analysis", "stepwell", "stepwell_common")
 ]
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _NOT_THE_PROJECT = (

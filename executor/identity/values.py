@@ -21,13 +21,13 @@ from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
-from executor import secrets
 from executor.declare.arguments import MAX_DEPTH, is_hashed, is_instance_of_dataclass
 from executor.declare.steps import StepFunction
 from executor.errors import UsageError
 from executor.identity.snapshot import in_project
 from executor.store.artifacts import Artifact
 from executor.store.digests import canonical, digest
+from stepwell_common import secrets
 
 _KNOWN_BY_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
 _ALSO_KNOWN_BY_TEXT = {("decimal", "Decimal"), ("fractions", "Fraction")}

@@ -4,12 +4,13 @@ import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.identity.graph import Graph, Node
 from executor.store.holds import collected
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.outputs import Output
 from executor.store.records import Outcome
+from stepwell_common.text import suggest
 
 NEW = "new"
 _SHORTEST_PREFIX = 6

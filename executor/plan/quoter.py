@@ -7,7 +7,6 @@ import traceback
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
-from executor import secrets
 from executor.config.settings import FILE_NAME, Settings
 from executor.cost.offers import Offer, Offers
 from executor.cost.quotes import Quote
@@ -23,7 +22,8 @@ from executor.plan.state import StepState
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import Usage
-from executor.text import printable, size
+from stepwell_common import secrets
+from stepwell_common.text import printable, size
 
 
 @dataclass(frozen=True)

@@ -15,11 +15,11 @@ from dataclasses import dataclass, field
 from executor.config.settings import Region, Settings
 from executor.cost.choice import Chooser, Quoting
 from executor.declare.resources import Resources, to_bytes
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.hardware.accelerators import CPU, Demand, demand, kind_of
 from executor.hardware.places import Place
 from executor.schedule.capacity import Task
-from executor.text import size
+from stepwell_common.text import size, suggest
 
 
 @dataclass(frozen=True)

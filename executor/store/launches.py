@@ -7,11 +7,11 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, Self
 
-from executor import secrets
 from executor.errors import StoreError
 from executor.store.digests import digest
 from executor.store.ledger import Ledger
 from executor.store.records import Record
+from stepwell_common import secrets
 
 _FEW_RUNS = 20
 

@@ -12,12 +12,12 @@ import threading
 from dataclasses import dataclass
 from typing import Any
 
-from executor import secrets
 from executor.store import checkpoints
 from executor.store.digests import digest
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, history_rows
 from executor.tracking.tracker import SECONDS_TO_FINISH
+from stepwell_common import secrets
 
 _SECONDS_TO_CONNECT = 15
 _STEP = "global_step"

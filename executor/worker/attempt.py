@@ -12,7 +12,6 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from executor import secrets
 from executor.errors import UsageError
 from executor.hardware.devices import device_names
 from executor.store import checkpoints, space
@@ -22,7 +21,6 @@ from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
 from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
-from executor.text import duration
 from executor.worker import provenance
 from executor.worker.bundle import Bundle
 from executor.worker.context import AttemptContext, AttemptOver
@@ -33,6 +31,8 @@ from executor.worker.logs import capturing_output
 from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
 from executor.worker.workspace import Workspace
+from stepwell_common import secrets
+from stepwell_common.text import duration
 
 MAX_RESULT_BYTES = 16 * 2**20
 _LONGEST_ERROR = 20_000

@@ -8,10 +8,11 @@ from pathlib import Path
 
 _IMPORT_OURS = """\
 import importlib.machinery, importlib.util, sys
-spec = importlib.machinery.PathFinder.find_spec("executor", [{folder!r}])
-sys.modules["executor"] = importlib.util.module_from_spec(spec)
-spec.loader.exec_module(sys.modules["executor"])
-del importlib, spec, sys
+for name in ("stepwell_common", "executor"):
+    spec = importlib.machinery.PathFinder.find_spec(name, [{folder!r}])
+    sys.modules[name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(sys.modules[name])
+del importlib, name, spec, sys
 """
 
 

@@ -6,7 +6,7 @@ import sys
 import threading
 from collections.abc import Iterator
 
-from executor.secrets import MASK
+from stepwell_common.secrets import MASK
 
 
 @contextlib.contextmanager

@@ -4,15 +4,15 @@ import argparse
 import time
 
 from executor.config.settings import load_settings
-from executor.driver.display.summary import strict_json
 from executor.store.drivers import EVERYTHING, ask_to_cancel, live_drivers
 from executor.store.launches import read_launches
 from executor.store.leases import Observer
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
 from executor.store.survey import survey
-from executor.text import count
 from stepwell.commands.lookup import add_step_arguments, find_step, open_store
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import count
 
 _POLL_SECONDS = 0.3
 

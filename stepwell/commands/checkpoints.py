@@ -3,13 +3,13 @@
 import argparse
 from typing import Any
 
-from executor.driver.display.summary import strict_json
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import SavedCheckpoint
 from executor.store.survey import Entry
-from executor.text import short_path, size, table
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import short_path, size, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

@@ -10,9 +10,9 @@ from executor.gc.collect import collect
 from executor.gc.folders import Kind
 from executor.gc.inventory import Inventory, Parcel, take_inventory
 from executor.store.ledger import Ledger
-from executor.text import count, printable, short_path, size, table
 from stepwell.commands.lookup import add_store_arguments, open_store
 from stepwell.commands.reach import reach_of
+from stepwell_common.text import count, printable, short_path, size, table
 
 _MOST_LISTED = 15
 

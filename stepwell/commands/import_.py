@@ -2,11 +2,10 @@
 
 from argparse import ArgumentParser, Namespace
 
-from analysis.errors import counted
 from analysis.importing import import_files
-from analysis.terminal import columns
 from executor.cli import flags
 from stepwell.commands.questions import answer
+from stepwell_common.text import count, table
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -21,6 +20,6 @@ def run(args: Namespace) -> int:
     document = [
         {"id": run.id, "name": run.name, "state": run.state, "history_rows": len(run.rows)} for run in runs
     ]
-    listing = columns([[run.name, run.state, counted(len(run.rows), "row")] for run in runs])
-    answer(args, {"runs": document}, f"{listing}\nImported {counted(len(runs), 'run')} into {args.out}")
+    listing = table([[run.name, run.state, count(len(run.rows), "row")] for run in runs])
+    answer(args, {"runs": document}, f"{listing}\nImported {count(len(runs), 'run')} into {args.out}")
     return 0

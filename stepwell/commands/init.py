@@ -8,7 +8,7 @@ from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
 from executor.errors import UsageError
-from executor.text import printable
+from stepwell_common.text import printable
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _RENAMED = {"gitignore": ".gitignore"}  # Under its own name, git and build tools would obey it.

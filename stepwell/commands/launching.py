@@ -13,11 +13,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from executor import secrets
 from executor.config.settings import load_settings
 from executor.driver.reruns.plan_request import VARIABLE, LastLaunch, PlanRequest
 from executor.errors import StoreError, UsageError
-from executor.text import printable
+from stepwell_common import secrets
+from stepwell_common.text import printable
 
 _SUFFIXES = (".py", ".yaml", ".yml")
 _REHEARSALS = ("--dry-run", "--graph", "--mermaid")  # They would end a launch before its errand.

@@ -6,7 +6,7 @@ from typing import Any
 from executor.store.ledger import Ledger
 from executor.store.records import Claim
 from executor.store.survey import Entry
-from executor.text import printable
+from stepwell_common.text import printable
 
 
 def kept_attempt(ledger: Ledger, claim: Claim) -> Claim | None:

@@ -3,13 +3,13 @@
 import argparse
 import time
 
-from executor.driver.display.summary import strict_json
 from executor.store.drivers import live_drivers
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
 from executor.store.survey import Entry
-from executor.text import local_time, printable
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import local_time, printable
 
 _FOLLOW_SECONDS = 0.5
 _SECONDS_FOR_A_DRIVER_TO_SPEAK = 10

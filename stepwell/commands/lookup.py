@@ -9,11 +9,11 @@ from itertools import islice
 
 from executor.cli import flags
 from executor.config.settings import load_settings
-from executor.errors import StoreError, UsageError, suggest
+from executor.errors import StoreError, UsageError
 from executor.store.launches import Launch, read_launches
 from executor.store.ledger import Ledger
 from executor.store.survey import Entry, survey
-from executor.text import table
+from stepwell_common.text import suggest, table
 
 _HASH_PREFIX = re.compile(r"[0-9a-f]+")
 _MOST_LISTED = 20

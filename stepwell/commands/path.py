@@ -2,7 +2,6 @@
 
 import argparse
 
-from executor.driver.display.summary import strict_json
 from executor.errors import StoreError
 from executor.store.files import damage
 from stepwell.commands.lookup import (
@@ -11,6 +10,7 @@ from stepwell.commands.lookup import (
     find_step,
     open_store,
 )
+from stepwell_common.strict_json import strict_json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

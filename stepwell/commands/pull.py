@@ -5,13 +5,12 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 
 from analysis import AnalysisError
-from analysis.errors import counted
 from analysis.filters import Condition
 from analysis.pull import Pulled
 from analysis.pull import pull as pull_project
-from analysis.terminal import printable
 from executor.cli import flags
 from stepwell.commands.questions import CONDITION_HELP, add_repeated, answer
+from stepwell_common.text import count, printable
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -44,9 +43,9 @@ def run(args: Namespace) -> int:
     pulled = pull_project(
         args.project, args.out, tuple(where), not args.no_files, args.workers, show_progress
     )
-    counts = [f"{count} {status}" for status, count in sorted(tally.items())]
+    counts = [f"{runs} {status}" for status, runs in sorted(tally.items())]
     if file_errors := sum(len(run.file_errors) for run in pulled):
-        counts.append(counted(file_errors, "file error"))
-    summary = f"{counted(len(pulled), 'run')} of {args.project} in {args.out}: {', '.join(counts)}"
+        counts.append(count(file_errors, "file error"))
+    summary = f"{count(len(pulled), 'run')} of {args.project} in {args.out}: {', '.join(counts)}"
     answer(args, {"runs": [vars(run) for run in pulled]}, summary)
     return 1 if tally["failed"] else 0

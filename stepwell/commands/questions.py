@@ -5,12 +5,13 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from analysis import Question, Rule
-from analysis.files import strict_json
 from analysis.filters import Condition
 from analysis.question import read_sources
+from analysis.ranking import RULE_OPTIONS
 from analysis.study import Study, make_study
-from analysis.terminal import printable
 from stepwell.runs import refresh
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import printable
 
 CONDITION_HELP = "such as lr=1e-5, seed=0,2, steps>=100, tags!=debug or a name pattern; may be repeated"
 
@@ -22,9 +23,9 @@ def add_repeated(parser: ArgumentParser, *flags: str, **options: Any) -> None:
 def add_question(parser: ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="an archive, a store or a report file")
     add_repeated(parser, "--by", metavar="KEY", help="group by these config keys (default: by all settings)")
-    for flag in ("maximize", "minimize"):
-        parser.add_argument(f"--{flag}", metavar="METRIC", help="what to rank by")
-        parser.add_argument(f"--then-{flag}", metavar="METRIC", help="what breaks a tie")
+    for option in RULE_OPTIONS:
+        purpose = "what breaks a tie" if option.startswith("then") else "what to rank by"
+        parser.add_argument(f"--{option.replace('_', '-')}", metavar="METRIC", help=purpose)
     add_repeated(parser, "--where", metavar="CONDITION", help=f"keep runs that match: {CONDITION_HELP}")
     add_repeated(parser, "--exclude", metavar="CONDITION", help="leave out runs that match")
     add_repeated(parser, "--ignore", metavar="KEY", help="a config key in which runs of one group may differ")
@@ -35,10 +36,10 @@ def study_of(args: Namespace) -> Study:
     def keys(values: list[str]) -> tuple[str, ...]:
         return tuple(key.strip() for value in values for key in value.split(",") if key.strip())
 
-    goals = args.maximize, args.minimize, args.then_maximize, args.then_minimize
+    goals = {option: getattr(args, option) for option in RULE_OPTIONS}
     asked = Question(
         by=keys(args.by),
-        rule=Rule.of(*goals) if any(goals) else None,
+        rule=Rule.of(**goals) if any(goals.values()) else None,
         where=tuple(map(Condition.parse, args.where)),
         exclude=tuple((Condition.parse(text),) for text in args.exclude),
         ignore=keys(args.ignore),

@@ -8,9 +8,9 @@ from executor.errors import UsageError
 from executor.gc.liveness import Reach
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
-from executor.text import count, printable
 from stepwell.commands.launching import everything_in
-from stepwell.sweep.entries import Entry
+from stepwell_common.text import count, printable
+from stepwell_common.yaml_file import Entry
 
 
 def reach_of(ledger: Ledger, words: list[str]) -> Reach:

@@ -5,11 +5,9 @@ from typing import Any
 
 import yaml
 
-from executor.driver.display.summary import strict_json
 from executor.store.ledger import Ledger
 from executor.store.records import FORMAT, Claim, Ending
 from executor.store.survey import survey
-from executor.text import local_time, printable
 from stepwell.commands.lineage import inputs_of, kept_attempt, lineage, lineage_lines
 from stepwell.commands.lookup import (
     add_step_arguments,
@@ -18,6 +16,8 @@ from stepwell.commands.lookup import (
     open_store,
 )
 from stepwell.commands.status import overview
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import local_time, printable
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

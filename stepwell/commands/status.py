@@ -6,16 +6,16 @@ from collections import Counter
 from typing import Any
 
 from executor.cost.prices import Cost, charges
-from executor.driver.display.summary import strict_json
 from executor.store.drivers import live_drivers
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
 from executor.store.survey import Entry, survey
-from executor.text import count, duration, local_time, table
 from stepwell.commands.lookup import (
     add_store_arguments,
     open_store,
 )
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import count, duration, local_time, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

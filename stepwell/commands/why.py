@@ -8,15 +8,15 @@ from typing import Any
 from executor.cli import flags
 from executor.config.settings import load_settings
 from executor.driver.display.graph import Drawn, draw_steps
-from executor.driver.display.summary import strict_json
 from executor.driver.reruns.plan_request import LastLaunch
 from executor.explain.reasons import reasons_for
 from executor.store.ledger import Ledger
 from executor.store.survey import survey
-from executor.text import count, printable, table
 from stepwell.commands.launching import Request, add_words, note_if_cut_short, read_request, send
 from stepwell.commands.lineage import kept_attempt
 from stepwell.commands.lookup import add_store_arguments, find_step, open_store
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import count, printable, table
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

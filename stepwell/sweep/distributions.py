@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 from statistics import NormalDist
 
 from executor.errors import require
-from stepwell.sweep.entries import Entry, required
+from stepwell_common.yaml_file import Entry, required
 
 type Quantile = Callable[[float], float]
 

@@ -10,7 +10,6 @@ from typing import Any
 from analysis.errors import AnalysisError
 from analysis.ranking import Standing, rank
 from executor.driver.session import Session
-from executor.errors import UsageError
 from executor.plan.state import State
 from executor.store.launches import Member
 from executor.tracking.runs import RunReader
@@ -39,7 +38,7 @@ class Driver:
         self.rounds: list[Round] = []
         self.ranking: list[Standing[Group]] = []
         self.winner: Group | None = None
-        self.problem: UsageError | None = None  # Found only once steps have run, which are not lost for it.
+        self.problem: Exception | None = None  # Found only once steps have run, which are not lost for it.
         self._searcher = Searcher(sweep.search) if sweep.search else None
         self._points = self._searcher.ask() if self._searcher else [{}]
         self._finals: dict[str, dict[str, Any]] = {}

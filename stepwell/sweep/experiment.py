@@ -14,12 +14,14 @@ from types import ModuleType
 from typing import Any
 
 from executor.cli.script import default_config
-from executor.config.overrides import OverrideError, is_null, override
-from executor.errors import UsageError, suggest
+from executor.config.overrides import OverrideError, override
+from executor.errors import UsageError
 from executor.identity.graph import steps_in
 from executor.identity.snapshot import in_project
-from stepwell.sweep.entries import Entry
 from stepwell.sweep.spec import Cell
+from stepwell_common.raw_yaml import is_null
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry
 
 
 @dataclass(frozen=True)
@@ -47,7 +49,7 @@ class PythonExperiment:
         except Exception as error:
             raise self._located(f"building a member failed:\n{_traceback(error)}", "", cell) from None
 
-    def _located(self, problem: str, key: str, cell: Cell) -> UsageError:
+    def _located(self, problem: str, key: str, cell: Cell) -> Exception:
         """Blame the latest setting of `key`, or else of a key that the problem names."""
         layers: list[Mapping[str, Entry | None]] = [dict.fromkeys(self.overrides), cell, self.base]
         settings = [(name, entry) for layer in layers for name, entry in layer.items()]

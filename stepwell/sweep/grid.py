@@ -7,10 +7,11 @@ from typing import Any
 
 from executor.config.overrides import untyped
 from executor.declare.arguments import plain
-from executor.errors import UsageError, suggest
-from stepwell.sweep.entries import Entry
+from executor.errors import UsageError
 from stepwell.sweep.names import value_at
 from stepwell.sweep.spec import Cell, Experiment
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry
 
 type Axis = list[Cell]  # Zipped keys share one axis.
 

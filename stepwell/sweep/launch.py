@@ -7,8 +7,6 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
-from analysis.errors import listed
-from executor import secrets
 from executor.cli.command_line import conclude, cost_as_json, json_output, settings_from
 from executor.config.overrides import parse_assignments, untyped
 from executor.config.settings import Settings
@@ -20,10 +18,8 @@ from executor.driver.session import Session
 from executor.errors import UsageError
 from executor.identity.snapshot import restart_if_stale
 from executor.plan.state import State
-from executor.text import printable
 from stepwell.sweep import summary
 from stepwell.sweep.driver import Driver
-from stepwell.sweep.entries import Entry
 from stepwell.sweep.experiment import project_imports
 from stepwell.sweep.forecast import forecast
 from stepwell.sweep.halving import Round
@@ -31,6 +27,9 @@ from stepwell.sweep.matrix_file import read_matrix
 from stepwell.sweep.report import write_sweep_report
 from stepwell.sweep.spec import MAX_MEMBERS, Halving, Sweep
 from stepwell.sweep.wandb_file import Program, is_wandb_file, read_wandb
+from stepwell_common import secrets
+from stepwell_common.text import listed, printable
+from stepwell_common.yaml_file import read_yaml
 
 _MOST_STEPS_SHOWN = 100
 
@@ -78,7 +77,7 @@ def launch(args: Namespace) -> int:
 
 
 def _read(args: Namespace) -> Sweep:
-    top = Entry.read(args.file)
+    top = read_yaml(args.file, UsageError)
     overrides = parse_assignments(args.overrides) | ({"smoke": "true"} if args.smoke else {})
     if is_wandb_file(top):
         return read_wandb(top, overrides, args.code, args.dry_run)

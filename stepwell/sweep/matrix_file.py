@@ -3,20 +3,19 @@
 from collections.abc import Mapping
 from dataclasses import replace
 
-from analysis.errors import AnalysisError
-from analysis.ranking import Rule
+from analysis.ranking import RULE_OPTIONS, Rule
 from executor.declare.arguments import plain
 from stepwell.sweep import distributions, grid
-from stepwell.sweep.entries import Entry, required
 from stepwell.sweep.experiment import load_experiment
 from stepwell.sweep.names import value_at
 from stepwell.sweep.spec import Cell, Experiment, Halving, Range, Rung, Search, Selection, Sweep, check_size
+from stepwell_common.yaml_file import Entry, required
 
 _KEYS = (
     *("experiment", "name", "description", "base", "matrix", "zip", "exclude", "include"),
     *("select", "halving", "search", "canary"),
 )
-_GOALS = ("maximize", "minimize", "then_maximize", "then_minimize")
+_RANGE_KEYS = ("min", "max", "log", "step")
 
 
 def read_matrix(top: Entry, overrides: Mapping[str, str]) -> Sweep:
@@ -47,32 +46,27 @@ def read_matrix(top: Entry, overrides: Mapping[str, str]) -> Sweep:
         selection=selection,
         halving=halving,
         search=_search(fields["search"], cells, experiment, selection) if "search" in fields else None,
-        canary="canary" not in fields or fields["canary"].flag(),
+        canary="canary" not in fields or fields["canary"].boolean(),
     )
 
 
-def _rule(entry: Entry, fields: dict[str, Entry]) -> Rule:
-    goals = {key: fields[key].text() for key in _GOALS if key in fields}
-    try:
-        return Rule.of(**goals)
-    except AnalysisError as error:
-        raise entry.error(f"{entry.key}: {error}") from None
-
-
 def _selection(entry: Entry) -> Selection:
-    fields = entry.fields([*_GOALS, "mean_over", "winner_only"])
-    mean_over = tuple(item.text() for item in fields["mean_over"].items()) if "mean_over" in fields else None
+    own_keys = ("mean_over", "winner_only")
+    fields, rule = entry.fields([*RULE_OPTIONS, *own_keys]), Rule.from_yaml(entry, own_keys)
+    mean_over = fields["mean_over"].texts() if "mean_over" in fields else None
     winner_only = tuple(fields["winner_only"].items()) if "winner_only" in fields else ()
-    return Selection(fields.get("mean_over", entry), _rule(entry, fields), mean_over, winner_only)
+    return Selection(fields.get("mean_over", entry), rule, mean_over, winner_only)
 
 
 def _halving(entry: Entry, selection: Selection | None) -> Halving | None:
-    if not entry.is_mapping and not entry.flag():
+    if not entry.is_mapping and not entry.boolean():
         return None
     if selection is None:
         raise entry.error("halving must know what is best. Add `select: {maximize: METRIC}`.")
-    fields = entry.fields(["at", "keep", *_GOALS]) if entry.is_mapping else {}
-    halving = Halving(_rule(entry, fields) if fields.keys() & _GOALS else selection.rule)
+    fields = entry.fields(["at", "keep", *RULE_OPTIONS]) if entry.is_mapping else {}
+    halving = Halving(
+        Rule.from_yaml(entry, ["at", "keep"]) if fields.keys() & RULE_OPTIONS else selection.rule
+    )
     if "keep" in fields:
         if not 0 < (keep := fields["keep"].number()) < 1:
             raise fields["keep"].error(
@@ -93,9 +87,9 @@ def _rungs(entry: Entry) -> tuple[Rung, ...]:
 
 def _search(entry: Entry, cells: list[Cell], experiment: Experiment, selection: Selection | None) -> Search:
     fields = entry.fields(["method", "trials", "ranges", "seed", "batch", "target"])
-    bayesian = required(fields, "method", entry, "random").word("random", "bayes") == "bayes"
+    bayesian = required(fields, "method", entry, "random").choice("random", "bayes") == "bayes"
     trials = required(fields, "trials", entry, "20")
-    check_size(trials.whole() * len(cells), trials)
+    check_size(trials.integer() * len(cells), trials)
     ranges = required(fields, "ranges", entry, "{lr: {min: 1e-6, max: 1e-4, log: true}}").fields()
     if not ranges:
         raise fields["ranges"].error("ranges is empty. Name a key to search over.")
@@ -107,9 +101,9 @@ def _search(entry: Entry, cells: list[Cell], experiment: Experiment, selection: 
     search = Search(
         {key: _range(where, isinstance(value_at(config, key), int)) for key, where in ranges.items()},
         bayesian,
-        trials.whole(),
-        seed=fields["seed"].whole(least=0) if "seed" in fields else Search.seed,
-        batch=fields["batch"].whole() if "batch" in fields else Search.batch,
+        trials.integer(),
+        seed=fields["seed"].integer(minimum=0) if "seed" in fields else Search.seed,
+        batch=fields["batch"].integer() if "batch" in fields else Search.batch,
         target=fields["target"].number() if "target" in fields else None,
     )
     if search.adapts and selection is None:
@@ -119,7 +113,7 @@ def _search(entry: Entry, cells: list[Cell], experiment: Experiment, selection: 
 
 def _lowest(entry: Entry) -> Entry:
     if entry.is_mapping:
-        return required(entry.fields(["min", "max", "log", "step"]), "min", entry, "0")
+        return required(entry.fields(_RANGE_KEYS), "min", entry, "0")
     if not entry.items():
         raise entry.error(f"{entry.key} has no range. Give a list of choices, or {{min: ..., max: ...}}.")
     return entry.items()[0]
@@ -129,8 +123,8 @@ def _range(entry: Entry, whole: bool) -> Range:
     """The field's type says whether it is `whole`, so `{min: 0, max: 1}` can be a range of floats."""
     if not entry.is_mapping:
         return Range(entry, choices=tuple(entry.items()))
-    fields = entry.fields()
-    log = "log" in fields and fields["log"].flag()
+    fields = entry.fields(_RANGE_KEYS)
+    log = "log" in fields and fields["log"].boolean()
     low, high = distributions.bounds(entry, fields, positive=log)
     step = distributions.positive(fields["step"]) if "step" in fields else 1 if whole else None
     if log or step is None:

@@ -8,9 +8,9 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from analysis.run import flatten
-from executor.errors import suggest
 from executor.store.digests import canonical, digest
-from stepwell.sweep.entries import Entry
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry
 
 type Config = Mapping[str, Any]
 

@@ -4,9 +4,9 @@ import sys
 from pathlib import Path
 
 from executor.store.files import local_path
-from executor.text import printable, short_path
 from stepwell.runs import refresh
 from stepwell.sweep.driver import Driver
+from stepwell_common.text import printable, short_path
 
 
 def write_sweep_report(driver: Driver, store: str, name: str) -> Path | None:

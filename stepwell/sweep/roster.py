@@ -10,14 +10,14 @@ from typing import Any
 from analysis.filters import Condition
 from analysis.run import Run, flatten
 from executor.declare.arguments import plain
-from executor.errors import UsageError, suggest
+from executor.errors import UsageError
 from executor.identity.graph import Graph
 from executor.store.digests import canonical
 from executor.store.launches import Member
 from stepwell.sweep.names import Namer, check_key, value_at
 from stepwell.sweep.spec import Cell, Sweep
-
-_SEED = re.compile(r"(^|[._-])seed$")
+from stepwell_common.seeds import is_seed
+from stepwell_common.text import suggest
 
 
 @dataclass(eq=False)
@@ -52,8 +52,7 @@ class Roster:
         self.repeats: Counter[str] = Counter()  # How many more cells made the very config of this member.
         self.same_as: dict[str, str] = {}  # Members whose configs differ, but in nothing that is hashed.
         self.keys = sweep.keys
-        asked = sweep.selection.mean_over if sweep.selection else None
-        self.mean_over = tuple(filter(_SEED.search, self.keys)) if asked is None else asked
+        self.mean_over: tuple[str, ...] = ()
         self._sweep, self._namer = sweep, Namer(sweep.template, self.keys, sweep.name)
         self._by_config: dict[str, Member] = {}
         self._by_id: dict[str, Member] = {}
@@ -86,6 +85,8 @@ class Roster:
             else:
                 fresh[index] = cell, config, settings
         configs = [settings for *_, settings in fresh.values()]
+        if not self.members:
+            self.mean_over = self._keys_to_average(configs)
         if configs and self._sweep.selection:
             for key in self.mean_over:
                 check_key(key, configs, self._sweep.selection.where)
@@ -99,6 +100,11 @@ class Roster:
         self.repeats.update(self._by_config[index].name for index in repeats if index in self._by_config)
         self._check_winner_only()
         self._name_steps(self.distinct[before:], known)
+
+    def _keys_to_average(self, configs: list[dict[str, Any]]) -> tuple[str, ...]:
+        if (selection := self._sweep.selection) and selection.mean_over is not None:
+            return selection.mean_over
+        return tuple(key for key in self.keys if all(is_seed(key, value_at(each, key)) for each in configs))
 
     def _enter(self, index: str, member: Member) -> None:
         self.members.append(member)

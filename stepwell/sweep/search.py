@@ -65,4 +65,4 @@ def _draw(trial: Any, key: str, space: Range) -> Any:
     if space.quantile is None:
         return space.choices[trial.suggest_categorical(key, range(len(space.choices)))]
     value = space.quantile(trial.suggest_float(key, _MARGIN, 1 - _MARGIN))
-    return space.where.holding(repr(value)) if isinstance(value, int | float) else value
+    return space.where.with_value(repr(value)) if isinstance(value, int | float) else value

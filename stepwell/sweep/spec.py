@@ -8,7 +8,7 @@ from typing import Any, Protocol
 
 from analysis.ranking import Rule
 from executor.worker.jobs import Pause
-from stepwell.sweep.entries import Entry
+from stepwell_common.yaml_file import Entry
 
 MAX_MEMBERS = 100_000
 

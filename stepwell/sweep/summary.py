@@ -3,15 +3,15 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from analysis.errors import listed
-from analysis.ranking import Rule, Standing, equal_to_rounding
+from analysis.figures import RankingRow, ranking_table
+from analysis.ranking import Rule, Standing, equal_to_rounding, standing
 from executor.plan.state import State, StepState
 from executor.store.launches import Member
-from executor.text import count, table
 from stepwell.sweep.driver import Driver
 from stepwell.sweep.halving import Round
 from stepwell.sweep.names import value_at
 from stepwell.sweep.roster import Group, Roster, needed, shown
+from stepwell_common.text import count, listed, table
 
 # The first of these that any of a member's steps is in is the state of the member.
 _MEMBER_STATES = (State.FAILED, State.PRUNED, State.PLANNED, State.DONE, State.CACHED)
@@ -55,8 +55,7 @@ def round_text(verdict: Round, rule: Rule, rows: Mapping[str, StepState]) -> str
         lines.append(
             f"Halving at {verdict.rung}: {len(verdict.kept)} of {count(len(standings), 'group')} go on."
         )
-        body = [[s.key.label, *_means(s, rule), end] for s, end in zip(standings, fates, strict=True)]
-        lines.append(table([["group", *(goal.metric for goal in rule.goals), ""], *body]))
+        lines.append(ranking_table(rule, list(map(_row, standings, fates))))
     if _TOO_LATE in fates:
         lines.append(
             f"To be paused, a step must log {rule.goal.metric} as it trains, report its progress, "
@@ -79,36 +78,17 @@ def _are_tied(one: Standing[Group], other: Standing[Group], rule: Rule) -> bool:
     return all(a is not None and b is not None and equal_to_rounding(a, b) for a, b in pairs)
 
 
-def _means(standing: Standing[Group], rule: Rule) -> list[str]:
-    means = (standing.metrics.get(goal.metric) for goal in rule.goals)
-    return ["-" if mean is None else f"{mean:.6g}" for mean in means]
+def _row(score: Standing[Group], note: str = "") -> RankingRow:
+    return RankingRow(score.key.label, score, len(score.key.members), note)
 
 
 def ranking_text(driver: Driver, rule: Rule) -> str:
     """Groups that did not finish come last, and have no figures: theirs are not final."""
-    body = []
-    for place, each in enumerate(driver.ranking, 1):
-        runs = (
-            str(each.runs)
-            if each.runs == len(each.key.members)
-            else f"{each.runs} of {len(each.key.members)}"
-        )
-        body.append([str(place), each.key.label, runs, *_means(each, rule), ""])
     ranked = {each.key for each in driver.ranking}
     fates = {s.key: f"pruned at {each.rung}" for each in reversed(driver.rounds) for s in each.pruned}
     fates |= {group: "failed" for group in driver.roster.groups if group not in fates}
-    for group in (group for group in fates if group not in ranked):
-        body.append(
-            ["-", group.label, f"0 of {len(group.members)}", *("-" for _ in rule.goals), fates[group]]
-        )
-    header = [
-        "#",
-        "group",
-        "seeds" if driver.roster.mean_over else "runs",
-        *(g.metric for g in rule.goals),
-        "",
-    ]
-    lines = [f"Ranked by {rule}:", table([header, *body])]
+    unranked = [_row(standing(group, []), fate) for group, fate in fates.items() if group not in ranked]
+    lines = [f"Ranked by {rule}.", ranking_table(rule, [*map(_row, driver.ranking), *unranked])]
     if driver.winner:
         lines.append(
             f"Winner: {driver.winner.label} ({listed(member.name for member in driver.winner.members)})"

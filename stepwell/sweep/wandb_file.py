@@ -10,13 +10,13 @@ from typing import Any
 
 from analysis.ranking import Goal, Rule
 from executor import Step, command
-from executor.errors import suggest
+from executor.config.overrides import parse_value
 from executor.external.reports import ITERATIONS_VARIABLE
-from executor.raw_yaml import parse_value
 from stepwell.sweep import grid
-from stepwell.sweep.entries import Entry, required
 from stepwell.sweep.spec import Cell, Halving, Rung, Search, Selection, Sweep, check_size
 from stepwell.sweep.wandb_parameters import grid_values, leaves, search_range, typed
+from stepwell_common.text import suggest
+from stepwell_common.yaml_file import Entry, required
 
 DEFAULT_TRIALS = 20  # W&B would go on until someone stopped it.
 _KEYS = (
@@ -102,11 +102,11 @@ def _expanded(entry: Entry, macros: dict[str, list[str]]) -> list[str]:
 def read_wandb(top: Entry, overrides: Mapping[str, str], code: Sequence[str], dry_run: bool) -> Sweep:
     fields = top.fields([*_KEYS, *_LAUNCH_KEYS])
     notes = [
-        fields[key].remark(f"{key} is for W&B Launch, and is not honoured.")
+        fields[key].locate(f"{key} is for W&B Launch, and is not honoured.")
         for key in _LAUNCH_KEYS
         if key in fields
     ]
-    method = required(fields, "method", top, "grid").word("grid", "random", "bayes")
+    method = required(fields, "method", top, "grid").choice("grid", "random", "bayes")
     parameters = dict(leaves(required(fields, "parameters", top, "{lr: {values: [0.1, 0.01]}}")))
     paths = {".".join(path): path for path in parameters}
     if len(paths) < len(parameters):
@@ -125,7 +125,7 @@ def read_wandb(top: Entry, overrides: Mapping[str, str], code: Sequence[str], dr
     if selection and "early_terminate" in fields:
         halving = _hyperband(fields["early_terminate"], selection.rule, notes)
 
-    cap = fields["run_cap"].whole() if "run_cap" in fields else None
+    cap = fields["run_cap"].integer() if "run_cap" in fields else None
     cells: list[Cell] = [{}]
     search = None
     if method == "grid":
@@ -137,7 +137,7 @@ def read_wandb(top: Entry, overrides: Mapping[str, str], code: Sequence[str], dr
         search = Search(ranges, method == "bayes", cap or DEFAULT_TRIALS, target=target)
         if cap is None:
             notes.append(
-                fields["method"].remark(f"without run_cap or --trials, this ends at {DEFAULT_TRIALS} runs.")
+                fields["method"].locate(f"without run_cap or --trials, this ends at {DEFAULT_TRIALS} runs.")
             )
 
     env = {f"WANDB_{key.upper()}": fields[key].text() for key in ("project", "entity") if key in fields}
@@ -154,7 +154,7 @@ def read_wandb(top: Entry, overrides: Mapping[str, str], code: Sequence[str], dr
 
 def _command(top: Entry, fields: dict[str, Entry]) -> list[Entry]:
     if "command" not in fields:
-        return [top.holding(word) for word in _DEFAULT_COMMAND]
+        return [top.with_value(word) for word in _DEFAULT_COMMAND]
     if not isinstance(fields["command"].raw, list) or not fields["command"].raw:
         raise fields["command"].error("command must be a list with one word on each line. No shell reads it.")
     return fields["command"].items()
@@ -171,18 +171,18 @@ def _program(top: Entry, fields: dict[str, Entry], notes: list[str] | None) -> s
     problem = f"the program {name} is neither in the working directory nor beside this file. Check the path."
     if notes is None:
         raise entry.error(problem)
-    notes.append(entry.remark(problem))
+    notes.append(entry.locate(problem))
     return name
 
 
 def _metric(entry: Entry, method: str, notes: list[str]) -> tuple[Selection, float | None]:
     fields = entry.fields(["name", "goal", "target", "impute", "impute_while_running"])
-    maximize = "goal" in fields and fields["goal"].word("minimize", "maximize") == "maximize"
+    maximize = "goal" in fields and fields["goal"].choice("minimize", "maximize") == "maximize"
     name = required(fields, "name", entry, "loss")
     for key in sorted(fields.keys() & {"impute", "impute_while_running"}):
-        notes.append(fields[key].remark(f"{key} is not honoured: a failed run counts as the worst."))
+        notes.append(fields[key].locate(f"{key} is not honoured: a failed run counts as the worst."))
     if "target" in fields and method == "grid":
-        notes.append(fields["target"].remark("target is not honoured in a grid, all of which is run."))
+        notes.append(fields["target"].locate("target is not honoured in a grid, all of which is run."))
     selection = Selection(
         name, Rule(Goal(name.text(), maximize)), mean_over=(), must_be_logged=method == "bayes"
     )
@@ -191,21 +191,21 @@ def _metric(entry: Entry, method: str, notes: list[str]) -> tuple[Selection, flo
 
 def _hyperband(entry: Entry, rule: Rule, notes: list[str]) -> Halving:
     fields = entry.fields(["type", "min_iter", "max_iter", "s", "eta", "strict"])
-    required(fields, "type", entry, "hyperband").word("hyperband")
+    required(fields, "type", entry, "hyperband").choice("hyperband")
     eta = fields["eta"].number() if "eta" in fields else 3
     if not 1 < eta <= 1000:
         raise fields["eta"].error("eta must be above 1, and at most 1000.")
-    if "strict" in fields and not fields["strict"].flag():
+    if "strict" in fields and not fields["strict"].boolean():
         notes.append(
-            fields["strict"].remark("strict: false is not honoured: 1 in eta go on at each bracket.")
+            fields["strict"].locate("strict: false is not honoured: 1 in eta go on at each bracket.")
         )
     if "max_iter" in fields:
         if "min_iter" in fields:
-            notes.append(fields["min_iter"].remark("min_iter is not honoured beside max_iter, as in W&B."))
-        count = min(required(fields, "s", entry, "2").whole(), _MOST_BRACKETS)
-        brackets = {int(fields["max_iter"].whole() / eta ** (n + 1)) for n in range(count)} - {0}
+            notes.append(fields["min_iter"].locate("min_iter is not honoured beside max_iter, as in W&B."))
+        count = min(required(fields, "s", entry, "2").integer(), _MOST_BRACKETS)
+        brackets = {int(fields["max_iter"].integer() / eta ** (n + 1)) for n in range(count)} - {0}
     else:
-        first = required(fields, "min_iter", entry, "3").whole()
+        first = required(fields, "min_iter", entry, "3").integer()
         brackets = {int(first * eta**n) for n in range(_MOST_BRACKETS)}
     if not brackets:
         raise entry.error("this leaves no bracket. Raise max_iter, or lower eta.")

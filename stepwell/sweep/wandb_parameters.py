@@ -5,11 +5,12 @@ import re
 from collections.abc import Iterator
 from typing import Any
 
-from executor.config.overrides import Quoted, untyped
+from executor.config.overrides import untyped
 from stepwell.sweep import distributions
 from stepwell.sweep.distributions import Quantile
-from stepwell.sweep.entries import Entry, required
 from stepwell.sweep.spec import Range, check_size
+from stepwell_common.raw_yaml import BOOLEANS, Quoted
+from stepwell_common.yaml_file import Entry, required
 
 _BOUNDS, _MOMENTS = ("min", "max"), ("mu", "sigma")
 # The keys that each distribution reads. All but the first three also come with q_ in front, and a q.
@@ -28,7 +29,6 @@ _DISTRIBUTIONS = {
 }
 _NAMES = [*_DISTRIBUTIONS, *(f"q_{name}" for name in list(_DISTRIBUTIONS)[3:]), "categorical_w_probabilities"]
 _KEYS = {"distribution", "q", "parameters", "desc", "description"}.union(*_DISTRIBUTIONS.values())
-_WORDS = {"yes": True, "on": True, "no": False, "off": False}
 
 
 def typed(raw: Any) -> Any:
@@ -42,7 +42,7 @@ def typed(raw: Any) -> Any:
     value = untyped(raw.replace("_", "") if re.fullmatch(r"[1-9]\d*(_\d+)+", raw) else raw)
     if isinstance(value, float) and "e" in raw.lower() and value.is_integer() and abs(value) < 2**53:
         return int(value)
-    return _WORDS.get(raw.lower(), value)
+    return BOOLEANS.get(raw.lower(), value)
 
 
 def leaves(parameters: Entry, parents: tuple[str, ...] = ()) -> Iterator[tuple[tuple[str, ...], Entry]]:
@@ -56,10 +56,14 @@ def leaves(parameters: Entry, parents: tuple[str, ...] = ()) -> Iterator[tuple[t
             yield (*parents, name), entry
 
 
+def _fields(parameter: Entry) -> dict[str, Entry]:
+    return parameter.fields(_KEYS, keep_null=True)  # `value: null` is a value.
+
+
 def _distribution(entry: Entry) -> str:
-    fields = entry.fields()
+    fields = _fields(entry)
     if "distribution" in fields:
-        return fields["distribution"].word(*_NAMES).removesuffix("_w_probabilities")
+        return fields["distribution"].choice(*_NAMES).removesuffix("_w_probabilities")
     if "value" in fields and "values" in fields:
         raise entry.error(f"{entry.key} has both value and values. Remove one.")
     if "value" in fields or "values" in fields:
@@ -71,11 +75,11 @@ def _distribution(entry: Entry) -> str:
 
 
 def search_range(entry: Entry, notes: list[str]) -> Range:
-    fields, name = entry.fields(), _distribution(entry)
+    fields, name = _fields(entry), _distribution(entry)
     shape, quantized = name.removeprefix("q_"), name.startswith("q_")
     read = {"distribution", "desc", "description", *_DISTRIBUTIONS[shape], *["q"] * quantized}
     notes += (
-        fields[key].remark(f"{key} means nothing to {name}, and is not honoured.")
+        fields[key].locate(f"{key} means nothing to {name}, and is not honoured.")
         for key in fields
         if key not in read
     )
@@ -138,8 +142,8 @@ def grid_values(space: Range) -> list[Entry]:
         raise entry.error(
             f"a grid cannot draw {entry.key} at random. List plain values, or use method: random."
         )
-    step = _number(entry.fields(), "q", 1) if name == "q_uniform" else 1
-    first, last = (round(bound / step) for bound in distributions.bounds(entry, entry.fields()))
+    step = _number(_fields(entry), "q", 1) if name == "q_uniform" else 1
+    first, last = (round(bound / step) for bound in distributions.bounds(entry, _fields(entry)))
     check_size(last - first + 1, entry)
     numbers = (distributions.tidy(n * step, whole=step % 1 == 0) for n in range(first, last + 1))
-    return [entry.holding(repr(number)) for number in numbers]
+    return [entry.with_value(repr(number)) for number in numbers]

@@ -95,7 +95,7 @@ def test_a_gate_on_different_validation_data_is_inconclusive(tmp_path, cli):
         ("within: 5%", "within: 0.05", "line 3: expected a number such as 2.5%"),
         ("within: 5%", "withn: 5%", "line 3: .* Did you mean 'within'"),
         (", within: 5%", "", "line 3: a gate needs"),
-        ("take: max", "take: peak", "line 4: `take` is one of"),
+        ("take: max", "take: peak", "line 4: take cannot be 'peak'"),
         ("train/loss", "train/los", "Did you mean 'train/loss'"),
         (GATES, "gates: []", "no gates"),
     ],

@@ -113,7 +113,7 @@ def test_an_unfinished_runs_last_value_is_never_ranked(grid, add, rank, state):
 def test_a_diverged_seed_puts_its_group_last(grid, rank):
     grid({1: [0.99, math.nan], 2: [0.6, 0.6]})
     ranking = rank()
-    assert [group["metrics"][ACCURACY] for group in ranking["groups"]] == [0.6, None]
+    assert [group["metrics"][ACCURACY] for group in ranking["groups"]] == [0.6, "NaN"]
     assert "non_finite" in kinds(ranking)
 
 
@@ -294,11 +294,12 @@ def test_a_report_file_lines_old_runs_up_with_new_ones(report_file, cli, encodin
 @pytest.mark.parametrize(
     "old, new, message",
     [
-        ("select:", "selct:", "line 8: unknown key 'selct'. Did you mean 'select'"),
-        ("best LoRA:", "Full DPO:", "line 13: 'Full DPO' is given twice"),
+        ("select:", "selct:", "line 8: the file has the unknown key 'selct'. Did you mean 'select'"),
+        ("best LoRA:", "Full DPO:", "line 13: 'Full DPO' is already set on line 11"),
         ("{source: old}", "{source: olde}", "line 11: no source is called 'olde'"),
         ("eval/acc:", "eval/ac:", "line 5: .* Did you mean 'eval/acc'"),
-        ("step_offset: 1", "step_offset: one", "line 7: expected a number"),
+        ("step_offset: 1", "step_offset: one", "line 7: step_offset must be a number"),
+        ("step_offset: 1", "step_offset: 1%", "line 7: step_offset must be a number"),
         ("step_offset: 1", "step: tokens", "line 7: no run of this source logged 'tokens'"),
         ("../archive", "../archiv", "line 2: .* does not exist"),
         ("lr: 5e-6", "lr: 6e-6", "'LoRA at 10× the rate' is empty"),

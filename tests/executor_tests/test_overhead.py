@@ -15,11 +15,11 @@ from executor.config.settings import Settings
 from executor.driver.dispatch import Dispatch
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
-from executor.secrets import MASK, scrub
 from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.launches import Launch, Member, read_launches, record_launch
 from executor.store.ledger import Commit, Ledger
 from executor.store.records import Claim, Outcome, new_id
+from stepwell_common.secrets import MASK, scrub
 
 
 @step

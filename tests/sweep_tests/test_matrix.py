@@ -7,10 +7,10 @@ import pytest
 
 from executor import UsageError
 from stepwell.sweep.driver import Driver
-from stepwell.sweep.entries import Entry
 from stepwell.sweep.experiment import project_imports
 from stepwell.sweep.matrix_file import read_matrix
 from stepwell.sweep.names import slug
+from stepwell_common.yaml_file import read_yaml
 
 
 @pytest.fixture
@@ -20,7 +20,7 @@ def expand(lab, monkeypatch):
             lab.write(text)
         sys.modules.pop("experiment", None)
         with project_imports():
-            return Driver(read_matrix(Entry.read(Path("sweep.yaml")), overrides), only).roster
+            return Driver(read_matrix(read_yaml(Path("sweep.yaml"), UsageError), overrides), only).roster
 
     monkeypatch.chdir(lab.project.folder)
     yield expand
@@ -124,6 +124,19 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(expand):
     assert expand(None).members == clean.members
 
 
+def test_keys_are_spelled_as_freely_as_in_a_report_file(expand):
+    expand("matrix: {lr: [1, 2]}\nSelect: {maximize: a, then-minimize: b, mean-over: lr}\nhalving: null")
+    with project_imports():
+        sweep = read_matrix(read_yaml(Path("sweep.yaml"), UsageError), {})
+    assert (str(sweep.selection.rule), sweep.selection.mean_over) == ("highest a, then lowest b", ("lr",))
+    assert sweep.halving is None
+
+
+def test_a_range_honours_every_spelling_that_it_accepts(expand):
+    text = "search: {method: random, trials: 3, ranges: {lr: {min: 1e-6, max: 1, log: true}}}"
+    assert expand(text.replace("log", "Log")).members == expand(text).members
+
+
 TEN = "[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]"
 
 
@@ -148,6 +161,7 @@ TEN = "[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]"
         ("name: a{sed}", 2, "Did you mean 'seed'"),
         ("name: {lr}", 2, "Put quotes"),
         ("select: {maximize: a, minimize: b}", 2, "not both"),
+        ("select: {maximize: a, then_minimize: b, then-minimize: c}", 2, "already set"),
         ("select: {maximise: a}", 2, "Did you mean 'maximize'"),
         ("select:\n  maximize: a\n  mean_over: seeds", 4, "Did you mean 'seed'"),
         ("select:\n  maximize: a\n  winner_only: exprt", 4, "Did you mean 'export'"),

@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 import sys
 from pathlib import Path
@@ -49,6 +50,18 @@ def test_select_ranks_by_the_mean_and_only_the_winner_goes_on(lab):
         ({"lr": 5}, 2),
         ({"lr": 4}, 2),
     ]
+
+
+def test_sweep_and_rank_average_over_the_same_seeds_and_print_the_same_table(lab):
+    script = lab.project.folder / "experiment.py"
+    script.write_text(re.sub(r"\bseed\b", "rollout_seed", script.read_text()))
+    # Alone, the second seed would pick lr 6.
+    lab.write("base: {steps: 2}\nmatrix: {lr: [5, 6], rollout_seed: [0, 2]}\nselect: {maximize: score}")
+    swept = lab.sweep()
+    rank = ("rank", "outputs", "--maximize", "score")
+    assert swept.json["winner"] == lab.project.stepwell(*rank, "--json").json["groups"][0]["key"] == {"lr": 5}
+    for text in (swept.err, lab.project.stepwell(*rank).out):
+        assert "1 lr=5 2 1.800 ± 7.071" in " ".join(text.split())
 
 
 def test_a_mistyped_metric_is_named_and_loses_no_work(lab):

@@ -7,8 +7,8 @@ import pytest
 
 from executor import UsageError
 from stepwell.sweep.driver import Driver
-from stepwell.sweep.entries import Entry
 from stepwell.sweep.wandb_file import read_wandb
+from stepwell_common.yaml_file import read_yaml
 from tests.sweep_tests.conftest import states
 
 
@@ -16,7 +16,7 @@ from tests.sweep_tests.conftest import states
 def read(project, monkeypatch):
     def read(text, **overrides):
         project.write("sweep.yaml", text)
-        return read_wandb(Entry.read(Path("sweep.yaml")), overrides, [], dry_run=False)
+        return read_wandb(read_yaml(Path("sweep.yaml"), UsageError), overrides, [], dry_run=False)
 
     monkeypatch.chdir(project.folder)
     project.write("train.py", "")
@@ -205,5 +205,5 @@ def test_a_missing_program_is_refused(read):
     ],
 )
 def test_real_files_expand_as_they_are(read, public_data, name, count):
-    sweep = read_wandb(Entry.read(public_data / f"sweeps/{name}.yaml"), {}, [], dry_run=True)
+    sweep = read_wandb(read_yaml(public_data / f"sweeps/{name}.yaml", UsageError), {}, [], dry_run=True)
     assert len(Driver(sweep).roster.graph.nodes) == count

@@ -4,6 +4,7 @@ import importlib.metadata
 import sys
 
 from executor.identity.graph import Graph
+from executor.identity.snapshot import OWN_PACKAGES
 from executor.worker import provenance
 
 # These decide the numbers, or carry the job, even where the project never imports them by name.
@@ -33,7 +34,7 @@ def that_matter(graph: Graph) -> dict[str, str]:
         for name in imported
         if name.lower().replace("_", "-") not in installed and not graph.code.snapshot.find(name)
     }
-    if unplaced - {"executor", "posttrain", "analysis", "stepwell"}:  # This look-up takes a second.
+    if unplaced - {package.name for package in OWN_PACKAGES}:  # This look-up takes a second.
         distributions = importlib.metadata.packages_distributions()
         names |= {
             found.lower().replace("_", "-") for name in unplaced for found in distributions.get(name, ())

@@ -14,8 +14,8 @@ from pathlib import Path
 
 from executor.errors import UsageError
 from executor.identity.snapshot import OWN_PACKAGES, in_project
-from executor.text import size
 from executor.worker.bundle import Bundle
+from stepwell_common.text import size
 
 MAX_BYTES = 90 * 2**20  # Ray's own limit is 100 MiB.
 PROJECT = "project"

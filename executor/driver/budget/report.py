@@ -17,7 +17,7 @@ from executor.hardware.places import LOCAL, Place
 from executor.plan.quoter import Quoter
 from executor.plan.state import State, StepState
 from executor.store.launches import Member
-from executor.text import count, duration, printable, size, table
+from stepwell_common.text import count, duration, printable, size, table
 
 _MOST_STEPS_SHOWN = 40
 _HEADINGS = ["accelerator", "memory a chip", "set-up", "work", "moved", "cost", ""]

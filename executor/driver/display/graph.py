@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from executor.plan.state import StepState
-from executor.text import printable, table
+from stepwell_common.text import printable, table
 
 _MOST_UNFOLDED = 3  # Calls of one function that each keep their own box, if they are named.
 _DEEPEST_INDENT = 60

@@ -8,7 +8,7 @@ from typing import Protocol
 
 from executor.hardware.places import LOCAL
 from executor.plan.state import State, StepState
-from executor.text import duration, printable, short_path
+from stepwell_common.text import duration, printable, short_path
 
 _ACTIVE = (State.RUNNING, State.ELSEWHERE)
 _SECONDS_BETWEEN_PROGRESS_LINES = 15

@@ -1,7 +1,6 @@
 """What a launch says before it starts and after it ends, for people and as JSON."""
 
 import json
-import math
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -10,7 +9,7 @@ from typing import Any
 from executor.hardware.places import LOCAL
 from executor.plan.state import State, StepState
 from executor.store.files import Files
-from executor.text import count, printable, short_path, size, table
+from stepwell_common.text import count, printable, short_path, size, table
 
 _MOST_RESULTS_SHOWN = 20
 _LONGEST_RESULT_SHOWN = 600
@@ -73,16 +72,3 @@ def steps_as_json(rows: Iterable[StepState], files: Files) -> list[dict[str, Any
         }
 
     return files.each(describe, rows)
-
-
-def strict_json(document: Any) -> str:
-    """JSON that any parser accepts: NaN and the infinities become the strings that W&B uses for them."""
-
-    def finite(value: Any) -> Any:
-        if isinstance(value, dict):
-            return {key: finite(item) for key, item in value.items()}
-        if isinstance(value, list | tuple):
-            return list(map(finite, value))
-        return json.dumps(value) if isinstance(value, float) and not math.isfinite(value) else value
-
-    return json.dumps(finite(document), indent=2)

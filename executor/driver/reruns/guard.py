@@ -6,7 +6,6 @@ from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from executor import secrets
 from executor.config.settings import HANDED_OVER, Settings
 from executor.driver.reruns.plan_request import LastLaunch, PlanRequest, what_to_run
 from executor.driver.reruns.prompt import Answer, ask, by_reason
@@ -18,8 +17,9 @@ from executor.plan.state import State, StepState
 from executor.store.holds import Hold
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Ledger
-from executor.text import count
 from executor.tracking.runs import publish_runs
+from stepwell_common import secrets
+from stepwell_common.text import count
 
 if TYPE_CHECKING:  # A launch with nothing to explain does not even import these.
     from executor.explain.differences import Difference

@@ -12,9 +12,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
 
-from executor import secrets
 from executor.store.cache import cache_folder
 from executor.store.digests import digest
+from stepwell_common import secrets
 
 VARIABLE = "_STEPWELL_ERRAND"
 

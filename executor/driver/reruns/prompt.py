@@ -6,10 +6,10 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from executor import secrets
 from executor.driver.reruns.plan_request import commands
 from executor.errors import UsageError
-from executor.text import count, duration, printable, table
+from stepwell_common import secrets
+from stepwell_common.text import count, duration, printable, table
 
 _MOST_REASONS = 10
 _MOST_NAMES = 2

@@ -1,0 +1,58 @@
+"""What the packages share."""
+
+import json
+import math
+
+import pytest
+
+from analysis.redact import REMOVED, redact
+from stepwell_common import secrets
+from stepwell_common.secrets import MASK, scrub
+from stepwell_common.seeds import is_seed
+from stepwell_common.strict_json import strict_json
+from stepwell_common.text import suggest, table
+
+
+@pytest.mark.parametrize(
+    "name", ["token", "hub.token", "oauth_token", "wandb_key", "secret_key", "aws-access-key-id", "api.key"]
+)
+def test_records_and_archives_agree_on_the_names_of_secrets(name):
+    assert scrub({name: "abc"}, []) == {name: MASK}
+    assert scrub(["go", f"--{name}", "abc", f"{name}=abc"], []) == ["go", f"--{name}", MASK, f"{name}={MASK}"]
+    assert redact({name: "abc"}) == {name: REMOVED}
+
+
+@pytest.mark.parametrize("text", ["redis://{}@host", "using {}"])
+def test_records_and_archives_agree_on_the_shapes_of_secrets(text):
+    leaky = text.format(":hunter2" if "@" in text else "hf_" + "x" * 34)
+    assert (scrub(leaky, []), redact(leaky)) == (text.format(MASK), text.format(REMOVED))
+
+
+def test_settings_about_tokens_are_not_secrets():
+    config = {"eos_token": "</s>", "high_token": "a", "levels": ["token", "sentence"], "unit": "token"}
+    assert scrub(config, []) == redact(config) == config
+
+
+def test_the_variables_that_hashes_leave_out_are_the_released_ones(monkeypatch):
+    names = ["HF_TOKEN", "PAD_TOKEN", "A_SECRET", "PASSWORD", "MY_APIKEY", "S3_ACCESS_KEY"]
+    others = ["SECRET_KEY", "WANDB_KEY", "PASSWD", "AWS_ACCESS_KEY_ID"]
+    monkeypatch.setattr("os.environ", {name: f"value of {name}" for name in names + others})
+    assert set(secrets.apparent_values()) == {f"value of {name}" for name in names}
+
+
+def test_a_seed_is_known_by_its_name_unless_it_is_a_switch():
+    assert all(is_seed(key, 0) for key in ("seed", "rollout_seed", "trainer.seed", "data-seed"))
+    assert not any([is_seed("seed_prompt", 0), is_seed("reseed", 0), is_seed("fix_seed", True)])
+
+
+def test_json_tells_a_diverged_value_from_a_missing_one():
+    assert json.loads(strict_json({"a": (math.nan, -math.inf, None)})) == {"a": ["NaN", "-Infinity", None]}
+
+
+def test_a_suggestion_completes_a_name_before_it_corrects_one():
+    assert suggest("loss", ["lass", "eval/val/loss"]) == "Did you mean 'eval/val/loss'?"
+    assert suggest("zzz", ["b", "a"]) == "Choose from: a, b."
+
+
+def test_a_cell_stays_on_its_line():
+    assert table([["a\nb\x1b", 1], ["c", 2]]).splitlines() == ["a\\nb\\x1b  1", "c         2"]
