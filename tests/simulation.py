@@ -21,7 +21,7 @@ from executor.identity.graph import Graph
 from executor.plan.planner import make_plan
 from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Fleet, Host, InputData
+from executor.schedule.fleet import Fleet, HostSpec, InputData
 from executor.schedule.scheduler import Scheduler
 from executor.store import checkpoints
 from executor.store.files import Files
@@ -87,7 +87,7 @@ class Memory(Files):
 def prices_alone(settings):
     """Quotes for steps that have no estimate and no history."""
     offers, resources = Offers(settings), Resources()
-    return lambda hash, place: offers.at(place, resources).blank
+    return lambda hash, place: offers.at(place, resources).base
 
 
 class Silence:
@@ -154,7 +154,7 @@ class Simulation:
         ]
         fleet = self.fleet = Fleet(self.settings, self._cargo, prices_alone(self.settings), lambda: self.now)
         for name in self.settings.regions:
-            fleet.observe(name, [Host(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
+            fleet.observe(name, [HostSpec(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
         self.ours, self.heard = {}, []
         scheduler = Scheduler(tasks, fleet)
         driver = Driver(plan, scheduler, rows, self.ledger, self, Silence(), self._job, lambda: self.now)
@@ -222,7 +222,7 @@ class Simulation:
             self.busy[region] >= self.world.slices_a_region
             and self.ours.get(machine.job.claim.hash) is machine
         ):
-            self.fleet.note_crowding(machine.job.claim.hash)
+            self.fleet.note_contention(machine.job.claim.hash)
             self._tell(machine, Queued(machine.job.claim.hash))
         while self.busy[region] >= self.world.slices_a_region:  # A new driver does not know of adopted jobs.
             yield 30

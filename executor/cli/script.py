@@ -22,7 +22,7 @@ from executor.driver.display.summary import plan_table, results, steps_as_json, 
 from executor.driver.reruns.prompt import Answer
 from executor.driver.session import Session
 from executor.errors import RunFailed, UsageError
-from executor.identity.graph import Graph, map_steps, parts_of, steps_in
+from executor.identity.graph import Graph, children_of, map_steps, steps_in
 from executor.identity.snapshot import restart_if_stale
 from executor.plan.state import State
 from executor.store.artifacts import Artifact
@@ -148,7 +148,7 @@ def _built(steps: Any, config: Any, assignments: dict[str, str]) -> tuple[Any, A
 def _targets(graph: Graph, shape: Any) -> list[str]:
     """A pipeline names all its parts. One that was deleted must not cost all that was built on it."""
     hashes = graph.add(steps_in(shape))
-    wanted = {*graph.ends(hashes), *graph.add(_outside_pipelines(shape))}
+    wanted = {*graph.sinks(hashes), *graph.add(_outside_pipelines(shape))}
     return [hash for hash in hashes if hash in wanted]
 
 
@@ -156,12 +156,12 @@ def _outside_pipelines(shape: Any) -> Iterator[Step]:
     if isinstance(shape, Step):
         yield shape
     elif not is_instance_of_dataclass(shape):
-        for part in parts_of(shape).values():
+        for part in children_of(shape).values():
             yield from _outside_pipelines(part)
 
 
 def _members(graph: Graph, shape: Any, name: str, config: Any) -> list[Member]:
-    parts = parts_of(shape) if isinstance(shape, list | tuple | dict) else {None: shape}
+    parts = children_of(shape) if isinstance(shape, list | tuple | dict) else {None: shape}
     targets = {key: graph.add(steps_in(part, allow_none=True)) for key, part in parts.items()}
     members = []
     for key, hashes in _split_into_runs(graph, targets).items():

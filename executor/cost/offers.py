@@ -11,7 +11,7 @@ from executor.declare.estimates import Hardware
 from executor.declare.resources import Resources
 from executor.hardware import machine
 from executor.hardware.accelerators import CPU, Demand, demand
-from executor.hardware.chips import describe
+from executor.hardware.chips import hardware_for
 from executor.hardware.places import LOCAL, Place
 
 _ASSUMED_MEMORY_A_CORE = 4 * 10**9  # Of a host that an autoscaler has yet to add.
@@ -21,9 +21,9 @@ _ASSUMED_MEMORY_A_CORE = 4 * 10**9  # Of a host that an autoscaler has yet to ad
 class Offer:
     kind: str
     hardware: Hardware | None  # None for a kind that is not known.
-    blank: Quote  # It says nothing of any step yet.
-    timed_as: str  # Runs with the same of these are taken to be equally fast.
-    is_certain: bool  # There can be no more memory than it says.
+    base: Quote  # It says nothing of any step yet.
+    timing_key: str  # Runs with the same of these are taken to be equally fast.
+    memory_is_known: bool  # There can be no more memory than it says.
 
 
 class Offers:
@@ -32,7 +32,7 @@ class Offers:
         self.at = functools.cache(self._at)
 
     @functools.cached_property
-    def own_devices(self) -> machine.Devices | None:
+    def local_devices(self) -> machine.Devices | None:
         """The accelerators of this machine."""
         named = self._settings.accelerator
         if not named:
@@ -46,7 +46,7 @@ class Offers:
             memory = 0 if has.chips else max(has.memory, place.host_memory or assumed)
         else:
             has, billed, memory = self._here(resources)
-        hardware = describe(has, self._settings.hardware, memory)
+        hardware = hardware_for(has, self._settings.hardware, memory)
         chips = has.hosts * (has.chips or 1)
         name = has.kind if has.is_tpu or chips == 1 else f"{has.kind}:{chips}"
         price = usd_an_hour(self._settings, place.region, billed)
@@ -54,16 +54,16 @@ class Offers:
             has.kind,
             hardware,
             Quote(name, chips, hardware.memory if hardware else None, price, self._settings.transfer_price),
-            timed_as=name if has.chips else f"{name} x {has.cpus:g}",
-            is_certain=bool(has.chips) or place.region == LOCAL,
+            timing_key=name if has.chips else f"{name} x {has.cpus:g}",
+            memory_is_known=bool(has.chips) or place.region == LOCAL,
         )
 
     def _here(self, resources: Resources) -> tuple[Demand, Demand, int]:
         """What a step on this machine can use, what it pays for, and the memory of one chip."""
         cores = machine.cores()
-        if resources.accelerator and (devices := self.own_devices):
+        if resources.accelerator and (devices := self.local_devices):
             has = demand(Resources(cpus=cores), devices.accelerator)
             return has, has, devices.memory
         has = demand(Resources(cpus=cores), None)
         billed = has if resources.accelerator else dataclasses.replace(has, cpus=min(cores, resources.cpus))
-        return has, billed, machine.memory_a_process()
+        return has, billed, machine.process_memory_limit()

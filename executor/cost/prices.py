@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 
 from executor.config.settings import Settings
-from executor.hardware.accelerators import Demand, chip_of, is_a_slice, kind_of
+from executor.hardware.accelerators import Demand, chip_of, is_tpu_slice, kind_of
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome
 
@@ -21,7 +21,7 @@ def usd_an_hour(settings: Settings, region: str, wanted: Demand) -> float | None
         each: dict[int, float] = {}
         for name, usd in prices.items():
             kind, _, count = name.partition(":")
-            if not is_a_slice(kind):
+            if not is_tpu_slice(kind):
                 if chip_of(kind) == chip_of(wanted.kind):
                     each[int(count or 1)] = usd / int(count or 1)
             elif kind_of(kind) == wanted.kind:

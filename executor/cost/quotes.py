@@ -49,14 +49,14 @@ class Quote:
 
 
 @dataclass(frozen=True)
-class Share:
+class ExpectedFraction:
     """How much of a step is expected to run, where a sweep may pause or prune it."""
 
     work: float
     starts: float  # Each pays for set-up.
 
     def of(self, quote: Quote) -> Quote:
-        if quote.seconds is None or self == Share(1, 1):
+        if quote.seconds is None or self == ExpectedFraction(1, 1):
             return quote
         # Whichever of its kind comes first on a worker pays for the cold start, and the rest are warm.
         warm = min(quote.setup_seconds, quote.warm_setup_seconds)

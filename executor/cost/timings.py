@@ -27,7 +27,7 @@ type Program = tuple[str, ...]
 
 
 @dataclass(frozen=True)
-class Run:
+class Timing:
     """An attempt that did a known share of its step. `estimator` tells whose code made the estimate."""
 
     usage: Usage
@@ -35,7 +35,7 @@ class Run:
     estimator: str | None = None
 
     @classmethod
-    def from_json(cls, values: dict[str, Any]) -> "Run":
+    def from_json(cls, values: dict[str, Any]) -> "Timing":
         estimate = values["estimate"] and Estimate(**values["estimate"])
         return cls(Usage.from_json(values["usage"]), estimate, values["estimator"])
 
@@ -43,16 +43,16 @@ class Run:
 class Timings:
     def __init__(self, ledger: Ledger) -> None:
         self._ledger = ledger
-        self._stored: dict[Program, dict[str, list[Run]]] = {}
-        self._unsaved: dict[Program, dict[str, deque[Run]]] = {}
+        self._stored: dict[Program, dict[str, list[Timing]]] = {}
+        self._unsaved: dict[Program, dict[str, deque[Timing]]] = {}
 
-    def runs(self, program: Program, hardware: str) -> list[Run]:
+    def runs(self, program: Program, hardware: str) -> list[Timing]:
         if program not in self._stored:
             self._stored[program] = self._read(program)
         unsaved = self._unsaved.get(program, {}).get(hardware, ())
         return [*self._stored[program].get(hardware, ()), *unsaved][-_LATEST_KEPT:]
 
-    def add(self, program: Program, hardware: str, run: Run) -> None:
+    def add(self, program: Program, hardware: str, run: Timing) -> None:
         if program not in self._unsaved:
             self._unsaved[program] = defaultdict(lambda: deque(maxlen=_LATEST_KEPT))
         self._unsaved[program][hardware].append(run)
@@ -65,16 +65,16 @@ class Timings:
                 self._ledger.files.write(_key(program), json.dumps(stored, default=vars).encode())
         self._unsaved.clear()
 
-    def _read(self, program: Program) -> dict[str, list[Run]]:
+    def _read(self, program: Program) -> dict[str, list[Timing]]:
         stored = self._ledger.recall(_key(program)) or {}
-        return {hardware: list(map(Run.from_json, runs)) for hardware, runs in stored.items()}
+        return {hardware: list(map(Timing.from_json, runs)) for hardware, runs in stored.items()}
 
 
 def _key(program: Program) -> str:
     return f"timings/{digest(list(program))[:16]}.json"
 
 
-def typical(runs: Sequence[Run]) -> Estimate:
+def median_estimate(runs: Sequence[Timing]) -> Estimate:
     """For a step that has no estimate of its own. Nothing says that it is of their size, so this is rough."""
     usages = [run.usage for run in runs]
     cold, warm = (
@@ -90,7 +90,7 @@ def typical(runs: Sequence[Run]) -> Estimate:
     )
 
 
-def corrected(estimate: Estimate, runs: Sequence[Run]) -> Estimate:
+def calibrated(estimate: Estimate, runs: Sequence[Timing]) -> Estimate:
     """`estimate`, put right by as much as the same estimator was wrong about `runs`.
 
     Work and set-up are put right apart: a short run is mostly one, and a long run mostly the other.

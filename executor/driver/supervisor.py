@@ -84,7 +84,11 @@ class Supervisor:
     def _move_if_stuck(self, submission: Submission, is_late: bool) -> None:
         # With nowhere better to go, a queued job stays, since that is what makes an autoscaler act.
         task = self.scheduler.tasks[submission.job.claim.hash]
-        if self.scheduler.capacity.has_better(task, at_once=not is_late) if submission.queued else is_late:
+        if (
+            self.scheduler.capacity.has_better(task, immediately=not is_late)
+            if submission.queued
+            else is_late
+        ):
             submission.withdrawn = submission.job.place.region != LOCAL
             self.backend.kill(task.hash)
 

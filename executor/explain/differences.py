@@ -9,7 +9,7 @@ from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from itertools import islice, zip_longest
 
-from executor.explain.defined import Definitions
+from executor.explain.definitions import Definitions
 from executor.explain.versions import VERSION, Kind, Part, Version
 from stepwell_common.secrets import MASK
 
@@ -54,7 +54,7 @@ class Difference:
         return self.describe(self._telling)
 
     @property
-    def in_full(self) -> list[str]:
+    def details(self) -> list[str]:
         return [self.describe([change]) for change in self._telling]
 
     @property

@@ -29,18 +29,23 @@ def marks(difference: "Difference") -> dict[str, str]:
     return edits | {difference.earlier.hash: difference.later.hash}
 
 
-def given_up(
-    ledger: Ledger, differences: Mapping[str, "Difference"], last_wanted: Callable[[str], int], by_edit: bool
+def superseded(
+    ledger: Ledger,
+    differences: Mapping[str, "Difference"],
+    last_launched: Callable[[str], int],
+    by_edit: bool,
 ) -> dict[str, str]:
     """The steps whose earlier work was marked since it was last wanted, each with the refusal."""
     edited = {hash: each for hash, each in differences.items() if each.is_code_only and each.own}
     if not edited:
         return {}
-    marked = redone_since(ledger, min(last_wanted(each.earlier.hash) for each in edited.values()))
+    marked = redone_since(ledger, min(last_launched(each.earlier.hash) for each in edited.values()))
     barred = {}
     for hash, difference in edited.items():
         ours, old = marks(difference), difference.earlier.hash
-        theirs = {key: marked[key][1] for key in ours if key in marked and marked[key][0] > last_wanted(old)}
+        theirs = {
+            key: marked[key][1] for key in ours if key in marked and marked[key][0] > last_launched(old)
+        }
         if old in theirs:
             barred[hash] = f"a launch has already chosen to redo it: {_OVERRULE}"
         elif by_edit and any(ours[key] != successor for key, successor in theirs.items()):

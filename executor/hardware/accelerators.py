@@ -26,7 +26,7 @@ class Demand:
 
     @property
     def is_tpu(self) -> bool:
-        return is_a_slice(self.kind)
+        return is_tpu_slice(self.kind)
 
     @property
     def units(self) -> float:
@@ -43,7 +43,7 @@ class Demand:
         )
 
 
-def is_a_slice(name: str) -> bool:
+def is_tpu_slice(name: str) -> bool:
     return bool(_TPU.fullmatch(name.lower()))
 
 

@@ -37,7 +37,7 @@ CHIPS = {
 }
 
 
-def describe(wanted: Demand, overrides: Mapping[str, Chip], seen_memory: int = 0) -> Hardware | None:
+def hardware_for(wanted: Demand, overrides: Mapping[str, Chip], seen_memory: int = 0) -> Hardware | None:
     """None for a kind that is not known. `seen_memory` is a chip's, where the machine has told of it."""
     name = chip_of(wanted.kind)
     chip = CHIPS.get(name, Chip())

@@ -30,7 +30,7 @@ def total_memory(root: Path = Path("/")) -> int:
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 
 
-def memory_a_process() -> int:
+def process_memory_limit() -> int:
     limits = (resource.getrlimit(kind)[0] for kind in (resource.RLIMIT_AS, resource.RLIMIT_DATA))
     return min([total_memory(), *(limit for limit in limits if limit != resource.RLIM_INFINITY)])
 

@@ -11,7 +11,7 @@ from executor.declare.arguments import is_instance_of_dataclass
 from executor.declare.sources import Source
 from executor.declare.steps import Step, StepFunction
 from executor.errors import UsageError
-from executor.identity.reach import Code
+from executor.identity.code_hash import CodeHasher
 from executor.identity.snapshot import Snapshot
 from executor.identity.values import Encoder, is_defined_in_a_file
 from executor.store.artifacts import Artifact
@@ -43,7 +43,7 @@ class Graph:
     """Nodes by hash, each after its inputs, all hashed against one snapshot of the project."""
 
     def __init__(self) -> None:
-        self.code = Code(Snapshot())
+        self.code = CodeHasher(Snapshot())
         self.nodes: dict[str, Node] = {}
         self.hashes: dict[Step, str] = {}
         self._pinned: dict[tuple[type, str], Source] = {}
@@ -84,7 +84,7 @@ class Graph:
                 stack += [(other, False) for other in reversed(self.nodes[hash].inputs)]
         return list(ordered)
 
-    def ends(self, hashes: Sequence[str]) -> list[str]:
+    def sinks(self, hashes: Sequence[str]) -> list[str]:
         """Those of `hashes` that none of the others is built on."""
         inputs = {other for hash in self.upstream(hashes) for other in self.nodes[hash].inputs}
         return [hash for hash in hashes if hash not in inputs]
@@ -176,11 +176,11 @@ def _steps_in(shape: Any) -> Iterator[Step]:
     elif isinstance(shape, StepFunction):
         raise UsageError(f"{shape.__name__} is a step function. Call it, to make a step.")
     else:
-        for part in parts_of(shape).values():
+        for part in children_of(shape).values():
             yield from _steps_in(part)
 
 
-def parts_of(shape: Any) -> Mapping[Any, Any]:
+def children_of(shape: Any) -> Mapping[Any, Any]:
     if is_instance_of_dataclass(shape):
         return {field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
     if isinstance(shape, list | tuple):
@@ -192,7 +192,7 @@ def map_steps(shape: Any, change: Callable[[Step], Step]) -> Any:
     """The same shape, with each step changed."""
     if isinstance(shape, Step):
         return change(shape)
-    parts = {key: map_steps(part, change) for key, part in parts_of(shape).items()}
+    parts = {key: map_steps(part, change) for key, part in children_of(shape).items()}
     if is_instance_of_dataclass(shape):
         twin = copy.copy(shape)
         for name, part in parts.items():

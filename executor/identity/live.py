@@ -11,9 +11,9 @@ from importlib.machinery import SourceFileLoader
 from typing import Any
 
 from executor.errors import UsageError
-from executor.identity import cells, syntax
+from executor.identity import notebook, syntax
 from executor.identity.modules import Module
-from executor.identity.names import Global
+from executor.identity.resolver import Global
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import Chain
 from executor.identity.values import is_found_by_name
@@ -68,7 +68,7 @@ def source_of(code: types.CodeType, module: Module) -> ast.AST:
     in_file = module.path is not None
     tree = module.tree if in_file else ast.parse("".join(linecache.getlines(code.co_filename)))
     node = syntax.find_function(tree, code)
-    if node is None and not in_file and not (node := cells.function_source(code, module.namespace or {})):
+    if node is None and not in_file and not (node := notebook.function_source(code, module.namespace or {})):
         raise UsageError(f"Python kept no source for {code.co_name}. Define it in a file or a notebook cell.")
     if node is None or not _matches_source(code, module):
         raise UsageError(

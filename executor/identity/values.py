@@ -175,7 +175,7 @@ class Encoder:
         raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
 
 
-class Trust(Enum):
+class ValueOrigin(Enum):
     """How much the source says about a variable, and so how much its live value has to."""
 
     COMPUTED = "computed"  # The source says how it is made. The value adds what went into that.
@@ -186,10 +186,10 @@ class Trust(Enum):
 class ConstantEncoder(Encoder):
     """Encodes the live value of a module's variable."""
 
-    def __init__(self, code: Refer, methods: Refer, trust: Trust) -> None:
+    def __init__(self, code: Refer, methods: Refer, origin: ValueOrigin) -> None:
         super().__init__(code, methods, artifact=lambda _: {"opaque": "Artifact"})
         self._captured = 1
-        self._trust = trust
+        self._origin = origin
         self._secrets = secrets.apparent_values()
 
     def member(self, part: Any, function: Refer) -> Any:
@@ -200,23 +200,25 @@ class ConstantEncoder(Encoder):
     def _text(self, value: str) -> Any:
         # Where things lie and who is logged in differ between machines that must agree on the hash.
         is_a_place = (
-            self._trust is Trust.COMPUTED and value[:1] == "/" and os.path.isdir("/" + value.split("/")[1])
+            self._origin is ValueOrigin.COMPUTED
+            and value[:1] == "/"
+            and os.path.isdir("/" + value.split("/")[1])
         )
         return {"opaque": "local"} if is_a_place or value in self._secrets else str(value)
 
     def _unknown(self, value: Any, where: str) -> Any:
-        if self._trust is not Trust.COMPUTED and (state := _random_state(value)):
+        if self._origin is not ValueOrigin.COMPUTED and (state := _random_state(value)):
             return {"random": hashlib.sha256(repr(state).encode()).hexdigest()}
-        if self._trust is Trust.SOURCELESS:
+        if self._origin is ValueOrigin.SOURCELESS:
             return super()._unknown(value, where)
         return {"opaque": type(value).__name__}
 
 
-def outline(value: Any, trust: Trust) -> str:
+def fingerprint(value: Any, origin: ValueOrigin) -> str:
     """A constant's encoding with code known by name alone: enough to tell if two processes agree on it."""
-    trust = Trust.PATCHED if trust is Trust.SOURCELESS else trust
+    origin = ValueOrigin.PATCHED if origin is ValueOrigin.SOURCELESS else origin
     return digest(
-        ConstantEncoder(lambda code: code.__name__, lambda _: None, trust).encode(value, "a constant")
+        ConstantEncoder(lambda code: code.__name__, lambda _: None, origin).encode(value, "a constant")
     )
 
 

@@ -64,7 +64,7 @@ def _shown(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Sequence[str
     """The targets whose files are checked even if no step reads them."""
     if ledger.files.local(""):
         return targets
-    ends = graph.ends(targets)
+    ends = graph.sinks(targets)
     return ends if len(ends) <= _MOST_ENDS_CHECKED else []
 
 

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 from executor.config.settings import FILE_NAME, Settings
 from executor.cost.offers import Offer, Offers
 from executor.cost.quotes import Quote
-from executor.cost.timings import Run, Timings, corrected, typical
+from executor.cost.timings import Timing, Timings, calibrated, median_estimate
 from executor.declare.estimates import Estimate, Estimator
 from executor.declare.steps import NotRun
 from executor.errors import UsageError
@@ -51,13 +51,13 @@ class Quoter:
         row = self._rows[hash]
         offer, estimator = self._offer(row, place), row.node.step.function.estimate
         answer = self._answer(row, offer)
-        runs = self.timings.runs(row.node.program, offer.timed_as)
+        runs = self.timings.runs(row.node.program, offer.timing_key)
         if answer.estimate and estimator:
             runs = [run for run in runs if run.estimator == estimator.id]
         quote = dataclasses.replace(
-            offer.blank, estimate=answer.estimate, problem=answer.problem, earlier_runs=len(runs)
+            offer.base, estimate=answer.estimate, problem=answer.problem, earlier_runs=len(runs)
         )
-        if best := corrected(answer.estimate, runs) if answer.estimate else runs and typical(runs):
+        if best := calibrated(answer.estimate, runs) if answer.estimate else runs and median_estimate(runs):
             quote = dataclasses.replace(
                 quote,
                 seconds=best.seconds * self._share_left(row),
@@ -96,8 +96,8 @@ class Quoter:
     def learn(self, hash: str, offer: Offer, estimate: Estimate | None, usage: Usage) -> None:
         node = self._rows[hash].node
         estimator = node.step.function.estimate
-        run = Run(usage, estimate, estimator.id if estimator and estimate else None)
-        self.timings.add(node.program, offer.timed_as, run)
+        run = Timing(usage, estimate, estimator.id if estimator and estimate else None)
+        self.timings.add(node.program, offer.timing_key, run)
 
     def _offer(self, row: StepState, place: Place) -> Offer:
         return self.offers.at(place, row.node.step.how.resources)
@@ -126,17 +126,17 @@ class Quoter:
 
     def _refusal(self, row: StepState, offer: Offer, answer: _Answer) -> str | None:
         # Only on the step's own word: what earlier runs add may come of choices that it would not repeat.
-        said, blank = answer.estimate, offer.blank
-        is_sure = said and not said.rough and offer.is_certain
-        if said and is_sure and blank.available and int(said.memory) > blank.available:
+        said, base = answer.estimate, offer.base
+        is_sure = said and not said.rough and offer.memory_is_known
+        if said and is_sure and base.available and int(said.memory) > base.available:
             return (
-                f"{row.node.name} needs {size(int(said.memory))} of memory a chip, and {blank.accelerator} "
-                f"has {size(blank.available)}, which is the most that it may use. Make the step smaller, or "
+                f"{row.node.name} needs {size(int(said.memory))} of memory a chip, and {base.accelerator} "
+                f"has {size(base.available)}, which is the most that it may use. Make the step smaller, or "
                 "ask for larger hardware."
             )
-        if self.settings.budget is not None and blank.usd_an_hour is None:
+        if self.settings.budget is not None and base.usd_an_hour is None:
             return (
-                f"A budget needs prices, and {row.node.name} would run on {blank.accelerator}, which has "
+                f"A budget needs prices, and {row.node.name} would run on {base.accelerator}, which has "
                 f'none. Put prices = {{ "{offer.kind}" = DOLLARS_AN_HOUR }} in {FILE_NAME}; 0 will do for '
                 "what is free."
             )

@@ -26,10 +26,10 @@ class Capacity(Protocol):
     def avoid_region(self, hash: str) -> None:
         """The task has just lost its place, or could not start there."""
 
-    def ran_out(self, task: Task, move_up: bool) -> bool:
+    def out_of_memory(self, task: Task, move_up: bool) -> bool:
         """The task has run out of memory. With `move_up`, give it more from now on. Is there any more?"""
 
     def why_not(self, task: Task) -> str: ...
 
-    def has_better(self, task: Task, at_once: bool) -> bool:
+    def has_better(self, task: Task, immediately: bool) -> bool:
         """Whether a task that has not started could try elsewhere or, with `at_once`, start there."""

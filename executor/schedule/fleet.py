@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 from executor.config.settings import Region, Settings
-from executor.cost.choice import Chooser, Quoting
+from executor.cost.selection import HardwareSelector, QuoteFunction
 from executor.declare.resources import Resources, to_bytes
 from executor.errors import UsageError
 from executor.hardware.accelerators import CPU, Demand, demand, kind_of
@@ -23,7 +23,7 @@ from stepwell_common.text import size, suggest
 
 
 @dataclass(frozen=True)
-class Host:
+class HostSpec:
     cpus: float
     memory: int
     kind: str = CPU
@@ -48,8 +48,8 @@ class InputData:
 @dataclass
 class _Region:
     settings: Region
-    hosts: list[Host] = field(default_factory=list)
-    ever_seen: Counter[Host] = field(default_factory=Counter)
+    hosts: list[HostSpec] = field(default_factory=list)
+    ever_seen: Counter[HostSpec] = field(default_factory=Counter)
     problem: str | None = None
     troubled: float = -math.inf  # When it last could not be reached.
     crowded: dict[str, float] = field(default_factory=dict)  # When each kind last turned out to be taken.
@@ -86,20 +86,20 @@ class Fleet:
         self,
         settings: Settings,
         cargo: Callable[[str], list[InputData]],
-        quote: Quoting,
+        quote: QuoteFunction,
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.moved = 0
         self._regions = {name: _Region(region) for name, region in settings.regions.items()}
         self._cooldown, self._cap = settings.cooldown_seconds, to_bytes(settings.max_transfer)
-        self._cargo, self._chooser, self._clock = cargo, Chooser(quote), clock
+        self._cargo, self._selector, self._clock = cargo, HardwareSelector(quote), clock
         self._usd_a_byte = (settings.transfer_price or 0) / 1e9
         self._held: dict[str, tuple[str, Demand]] = {}
         self._avoided: dict[str, dict[str, float]] = {}
         self._sent: set[tuple[str, str]] = set()
         self._known_ways: dict[Resources, list[tuple[str, Demand]]] = {}
 
-    def observe(self, name: str, hosts: list[Host], problem: str | None = None) -> None:
+    def observe(self, name: str, hosts: list[HostSpec], problem: str | None = None) -> None:
         """Take in a region's machines, or the reason why it cannot be reached."""
         region = self._regions[name]
         region.problem = problem
@@ -107,7 +107,9 @@ class Fleet:
             region.troubled = self._clock()
         elif hosts != region.hosts:
             region.hosts = hosts
-            region.ever_seen |= Counter(Host(host.cpus, host.memory, host.kind, host.chips) for host in hosts)
+            region.ever_seen |= Counter(
+                HostSpec(host.cpus, host.memory, host.kind, host.chips) for host in hosts
+            )
             self._known_ways.clear()
 
     def check(self, name: str, resources: Resources) -> None:
@@ -134,7 +136,7 @@ class Fleet:
         if not (ways := self._open_ways(task)):
             return None
         place = self._place(*(way := self._best(task, ways)))
-        if refusal := self._chooser.quote(task.hash, place).refusal:
+        if refusal := self._selector.quote(task.hash, place).refusal:
             raise UsageError(refusal)
         name, wanted = self._held[task.hash] = way
         self._regions[name].used[wanted.kind] += wanted.units
@@ -160,19 +162,19 @@ class Fleet:
         if way := self._held.get(hash):
             self._avoided.setdefault(hash, {})[way[0]] = self._clock()
 
-    def ran_out(self, task: Task, move_up: bool) -> bool:
+    def out_of_memory(self, task: Task, move_up: bool) -> bool:
         places = [self._place(*way) for way in self._ways(task.resources)]
         way = self._held.get(task.hash)
-        return way is not None and self._chooser.ran_out(task.hash, self._place(*way), places, move_up)
+        return way is not None and self._selector.out_of_memory(task.hash, self._place(*way), places, move_up)
 
-    def note_crowding(self, hash: str) -> None:
+    def note_contention(self, hash: str) -> None:
         """Others are using what the task was sent for."""
         if way := self._held.get(hash):
             self._regions[way[0]].crowded[way[1].kind] = self._clock()
 
-    def has_better(self, task: Task, at_once: bool) -> bool:
+    def has_better(self, task: Task, immediately: bool) -> bool:
         others = [way for way in self._open_ways(task) if way != self._held[task.hash]]
-        return any(self._is_ready(*way) for way in others) if at_once else bool(others)
+        return any(self._is_ready(*way) for way in others) if immediately else bool(others)
 
     def why_not(self, task: Task) -> str:
         def reason(name: str, wanted: Demand) -> str:
@@ -219,7 +221,7 @@ class Fleet:
     def _costs(self, task: Task) -> dict[tuple[str, Demand], float]:
         """The ways that suit the task, and what each would cost."""
         ways = {self._place(*way): way for way in self._ways(task.resources)}
-        return {ways[place]: usd for place, usd in self._chooser.costs(task.hash, list(ways)).items()}
+        return {ways[place]: usd for place, usd in self._selector.costs(task.hash, list(ways)).items()}
 
     def _affordable_ways(self, task: Task) -> list[tuple[str, Demand]]:
         ways = self._costs(task)
@@ -282,6 +284,6 @@ class Fleet:
         if region.problem:
             return f"cannot be reached, {region.problem}"
         shapes = {f"{host.kind} with {host.chips} chips a host" for host in region.ever_seen if host.chips}
-        largest = max(region.ever_seen, key=lambda host: host.cpus, default=Host(0, 0))
+        largest = max(region.ever_seen, key=lambda host: host.cpus, default=HostSpec(0, 0))
         hosts = f"{region.ever_seen.total()} hosts of up to {largest.cpus:g} cpus and {size(largest.memory)}"
         return ", ".join([*sorted(shapes | set(region.quota)), hosts])

@@ -42,7 +42,7 @@ class Machine:
     def avoid_region(self, hash: str) -> None:
         pass
 
-    def ran_out(self, task: Task, move_up: bool) -> bool:
+    def out_of_memory(self, task: Task, move_up: bool) -> bool:
         if self._held.keys() - {task.hash}:
             self._crowded.add(task.hash)
         has_more = task.hash in self._crowded and task.hash not in self._alone
@@ -53,5 +53,5 @@ class Machine:
     def why_not(self, task: Task) -> str:
         return "this machine is busy"
 
-    def has_better(self, task: Task, at_once: bool) -> bool:
+    def has_better(self, task: Task, immediately: bool) -> bool:
         return False

@@ -151,7 +151,7 @@ class Scheduler:
             return tries <= budget
         # First it may shrink itself, and then it has as many tries again on each larger machine.
         move_up = tries % (budget + 1) == 0
-        return self.capacity.ran_out(task, move_up) or not move_up
+        return self.capacity.out_of_memory(task, move_up) or not move_up
 
     def _enqueue(self, task: Task, apart: bool = False) -> None:
         kind = self._queued_under[task.hash] = task.hash if apart else (task.resources, task.siblings)

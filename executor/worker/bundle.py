@@ -16,12 +16,12 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from executor.identity import live, syntax
-from executor.identity.values import Trust, outline
+from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.pickling import pickled, try_to_pickle
 
 if TYPE_CHECKING:
-    from executor.identity.effects import Effect
     from executor.identity.graph import Graph
+    from executor.identity.side_effects import SideEffect
 
 
 @dataclass(frozen=True)
@@ -37,8 +37,8 @@ class Constant:
 
     module: str
     name: str
-    trust: Trust
-    outline: Any
+    origin: ValueOrigin
+    fingerprint: Any
     pickled: bytes | None
 
 
@@ -96,8 +96,8 @@ def make_bundle(graph: "Graph") -> Bundle:
             else:
                 scripts.append(file)
     constants = [
-        Constant(holder.module.name, holder.name, trust, outline(value, trust), try_to_pickle(value))
-        for holder, trust in graph.code.live_values.items()
+        Constant(holder.module.name, holder.name, origin, fingerprint(value, origin), try_to_pickle(value))
+        for holder, origin in graph.code.live_values.items()
         if holder.module.importable
         for value in [live.value_of(holder)]
     ]
@@ -110,7 +110,7 @@ def make_bundle(graph: "Graph") -> Bundle:
     )
 
 
-def _replay(effect: "Effect") -> Replay | None:
+def _replay(effect: "SideEffect") -> Replay | None:
     module, statement = effect.module, effect.statement
     is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.If | syntax.Definition)
     is_a_seed = (

@@ -18,7 +18,7 @@ from typing import Any
 import cloudpickle
 
 from executor.errors import UsageError
-from executor.identity.values import Trust, outline
+from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.bundle import Bundle, Replay, SourceFile
 
 
@@ -82,7 +82,7 @@ class Project(importlib.abc.MetaPathFinder):
             module = importlib.import_module(constant.module)
             if (
                 hasattr(module, constant.name)
-                and outline(getattr(module, constant.name), constant.trust) == constant.outline
+                and fingerprint(getattr(module, constant.name), constant.origin) == constant.fingerprint
             ):
                 continue
             if constant.pickled is None:
@@ -135,7 +135,7 @@ def _state(module: types.ModuleType) -> Any:
         if not (callable(value) or isinstance(value, types.ModuleType))
     }
     try:
-        return outline(data, Trust.PATCHED)
+        return fingerprint(data, ValueOrigin.PATCHED)
     except (UsageError, RuntimeError):  # It is too deep to follow, or a thread is changing it.
         return object()
 

@@ -7,7 +7,7 @@ from typing import Any
 
 from executor.cli import flags
 from executor.config.settings import load_settings
-from executor.driver.display.graph import Drawn, draw_steps
+from executor.driver.display.graph import GraphStep, draw_steps
 from executor.driver.reruns.plan_request import LastLaunch
 from executor.explain.reasons import reasons_for
 from executor.store.ledger import Ledger
@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         keys = ("name", "function", "hash", "state", "why", "earlier", "changes", "kept")
         print(strict_json({"steps": [{key: step[key] for key in keys if key in step} for step in steps]}))
     elif args.graph:
-        drawn = [Drawn._make(step.get(key) for key in Drawn._fields) for step in planned]
+        drawn = [GraphStep._make(step.get(key) for key in GraphStep._fields) for step in planned]
         print(draw_steps(drawn, args.graph))
     elif request.steps:
         print(printable("\n".join(map(_in_full, steps))))

@@ -96,7 +96,7 @@ class Driver:
 
     def _execute(self, targets: Sequence[str], pauses: Mapping[str, Pause]) -> None:
         # The files of other steps matter only if a step that runs will read them.
-        targets = self.roster.graph.ends(targets)
+        targets = self.roster.graph.sinks(targets)
         if targets and self._session.plan(targets).damaged:
             raise _StartOver
         if self._dry_run and any(self._session.rows[hash].state not in _FINISHED for hash in targets):

@@ -6,7 +6,7 @@ Nobody knows yet who will go on, so each group is quoted for its even share.
 from collections import Counter
 from collections.abc import Sequence
 
-from executor.cost.quotes import Share
+from executor.cost.quotes import ExpectedFraction
 from executor.driver.budget.report import CostReport
 from executor.driver.session import Session
 from executor.plan.state import State
@@ -20,15 +20,19 @@ def forecast(driver: Driver, session: Session, as_asked: bool = False) -> CostRe
     pruned, halving = driver.pruned, driver.sweep.halving
     groups = [] if driver.winner else [group for group in driver.roster.groups if group not in pruned]
     users = Counter(hash for g in groups for hash in {h for m in g.members for h in m.optional})
-    shares = {hash: Share(count / len(groups), count / len(groups)) for hash, count in users.items()}
+    shares = {
+        hash: ExpectedFraction(count / len(groups), count / len(groups)) for hash, count in users.items()
+    }
     if halving and groups:
         shares |= _halved(session, groups, *_expected(halving, len(driver.rounds), len(groups)))
     return CostReport(session.quoter, session.rows, driver.roster.distinct, shares, as_asked)
 
 
-def _halved(session: Session, groups: Sequence[Group], judged: Share, survivors: Share) -> dict[str, Share]:
+def _halved(
+    session: Session, groups: Sequence[Group], judged: ExpectedFraction, survivors: ExpectedFraction
+) -> dict[str, ExpectedFraction]:
     """A member's longest step is taken to be the one that is judged. Only survivors run what follows it."""
-    rows, shares = session.rows, dict[str, Share]()
+    rows, shares = session.rows, dict[str, ExpectedFraction]()
     users = Counter(hash for group in groups for hash in needed(group.members))
     for member in (member for group in groups for member in group.members):
         own = [hash for hash in needed([member]) if users[hash] == 1 and rows[hash].state is State.PLANNED]
@@ -43,7 +47,7 @@ def _halved(session: Session, groups: Sequence[Group], judged: Share, survivors:
     return shares
 
 
-def _expected(halving: Halving, rungs_passed: int, groups: int) -> tuple[Share, Share]:
+def _expected(halving: Halving, rungs_passed: int, groups: int) -> tuple[ExpectedFraction, ExpectedFraction]:
     """Of what these groups have left: for a step that is judged, and for one that comes after it.
 
     A rung that is no share counts as coming at once.
@@ -58,4 +62,6 @@ def _expected(halving: Halving, rungs_passed: int, groups: int) -> tuple[Share, 
         running, position = halving.places(running), reached
         starts += running
     work = (work + running * (1 - position)) / (1 - start) if start < 1 else groups
-    return Share(work / groups, starts / groups), Share(running / groups, running / groups)
+    return ExpectedFraction(work / groups, starts / groups), ExpectedFraction(
+        running / groups, running / groups
+    )

@@ -4,10 +4,10 @@ from executor import Resources, UsageError
 from executor.config.settings import Region, Settings
 from executor.hardware.accelerators import demand
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Fleet, Host, InputData
+from executor.schedule.fleet import Fleet, HostSpec, InputData
 from tests.simulation import Simulation, World, prices_alone
 
-SLICE = Host(8, 2**37, "v5p-8", 4)
+SLICE = HostSpec(8, 2**37, "v5p-8", 4)
 TPU = Resources(accelerator="v5p-8")
 
 
@@ -18,13 +18,13 @@ class Clock:
         return self.now
 
 
-def fleet_of(cargo=(), clock=None, slices=1, quota=None, **settings):
+def fleet_of(inputs=(), clock=None, slices=1, quota=None, **settings):
     regions = {
         "dear": Region("http://a", "a", prices={"v5p-8": 9}, accelerators=quota or {}),
         "cheap": Region("http://b", "b", prices={"v5p-8": 4}),
     }
     settings = Settings(regions=regions, **settings)
-    fleet = Fleet(settings, lambda _: list(cargo), prices_alone(settings), clock or Clock())
+    fleet = Fleet(settings, lambda _: list(inputs), prices_alone(settings), clock or Clock())
     for name in regions:
         fleet.observe(name, [SLICE] * slices)
     return fleet
@@ -80,9 +80,9 @@ def test_what_an_autoscaler_may_add_counts_as_room_but_a_machine_that_is_there_i
     fleet = fleet_of(slices=0, quota={"v5p-8": 1, "H100": 8})
     fleet.check("train", Resources(accelerator="H100:8"))
     assert region_for(fleet) == "dear"
-    assert not fleet.has_better(Task("a", (), TPU), at_once=True)
+    assert not fleet.has_better(Task("a", (), TPU), immediately=True)
     fleet.observe("cheap", [SLICE])
-    assert fleet.has_better(Task("a", (), TPU), at_once=True)
+    assert fleet.has_better(Task("a", (), TPU), immediately=True)
 
 
 def test_the_cap_keeps_a_job_with_its_data_and_fails_one_that_cannot_stay():

@@ -7,17 +7,17 @@ import pytest
 from executor import Estimate, Resources, Source, UsageError, run, step
 from executor.config.settings import Region, Settings, load_settings
 from executor.cost.prices import usd_an_hour
-from executor.cost.timings import Run, corrected
+from executor.cost.timings import Timing, calibrated
 from executor.driver.budget.report import CostReport
 from executor.driver.session import Session
 from executor.hardware import machine
 from executor.hardware.accelerators import demand
-from executor.hardware.chips import describe
+from executor.hardware.chips import hardware_for
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.state import State
 from executor.schedule.capacity import Task
-from executor.schedule.fleet import Fleet, Host, InputData
+from executor.schedule.fleet import Fleet, HostSpec, InputData
 from executor.schedule.machine import Machine
 from executor.schedule.scheduler import Scheduler
 from executor.store.records import Outcome, Usage
@@ -155,22 +155,24 @@ def measured(monkeypatch, setup, pace, total, start=0, stop=None):
 
 @pytest.mark.parametrize("part", [{}, {"start": 4}, {"stop": 3}, {"start": 2, "stop": 7}])
 def test_one_short_run_or_part_of_one_corrects_set_up_and_work_apart(monkeypatch, part):
-    earlier = Run(measured(monkeypatch, setup=30, pace=2, total=10, **part), Estimate(5, setup_seconds=100))
-    later = corrected(Estimate(500, setup_seconds=100), [earlier])
+    earlier = Timing(
+        measured(monkeypatch, setup=30, pace=2, total=10, **part), Estimate(5, setup_seconds=100)
+    )
+    later = calibrated(Estimate(500, setup_seconds=100), [earlier])
     assert (later.setup_seconds, later.seconds) == pytest.approx((30, 2000))
 
 
 def test_a_step_that_reports_no_progress_is_corrected_as_a_whole():
-    later = corrected(
-        Estimate(100, setup_seconds=2), [Run(Usage(36, share=1), Estimate(10, setup_seconds=2))]
+    later = calibrated(
+        Estimate(100, setup_seconds=2), [Timing(Usage(36, share=1), Estimate(10, setup_seconds=2))]
     )
     assert (later.setup_seconds, later.seconds) == pytest.approx((6, 300))
 
 
 def test_the_imports_of_a_smoke_run_are_not_multiplied_into_a_real_one():
-    smoke = Run(Usage(2, share=1), Estimate(0.01))
-    assert corrected(Estimate(3600), [smoke]).seconds == 3600
-    assert corrected(Estimate(0.02), [smoke]).seconds == pytest.approx(4)
+    smoke = Timing(Usage(2, share=1), Estimate(0.01))
+    assert calibrated(Estimate(3600), [smoke]).seconds == 3600
+    assert calibrated(Estimate(0.02), [smoke]).seconds == pytest.approx(4)
 
 
 def test_a_budget_that_is_copied_from_the_quote_is_enough(planned):
@@ -182,8 +184,8 @@ def test_a_budget_that_is_copied_from_the_quote_is_enough(planned):
 
 @pytest.mark.parametrize(("peak", "quoted"), [(1 * GB, 10 * GB), (3 * GB, 11 * GB), (None, 10 * GB)])
 def test_memory_is_corrected_upwards_only(peak, quoted):
-    earlier = Run(Usage(1, share=1, memory=peak), Estimate(1, memory="2GB"))
-    assert corrected(Estimate(1, memory="10GB"), [earlier]).memory == quoted
+    earlier = Timing(Usage(1, share=1, memory=peak), Estimate(1, memory="2GB"))
+    assert calibrated(Estimate(1, memory="10GB"), [earlier]).memory == quoted
 
 
 def test_an_edited_estimate_is_not_corrected_for_the_errors_of_the_old_one(planned):
@@ -226,7 +228,8 @@ def test_the_settings_file_adds_and_overrides_hardware(tmp_path, monkeypatch):
         'hardware.a100.memory = "80GB"\nhardware.MI300X = {memory = "192GB", bfloat16_tflops = 500}'
     )
     a100, added, unknown = (
-        describe(demand(Resources(), name), load_settings().hardware) for name in ("A100:2", "mi300x", "X1")
+        hardware_for(demand(Resources(), name), load_settings().hardware)
+        for name in ("A100:2", "mi300x", "X1")
     )
     assert (a100.memory, a100.chips, a100.bfloat16_flops) == (80 * GB, 2, pytest.approx(0.4 * 312e12))
     assert (added.memory, added.device, added.float32_flops, unknown) == (192 * GB, "gpu", 250e12, None)
@@ -294,12 +297,12 @@ ALTERNATIVES = Resources(accelerator=["L4", "H100", "v5p-8", "H200"])
 def fleet_for(planned):
     """By the hour the L4 is the cheapest, and for a whole job the H100, and then the v5p-8."""
 
-    def make(step, cargo=(), prices=PRICES, **settings):
+    def make(step, inputs=(), prices=PRICES, **settings):
         regions = {name: Region("http://127.0.0.1:1", name) for name in ("one", "two")}
         session = planned(step.options(resources=ALTERNATIVES), prices=prices, **settings)
-        fleet = Fleet(Settings(regions=regions, **settings), lambda _: list(cargo), session.quoter)
-        fleet.observe("one", [Host(8, 2**37, "L4", 1), Host(8, 2**37, "v5p-8", 4)])
-        fleet.observe("two", [Host(8, 2**37, "H100", 1), Host(8, 2**37, "H200", 1)])
+        fleet = Fleet(Settings(regions=regions, **settings), lambda _: list(inputs), session.quoter)
+        fleet.observe("one", [HostSpec(8, 2**37, "L4", 1), HostSpec(8, 2**37, "v5p-8", 4)])
+        fleet.observe("two", [HostSpec(8, 2**37, "H100", 1), HostSpec(8, 2**37, "H200", 1)])
         return fleet, Task(next(iter(session.rows)), (), ALTERNATIVES)
 
     return make

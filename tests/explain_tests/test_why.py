@@ -4,7 +4,7 @@ import sys
 
 import pytest
 
-from executor.driver.display.graph import Drawn, draw_steps
+from executor.driver.display.graph import GraphStep, draw_steps
 from executor.store.files import Disk
 
 PIPELINE = """
@@ -270,7 +270,7 @@ def test_nothing_is_looked_up_in_an_empty_store_or_for_cached_steps(desk, reads)
 
 
 def test_one_step_among_many_namesakes_is_found_in_a_bounded_number_of_reads(desk, reads, monkeypatch):
-    monkeypatch.setattr("executor.explain.catalogue._SPARE_READS", 10)
+    monkeypatch.setattr("executor.explain.candidates._SPARE_READS", 10)
     desk.write(GRID).edit("range(4)", "range(40)").launch()
     reads.clear()
     desk.edit("return 1", "return 2", "(1, 2, 3)", "[3]", "range(40)", "[39]")
@@ -294,10 +294,10 @@ def test_every_link_of_a_long_chain_names_the_first(desk):
 
 
 def test_a_drawing_folds_members_and_keeps_names_as_text():
-    steps = [Drawn("d", 'a"]; click x', "prepare", [], "cached", None)]
+    steps = [GraphStep("d", 'a"]; click x', "prepare", [], "cached", None)]
     for n in "12":
-        steps.append(Drawn(f"t{n}", f"m{n}/train", "train", ["d"], "planned", "new"))
-        steps.append(Drawn(f"s{n}", f"m{n}/score", "score", [f"t{n}", "d"], "planned", "new"))
+        steps.append(GraphStep(f"t{n}", f"m{n}/train", "train", ["d"], "planned", "new"))
+        steps.append(GraphStep(f"s{n}", f"m{n}/score", "score", [f"t{n}", "d"], "planned", "new"))
     assert draw_steps(steps, "text").splitlines() == [
         'a"]; click x                             cached',
         "└─ train ×2                              2 to run  new",

@@ -21,7 +21,7 @@ class LocalSite:
         self._steps_served = 0
 
     def preview(self, rows: list[StepState]) -> None:
-        on_devices, on_processors = Place(), Place(at_once=self._slots)
+        on_devices, on_processors = Place(), Place(concurrency=self._slots)
         for row in rows:
             row.region = LOCAL
             row.place = on_devices if row.node.step.how.resources.accelerator else on_processors

@@ -11,7 +11,7 @@ from typing import Any
 from executor.config.settings import Region
 from executor.errors import UsageError
 from executor.hardware.accelerators import CPU, kind_of
-from executor.schedule.fleet import Host
+from executor.schedule.fleet import HostSpec
 
 SUCCEEDED = "It finished."
 _TIMEOUT_SECONDS = 30
@@ -47,7 +47,7 @@ class Cluster:
     def __init__(self, region: Region) -> None:
         self._address, self._token = region.ray.rstrip("/"), token_of(region)
 
-    def hosts(self) -> list[Host]:
+    def hosts(self) -> list[HostSpec]:
         reply = self._json("GET", f"/api/v0/nodes?detail=1&limit={_MOST_NODES}")
         return sorted(map(_host, reply["data"]["result"]["result"]), key=repr)
 
@@ -100,7 +100,7 @@ class Cluster:
             raise Unreachable(f"{self._address}: {getattr(error, 'reason', error)}") from None
 
 
-def _host(node: dict[str, Any]) -> Host:
+def _host(node: dict[str, Any]) -> HostSpec:
     resources, labels = node["resources_total"], node.get("labels") or {}
     models = [name.partition(":")[2] for name in resources if name.startswith("accelerator_type:")]
     kind, chips = CPU, 0
@@ -108,6 +108,6 @@ def _host(node: dict[str, Any]) -> Host:
         kind, chips = kind_of(labels["ray.io/tpu-pod-type"]), resources["TPU"]
     elif resources.get("GPU"):
         kind, chips = kind_of(models[0]) if models else "GPU", resources["GPU"]
-    return Host(
+    return HostSpec(
         resources.get("CPU", 0), int(resources.get("memory", 0)), kind, int(chips), node["state"] == "ALIVE"
     )

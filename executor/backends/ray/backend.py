@@ -65,7 +65,7 @@ class RayBackend:
 
     def _note(self, event: Event) -> None:
         if isinstance(event, Queued):
-            self._fleet.note_crowding(event.hash)
+            self._fleet.note_contention(event.hash)
         elif not isinstance(event, Update):
             claim = self._jobs.pop(event.hash).claim
             self._links[claim.region].forget(claim.id)

@@ -12,7 +12,7 @@ from executor.backends.ray import messages
 from executor.backends.ray.api import Cluster, Unreachable
 from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Order, Start
 from executor.backends.ray.package import Package
-from executor.schedule.fleet import Host
+from executor.schedule.fleet import HostSpec
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome, new_id
 from executor.worker.jobs import ContactLost, Died, Event
@@ -24,7 +24,7 @@ _SECONDS_FOR_AN_AGENT_TO_START = 300
 @dataclass(frozen=True)
 class Survey:
     region: str
-    hosts: list[Host]
+    hosts: list[HostSpec]
     problem: str | None = None
 
 

@@ -8,9 +8,9 @@ from dataclasses import dataclass
 from typing import Any
 
 from executor.config.settings import FILE_NAME
-from executor.cost.choice import Chooser
 from executor.cost.prices import Cost, dollars
-from executor.cost.quotes import Quote, Share
+from executor.cost.quotes import ExpectedFraction, Quote
+from executor.cost.selection import HardwareSelector
 from executor.errors import UsageError
 from executor.hardware.accelerators import demand
 from executor.hardware.places import LOCAL, Place
@@ -81,7 +81,7 @@ class CostReport:
         quoter: Quoter,
         rows: Mapping[str, StepState],
         members: Sequence[Member] = (),
-        shares: Mapping[str, Share] | None = None,
+        shares: Mapping[str, ExpectedFraction] | None = None,
         as_asked: bool = False,
     ) -> None:
         self._quoter, self._rows, self._members = quoter, rows, members
@@ -167,21 +167,21 @@ class CostReport:
         quote = dataclasses.replace(self._quoter(row.node.hash, place), moved_bytes=row.moved_bytes)
         # Each worker pays in full for its first step of a function.
         self._started[kind := (row.node.program, place.region, quote.accelerator)] += 1
-        is_warm = self._started[kind] > place.at_once
+        is_warm = self._started[kind] > place.concurrency
         return dataclasses.replace(quote, setup_seconds=quote.warm_setup_seconds) if is_warm else quote
 
     def _as_asked(self, row: StepState) -> Place:
         resources = row.node.step.how.resources
         named = resources.accelerators
-        if row.place.region != LOCAL or not named or "any" in named or self._quoter.offers.own_devices:
+        if row.place.region != LOCAL or not named or "any" in named or self._quoter.offers.local_devices:
             return row.place
         self._notes[
             f"Steps that ask for {' or '.join(named)} are quoted on that. With no regions in {FILE_NAME} "
             "they would run on this machine's processors, which --local quotes."
         ] = None
         # Nothing is known of the cluster, so no step is taken to find a warm worker.
-        places = [Place(LOCAL, demand(resources, name), at_once=len(self._rows)) for name in named]
-        costs = Chooser(self._quoter).costs(row.node.hash, places)
+        places = [Place(LOCAL, demand(resources, name), concurrency=len(self._rows)) for name in named]
+        costs = HardwareSelector(self._quoter).costs(row.node.hash, places)
         return min(costs, key=costs.__getitem__)
 
     def _parts(self) -> tuple[str, dict[str, Total]]:

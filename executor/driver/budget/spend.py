@@ -65,7 +65,7 @@ class SpendTracker:
 
     def submit(self, job: Job) -> None:
         offer, estimate = self._quoter.terms(hash := job.claim.hash, job.place)
-        terms = offer.blank
+        terms = offer.base
         if estimate or terms.usd_an_hour is not None or terms.usd_a_gb is not None:
             claim = dataclasses.replace(
                 job.claim,

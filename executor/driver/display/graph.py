@@ -13,7 +13,7 @@ _MOST_UNFOLDED = 3  # Calls of one function that each keep their own box, if the
 _DEEPEST_INDENT = 60
 
 
-class Drawn(NamedTuple):
+class GraphStep(NamedTuple):
     hash: str
     name: str
     function: str
@@ -27,7 +27,7 @@ class _Box:
     number: int
     role: str
     inputs: list["_Box"]
-    steps: list[Drawn] = field(default_factory=list)
+    steps: list[GraphStep] = field(default_factory=list)
 
     @property
     def title(self) -> str:
@@ -47,17 +47,19 @@ class _Box:
 
 
 def draw(rows: Iterable[StepState], style: str) -> str:
-    steps = (Drawn(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in rows)
+    steps = (
+        GraphStep(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in rows
+    )
     return draw_steps(list(steps), style)
 
 
-def draw_steps(steps: list[Drawn], style: str) -> str:
+def draw_steps(steps: list[GraphStep], style: str) -> str:
     """Each step must come after its inputs."""
     boxes = _folded(steps)
     return _mermaid(boxes) if style == "mermaid" else _tree(boxes)
 
 
-def _folded(steps: list[Drawn]) -> list[_Box]:
+def _folded(steps: list[GraphStep]) -> list[_Box]:
     calls = Counter(step.function for step in steps)
     boxes: dict[tuple[str, str, tuple[int, ...]], _Box] = {}
     box_of: dict[str, _Box] = {}

@@ -23,8 +23,8 @@ from stepwell_common.text import count
 
 if TYPE_CHECKING:  # A launch with nothing to explain does not even import these.
     from executor.explain.differences import Difference
-    from executor.explain.earlier import Earlier
-    from executor.explain.keeping import Offer
+    from executor.explain.keep import KeepPlan
+    from executor.explain.matching import VersionMatcher
 
 type Replan = Callable[[], None]
 
@@ -57,8 +57,8 @@ class RerunGuard:
 
     def keepable(self) -> set[str]:
         """The steps that would be finished if the user chose to keep."""
-        carries = self._offer(for_keeping=False).carries
-        return {hash for hash, carry in carries.items() if carry.old.state == "done"}
+        reusable = self._offer(for_keeping=False).reusable
+        return {hash for hash, work in reusable.items() if work.old.state == "done"}
 
     def admits(self, name: str, members: list[Member], replan: Replan) -> bool:
         """Whether the launch may announce itself. It raises if the user has not agreed to redo work."""
@@ -67,7 +67,7 @@ class RerunGuard:
             return False
         if not self._answer.keep:
             self._seek_consent()
-        if self._answer.keep and (kept := self._keep(replan).carries):
+        if self._answer.keep and (kept := self._keep(replan).reusable):
             print(f"Kept {count(len(kept), 'step')}.", flush=True)
         return True
 
@@ -94,51 +94,51 @@ class RerunGuard:
             self._errand.tell([self._described(row) | self._facts.get(hash, {}) for hash, row in rows])
 
     def _seek_consent(self) -> None:
-        carries = self._offer(for_keeping=False).carries if self._differences else {}
-        self._seconds |= {hash: carry.seconds for hash, carry in carries.items()}
+        reusable = self._offer(for_keeping=False).reusable if self._differences else {}
+        self._seconds |= {hash: work.seconds for hash, work in reusable.items()}
         seconds = sum(self._seconds.values())
         is_agreed = self._answer.yes or HANDED_OVER in os.environ  # Whoever handed it over was asked.
-        if carries and seconds > self._settings.ask_seconds and not is_agreed:
+        if reusable and seconds > self._settings.ask_seconds and not is_agreed:
             self._remember(was_stopped=True)
-            steps = [(carry.node.name, carry.difference.reason) for carry in carries.values()]
+            steps = [(work.node.name, work.difference.reason) for work in reusable.values()]
             given = ask(steps, seconds, self._answer.in_code, self._secrets)
             self._answer = Answer(given.yes, given.keep, self._answer.in_code)
             refused = self._offer(for_keeping=True).refused if given.keep else {}
-            if unkept := [(carry.node.name, refused[h]) for h, carry in carries.items() if h in refused]:
+            if unkept := [(work.node.name, refused[h]) for h, work in reusable.items() if h in refused]:
                 raise UsageError(
                     f"Nothing was started, as `stepwell keep` would refuse:\n{by_reason(unkept)}"
                 )
         if not self._answer.keep:
-            for carry in carries.values():
-                self._redone |= redone.marks(carry.difference)
+            for work in reusable.values():
+                self._redone |= redone.marks(work.difference)
 
-    def _offer(self, for_keeping: bool, named: set[str] | None = None) -> "Offer":
-        from executor.explain.keeping import KeepPlanner, Offer
+    def _offer(self, for_keeping: bool, named: set[str] | None = None) -> "KeepPlan":
+        from executor.explain.keep import KeepPlan, KeepPlanner
 
         if for_keeping:  # A step that was started and stopped can still be kept.
             self._look_for([hash for hash in self._plan.why if hash in self._plan.heads])
         differences = {hash: each for hash, each in self._differences.items() if hash in self._plan.why}
         if not differences:
-            return Offer()
-        barred = redone.given_up(self._ledger, differences, self._earlier.last_wanted, for_keeping)
+            return KeepPlan()
+        barred = redone.superseded(self._ledger, differences, self._earlier.last_launched, for_keeping)
         if named:
             meant = set(self._graph.upstream(named))
             barred = {hash: reason for hash, reason in barred.items() if hash not in meant}
             unnamed = (hash for hash, each in differences.items() if each.own and hash not in meant)
             barred |= dict.fromkeys(unnamed, "its own code changed, and it was not named")
-        return KeepPlanner(self._graph, self._ledger, self._plan, differences).offer(barred)
+        return KeepPlanner(self._graph, self._ledger, self._plan, differences).decide(barred)
 
-    def _keep(self, replan: Replan, named: set[str] | None = None) -> "Offer":
-        from executor.explain.keeping import keep
+    def _keep(self, replan: Replan, named: set[str] | None = None) -> "KeepPlan":
+        from executor.explain.keep import keep
 
         hold = Hold(self._ledger)
         offer = self._offer(for_keeping=True, named=named)
-        if not offer.carries:
+        if not offer.reusable:
             return offer
-        for hash in keep(self._ledger, offer.carries.values(), hold, self._secrets):
-            del offer.carries[hash]
+        for hash in keep(self._ledger, offer.reusable.values(), hold, self._secrets):
+            del offer.reusable[hash]
             offer.refused[hash] = "another launch got to it, or to an input, first"
-        for hash in offer.carries:
+        for hash in offer.reusable:
             self._rows[hash].why = None
         replan()
         return offer
@@ -149,7 +149,7 @@ class RerunGuard:
             self._facts.setdefault(hash, {})["named"] = hash in named
         if errand.keep:
             offer = self._offer(True, named) if errand.dry_run else self._keep(replan, named)
-            if offer.carries and not errand.dry_run:
+            if offer.reusable and not errand.dry_run:
                 self._publish(name, [each for each in members if offer.refused.keys().isdisjoint(each.steps)])
             for hash, facts in offer.as_json().items():
                 self._facts[hash] |= facts
@@ -177,7 +177,7 @@ class RerunGuard:
     def _reason(self, row: StepState) -> dict[str, Any]:
         if (difference := self._differences.get(row.node.hash)) is None:
             return {"why": row.why}
-        return {"why": row.why, "earlier": difference.earlier.hash, "changes": difference.in_full}
+        return {"why": row.why, "earlier": difference.earlier.hash, "changes": difference.details}
 
     def _look_for(self, hashes: list[str]) -> "dict[str, Difference]":
         found = self._earlier.nearest(hashes) if hashes and self._has_a_past else {}
@@ -205,7 +205,7 @@ class RerunGuard:
         return secrets.declared_values(declared) + secrets.apparent_values()
 
     @cached_property
-    def _earlier(self) -> "Earlier":
-        from executor.explain.earlier import Earlier
+    def _earlier(self) -> "VersionMatcher":
+        from executor.explain.matching import VersionMatcher
 
-        return Earlier(self._graph, self._ledger, self._secrets)
+        return VersionMatcher(self._graph, self._ledger, self._secrets)

@@ -24,7 +24,7 @@ class Global:
 type Target = Global | Module | str
 
 
-class Names:
+class Resolver:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 

@@ -15,21 +15,21 @@ from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator
 from typing import Any
 
-from executor.identity import cells, live, syntax
-from executor.identity.effects import Effect, effects_of, library_part
+from executor.identity import live, notebook, syntax
 from executor.identity.modules import Module
-from executor.identity.names import Global, Names, Target
 from executor.identity.public_names import hashed_name
+from executor.identity.resolver import Global, Resolver, Target
+from executor.identity.side_effects import SideEffect, effects_of, library_part
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import Chain
-from executor.identity.values import ConstantEncoder, Trust, is_found_by_name, is_project_class
+from executor.identity.values import ConstantEncoder, ValueOrigin, is_found_by_name, is_project_class
 from executor.store.digests import digest
 
 _LOOKS_UP_ANYTHING = {"globals", "eval", "exec"}
 _IMPORTS_ANYTHING = {"import_module", "__import__"}
 
 
-class Code:
+class CodeHasher:
     """Answers, once for each function or class in a launch, what code it reaches.
 
     It also collects what workers must be given if they are to see what was hashed.
@@ -37,9 +37,9 @@ class Code:
 
     def __init__(self, snapshot: Snapshot) -> None:
         self.snapshot = snapshot
-        self.names = Names(snapshot)
-        self.live_values: dict[Global, Trust] = {}
-        self.effects: dict[Effect, None] = {}
+        self.names = Resolver(snapshot)
+        self.live_values: dict[Global, ValueOrigin] = {}
+        self.effects: dict[SideEffect, None] = {}
         self.whole_scripts: set[Module] = set()
         self.of = functools.cache(lambda code: _Walk(self).from_(_Walk.code, code))
         self.methods_of = functools.cache(lambda kind: _Walk(self).from_(_Walk.methods, kind))
@@ -54,7 +54,7 @@ class _Walk:
     live values must not count. `copied` says that code reaches workers with a copy of the globals it uses.
     """
 
-    def __init__(self, project: Code) -> None:
+    def __init__(self, project: CodeHasher) -> None:
         self._project, self._snapshot, self._names = project, project.snapshot, project.names
         self._labels: dict[Hashable, str] = {}
         self._uses: Counter[str] = Counter()
@@ -107,7 +107,7 @@ class _Walk:
                 statements += [(module, each) for each in live.class_attributes(base, module, skipped)]
 
         def describe() -> Any:
-            encoder = self._encoder(Trust.COMPUTED)
+            encoder = self._encoder(ValueOrigin.COMPUTED)
             return [
                 [[name, encoder.member(part, self._function)] for name, part in members],
                 [self._statement(module, statement, eager=False) for module, statement in statements],
@@ -124,8 +124,8 @@ class _Walk:
         for base in filter(is_project_class, kind.__mro__):
             module = live.module_of_class(self._snapshot, base)
             if module and not module.path and (fields := live.declared_fields(base)):
-                yield self._encoder(Trust.COMPUTED).encode(fields, f"{base.__name__}'s fields")
-                if statement := cells.class_source(base, module.namespace or {}):
+                yield self._encoder(ValueOrigin.COMPUTED).encode(fields, f"{base.__name__}'s fields")
+                if statement := notebook.class_source(base, module.namespace or {}):
                     yield syntax.shape(syntax.essence(statement))
 
     def _label(self, key: Hashable, name: str, describe: Callable[[], Any]) -> str:
@@ -222,8 +222,10 @@ class _Walk:
         if any(target.module.stale_bytecode for target in own) and not (copied and holder.module is module):
             return [labels, []]  # Workers import the newer source, and that is what counts.
         is_patched = any(live.literal_of(target) is not live.NO_LITERAL for target in own)
-        trust = Trust.PATCHED if is_patched else Trust.COMPUTED if targets else Trust.SOURCELESS
-        return [labels, [self._live_value(holder, trust)]]
+        origin = (
+            ValueOrigin.PATCHED if is_patched else ValueOrigin.COMPUTED if targets else ValueOrigin.SOURCELESS
+        )
+        return [labels, [self._live_value(holder, origin)]]
 
     def _patched(self, target: Target) -> str | None:
         """Beyond a late import, only a simple constant can be told to have been replaced."""
@@ -231,17 +233,17 @@ class _Walk:
             return None
         simple = isinstance(live.literal_of(target), int | float | str | None)
         replaced = simple and live.is_unsettled(target, target) and not target.module.stale_bytecode
-        return self._live_value(target, Trust.PATCHED) if replaced else None
+        return self._live_value(target, ValueOrigin.PATCHED) if replaced else None
 
-    def _live_value(self, holder: Global, trust: Trust) -> str:
+    def _live_value(self, holder: Global, origin: ValueOrigin) -> str:
         def describe() -> Any:
-            self._project.live_values[holder] = trust
-            return self._encoder(trust).encode(live.value_of(holder), f"the global {holder.name!r}")
+            self._project.live_values[holder] = origin
+            return self._encoder(origin).encode(live.value_of(holder), f"the global {holder.name!r}")
 
         return self._label(("value", holder), f"value of {holder.name}", describe)
 
-    def _encoder(self, trust: Trust) -> ConstantEncoder:
-        return ConstantEncoder(self.code, self.methods, trust)
+    def _encoder(self, origin: ValueOrigin) -> ConstantEncoder:
+        return ConstantEncoder(self.code, self.methods, origin)
 
     def _add_effects(self) -> None:
         imported = self._snapshot.with_imports(self._modules)
@@ -265,5 +267,5 @@ class _Walk:
                         effect, "statement run on import", functools.partial(self._effect, effect, eager)
                     )
 
-    def _effect(self, effect: Effect, eager: bool) -> Any:
+    def _effect(self, effect: SideEffect, eager: bool) -> Any:
         return self._statement(effect.module, effect.statement, eager)

@@ -39,20 +39,20 @@ class Reusable:
 
 
 @dataclass
-class Offer:
-    carries: dict[str, Reusable] = field(default_factory=dict)  # Each after its inputs.
+class KeepPlan:
+    reusable: dict[str, Reusable] = field(default_factory=dict)  # Each after its inputs.
     refused: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, dict[str, Any]]:
         refused: dict[str, dict[str, Any]] = {hash: {"refused": why} for hash, why in self.refused.items()}
         return refused | {
             hash: {
-                "kept": "result" if carry.old.state == "done" else "checkpoints",
-                "seconds": carry.seconds,
-                "why": carry.difference.reason,
-                "earlier": carry.old.claim.hash,
+                "kept": "result" if work.old.state == "done" else "checkpoints",
+                "seconds": work.seconds,
+                "why": work.difference.reason,
+                "earlier": work.old.claim.hash,
             }
-            for hash, carry in self.carries.items()
+            for hash, work in self.reusable.items()
         }
 
 
@@ -68,9 +68,9 @@ class KeepPlanner:
         self._commits = {hash: commit.id for hash, commit in plan.commits.items()}
         self._came_out_the_same = functools.cache(self._compare_outputs)
 
-    def offer(self, barred: Mapping[str, str]) -> Offer:
+    def decide(self, barred: Mapping[str, str]) -> KeepPlan:
         """`barred` gives the steps that must not be kept, each with the reason."""
-        offer, entries = Offer(), list(self._entries.values())
+        offer, entries = KeepPlan(), list(self._entries.values())
         work = self._ledger.files.each(lambda entry: _seconds_worth_keeping(self._ledger, entry), entries)
         seconds = {entry.claim.hash: each for entry, each in zip(entries, work, strict=True)}
         for hash in (hash for hash in self._plan.why if hash in self._differences):
@@ -86,7 +86,7 @@ class KeepPlanner:
                 offer.refused[hash] = refusal
                 continue
             inputs = {other: self._commits[other] for other in node.inputs}
-            offer.carries[hash] = Reusable(node, difference, old, inputs, head.attempt + 1, spent)
+            offer.reusable[hash] = Reusable(node, difference, old, inputs, head.attempt + 1, spent)
             if old.state == "done":
                 self._commits[hash] = old.claim.id
         return offer
@@ -154,54 +154,54 @@ def _seconds_worth_keeping(ledger: Ledger, entry: Entry) -> float | None:
     return seconds
 
 
-def keep(ledger: Ledger, carries: Collection[Reusable], hold: Hold, hidden: list[str]) -> set[str]:
+def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold, hidden: list[str]) -> set[str]:
     """Commit each after its inputs. Returns those that someone else got to first, and their dependents."""
     try:
-        if not hold.take(new_id(), "keep", [carry.old.claim.hash for carry in carries]):
+        if not hold.take(new_id(), "keep", [work.old.claim.hash for work in reusable]):
             raise StoreError("`stepwell gc` has just run, so nothing was kept. Run the command again.")
         missed: set[str] = set()
 
-        def commit(carry: Reusable) -> bool:
-            return missed.isdisjoint(carry.inputs) and _commit(ledger, carry, hidden)
+        def commit(work: Reusable) -> bool:
+            return missed.isdisjoint(work.inputs) and _commit(ledger, work, hidden)
 
-        for layer in _layers(carries):
+        for layer in _layers(reusable):
             won = ledger.files.each(commit, layer)
-            missed.update(carry.node.hash for carry, has_won in zip(layer, won, strict=True) if not has_won)
+            missed.update(work.node.hash for work, has_won in zip(layer, won, strict=True) if not has_won)
         return missed
     finally:
         hold.release()
 
 
-def _layers(carries: Collection[Reusable]) -> list[list[Reusable]]:
+def _layers(reusable: Collection[Reusable]) -> list[list[Reusable]]:
     depths: dict[str, int] = {}
     layers: dict[int, list[Reusable]] = {}
-    for carry in carries:
-        depths[carry.node.hash] = 1 + max((depths.get(other, 0) for other in carry.inputs), default=0)
-        layers.setdefault(depths[carry.node.hash], []).append(carry)
+    for work in reusable:
+        depths[work.node.hash] = 1 + max((depths.get(other, 0) for other in work.inputs), default=0)
+        layers.setdefault(depths[work.node.hash], []).append(work)
     return list(layers.values())
 
 
-def _commit(ledger: Ledger, carry: Reusable, hidden: list[str]) -> bool:
-    node, old = carry.node, carry.old.claim
+def _commit(ledger: Ledger, work: Reusable, hidden: list[str]) -> bool:
+    node, old = work.node, work.old.claim
     maker = old.kept.maker if old.kept else old.hash
     claim = dataclasses.replace(
         old,
         hash=node.hash,
-        attempt=carry.attempt,
+        attempt=work.attempt,
         name=node.name,
         function=node.function,
-        inputs=carry.inputs,
+        inputs=work.inputs,
         holder=this_holder(),
         started=time.time(),
         identity=secrets.scrub(node.identity, hidden),
-        kept=Kept(old.hash, old.attempt, maker, old.folder, carry.seconds, carry.difference.in_full),
+        kept=Kept(old.hash, old.attempt, maker, old.folder, work.seconds, work.difference.details),
     )
 
     def is_this_keep(other: Claim | None) -> bool:
         return other is not None and (other.kept, other.inputs) == (claim.kept, claim.inputs)
 
     # There is nothing to do between claim and ending, so anyone may finish a keep that was cut short.
-    last = ledger.claim(node.hash, carry.attempt - 1) if carry.attempt > 1 else None
+    last = ledger.claim(node.hash, work.attempt - 1) if work.attempt > 1 else None
     is_open = last is not None and not ledger.has_ended(last)
     if last and is_open and is_this_keep(last):
         claim = last
@@ -209,7 +209,7 @@ def _commit(ledger: Ledger, carry: Reusable, hidden: list[str]) -> bool:
         ledger.acquire(claim) or is_this_keep(ledger.claim(claim.hash, claim.attempt))
     ):
         return False
-    made = carry.old.ending
+    made = work.old.ending
     if made and made.outcome in (Outcome.DONE, Outcome.PAUSED):
         details = {
             "files": made.files,

@@ -10,8 +10,8 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from executor.explain.catalogue import Catalogue
-from executor.explain.defined import Definitions
+from executor.explain.candidates import Catalogue
+from executor.explain.definitions import Definitions
 from executor.explain.differences import Comparer, Difference
 from executor.explain.versions import Kind, Version, script_in
 from executor.identity.graph import Graph
@@ -26,7 +26,7 @@ class Outline(NamedTuple):
     nameless: int  # Without the names of functions and classes too, so that it survives a rename.
 
 
-class Earlier:
+class VersionMatcher:
     def __init__(self, graph: Graph, ledger: Ledger, secrets: list[str]) -> None:
         self._graph, self._secrets, self._script = graph, secrets, script_in(sys.orig_argv[1:])
         self._catalogue = Catalogue(ledger, graph, self._secrets)
@@ -34,7 +34,7 @@ class Earlier:
         self._outlines: dict[str, Outline] = {}
         self._compare = Comparer(self._version, graph.nodes, Definitions(graph))
 
-    def last_wanted(self, hash: str) -> int:
+    def last_launched(self, hash: str) -> int:
         """When the latest launch that had this step began, in nanoseconds."""
         return self._catalogue.listed[hash].nanoseconds if hash in self._catalogue.listed else 0
 
@@ -45,7 +45,7 @@ class Earlier:
         stored = [hash for hash in self._catalogue.versions if hash not in self._graph.nodes]
         if not stored:
             return {}
-        stored.sort(key=self.last_wanted, reverse=True)
+        stored.sort(key=self.last_launched, reverse=True)
         found = self._before_an_edit(hashes, stored, list(self._graph.nodes), "named")
         rest = [hash for hash in hashes if hash not in found]
         ours = {self._outline(hash).named for hash in self._graph.nodes.keys() - rest}
@@ -84,7 +84,7 @@ class Earlier:
             difference = self._compare(old.hash, new.hash)
             if difference.is_code_only and self._fits_best(old, new, twins):
                 rank = old.name != new.name and len(twins) > 1, len(difference.changes)
-                ranked.append(((*rank, -self.last_wanted(old.hash), old.name != new.name), difference))
+                ranked.append(((*rank, -self.last_launched(old.hash), old.name != new.name), difference))
         ranked.sort(key=lambda pair: pair[0])
         is_a_tie = len(ranked) > 1 and ranked[0][0] == ranked[1][0]
         return ranked[0][1] if ranked and not is_a_tie else None

@@ -10,9 +10,9 @@ from types import FunctionType
 from executor.declare.steps import StepFunction
 from executor.errors import UsageError
 from executor.explain.versions import Kind, Part, Version
+from executor.identity.code_hash import CodeHasher
 from executor.identity.graph import Graph
 from executor.identity.modules import Module
-from executor.identity.reach import Code
 
 _LAMBDA = "<lambda>"
 
@@ -67,7 +67,7 @@ class Definitions:
             value = (module.namespace or {}).get(name)
             if isinstance(body := value.body if isinstance(value, StepFunction) else value, FunctionType):
                 with contextlib.suppress(UsageError):  # What cannot be hashed was never a step's.
-                    found.add(Code(snapshot).of(body).get(name))
+                    found.add(CodeHasher(snapshot).of(body).get(name))
         return found
 
 

@@ -6,11 +6,11 @@ from collections.abc import Callable, Sequence
 from executor.cost.quotes import Quote
 from executor.hardware.places import Place
 
-type Quoting = Callable[[str, Place], Quote]
+type QuoteFunction = Callable[[str, Place], Quote]
 
 
-class Chooser:
-    def __init__(self, quote: Quoting) -> None:
+class HardwareSelector:
+    def __init__(self, quote: QuoteFunction) -> None:
         self.quote = quote
         self._at_least: dict[str, tuple[int, int]] = {}  # For tasks that have run out of memory.
 
@@ -41,7 +41,7 @@ class Chooser:
         }
         return {place: math.inf if each is None else each for place, each in usd.items()}
 
-    def ran_out(self, hash: str, place: Place, places: Sequence[Place], move_up: bool) -> bool:
+    def out_of_memory(self, hash: str, place: Place, places: Sequence[Place], move_up: bool) -> bool:
         """The task gets nothing smaller from now on or, with `move_up`, the next size. Is there one?"""
         size = self.quote(hash, place).size
         quotes = (self.quote(hash, other) for other in places)

@@ -12,7 +12,7 @@ from dataclasses import dataclass
 from executor.errors import UsageError
 from executor.identity import syntax
 from executor.identity.modules import Module
-from executor.identity.names import Global, Names, Target
+from executor.identity.resolver import Global, Resolver, Target
 from executor.identity.syntax import Chain
 
 # Of the calls that a module makes into a library, only these are taken to change what the library computes.
@@ -26,7 +26,7 @@ ENVIRONMENT = "os.environ"
 
 
 @dataclass(frozen=True)
-class Effect:
+class SideEffect:
     module: Module
     statement: ast.stmt
     changes: frozenset[Target]
@@ -47,7 +47,7 @@ def library_part(name: str) -> str:
     return ENVIRONMENT if name.startswith((ENVIRONMENT, "os.getenv")) else name.partition(".")[0]
 
 
-def effects_of(module: Module, names: Names) -> list[Effect]:
+def effects_of(module: Module, names: Resolver) -> list[SideEffect]:
     effects = []
     try:
         statements = module.statements if module.importable else list(module.statements_as_a_script())
@@ -57,12 +57,12 @@ def effects_of(module: Module, names: Names) -> list[Effect]:
         if names.launches(module, statement):
             break
         if changes := _changed_by(module, list(syntax.at_import_time(statement)), names, frozenset()):
-            effects.append(Effect(module, statement, frozenset(changes)))
+            effects.append(SideEffect(module, statement, frozenset(changes)))
     return effects
 
 
 def _changed_by(
-    module: Module, nodes: list[ast.AST], names: Names, callers: frozenset[Global]
+    module: Module, nodes: list[ast.AST], names: Resolver, callers: frozenset[Global]
 ) -> set[Target]:
     def meanings(chains: Iterator[Chain]) -> Iterator[Target]:
         return (target for chain in chains if chain for target in names.resolve(module, chain))
