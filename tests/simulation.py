@@ -241,8 +241,8 @@ class Simulation:
 
     def _attempt(self, machine):
         ledger, claim, world = self.ledger, machine.job.claim, self.world
-        before = checkpoints.unfinished(ledger, claim.hash, claim.attempt - 1, claim.inputs)
-        inherited = checkpoints.whole(ledger, before) if before else []
+        before = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs)
+        inherited = checkpoints.intact(ledger, before) if before else []
         claim = dataclasses.replace(claim, checkpoints=inherited, started=self.now + self.skew[claim.region])
         if not ledger.acquire(claim):
             self._tell(machine, ClaimLost(claim.hash))
@@ -275,7 +275,7 @@ class Simulation:
                 checkpoint = SavedCheckpoint(
                     done, f"{claim.work}/checkpoints/{done:09}-{len(saved)}", {}, "", 0
                 )
-                earlier, saved = saved, checkpoints.worth_keeping([*saved, checkpoint])
+                earlier, saved = saved, checkpoints.retained([*saved, checkpoint])
                 if not checkpoints.record(ledger, claim, checkpoint, [c for c in earlier if c not in saved]):
                     self._tell(machine, ClaimLost(claim.hash, discard_worker=True))
                     return

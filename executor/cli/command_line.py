@@ -61,7 +61,7 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     except OSError as error:
         if not space.is_full(error):
             raise
-        print(f"error: {printable(space.advice(error.filename))}", file=sys.stderr)
+        print(f"error: {printable(space.full_message(error.filename))}", file=sys.stderr)
         return 1
     except KeyboardInterrupt as interrupt:
         again = "without --force " if getattr(args, "force", None) else ""

@@ -87,6 +87,6 @@ def _last_alive(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
     if ending and ending.outcome is not Outcome.LOST:
         return ending.ended
     # A loss may be recorded days after it happened, or not yet.
-    beat = (ledger.recall(claim.heartbeat) or {}).get("time", claim.started)
+    beat = (ledger.read_json(claim.heartbeat) or {}).get("time", claim.started)
     latest = ending.ended if ending else time.time()
     return latest if latest - beat < claim.lease_seconds else beat

@@ -66,7 +66,7 @@ class Timings:
         self._unsaved.clear()
 
     def _read(self, program: Program) -> dict[str, list[Timing]]:
-        stored = self._ledger.recall(_key(program)) or {}
+        stored = self._ledger.read_json(_key(program)) or {}
         return {hardware: list(map(Timing.from_json, runs)) for hardware, runs in stored.items()}
 
 

@@ -248,7 +248,7 @@ class Driver:
         """There is no room for an attempt's ending, which is left to the next launch."""
         if not space.is_full(error):
             raise error
-        self._fail(hash, space.advice(error.filename))
+        self._fail(hash, space.full_message(error.filename))
 
     def _await_other(self, hash: str, attempt: int) -> None:
         self._rows[hash].begin()

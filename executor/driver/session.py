@@ -25,7 +25,7 @@ from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
 from executor.schedule.scheduler import Canaries, Scheduler
 from executor.store import space
-from executor.store.drivers import EVERYTHING, Presence
+from executor.store.drivers import EVERYTHING, DriverRegistration
 from executor.store.holds import Hold
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Head, Ledger
@@ -72,7 +72,7 @@ class Session:
         self._dispatch = Dispatch(graph, settings, [])
         self._retired: set[tuple[str, int]] = set()
         self._tracker: Tracker | None = None
-        self._presence: Presence | None = None
+        self._presence: DriverRegistration | None = None
         self._unused_plan: tuple[Sequence[str], Plan] | None = None
         self._published = time.monotonic()
         self._runs_outdated = False
@@ -187,7 +187,7 @@ class Session:
         if background.is_wanted() and self.settings.coordinator:
             where = self._site.hand_over(self._dispatch.secret_names)
             background.hand_over(name, self.ledger.files, where, self._as_json())
-        self._presence = Presence(self.ledger, name)
+        self._presence = DriverRegistration(self.ledger, name)
         self._presence.refresh(dict)
         background.launched(name, self.ledger.files, self._presence.id, self._as_json)
 

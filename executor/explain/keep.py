@@ -20,7 +20,7 @@ from executor.store.holds import Hold
 from executor.store.leases import Observer, is_known_dead, this_holder
 from executor.store.ledger import Head, Ledger
 from executor.store.records import Claim, Ending, Kept, Outcome, new_id
-from executor.store.survey import Entry, survey
+from executor.store.stored_steps import StoredStep, read_steps
 from stepwell_common import secrets
 
 _MOST_BYTES_COMPARED = 10**9
@@ -32,7 +32,7 @@ class Reusable:
 
     node: Node
     difference: Difference
-    old: Entry
+    old: StoredStep
     inputs: dict[str, str]  # The commits that it will stand on.
     attempt: int
     seconds: float
@@ -64,7 +64,7 @@ class KeepPlanner:
     ) -> None:
         self._graph, self._ledger, self._plan, self._differences = graph, ledger, plan, differences
         code_only = {each.earlier.hash for each in differences.values() if each.is_code_only}
-        self._entries = survey(ledger, code_only) if code_only else {}
+        self._entries = read_steps(ledger, code_only) if code_only else {}
         self._commits = {hash: commit.id for hash, commit in plan.commits.items()}
         self._came_out_the_same = functools.cache(self._compare_outputs)
 
@@ -91,14 +91,14 @@ class KeepPlanner:
                 self._commits[hash] = old.claim.id
         return offer
 
-    def _is_further(self, node: Node, head: Head, old: Entry) -> bool:
+    def _is_further(self, node: Node, head: Head, old: StoredStep) -> bool:
         """Whether unfinished work has been kept already, or has been overtaken."""
         ours = self._ledger.claim(node.hash, head.attempt) if head.attempt and old.state != "done" else None
         return ours is not None and bool(
             (ours.kept and head.ended) or checkpoints.saved_by(self._ledger, ours)
         )
 
-    def _obstacle(self, node: Node, head: Head, old: Entry, difference: Difference) -> str | None:
+    def _obstacle(self, node: Node, head: Head, old: StoredStep, difference: Difference) -> str | None:
         attempts = range(1, head.attempt + 1)
         if node.hash in self._plan.replacing or any(self._ledger.is_retired(node.hash, n) for n in attempts):
             return "it was forced, or its output is damaged"
@@ -135,7 +135,7 @@ class KeepPlanner:
             return False
 
 
-def _seconds_worth_keeping(ledger: Ledger, entry: Entry) -> float | None:
+def _seconds_worth_keeping(ledger: Ledger, entry: StoredStep) -> float | None:
     """How long it ran, with the attempts that it resumed. None if there is nothing to show for it."""
     has_output = entry.ending and entry.ending.outcome in (Outcome.DONE, Outcome.PAUSED)
     if not (has_output or checkpoints.saved_by(ledger, entry.claim)):
@@ -149,7 +149,7 @@ def _seconds_worth_keeping(ledger: Ledger, entry: Entry) -> float | None:
         if ending and ending.outcome is not Outcome.LOST:
             seconds += max(0, ending.ended - claim.started)
         else:  # Its loss may have been noticed days later.
-            seconds += max(0, (ledger.recall(claim.heartbeat) or {}).get("time", 0) - claim.started)
+            seconds += max(0, (ledger.read_json(claim.heartbeat) or {}).get("time", 0) - claim.started)
         claim = ledger.claim(claim.hash, claim.attempt - 1) if claim.attempt > 1 else None
     return seconds
 

@@ -35,4 +35,6 @@ def _read(ledger: Ledger, folder: str, since: int = 0) -> Iterator[tuple[int, An
     stems = (name.removesuffix(".json") for name in ledger.files.names(folder))
     times = sorted(int(stem) for stem in stems if stem.isdigit() and int(stem) > since)
     for batch in batched(reversed(times), _READ_AT_ONCE):
-        yield from ledger.files.each(lambda when: (when, ledger.recall(f"{folder}/{when}.json") or {}), batch)
+        yield from ledger.files.each(
+            lambda when: (when, ledger.read_json(f"{folder}/{when}.json") or {}), batch
+        )

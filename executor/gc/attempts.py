@@ -36,7 +36,7 @@ class Attempt:
         return self.is_head and not self.is_stale
 
 
-def take_census(ledger: Ledger) -> list[Attempt]:
+def read_attempts(ledger: Ledger) -> list[Attempt]:
     """The attempts at each hash are in order."""
     heads = ledger.heads()
     numbers = [(hash, number + 1) for hash, head in heads.items() for number in range(head.attempt)]
@@ -49,7 +49,7 @@ def take_census(ledger: Ledger) -> list[Attempt]:
         ending = ledger.ending(claim.hash, claim.attempt)
         stopped = _last_write(ledger, claim, ending) if ending or is_dead else None
         is_head = claim.attempt == latest[claim.hash] and not heads[claim.hash].retired
-        return Attempt(claim, ending, checkpoints.on_record(ledger, claim), stopped, is_head)
+        return Attempt(claim, ending, checkpoints.recorded(ledger, claim), stopped, is_head)
 
     attempts = ledger.files.each(read, claims)
     stale = _stale(attempts)
@@ -60,7 +60,7 @@ def _last_write(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
     if ending and ending.outcome is not Outcome.LOST:
         return ending.ended
     # The loss may have been noticed weeks later.
-    silent = (ledger.recall(claim.heartbeat) or {}).get("time", claim.started) + _SECONDS_FOR_TWO_BEATS
+    silent = (ledger.read_json(claim.heartbeat) or {}).get("time", claim.started) + _SECONDS_FOR_TWO_BEATS
     return min(silent, ending.ended) if ending else silent
 
 

@@ -11,23 +11,23 @@ from pathlib import Path
 
 from executor.errors import StoreError
 from executor.gc.folders import Kind
-from executor.gc.inventory import Parcel, joined, take_inventory
-from executor.gc.liveness import Reach
+from executor.gc.inventory import FolderFiles, merged, take_inventory
+from executor.gc.liveness import Roots
 from executor.store import cache, holds, space
 from executor.store.ledger import Ledger
 
 _MOST_ROUNDS = 5
 
 
-def collect(ledger: Ledger, agreed: Collection[Parcel], reach: Reach | None = None) -> list[Parcel]:
-    """Remove those of the `agreed` parcels that are still garbage, and return them."""
-    urls = {parcel.url for parcel in agreed}
+def collect(ledger: Ledger, agreed: Collection[FolderFiles], roots: Roots | None = None) -> list[FolderFiles]:
+    """Remove those of the `agreed` contents that are still garbage, and return them."""
+    urls = {item.url for item in agreed}
     for _ in range(_MOST_ROUNDS):
         round = _open_round(ledger)
-        doomed = [parcel for parcel in take_inventory(ledger, reach).garbage if parcel.url in urls]
-        if _condemn(ledger, round, joined(parcel.lot.retires for parcel in doomed)):
+        garbage = [item for item in take_inventory(ledger, roots).garbage if item.url in urls]
+        if _retire(ledger, round, merged(item.folder.retires for item in garbage)):
             holds.drop_dead_holds(ledger)
-            return [parcel for parcel in doomed if _remove(parcel)]
+            return [item for item in garbage if _remove(item)]
     raise StoreError("Launches kept starting while gc was looking, so it removed nothing. Run it again.")
 
 
@@ -41,34 +41,34 @@ def _open_round(ledger: Ledger) -> str | None:
         raise StoreError(f"Cannot write to the store {ledger.files.root}: {error.strerror}.") from None
 
 
-def _condemn(ledger: Ledger, round: str | None, verdict: holds.Verdict | None) -> bool:
-    """Retire what `verdict` lists, unless a launch has started since the round was opened."""
-    if verdict:
+def _retire(ledger: Ledger, round: str | None, retirement: holds.Retirement | None) -> bool:
+    """Retire what `retirement` lists, unless a launch has started since the round was opened."""
+    if retirement:
         with space.unless_full():
             if round:
-                return holds.close_round(ledger, round, verdict)
+                return holds.close_round(ledger, round, retirement)
         # The disk is full, so no launch can start from now on, and the markers take no room.
         if round and holds.is_decided(ledger, round):
             return False
-        holds.carry_out(ledger, verdict)
+        holds.apply_retirement(ledger, retirement)
     if round:
         holds.drop_round(ledger, round)
     return True
 
 
-def _remove(parcel: Parcel) -> bool:
-    lot = parcel.lot
-    guard = cache.unless_used(parcel.lock) if lot.kind is Kind.FETCHED else contextlib.nullcontext(True)
+def _remove(item: FolderFiles) -> bool:
+    folder = item.folder
+    guard = cache.unless_used(item.lock) if folder.kind is Kind.FETCHED else contextlib.nullcontext(True)
     with guard as is_free:
         if is_free:
             try:
-                lot.files.each(lot.files.unlink, parcel.sizes)
+                folder.files.each(folder.files.unlink, item.sizes)
             except OSError as error:
                 raise StoreError(f"Cannot remove {error.filename}: {error.strerror}.") from None
-            if lot.kind is Kind.FETCHED:
-                cache.forget_sizes(Path(parcel.url))
-            if folder := lot.files.local(lot.key):
-                for parent, _, _ in os.walk(folder, topdown=False):
+            if folder.kind is Kind.FETCHED:
+                cache.forget_sizes(Path(item.url))
+            if path := folder.files.local(folder.key):
+                for parent, _, _ in os.walk(path, topdown=False):
                     with contextlib.suppress(OSError):  # It holds something that stays.
                         os.rmdir(parent)
         return is_free

@@ -1,4 +1,4 @@
-"""A lot is a folder that the records name: what it is for, and which of its files Stepwell wrote."""
+"""A folder is a folder that the records name: what it is for, and which of its files Stepwell wrote."""
 
 import math
 import os
@@ -9,7 +9,7 @@ from enum import StrEnum
 
 from executor.gc.attempts import Attempt
 from executor.store.files import Files, Stat
-from executor.store.holds import Verdict
+from executor.store.holds import Retirement
 
 # In an attempt's work folder: an outside program's scratch, and writes that were cut off.
 _SCRATCH = re.compile(r"tmp\w{8}/|(checkpoints/)?\.draft-")
@@ -42,15 +42,15 @@ class Kind(StrEnum):
 
 
 @dataclass(frozen=True)
-class Lot:
-    """A folder. `wrote` tells Stepwell's files in it, by relative path, from any others."""
+class Folder:
+    """A folder. `owns` tells Stepwell's files in it, by relative path, from any others."""
 
     kind: Kind
     step: str
     files: Files
     key: str
-    wrote: Callable[[str, Stat], bool] = lambda name, stat: True
-    retires: Verdict | None = None  # What has to stop counting before its files can go.
+    owns: Callable[[str, Stat], bool] = lambda name, stat: True
+    retires: Retirement | None = None  # What has to stop counting before its files can go.
 
 
 def top(key: str) -> str:
@@ -63,30 +63,30 @@ def recorded(
     files: Files,
     key: str,
     sizes: Mapping[str, int],
-    retires: Verdict | None = None,
-) -> Lot:
-    """A lot whose files are on record. One that has grown or been edited since is somebody else's."""
-    folder, latest = files.local(key), math.inf
-    if attempt.stopped is not None and _has_lain_here_since(files, attempt.stopped):
+    retires: Retirement | None = None,
+) -> Folder:
+    """A folder whose files are on record. One that has grown or been edited since is somebody else's."""
+    path, latest = files.local(key), math.inf
+    if attempt.stopped is not None and _is_original_since(files, attempt.stopped):
         latest = attempt.stopped + _CLOCKS_MAY_DIFFER_SECONDS
 
-    def wrote(name: str, stat: Stat) -> bool:
+    def owns(name: str, stat: Stat) -> bool:
         if not stat.is_link:
             return stat.size <= sizes.get(name, -1) and stat.modified <= latest
         # Links out of a folder are never committed. What lies behind the others is listed under their name.
-        stays_inside = folder and os.path.realpath(folder / name).startswith(f"{os.path.realpath(folder)}/")
+        stays_inside = path and os.path.realpath(path / name).startswith(f"{os.path.realpath(path)}/")
         return bool(stays_inside) and (name in sizes or any(it.startswith(f"{name}/") for it in sizes))
 
-    return Lot(kind, attempt.claim.name, files, key, wrote, retires)
+    return Folder(kind, attempt.claim.name, files, key, owns, retires)
 
 
-def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[Lot]:
+def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[Folder]:
     """What an attempt that is over never recorded, which can only be told by when it was written.
 
     Only its home store gets its output and checkpoints.
     """
     claim, stopped = attempt.claim, attempt.stopped or 0
-    was_copied = files.local("") and not _has_lain_here_since(files, stopped)
+    was_copied = files.local("") and not _is_original_since(files, stopped)
 
     def in_time(_: str, stat: Stat) -> bool:
         return claim.started - 1 <= stat.modified <= stopped if was_copied else stat.changed <= stopped
@@ -96,11 +96,11 @@ def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[
         return bool(is_ours) and in_time(name, stat)
 
     if is_home and not attempt.commit:
-        yield Lot(Kind.DEAD, claim.name, files, claim.folder, in_time)
-    yield Lot(Kind.DEAD, claim.name, files, claim.work, is_left_over)
+        yield Folder(Kind.DEAD, claim.name, files, claim.folder, in_time)
+    yield Folder(Kind.DEAD, claim.name, files, claim.work, is_left_over)
 
 
-def _has_lain_here_since(files: Files, moment: float) -> bool:
+def _is_original_since(files: Files, moment: float) -> bool:
     """Whether `files` is a store on a disk that was not copied since, which would give new file times."""
     marker = files.local("stepwell-store.json")
     return bool(marker and marker.exists() and marker.stat().st_ctime <= moment)

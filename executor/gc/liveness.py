@@ -1,70 +1,70 @@
 """What each folder that the records name is for.
 
-Several attempts may name one folder, as when a result was kept over an edit. Each gives a lot for it, and
+Several attempts may name one folder, as when a result was kept over an edit. Each gives a folder for it, and
 the kind that comes first in `Kind` decides. So a folder goes only if no attempt at all has a use for it.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from executor.gc.attempts import Attempt, closure, take_census
-from executor.gc.folders import Kind, Lot, leftovers, recorded, top
-from executor.gc.sourced import source_urls, sourced_folders
+from executor.gc.attempts import Attempt, closure, read_attempts
+from executor.gc.folders import Folder, Kind, leftovers, recorded, top
+from executor.gc.sources import source_urls, sourced_folders
 from executor.store import checkpoints
 from executor.store.copies import copy_ledger
 from executor.store.digests import digest
 from executor.store.files import damage
-from executor.store.holds import HoldRecord, Verdict
+from executor.store.holds import HoldRecord, Retirement
 from executor.store.ledger import Ledger
 from executor.store.records import Ending
 
 
 @dataclass(frozen=True)
-class Reach:
+class Roots:
     """What some experiments need: their steps' hashes, and their sources' URLs."""
 
     steps: Collection[str]
     sources: Collection[str] = ()
 
 
-class Needs:
-    """Who has a use for what. With no `reach`, every step is wanted."""
+class Liveness:
+    """Who has a use for what. With no `roots`, every step is wanted."""
 
-    def __init__(self, ledger: Ledger, holds: list[HoldRecord], reach: Reach | None) -> None:
-        self.attempts = take_census(ledger)
+    def __init__(self, ledger: Ledger, holds: list[HoldRecord], roots: Roots | None) -> None:
+        self.attempts = read_attempts(ledger)
         self.running = [each.claim for each in self.attempts if each.stopped is None]
-        self._is_quiet = not (holds or self.running)
+        self._is_idle = not (holds or self.running)
         self._ledger = ledger
         heads = {each.claim.hash: each for each in self.attempts if each.is_head}
         inputs = {hash: each.claim.inputs for hash, each in heads.items()}
         held = [hash for hold in holds for hash in hold.steps]
         self.busy = {*held, *(hash for claim in self.running for hash in (claim.hash, *claim.inputs))}
-        wanted = closure([*self.busy, *(reach.steps if reach else heads)], inputs)
+        wanted = closure([*self.busy, *(roots.steps if roots else heads)], inputs)
         self._stores = sorted({each.claim.store for each in self.attempts if each.claim.store})
 
         # An experiment may take a folder in the store as a source, and cannot even be planned without it.
-        readers = (each.claim for each in self.attempts if not reach or each.claim.hash in wanted)
+        readers = (each.claim for each in self.attempts if not roots or each.claim.hash in wanted)
         urls = {url for claim in readers for url in source_urls(claim)}
-        urls.update(*(hold.sources for hold in holds), reach.sources if reach else ())
+        urls.update(*(hold.sources for hold in holds), roots.sources if roots else ())
         folders = {top(each.claim.folder) for each in self.attempts}
         sourced = sourced_folders(urls, [ledger.files.root, *self._stores], folders)
         self._read = {each.claim.hash for each in self.attempts if top(each.claim.folder) in sourced}
         self.busy |= self._read
         self._wanted = wanted | closure(self._read, inputs)
 
-    def lots(self) -> Iterator[Lot]:
+    def folders(self) -> Iterator[Folder]:
         lasts = {(each.claim.hash, each.claim.origin): each for each in self.attempts}
         for each in self.attempts:
-            yield from self._own_lots(each)
-            yield from self._checkpoint_lots(each, lasts[each.claim.hash, each.claim.origin] is each)
+            yield from self._own_folders(each)
+            yield from self._checkpoint_folders(each, lasts[each.claim.hash, each.claim.origin] is each)
         for store in self._stores:
-            yield from self._copy_lots(store)
+            yield from self._copy_folders(store)
 
-    def _own_lots(self, attempt: Attempt) -> Iterator[Lot]:
+    def _own_folders(self, attempt: Attempt) -> Iterator[Folder]:
         claim, home = attempt.claim, self._ledger.home(attempt.claim.store)
         if attempt.stopped is None or claim.hash in self._read:
             for files in (home, self._ledger.files):
-                yield from (Lot(Kind.IN_USE, claim.name, files, key) for key in (claim.folder, claim.work))
+                yield from (Folder(Kind.IN_USE, claim.name, files, key) for key in (claim.folder, claim.work))
             return
         if made := attempt.commit:
             kind = Kind.OUTPUT if attempt.counts else Kind.SUPERSEDED
@@ -73,39 +73,42 @@ class Needs:
             elif claim.hash in self.busy and not attempt.counts:
                 kind = Kind.IN_USE
             yield recorded(
-                kind, attempt, self._ledger.home(made.store), made.folder, made.files, _out(attempt)
+                kind, attempt, self._ledger.home(made.store), made.folder, made.files, _retirement(attempt)
             )
         if not claim.kept:  # Otherwise the folders are another attempt's.
             yield from leftovers(attempt, home)
             if claim.store:
                 yield from leftovers(attempt, self._ledger.files, is_home=False)
 
-    def _checkpoint_lots(self, attempt: Attempt, is_last_of_its_work: bool) -> Iterator[Lot]:
+    def _checkpoint_folders(self, attempt: Attempt, is_last_of_its_work: bool) -> Iterator[Folder]:
         claim, kind, retires = attempt.claim, Kind.SPENT, None
         if attempt.stopped is None or claim.hash in self._read:
             kind = Kind.IN_USE
         elif attempt.counts and not attempt.commit:
-            kind, retires = Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED, _out(attempt)
+            kind, retires = (
+                Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED,
+                _retirement(attempt),
+            )
         labelled = checkpoints.labelled(attempt.checkpoints) if is_last_of_its_work else []
         for saved in attempt.checkpoints:
             its = Kind.LABELLED if saved in labelled and kind.is_garbage else kind
             yield recorded(its, attempt, self._ledger.home(saved.store), saved.folder, saved.files, retires)
 
-    def _copy_lots(self, store: str) -> Iterator[Lot]:
+    def _copy_folders(self, store: str) -> Iterator[Folder]:
         ledger, uses = copy_ledger(store), self._uses_of_copies()
         wanted = (each for each in self.attempts if each.counts and each.claim.hash in self._wanted)
         originals = {digest(each.claim.id): each.commit for each in wanted}
-        for copy in take_census(ledger):
+        for copy in read_attempts(ledger):
             claim = copy.claim
             if copy.stopped is None:
-                yield Lot(Kind.IN_USE, claim.name, ledger.files, claim.folder)
+                yield Folder(Kind.IN_USE, claim.name, ledger.files, claim.folder)
                 continue
             if made := copy.commit:
                 # One that no record accounts for is of a source, which anything that runs may be reading.
-                kind = uses.get(claim.hash, Kind.COPY if self._is_quiet else Kind.IN_USE)
+                kind = uses.get(claim.hash, Kind.COPY if self._is_idle else Kind.IN_USE)
                 if kind is Kind.COPY and copy.counts and self._is_lost(originals.get(claim.hash)):
                     kind = Kind.OUTPUT  # It is all that is left of it.
-                retires = Verdict(copies=[(store, claim.hash, claim.attempt)]) if copy.is_head else None
+                retires = Retirement(copies=[(store, claim.hash, claim.attempt)]) if copy.is_head else None
                 yield recorded(kind, copy, ledger.files, made.folder, made.files, retires)
             yield from leftovers(copy, ledger.files)
 
@@ -123,5 +126,5 @@ class Needs:
         return bool(made and damage(self._ledger.home(made.store), made.folder, made.files))
 
 
-def _out(attempt: Attempt) -> Verdict | None:
-    return Verdict(steps=[(attempt.claim.hash, attempt.claim.attempt)]) if attempt.is_head else None
+def _retirement(attempt: Attempt) -> Retirement | None:
+    return Retirement(steps=[(attempt.claim.hash, attempt.claim.attempt)]) if attempt.is_head else None

@@ -159,11 +159,11 @@ class Quoter:
 
 
 def _share_saved(ledger: Ledger, hash: str, latest: int, inputs: dict[str, str]) -> float:
-    before = checkpoints.unfinished(ledger, hash, latest, inputs)
+    before = checkpoints.resumable(ledger, hash, latest, inputs)
     saved = checkpoints.saved_by(ledger, before) if before else []
     for attempt in range(latest, 0, -1) if saved else ():
         claim, ending = ledger.claim(hash, attempt), ledger.ending(hash, attempt)
-        pulse = claim and ledger.recall(claim.heartbeat)
+        pulse = claim and ledger.read_json(claim.heartbeat)
         if total := ending.progress[1] if ending and ending.progress else pulse and pulse.get("total"):
             return min(1, max(0, saved[-1].step / total))
     return 0

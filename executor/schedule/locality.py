@@ -32,7 +32,7 @@ class Locality:
             found.append(InputData(made.id, sum(made.files.values()), self._holders(made.id, made.store)))
         for source in filter(lambda source: source.is_copied, self._rows[hash].node.sources):
             found.append(InputData(source.copy_id, source.size, self._holders(source.copy_id, source.url)))
-        before = checkpoints.unfinished(self._ledger, hash, attempt, dict(commits))
+        before = checkpoints.resumable(self._ledger, hash, attempt, dict(commits))
         for saved in checkpoints.saved_by(self._ledger, before)[-1:] if before else ():
             found.append(
                 InputData(saved.id, sum(saved.files.values()), self._holders(saved.id, saved.store), True)

@@ -9,15 +9,15 @@ from executor.store.files import damage
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 
-NEWEST_KEPT = 2
+NEWEST_RETAINED = 2
 
 
 def saved_by(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
     """The checkpoints that an attempt inherited or made and still has, oldest first."""
-    return worth_keeping(on_record(ledger, claim))
+    return retained(recorded(ledger, claim))
 
 
-def on_record(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
+def recorded(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
     """The same, with any that are spent and still have a record."""
     folder = f"{claim.work}/checkpoints"
     names = sorted(name for name in ledger.files.names(folder) if name.endswith(".json"))
@@ -25,9 +25,9 @@ def on_record(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
     return [*claim.checkpoints, *own]
 
 
-def worth_keeping(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
+def retained(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     """The newest two, and the newest of each label."""
-    kept = [*checkpoints[-NEWEST_KEPT:], *labelled(checkpoints)]
+    kept = [*checkpoints[-NEWEST_RETAINED:], *labelled(checkpoints)]
     return [each for each in checkpoints if each in kept]
 
 
@@ -35,7 +35,7 @@ def labelled(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     return list({each.keep: each for each in checkpoints if each.keep}.values())
 
 
-def unfinished(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> Claim | None:
+def resumable(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> Claim | None:
     """The claim of `attempt`, if a successor with these `inputs` would be carrying on its work."""
     claim = ledger.claim(hash, attempt) if attempt else None
     if claim is None or claim.inputs != inputs or ledger.is_retired(hash, attempt):
@@ -44,7 +44,7 @@ def unfinished(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) 
     return None if ending and ending.outcome is Outcome.DONE else claim
 
 
-def whole(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
+def intact(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
     """The checkpoints that a successor can take over. It resumes from the last."""
     found = []
     for each in saved_by(ledger, claim):

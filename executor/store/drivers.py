@@ -27,7 +27,7 @@ class DriverRecord(Record):
     waiting: dict[str, str]
 
 
-class Presence:
+class DriverRegistration:
     """One driver's entry in the store, for as long as it runs."""
 
     def __init__(self, ledger: Ledger, launch: str) -> None:
@@ -46,7 +46,7 @@ class Presence:
         return True
 
     def cancelled(self) -> set[str]:
-        return set(self._ledger.recall(f"drivers/{self.id}.cancel") or ())
+        return set(self._ledger.read_json(f"drivers/{self.id}.cancel") or ())
 
     def leave(self) -> None:
         if self._refreshed > -math.inf:
@@ -65,4 +65,4 @@ def live_drivers(ledger: Ledger) -> list[DriverRecord]:
 
 def ask_to_cancel(ledger: Ledger, driver: DriverRecord, hashes: Iterable[str]) -> None:
     key = f"drivers/{driver.id}.cancel"
-    ledger.files.write(key, json.dumps(sorted({*(ledger.recall(key) or ()), *hashes})).encode())
+    ledger.files.write(key, json.dumps(sorted({*(ledger.read_json(key) or ()), *hashes})).encode())

@@ -89,11 +89,11 @@ class Heartbeat:
 
     def _renew(self, beat: int) -> None:
         try:
-            pulse = {"beat": beat, "time": time.time(), **self._each_beat()}
+            content = {"beat": beat, "time": time.time(), **self._each_beat()}
             if self._ledger.has_ended(self._claim):
                 self._give_up()
             else:
-                self._ledger.files.write(self._claim.heartbeat, json.dumps(pulse).encode())
+                self._ledger.files.write(self._claim.heartbeat, json.dumps(content).encode())
                 self._renewed = time.monotonic()
         except (OSError, StoreError):
             pass  # `watch` decides when this has gone on for too long.

@@ -1,9 +1,9 @@
 """How launches and `stepwell gc` keep out of each other's way, with no lock and no waiting.
 
-A launch writes a hold on its steps. gc opens a round, reads the holds, and then creates the round's verdict,
+A launch writes a hold on its steps. gc opens a round, reads the holds, and then creates the round's retirement,
 which lists the attempts that no longer count. A launch that finds a round open after writing its hold races
-gc to create that verdict, empty. So either gc saw the hold, or gc loses and must look again, or the launch
-sees the verdict, carries it out itself, and plans again. Files go only after their attempt is retired.
+gc to create that retirement, empty. So either gc saw the hold, or gc loses and must look again, or the launch
+sees the retirement, carries it out itself, and plans again. Files go only after their attempt is retired.
 """
 
 import contextlib
@@ -35,7 +35,7 @@ class HoldRecord(Record):
 
 
 @dataclass(frozen=True)
-class Verdict(Record):
+class Retirement(Record):
     steps: list[tuple[str, int]] = field(default_factory=list)  # Hash and attempt.
     copies: list[tuple[str, str, int]] = field(default_factory=list)  # The same, after the region's store.
     nonce: str = field(default_factory=new_id)
@@ -55,12 +55,12 @@ class Hold:
         """
         record = HoldRecord(id, launch, this_holder(), time.time(), list(steps), sorted(set(sources)))
         self._key = f"holds/{id}.json"
-        with space.naming_a_full_disk():
+        with space.reporting_full_disk():
             self._ledger.files.write(self._key, record.to_bytes())
         before, self._rounds = self._rounds, set(self._ledger.files.names("gc"))
         undecided = [name.removesuffix(".open") for name in self._rounds if name.endswith(".open")]
         for round in undecided:
-            close_round(self._ledger, round, Verdict())
+            close_round(self._ledger, round, Retirement())
         return not undecided and before == self._rounds
 
     def release(self) -> None:
@@ -71,7 +71,7 @@ class Hold:
 
 def live_holds(ledger: Ledger) -> list[HoldRecord]:
     def is_live(hold: HoldRecord) -> bool:
-        heard = max(hold.time, (ledger.recall(f"drivers/{hold.id}.json") or {}).get("time", 0))
+        heard = max(hold.time, (ledger.read_json(f"drivers/{hold.id}.json") or {}).get("time", 0))
         return not is_known_dead(hold.holder) and time.time() - heard < _ABANDONED_AFTER_SECONDS
 
     return list(filter(is_live, _read_all(ledger, "holds", HoldRecord)))
@@ -89,11 +89,13 @@ def open_round(ledger: Ledger) -> str:
     return round
 
 
-def close_round(ledger: Ledger, round: str, verdict: Verdict) -> bool:
-    """Try to close a round with `verdict`, and carry out the one that wins. Returns whether this one did."""
+def close_round(ledger: Ledger, round: str, retirement: Retirement) -> bool:
+    """Try to close a round with `retirement`, and carry out the one that wins. Returns whether this one did."""
     key = f"gc/{round}.json"
-    won = ledger.files.create(key, verdict.to_bytes(), durable=True)
-    carry_out(ledger, verdict if won else Verdict.from_bytes(ledger.files.read(key)) or Verdict())
+    won = ledger.files.create(key, retirement.to_bytes(), durable=True)
+    apply_retirement(
+        ledger, retirement if won else Retirement.from_bytes(ledger.files.read(key)) or Retirement()
+    )
     drop_round(ledger, round)
     return won
 
@@ -106,14 +108,18 @@ def drop_round(ledger: Ledger, round: str) -> None:
     ledger.files.remove(f"gc/{round}.open")
 
 
-def carry_out(ledger: Ledger, verdict: Verdict) -> None:
-    ledger.files.each(lambda step: ledger.retire(*step), verdict.steps)
-    ledger.files.each(lambda copy: copy_ledger(copy[0]).retire(copy[1], copy[2]), verdict.copies)
+def apply_retirement(ledger: Ledger, retirement: Retirement) -> None:
+    ledger.files.each(lambda step: ledger.retire(*step), retirement.steps)
+    ledger.files.each(lambda copy: copy_ledger(copy[0]).retire(copy[1], copy[2]), retirement.copies)
 
 
 def collected(ledger: Ledger) -> set[tuple[str, int]]:
     """The attempts that gc retired, as against those that were forced out."""
-    return {(hash, number) for verdict in _read_all(ledger, "gc", Verdict) for hash, number in verdict.steps}
+    return {
+        (hash, number)
+        for retirement in _read_all(ledger, "gc", Retirement)
+        for hash, number in retirement.steps
+    }
 
 
 def _read_all[R: Record](ledger: Ledger, folder: str, kind: type[R]) -> list[R]:

@@ -59,16 +59,16 @@ def _cpu_seconds(holder: dict[str, Any]) -> float | None:
 
 @dataclass
 class LeaseWatch:
-    """One observer's view of one claim. The lease expires when its pulse has stood still for too long."""
+    """One observer's view of one claim. The lease expires when its activity has stood still for too long."""
 
     claim: Claim
     heartbeat: bytes | None = None
-    pulse: object = None
+    activity: object = None
     since: float | None = None
 
-    def observe(self, pulse: object, now: float) -> str | None:
-        if self.since is None or pulse != self.pulse:
-            self.pulse, self.since = pulse, now
+    def observe(self, activity: object, now: float) -> str | None:
+        if self.since is None or activity != self.activity:
+            self.activity, self.since = activity, now
         if now - self.since > self.claim.lease_seconds:
             return f"It gave no sign of life for {self.claim.lease_seconds:g} s."
         return None
@@ -96,10 +96,10 @@ class Observer:
         watch = self._watches[hash]
         watch.heartbeat = self._ledger.files.read(watch.claim.heartbeat)
         # A native call that holds the GIL silences the heartbeat, but still uses the processor.
-        verdict = watch.observe((watch.heartbeat, _cpu_seconds(watch.claim.holder)), now)
+        cause = watch.observe((watch.heartbeat, _cpu_seconds(watch.claim.holder)), now)
         if not ours and is_known_dead(watch.claim.holder):
-            verdict = "Its process is gone."
-        return self._ledger.end(watch.claim.ending(Outcome.LOST, error=verdict)) if verdict else None
+            cause = "Its process is gone."
+        return self._ledger.end(watch.claim.ending(Outcome.LOST, error=cause)) if cause else None
 
     def claim(self, hash: str) -> Claim:
         return self._watches[hash].claim

@@ -98,7 +98,7 @@ class Ledger:
             overwritten = create()
         except OSError as error:
             if space.is_full(error):
-                raise StoreError(space.advice(self.files.root)) from None
+                raise StoreError(space.full_message(self.files.root)) from None
             raise UsageError(
                 f"Cannot write to the store {self.files.root}: {error}. Choose another."
             ) from None
@@ -108,7 +108,7 @@ class Ledger:
                 "commit one step. Use a local folder, GCS, or an S3 service with conditional writes."
             )
 
-    def share_of(self, store: str) -> str:
+    def region_root(self, store: str) -> str:
         """Where this store's steps may write in a region's store.
 
         Folders are named by hash and attempt, which only one set of records can keep apart. So the first
@@ -116,7 +116,7 @@ class Ledger:
         """
         other = Ledger.open(store)
         other.prepare()
-        id = self.recall(_ROOT_RECORD)["id"]
+        id = self.read_json(_ROOT_RECORD)["id"]
         if store == self.files.root or other.files.create("owner.json", json.dumps(id).encode(), True):
             return store
         Ledger.open(share := f"{store}/for-{id}").prepare()
@@ -190,14 +190,14 @@ class Ledger:
             )
         return ending
 
-    def remember(self, kind: str, value: Any) -> str:
+    def write_shared(self, kind: str, value: Any) -> str:
         """Keep a JSON value that many records share. Returns its key."""
         key = f"{kind}/{digest(value)[:16]}.json"
         if not self.files.exists(key):
             self.files.write(key, json.dumps(value).encode())
         return key
 
-    def recall(self, key: str) -> Any:
+    def read_json(self, key: str) -> Any:
         """The JSON value in a file, or None if it is missing or incomplete."""
         try:
             return json.loads(self.files.read(key) or b"null")

@@ -20,7 +20,7 @@ def is_full(error: BaseException) -> bool:
     return getattr(error, "errno", None) in _FULL or any(os.strerror(code) in str(error) for code in _FULL)
 
 
-def advice(place: object = None) -> str:
+def full_message(place: object = None) -> str:
     disk = f"The disk that holds {place}" if place else "The disk"
     return f"{disk} is full. Make room (`stepwell gc` shows what can go), and run the command again."
 
@@ -45,12 +45,12 @@ def has_room(folder: Path) -> bool:
 
 
 @contextlib.contextmanager
-def naming_a_full_disk() -> Iterator[None]:
+def reporting_full_disk() -> Iterator[None]:
     try:
         yield
     except OSError as error:
         if is_full(error):
-            raise StoreError(advice(error.filename)) from None
+            raise StoreError(full_message(error.filename)) from None
         raise
 
 

@@ -12,7 +12,7 @@ from executor.store.digests import digest
 from executor.store.launches import Member, read_launches
 from executor.store.ledger import Ledger
 from executor.store.records import history_rows
-from executor.store.survey import Entry, survey
+from executor.store.stored_steps import StoredStep, read_steps
 
 type History = list[dict[str, Any]]
 
@@ -32,7 +32,7 @@ class RunReader:
 
     def __init__(self, ledger: Ledger, members: Iterable[Member]) -> None:
         self._ledger = ledger
-        self.entries = survey(ledger, {hash for member in members for hash in member.steps})
+        self.entries = read_steps(ledger, {hash for member in members for hash in member.steps})
         self.rows_of = functools.lru_cache(maxsize=32)(self._read_rows)
 
     def state(self, member: Member) -> str:
@@ -116,7 +116,7 @@ class RunReader:
             "revision": digest([(entry.claim.id, entry.state) for entry in self._entries_of(member)])[:16],
         }
 
-    def _entries_of(self, member: Member) -> list[Entry]:
+    def _entries_of(self, member: Member) -> list[StoredStep]:
         return [self.entries[hash] for hash in member.steps if hash in self.entries]
 
     def _read_rows(self, hash: str) -> History:
@@ -129,7 +129,7 @@ class _Naming:
     A set of steps is a number with a bit for each, which keeps a run of thousands of steps quick.
     """
 
-    def __init__(self, entries: list[Entry]) -> None:
+    def __init__(self, entries: list[StoredStep]) -> None:
         self._claims = [entry.claim for entry in entries]  # Each after its inputs.
         self._bits = {claim.hash: 1 << index for index, claim in enumerate(self._claims)}
 
@@ -193,7 +193,7 @@ def publish_runs(ledger: Ledger, members: list[Member]) -> None:
 
     def publish(member: Member) -> None:
         folder, metadata = f"runs/{member.id}", reader.metadata(member)
-        earlier = ledger.recall(f"{folder}/run_metadata.json") or {}
+        earlier = ledger.read_json(f"{folder}/run_metadata.json") or {}
         if earlier.get("group") and not member.group:  # A sweep names its members better than a script does.
             metadata |= {"name": earlier["name"], "group": earlier["group"]}
         if not metadata["steps"] or (metadata == earlier and metadata["state"] != "running"):

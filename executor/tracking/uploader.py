@@ -62,7 +62,7 @@ class Uploader:
         ending = self._ledger.ending(claim.hash, claim.attempt)
         data = self._ledger.files.read(claim.history) or b""
         note = f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
-        sent = (self._ledger.recall(note) or {}) if data else {}
+        sent = (self._ledger.read_json(note) or {}) if data else {}
         if data and sent.get("attempt") != claim.attempt:
             is_done = ending is not None and ending.outcome is Outcome.DONE
             mirror = self._open.get(claim.hash) or self._connect(claim, note, sent.get("next_step", 0))

@@ -54,7 +54,7 @@ class Worker:
         self.last_made: Ending | None = None  # The next step here is usually built on it.
         self.functions_run: set[str] = set()
         self._libraries = functools.cache(
-            lambda url: _ledger(url).remember("libraries", provenance.libraries())
+            lambda url: _ledger(url).write_shared("libraries", provenance.libraries())
         )
 
     def attempt(self, job: Job) -> Ended | ClaimLost | Died:
@@ -65,7 +65,7 @@ class Worker:
         except OSError as error:
             if not space.is_full(error):
                 raise
-            return Died(job.claim.hash, space.advice(error.filename))
+            return Died(job.claim.hash, space.full_message(error.filename))
 
     def _acquire(self, job: Job) -> Claim | Ended | ClaimLost:
         ledger, claim = _ledger(job.settings.store), job.claim
@@ -75,13 +75,13 @@ class Worker:
             ledger, job, self.last_made
         ):  # The next plan finds it too, and rebuilds it.
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED, error=problem))
-        before = checkpoints.unfinished(ledger, claim.hash, claim.attempt - 1, claim.inputs)
+        before = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs)
         claim = dataclasses.replace(
             claim,
             holder=this_holder(),
             started=time.time(),
             origin=before.origin if before else claim.id,
-            checkpoints=checkpoints.whole(ledger, before) if before else [],
+            checkpoints=checkpoints.intact(ledger, before) if before else [],
             provenance=claim.provenance | {"libraries": self._libraries(job.settings.store)},
         )
         return claim if ledger.acquire(claim) else ClaimLost(claim.hash)
@@ -150,7 +150,7 @@ class _Attempt:
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
             if space.is_full(error) or not space.has_room(self._ctx.out):
-                text += f"\n{space.advice(getattr(error, 'filename', None) or self._ctx.out)}"
+                text += f"\n{space.full_message(getattr(error, 'filename', None) or self._ctx.out)}"
                 shutil.rmtree(self._ctx.out, ignore_errors=True)  # Makes room for the record of this failure.
             outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
             return self._ending(outcome, error=text[-_LONGEST_ERROR:])

@@ -145,7 +145,7 @@ class AttemptContext:
         files, claim = self._workspace.publish(key), self._claim
         saved = SavedCheckpoint(step, key, files, claim.history, self._history.size, keep, claim.store)
         self._workspace.sync()
-        earlier, self._saved = self._saved, checkpoints.worth_keeping([*self._saved, saved])
+        earlier, self._saved = self._saved, checkpoints.retained([*self._saved, saved])
         spent = [each for each in earlier if each not in self._saved]
         if not self._gang.from_leader(lambda: checkpoints.record(self._ledger, claim, saved, spent)):
             raise AttemptOver(Outcome.LOST)

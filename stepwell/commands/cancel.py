@@ -9,7 +9,7 @@ from executor.store.launches import read_launches
 from executor.store.leases import Observer
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
-from executor.store.survey import survey
+from executor.store.stored_steps import read_steps
 from stepwell.commands.lookup import add_step_arguments, find_step, open_store
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import count
@@ -34,7 +34,9 @@ def run(args: argparse.Namespace) -> int:
     for driver in drivers:
         ask_to_cancel(ledger, driver, [EVERYTHING] if launches else hashes)
     running = [
-        entry.claim for hash, entry in survey(ledger, hashes).items() if hash in hashes and not entry.ending
+        entry.claim
+        for hash, entry in read_steps(ledger, hashes).items()
+        if hash in hashes and not entry.ending
     ]
     for claim in running:
         ledger.files.mark(claim.cancel)

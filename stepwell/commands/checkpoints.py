@@ -6,7 +6,7 @@ from typing import Any
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import SavedCheckpoint
-from executor.store.survey import Entry
+from executor.store.stored_steps import StoredStep
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import short_path, size, table
@@ -30,15 +30,15 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def _checkpoints(ledger: Ledger, entry: Entry) -> list[dict[str, Any]]:
+def _checkpoints(ledger: Ledger, entry: StoredStep) -> list[dict[str, Any]]:
     """Those of the latest attempt, after the labelled ones of any work that it has replaced."""
     latest = entry.claim
     claims = list(filter(None, (ledger.claim(latest.hash, n + 1) for n in range(latest.attempt))))
     regions = {claim.store: claim.region for claim in claims}
     replaced = {claim.origin: claim for claim in claims if claim.origin != latest.origin}.values()
     earlier = [it for claim in replaced for it in checkpoints.labelled(checkpoints.saved_by(ledger, claim))]
-    resumes = not entry.stale and checkpoints.unfinished(ledger, latest.hash, latest.attempt, latest.inputs)
-    resume_from = checkpoints.whole(ledger, latest)[-1:] if resumes else []
+    resumes = not entry.stale and checkpoints.resumable(ledger, latest.hash, latest.attempt, latest.inputs)
+    resume_from = checkpoints.intact(ledger, latest)[-1:] if resumes else []
 
     def describe(saved: SavedCheckpoint) -> dict[str, Any]:
         return {

@@ -8,7 +8,7 @@ from typing import Any
 from executor.cli.command_line import json_output
 from executor.gc.collect import collect
 from executor.gc.folders import Kind
-from executor.gc.inventory import Inventory, Parcel, take_inventory
+from executor.gc.inventory import FolderFiles, Inventory, take_inventory
 from executor.store.ledger import Ledger
 from stepwell.commands.lookup import add_store_arguments, open_store
 from stepwell.commands.reach import reach_of
@@ -35,14 +35,14 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     with json_output(args.json) as emit:
         ledger = open_store(args.store)
-        reach = reach_of(ledger, args.keep) if args.keep else None
-        inventory = take_inventory(ledger, reach)
+        roots = reach_of(ledger, args.keep) if args.keep else None
+        inventory = take_inventory(ledger, roots)
         print(_summary(inventory))
         removed = []
         if not inventory.garbage:
             print("Nothing to remove.")
         elif _is_agreed(args, size(_bytes(inventory.garbage))):
-            removed = collect(ledger, inventory.garbage, reach)
+            removed = collect(ledger, inventory.garbage, roots)
             print(f"Removed {size(_bytes(removed))}.")
             if spared := len(inventory.garbage) - len(removed):
                 print(f"Left {count(spared, 'folder')} that came into use, or went, in the meantime.")
@@ -73,9 +73,9 @@ def _summary(inventory: Inventory) -> str:
         users = ", ".join([*dict.fromkeys([*inventory.launches, *inventory.running])][:_MOST_LISTED])
         parts.append(printable(f"Running, so what they need stays: {users}. `stepwell cancel` ends one."))
     # These are the only ones that it would cost work to get back.
-    if unreached := [parcel for parcel in inventory.garbage if parcel.lot.kind is Kind.UNREACHED]:
-        largest = sorted(unreached, key=lambda parcel: -parcel.bytes)[:_MOST_LISTED]
-        listed = table([["", size(parcel.bytes), short_path(parcel.url)] for parcel in largest])
+    if unreached := [item for item in inventory.garbage if item.folder.kind is Kind.UNREACHED]:
+        largest = sorted(unreached, key=lambda item: -item.bytes)[:_MOST_LISTED]
+        listed = table([["", size(item.bytes), short_path(item.url)] for item in largest])
         more = len(unreached) - len(largest)
         rest = f"\n  and {more:,} more, which --json lists" if more else ""
         parts.append(f"Not reached, and run again if they are ever needed:\n{listed}{rest}")
@@ -84,9 +84,9 @@ def _summary(inventory: Inventory) -> str:
 
 def _kinds(inventory: Inventory) -> list[dict[str, Any]]:
     sizes, files = Counter[Kind](), Counter[Kind]()
-    for parcel in inventory.parcels:
-        sizes[parcel.lot.kind] += parcel.bytes
-        files[parcel.lot.kind] += len(parcel.sizes)
+    for item in inventory.contents:
+        sizes[item.folder.kind] += item.bytes
+        files[item.folder.kind] += len(item.sizes)
     return [
         {"kind": kind, "garbage": kind.is_garbage, "bytes": sizes[kind], "files": files[kind]}
         for kind in Kind
@@ -94,15 +94,15 @@ def _kinds(inventory: Inventory) -> list[dict[str, Any]]:
     ]
 
 
-def _document(ledger: Ledger, inventory: Inventory, removed: list[Parcel]) -> dict[str, Any]:
-    gone = {parcel.url for parcel in removed}
+def _document(ledger: Ledger, inventory: Inventory, removed: list[FolderFiles]) -> dict[str, Any]:
+    gone = {item.url for item in removed}
     return {
         "store": ledger.files.root,
         "kinds": _kinds(inventory),
         "garbage": [
             {
-                "kind": it.lot.kind,
-                "step": it.lot.step,
+                "kind": it.folder.kind,
+                "step": it.folder.step,
                 "path": it.url,
                 "bytes": it.bytes,
                 "removed": it.url in gone,
@@ -115,5 +115,5 @@ def _document(ledger: Ledger, inventory: Inventory, removed: list[Parcel]) -> di
     }
 
 
-def _bytes(parcels: list[Parcel]) -> int:
-    return sum(parcel.bytes for parcel in parcels)
+def _bytes(contents: list[FolderFiles]) -> int:
+    return sum(item.bytes for item in contents)

@@ -5,7 +5,7 @@ from typing import Any
 
 from executor.store.ledger import Ledger
 from executor.store.records import Claim
-from executor.store.survey import Entry
+from executor.store.stored_steps import StoredStep
 from stepwell_common.text import printable
 
 
@@ -15,7 +15,7 @@ def kept_attempt(ledger: Ledger, claim: Claim) -> Claim | None:
     return next((each for each in attempts if each and each.kept and each.origin == claim.origin), None)
 
 
-def lineage(entries: Mapping[str, Entry], hash: str) -> list[dict[str, Any]]:
+def lineage(entries: Mapping[str, StoredStep], hash: str) -> list[dict[str, Any]]:
     """The step and each of its ancestors, once, and each before its inputs."""
     order: dict[str, None] = {}
     stack = [(hash, False)]
@@ -28,7 +28,7 @@ def lineage(entries: Mapping[str, Entry], hash: str) -> list[dict[str, Any]]:
     return [_ancestor(entries, entries[hash]) for hash in reversed(order)]
 
 
-def _ancestor(entries: Mapping[str, Entry], entry: Entry) -> dict[str, Any]:
+def _ancestor(entries: Mapping[str, StoredStep], entry: StoredStep) -> dict[str, Any]:
     claim = entry.claim
     return {
         "name": claim.name,
@@ -40,7 +40,7 @@ def _ancestor(entries: Mapping[str, Entry], entry: Entry) -> dict[str, Any]:
     } | ({"kept_from": claim.kept.hash} if claim.kept else {})
 
 
-def inputs_of(entries: Mapping[str, Entry], entry: Entry) -> list[dict[str, Any]]:
+def inputs_of(entries: Mapping[str, StoredStep], entry: StoredStep) -> list[dict[str, Any]]:
     return [
         {"name": entries[hash].claim.name if hash in entries else None, "hash": hash, "commit": commit}
         | ({} if hash in entries and entries[hash].claim.id == commit else {"replaced": True})

@@ -6,7 +6,7 @@ import time
 from executor.store.drivers import live_drivers
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
-from executor.store.survey import Entry
+from executor.store.stored_steps import StoredStep
 from stepwell.commands.lookup import add_step_arguments, find_entry, find_step, open_store
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import local_time, printable
@@ -47,7 +47,7 @@ def _print_log(ledger: Ledger, claim: Claim, follow: bool) -> None:
     print(f"--- attempt {claim.attempt}, {claim.region}, {local_time(claim.started)}", flush=True)
     printed = 0
     while True:
-        state = Entry(claim, ledger.ending(claim.hash, claim.attempt)).state
+        state = StoredStep(claim, ledger.ending(claim.hash, claim.attempt)).state
         more_to_come = follow and state == "running"
         data = (ledger.files.read(claim.log) or b"")[printed:]
         data = data[: data.rfind(b"\n") + 1] if more_to_come else data

@@ -12,7 +12,7 @@ from executor.config.settings import load_settings
 from executor.errors import StoreError, UsageError
 from executor.store.launches import Launch, read_launches
 from executor.store.ledger import Ledger
-from executor.store.survey import Entry, survey
+from executor.store.stored_steps import StoredStep, read_steps
 from stepwell_common.text import suggest, table
 
 _HASH_PREFIX = re.compile(r"[0-9a-f]+")
@@ -66,13 +66,13 @@ def _by_hash(ledger: Ledger, word: str, shortest: int) -> str | None:
     if len(prefix := word.rpartition("-")[2]) < shortest or not _HASH_PREFIX.fullmatch(prefix):
         return None
     hashes = {name[:64] for name in ledger.files.names(f"records/{prefix[:2]}") if name.startswith(prefix)}
-    entries = survey(ledger, hashes)
+    entries = read_steps(ledger, hashes)
     names = {hash: entries[hash].claim.name for hash in hashes if hash in entries}
     return _only(word, names) if names else None
 
 
-def find_entry(ledger: Ledger, hash: str, word: str) -> Entry:
-    entry = survey(ledger, [hash]).get(hash)
+def find_entry(ledger: Ledger, hash: str, word: str) -> StoredStep:
+    entry = read_steps(ledger, [hash]).get(hash)
     if entry is None:
         raise StoreError(f"{word} has not started yet. See `stepwell status`.")
     return entry

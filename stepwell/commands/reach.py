@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from executor.errors import UsageError
-from executor.gc.liveness import Reach
+from executor.gc.liveness import Roots
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
 from stepwell.commands.launching import everything_in
@@ -13,7 +13,7 @@ from stepwell_common.text import count, printable
 from stepwell_common.yaml_file import Entry
 
 
-def reach_of(ledger: Ledger, words: list[str]) -> Reach:
+def reach_of(ledger: Ledger, words: list[str]) -> Roots:
     steps: set[str] = set()
     sources: set[str] = set()
     for file, *arguments in _launches(words):
@@ -29,7 +29,7 @@ def reach_of(ledger: Ledger, words: list[str]) -> Reach:
             + (f", and {count(len(later), 'step')} of later trials." if later else ".")
         )
     print()
-    return Reach(steps, sources)
+    return Roots(steps, sources)
 
 
 def _launches(words: list[str]) -> list[list[str]]:

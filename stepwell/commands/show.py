@@ -7,7 +7,7 @@ import yaml
 
 from executor.store.ledger import Ledger
 from executor.store.records import FORMAT, Claim, Ending
-from executor.store.survey import survey
+from executor.store.stored_steps import read_steps
 from stepwell.commands.lineage import inputs_of, kept_attempt, lineage, lineage_lines
 from stepwell.commands.lookup import (
     add_step_arguments,
@@ -28,9 +28,9 @@ def run(args: argparse.Namespace) -> int:
     ledger = open_store(args.store)
     entry = find_entry(ledger, find_step(ledger, args.step), args.step)
     claim, provenance = entry.claim, dict(entry.claim.provenance)
-    libraries = ledger.recall(provenance.pop("libraries")) or {}
+    libraries = ledger.read_json(provenance.pop("libraries")) or {}
     tries = [(ledger.claim(claim.hash, n), ledger.ending(claim.hash, n)) for n in range(1, claim.attempt + 1)]
-    entries = survey(ledger, claim.inputs) | {claim.hash: entry}
+    entries = read_steps(ledger, claim.inputs) | {claim.hash: entry}
     ancestors = lineage(entries, claim.hash)
     record = overview(ledger, entry) | _kept(kept_attempt(ledger, claim)) | provenance
     record |= {

@@ -9,7 +9,7 @@ from executor.cost.prices import Cost, charges
 from executor.store.drivers import live_drivers
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
-from executor.store.survey import Entry, survey
+from executor.store.stored_steps import StoredStep, read_steps
 from stepwell.commands.lookup import (
     add_store_arguments,
     open_store,
@@ -24,7 +24,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     ledger = open_store(args.store)
-    entries = sorted(survey(ledger).values(), key=lambda entry: entry.claim.started)
+    entries = sorted(read_steps(ledger).values(), key=lambda entry: entry.claim.started)
     steps = {entry.claim.hash: overview(ledger, entry) for entry in entries}
     each = ledger.files.each(lambda entry: Cost.of(charges(ledger, entry.claim, entry.ending)), entries)
     costs, total = dict(zip(steps, each, strict=True)), sum(each, Cost())
@@ -70,7 +70,7 @@ def run(args: argparse.Namespace) -> int:
     return 0
 
 
-def overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
+def overview(ledger: Ledger, entry: StoredStep) -> dict[str, Any]:
     claim, done = entry.claim, entry.ending if entry.state == "done" else None
     return {
         "name": claim.name,
@@ -86,7 +86,7 @@ def overview(ledger: Ledger, entry: Entry) -> dict[str, Any]:
     }
 
 
-def _detail(ledger: Ledger, entry: Entry) -> str:
+def _detail(ledger: Ledger, entry: StoredStep) -> str:
     if entry.state == "stale":
         return "it or an input was replaced, or removed by gc"
     if entry.ending and entry.ending.error:
@@ -97,7 +97,7 @@ def _detail(ledger: Ledger, entry: Entry) -> str:
         return f"took {duration(max(0, entry.ending.ended - entry.claim.started))}"
     if entry.ending:
         return "at {} of {}".format(*entry.ending.progress) if entry.ending.progress else ""
-    pulse = ledger.recall(entry.claim.heartbeat) or {}
+    pulse = ledger.read_json(entry.claim.heartbeat) or {}
     silence = time.time() - pulse.get("time", entry.claim.started)
     parts = [
         pulse.get("phase"),

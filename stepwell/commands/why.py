@@ -11,7 +11,7 @@ from executor.driver.display.graph import GraphStep, draw_steps
 from executor.driver.reruns.plan_request import LastLaunch
 from executor.explain.reasons import reasons_for
 from executor.store.ledger import Ledger
-from executor.store.survey import survey
+from executor.store.stored_steps import read_steps
 from stepwell.commands.launching import Request, add_words, note_if_cut_short, read_request, send
 from stepwell.commands.lineage import kept_attempt
 from stepwell.commands.lookup import add_store_arguments, find_step, open_store
@@ -72,7 +72,7 @@ def _is_called(step: dict[str, Any], word: str) -> bool:
 
 def _from_the_store(ledger: Ledger, word: str) -> dict[str, Any]:
     hash = find_step(ledger, word)
-    entry = survey(ledger, [hash]).get(hash)
+    entry = read_steps(ledger, [hash]).get(hash)
     step = {
         "name": entry.claim.name if entry else word,
         "hash": hash,

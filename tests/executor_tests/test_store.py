@@ -107,5 +107,5 @@ def test_two_sets_of_records_never_write_in_one_folder_of_a_region(tmp_path):
     ours, theirs = (Ledger.open(str(tmp_path / name)) for name in ("ours", "theirs"))
     ours.prepare()
     theirs.prepare()
-    shares = [each.share_of(str(tmp_path / "region")) for each in (ours, theirs, ours, theirs)]
+    shares = [each.region_root(str(tmp_path / "region")) for each in (ours, theirs, ours, theirs)]
     assert shares[0] == shares[2] == str(tmp_path / "region") != shares[1] == shares[3]

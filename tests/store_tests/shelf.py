@@ -5,7 +5,7 @@ import time
 
 from executor.gc.collect import collect
 from executor.gc.inventory import take_inventory
-from executor.gc.liveness import Reach
+from executor.gc.liveness import Roots
 from executor.store import checkpoints
 from executor.store.digests import digest
 from executor.store.leases import this_holder
@@ -26,8 +26,8 @@ class Shelf:
         hash, ids = digest(name), {claim.hash: claim.id for claim in inputs}
         attempt, id = self.ledger.latest_attempt(hash) + 1, new_id()
         claim = Claim(hash, attempt, id, name, name, ids, 60, this_holder(), time.time(), origin=id)
-        if before := checkpoints.unfinished(self.ledger, hash, attempt - 1, ids):
-            fields |= {"origin": before.origin, "checkpoints": checkpoints.whole(self.ledger, before)}
+        if before := checkpoints.resumable(self.ledger, hash, attempt - 1, ids):
+            fields |= {"origin": before.origin, "checkpoints": checkpoints.intact(self.ledger, before)}
         claim = dataclasses.replace(claim, **fields)
         assert self.ledger.acquire(claim)
         if not claim.kept:
@@ -48,10 +48,10 @@ class Shelf:
         return self.end(self.start(name, *inputs, **fields), outcome)
 
     def garbage(self, keep=None):
-        return take_inventory(self.ledger, reach(keep)).garbage
+        return take_inventory(self.ledger, roots(keep)).garbage
 
     def gc(self, keep=None):
-        return collect(self.ledger, self.garbage(keep), reach(keep))
+        return collect(self.ledger, self.garbage(keep), roots(keep))
 
     def payload(self, store=None):
         """The folders that hold an output or a checkpoint, as `train/1` and `train/1@4`."""
@@ -69,5 +69,5 @@ class Shelf:
         return not head.retired and head.commit(claim.inputs) is not None
 
 
-def reach(names):
-    return None if names is None else Reach({digest(name) for name in names})
+def roots(names):
+    return None if names is None else Roots({digest(name) for name in names})

@@ -76,7 +76,7 @@ def test_a_resume_goes_back_far_enough_to_make_a_damaged_labelled_checkpoint_aga
     shelf = Shelf(tmp_path)
     claim = shelf.make("train", outcome=Outcome.LOST, saves=[(1, "early"), (2, "best"), 3])
     shelf.files.remove(f"{claim.work}/checkpoints/2")
-    assert [saved.step for saved in checkpoints.whole(shelf.ledger, claim)] == [1]
+    assert [saved.step for saved in checkpoints.intact(shelf.ledger, claim)] == [1]
 
 
 PIPELINE = """

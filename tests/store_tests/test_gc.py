@@ -20,9 +20,9 @@ from executor.identity.graph import Graph
 from executor.plan.state import State
 from executor.store import cache, checkpoints, copies
 from executor.store.files import Disk, damage
-from executor.store.holds import Hold, Verdict, open_round
+from executor.store.holds import Hold, Retirement, open_round
 from executor.store.records import Kept, Outcome, new_id
-from tests.store_tests.shelf import DEAD, Shelf, reach
+from tests.store_tests.shelf import DEAD, Shelf, roots
 from tests.store_tests.steps import join, shards
 
 
@@ -50,7 +50,7 @@ def test_only_what_no_launch_could_use_is_removed(service, request, tmp_path):
     records = shelf.files.sizes("records").items()
     removed = shelf.gc()
     assert shelf.payload() == NEEDED
-    assert {parcel.lot.kind for parcel in removed} == {Kind.SUPERSEDED, Kind.SPENT, Kind.DEAD}
+    assert {each.folder.kind for each in removed} == {Kind.SUPERSEDED, Kind.SPENT, Kind.DEAD}
     assert records <= shelf.files.sizes("records").items()
 
 
@@ -59,7 +59,7 @@ def test_a_step_that_has_not_finished_keeps_what_it_would_resume_from(shelf, out
     shelf.make("train", outcome=Outcome.LOST, saves=[1, 2])
     claim = shelf.make("train", outcome=outcome, saves=[3])
     shelf.gc()
-    assert [saved.step for saved in checkpoints.whole(shelf.ledger, claim)] == [2, 3]
+    assert [saved.step for saved in checkpoints.intact(shelf.ledger, claim)] == [2, 3]
 
 
 def test_a_running_step_keeps_what_it_writes_and_reads_and_a_killed_one_does_not(shelf):
@@ -179,7 +179,7 @@ def copy_into(region, shelf, claim):
 def test_copies_go_from_our_share_of_a_region_unless_they_are_needed(shelf, tmp_path):
     theirs = Shelf(tmp_path / "theirs")
     for store in (theirs, shelf):
-        east, west = (store.ledger.share_of(str(tmp_path / name)) for name in ("east", "west"))
+        east, west = (store.ledger.region_root(str(tmp_path / name)) for name in ("east", "west"))
         made = {name: store.make(name, store=east) for name in ("spare", "read", "last")}
         for claim in made.values():
             copy_into(west, store, claim)
@@ -193,7 +193,7 @@ def test_copies_go_from_our_share_of_a_region_unless_they_are_needed(shelf, tmp_
 
 
 def test_the_last_copy_of_a_kept_result_stays(shelf, tmp_path):
-    east, west = (shelf.ledger.share_of(str(tmp_path / name)) for name in ("east", "west"))
+    east, west = (shelf.ledger.region_root(str(tmp_path / name)) for name in ("east", "west"))
     for maker, keeper in ["ab", "dc"]:  # Either may be read first.
         old = shelf.make(maker, store=east)
         shelf.make(keeper, id=old.id, store=east, kept=Kept(old.hash, 1, old.hash, old.folder, 1, []))
@@ -222,7 +222,7 @@ def test_this_machines_cache_loses_what_is_the_stores_and_is_not_in_use(shelf):
         shelf.gc()
         user.communicate(b"\n")
     assert [folder for folder in [*staying, *going] if here.exists(folder)] == staying
-    assert [parcel.lot.step for parcel in shelf.gc()] == ["used"]
+    assert [each.folder.step for each in shelf.gc()] == ["used"]
 
 
 class Killed(BaseException):
@@ -273,8 +273,8 @@ def test_gc_can_be_killed_at_any_point(tmp_path, interrupt):
         shelf.files.remove(f"holds/{id}.json")
         for claim in filter(shelf.is_served, (data, train)):
             assert not damage(shelf.files, claim.folder, {"weights": 5})
-        if checkpoints.unfinished(shelf.ledger, paused.hash, 1, paused.inputs):
-            assert len(checkpoints.whole(shelf.ledger, paused)) == 2
+        if checkpoints.resumable(shelf.ledger, paused.hash, 1, paused.inputs):
+            assert len(checkpoints.intact(shelf.ledger, paused)) == 2
         shelf.gc(keep=["data"])
         assert shelf.payload() == {"data/2", "train/1@1"}
     waiting.clear()
@@ -291,7 +291,7 @@ def test_a_launch_that_starts_at_any_point_of_gc_finds_what_it_has_planned_on(tm
         shelf = Shelf(tmp_path / str(moment))
         data, hold, garbage = shelf.make("data"), Hold(shelf.ledger), shelf.garbage(keep=[])
         waiting = interrupt(moment, launch, ["write", "create", "unlink", "remove", "names", "stats"])
-        collecting.collect(shelf.ledger, garbage, reach([]))
+        collecting.collect(shelf.ledger, garbage, roots([]))
         if waiting:
             break
         assert relies_on_it[-1] == shelf.is_served(data) == bool(shelf.payload())
@@ -315,7 +315,7 @@ def test_a_launch_plans_again_after_gc_and_is_safe_from_it_once_it_is_announced(
 
 def test_a_launch_carries_out_the_verdict_of_a_gc_that_has_frozen(shelf):
     data, round = shelf.make("data"), open_round(shelf.ledger)
-    shelf.files.create(f"gc/{round}.json", Verdict([(data.hash, 1)]).to_bytes())
+    shelf.files.create(f"gc/{round}.json", Retirement([(data.hash, 1)]).to_bytes())
     assert not Hold(shelf.ledger).take(new_id(), "launch", [data.hash])
     assert not shelf.is_served(data)
 

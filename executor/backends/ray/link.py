@@ -127,7 +127,7 @@ class Link:
         deadline = time.monotonic() + PULSE_SECONDS  # Orders must get their turn.
         while (agent := self._agent) and time.monotonic() < deadline:
             key = messages.events_key(agent.id, agent.events_read)
-            if (items := self._ledger.recall(key)) is None:
+            if (items := self._ledger.read_json(key)) is None:
                 return
             agent.events_read, agent.heard = agent.events_read + 1, time.monotonic()
             for item in items:

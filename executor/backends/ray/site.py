@@ -62,7 +62,8 @@ class RaySite:
         if self._backend is None:
             regions = self._settings.regions.items()
             shares = {
-                name: replace(region, store=self._ledger.share_of(region.store)) for name, region in regions
+                name: replace(region, store=self._ledger.region_root(region.store))
+                for name, region in regions
             }
             self._settings = replace(self._settings, regions=shares)
             self._locality = Locality(self._settings, self._ledger, self._rows)

@@ -10,7 +10,7 @@ from executor.store.records import Claim, Ending, Outcome
 
 
 @dataclass(frozen=True)
-class Entry:
+class StoredStep:
     """The latest attempt at a hash. It is `stale` if it, or anything upstream of it, has been replaced."""
 
     claim: Claim
@@ -26,9 +26,9 @@ class Entry:
         )
 
 
-def survey(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, Entry]:
+def read_steps(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, StoredStep]:
     """An entry for each of `hashes` that was ever attempted, and for all that those were built on."""
-    found: dict[str, Entry] = {}
+    found: dict[str, StoredStep] = {}
     asked: set[str] = set()
     wanted = None if hashes is None else set(hashes)
     while wanted is None or wanted:
@@ -37,15 +37,17 @@ def survey(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, Ent
         found |= {entry.claim.hash: entry for entry in entries if entry}
         asked |= heads.keys() | (wanted or set())
         wanted = {other for entry in entries if entry for other in entry.claim.inputs} - asked
-    return found | {hash: Entry(found[hash].claim, found[hash].ending, stale=True) for hash in _stale(found)}
+    return found | {
+        hash: StoredStep(found[hash].claim, found[hash].ending, stale=True) for hash in _stale(found)
+    }
 
 
-def _read(ledger: Ledger, hash: str, head: Head) -> Entry | None:
+def _read(ledger: Ledger, hash: str, head: Head) -> StoredStep | None:
     claim = ledger.claim(hash, head.attempt)
-    return Entry(claim, ledger.ending(hash, head.attempt), stale=head.retired) if claim else None
+    return StoredStep(claim, ledger.ending(hash, head.attempt), stale=head.retired) if claim else None
 
 
-def _stale(entries: dict[str, Entry]) -> set[str]:
+def _stale(entries: dict[str, StoredStep]) -> set[str]:
     dependents, stack = defaultdict(list), [hash for hash, entry in entries.items() if entry.stale]
     for hash, entry in entries.items():
         for other, commit in entry.claim.inputs.items():
