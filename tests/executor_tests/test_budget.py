@@ -11,6 +11,7 @@ from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import is_out_of_memory
 from executor.worker.jobs import ContactLost
+from tests.billing import spend, stop_the_clock, stop_the_clock_in
 from tests.project import until
 
 TRAINER = """
@@ -20,6 +21,9 @@ TRAINER = """
             time.sleep(0.02 if os.path.exists("slow") else 0)
             note(n)
             ctx.progress(n, units)
+            if n == 50 and os.path.exists("slow"):
+                spend(2)
+                until(lambda: ctx.stopping)
             if ctx.checkpoint_due:
                 with ctx.checkpoint(n): pass
     main(train(200))
@@ -28,6 +32,7 @@ TRAINER = """
 
 def test_a_budget_refuses_then_pauses_and_the_launch_goes_on_where_it_stopped(project):
     project.script(TRAINER)
+    stop_the_clock_in(project)
     project.write("stepwell.toml", "prices = {cpu = 3600}")
     assert "quoted at $1.00, above its budget of $0.50" in project.run("--budget", "0.5", status=2).err
     assert not (project.folder / "outputs").exists()
@@ -35,13 +40,13 @@ def test_a_budget_refuses_then_pauses_and_the_launch_goes_on_where_it_stopped(pr
     slow = project.write("slow", "")
     paused = project.run("--budget", "1", status=1)
     assert "run it again" in paused.err and paused.steps["train"]["state"] == "planned"
-    assert paused.json["cost"]["paused"] and paused.json["cost"]["usd"] > 1
+    assert paused.json["cost"]["paused"] and paused.json["cost"]["usd"] == 2
     assert project.stepwell("status", "--json").json["cost"]["usd"] > 0.5
 
     # The paused attempt has shown the true pace, and only what it has left is quoted.
     done, ledger = len(project.notes()), Ledger.open(str(project.folder / "outputs"))
     pace = ledger.ending(paused.steps["train"]["hash"], 1).usage.seconds / done
-    assert pace > 0.019
+    assert done == 50 and pace > 0.019
     assert project.run("--dry-run").json["quote"]["seconds"] == pytest.approx(pace * (200 - done))
 
     slow.unlink()
@@ -51,9 +56,7 @@ def test_a_budget_refuses_then_pauses_and_the_launch_goes_on_where_it_stopped(pr
 
 @step
 def nap(ctx, n: int):
-    import time
-
-    time.sleep(0.05)
+    spend(1)
 
 
 def test_run_takes_a_budget_and_starts_nothing_more_once_it_is_spent(tmp_path, monkeypatch):
@@ -63,9 +66,10 @@ def test_run_takes_a_budget_and_starts_nothing_more_once_it_is_spent(tmp_path, m
     with pytest.raises(UsageError, match="A budget needs prices"):
         run(nap(0), budget=5)
     (tmp_path / "stepwell.toml").write_text("prices = {cpu = 3600}")
-    with pytest.raises(RunFailed, match=r"budget of \$0.01 is spent"):
-        run([nap(n) for n in range(20)], workers=1, budget=0.01)
-    assert 0 < len(Ledger.open("outputs").heads()) < 20
+    stop_the_clock(monkeypatch.setattr)
+    with pytest.raises(RunFailed, match=r"budget of \$2.50 is spent"):
+        run([nap(n) for n in range(20)], workers=1, budget=2.5)
+    assert len(Ledger.open("outputs").heads()) == 3
 
 
 @step

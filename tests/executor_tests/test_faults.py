@@ -1,8 +1,6 @@
 import contextlib
 import json
-import os
 import signal
-import time
 from pathlib import Path
 
 import psutil
@@ -164,19 +162,27 @@ def test_a_holder_frozen_past_its_lease_changes_nothing_when_woken(trainer):
 
 
 def test_a_holder_that_finds_its_attempt_ended_writes_nothing_among_the_records(trainer):
+    spy = """
+    def spy(event, args):
+        opens_to_write = event == "open" and args[2] & (os.O_WRONLY | os.O_RDWR)
+        if (opens_to_write or event in ("os.link", "os.rename")) and "/records/" in str(args):
+            note("wrote", args)
+    if not last:
+        sys.addaudithook(spy)
+    total = """
+    trainer.edit("experiment.py", "\n    total = ", spy)
     driver, worker = hold(trainer, STEPWELL_LEASE_SECONDS="3600")
     psutil.Process(driver.pid).suspend()
     [record] = trainer.folder.glob("outputs/records/*/*.claim")
     claim = Claim.from_bytes(record.read_bytes())
     Ledger.open(str(trainer.folder / "outputs")).end(claim.ending(Outcome.LOST))
-    os.utime(record.parent, (0, 0))  # Even a draft that is removed again would move this.
     trainer.write("go", "")
     with contextlib.suppress(psutil.Error):  # Its heartbeat may be first to notice, and end the process.
         until(lambda: not any(file.path.endswith("log.txt") for file in worker.open_files()))
-    time.sleep(0.3)
-    assert record.parent.stat().st_mtime == 0
     psutil.Process(driver.pid).resume()
     assert history(trainer.finish(driver)) == UNDISTURBED
+    assert is_gone(worker)
+    assert [note for note in trainer.notes() if note.startswith("wrote")] == []  # not even a draft
 
 
 def test_a_driver_replaces_its_own_frozen_worker(trainer):
@@ -191,9 +197,8 @@ def test_a_step_that_holds_the_gil_keeps_its_lease(project):
     project.script("""
         @step
         def busy(ctx):
-            note("busy")
-            started = time.time(); sum(range(10**6)); rate = 10**6 / (time.time() - started)
-            sum(range(int(7 * rate)))
+            import ctypes
+            assert ctypes.PyDLL(None).sleep(7) == 0  # PyDLL keeps the GIL, here for over two leases.
         main(busy())
     """)
     assert project.run(STEPWELL_LEASE_SECONDS="3").steps["busy"]["attempts"] == 1

@@ -1,6 +1,7 @@
 import json
 import os
 import pty
+import select
 import shutil
 import subprocess
 import sys
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from executor import Artifact, Context, RunFailed, Source, UsageError, run, step
+from tests.project import until
 
 CHAIN = """
 @step
@@ -309,20 +311,29 @@ def test_a_terminal_gets_a_live_display(project):
         @step
         def train(ctx):
             ctx.phase("warming [up]")
-            for done in range(1, 6):
+            for done in range(1, 5001):
                 ctx.log({"train/loss": 0.25}, step=done)
-                ctx.progress(done, 5)
-                time.sleep(0.3)
+                ctx.progress(done, 5000)
+                if os.path.exists("seen"):
+                    break
+                time.sleep(0.02)
         main(train())
     """)
     ours, theirs = pty.openpty()
     env = os.environ | {"TERM": "xterm", "COLUMNS": "120"}
-    subprocess.run([sys.executable, "experiment.py"], cwd=project.folder, stdout=theirs, env=env, check=True)
-    screen = ""
-    os.set_blocking(ours, False)
-    while "1 done" not in screen:
-        screen += os.read(ours, 2**16).decode(errors="replace")
-    assert all(part in screen for part in ["warming [up]", "/5", "loss 0.25", "left"])
+    driver = subprocess.Popen([sys.executable, "experiment.py"], cwd=project.folder, stdout=theirs, env=env)
+    project.started.append(driver)
+    screen = bytearray()
+
+    def shows(*parts):
+        while select.select([ours], [], [], 0)[0]:
+            screen.extend(os.read(ours, 2**16))
+        return all(part.encode() in screen for part in parts)
+
+    until(lambda: shows("warming [up]", "/5000", "loss 0.25", "left"))
+    project.write("seen", "")
+    until(lambda: shows("1 done") and driver.poll() is not None)
+    assert driver.returncode == 0
 
 
 def test_building_a_graph_imports_nothing_heavy(chain):

@@ -2,6 +2,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.billing import stop_the_clock_in
 from tests.sweep_tests.conftest import members
 
 SELECT = "select: {maximize: score, winner_only: export}\n"
@@ -42,16 +43,19 @@ def test_halving_pays_for_every_start_and_only_survivors_run_what_follows(priced
 
 def test_one_budget_lasts_over_all_rounds_and_pruned_members_are_not_quoted_again(lab):
     lab.project.write("stepwell.toml", "prices = {cpu = 3600}")
-    lab.project.edit(
-        "experiment.py",
-        "weight = weight *",
-        "time.sleep(0.1 * (lr == 5 and n > 1))\n        weight = weight *",
-    )
+    # The second round and the third each cost less than the budget, and together more.
+    costly = """if lr == 5 and n in (5, 15):
+            spend(700)
+            if n == 15: until(lambda: ctx.stopping)
+        weight = weight *"""
+    lab.project.edit("experiment.py", "weight = weight *", costly)
+    stop_the_clock_in(lab.project)
     lab.write(
         f"base: {{steps: 20, seed: 1}}\nmatrix: {{lr: [1, 5]}}\nhalving: {{at: [1, 12], keep: 1/2}}\n{SELECT}"
     )
-    paused = lab.sweep("--budget", "1.2", status=1)
+    paused = lab.sweep("--budget", "1200", status=1)
     assert paused.json["cost"]["paused"] and paused.json["winner"] is None
+    assert paused.json["cost"]["usd"] == 1400
     assert lab.sweep().json["winner"] == {"lr": 5}
     assert [int(n) for lr, _, n in lab.executed("train") if lr == "5.0"] == list(range(1, 21))
     assert lab.sweep("--budget", "0").json["cost"]["usd"] == 0
