@@ -19,7 +19,7 @@ from executor.cost.offers import Offers
 from executor.driver.loop import Driver
 from executor.identity.graph import Graph
 from executor.plan.planner import make_plan
-from executor.plan.state import State, StepState
+from executor.plan.state import State, StepTable
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec, InputData
 from executor.schedule.scheduler import Scheduler
@@ -147,7 +147,8 @@ class Simulation:
 
     def _drive(self, until):
         plan = make_plan(self.graph, self.targets, self.ledger, {})
-        rows = {hash: StepState(node) for hash, node in self.graph.nodes.items()}
+        rows = StepTable(self.graph, self.ledger)
+        rows.apply(plan)
         slice_ = Resources(accelerator="v5p-8")
         tasks = [
             Task(hash, tuple(i for i in rows[hash].node.inputs if i in plan.why), slice_) for hash in plan.why
@@ -156,13 +157,13 @@ class Simulation:
         for name in self.settings.regions:
             fleet.observe(name, [HostSpec(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
         self.ours, self.heard = {}, []
-        scheduler = Scheduler(tasks, fleet)
-        driver = Driver(plan, scheduler, rows, self.ledger, self, Silence(), self._job, lambda: self.now)
+        scheduler = Scheduler(tasks, rows, fleet)
+        driver = Driver(rows, {}, scheduler, self.ledger, self, Silence(), self._job, lambda: self.now)
         while driver.start_ready():
             if self.now > until:
                 return False
-            driver.listen()
-        assert set(scheduler.states.values()) <= {State.DONE, State.CACHED}
+            driver.poll()
+        assert {step.state for step in rows.values()} <= {State.DONE, State.CACHED}
         return True
 
     def _cargo(self, hash):

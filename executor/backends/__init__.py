@@ -2,11 +2,12 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # Workers import this package too, and need none of these.
     from executor.config.settings import Settings
+    from executor.hardware.places import Place
     from executor.identity.graph import Graph
     from executor.plan.quoter import Quoter
     from executor.plan.state import StepState
@@ -31,8 +32,11 @@ class Backend(Protocol):
 class Site(Protocol):
     """This machine, or a fleet of regions, for the length of one launch."""
 
-    def preview(self, rows: list[StepState]) -> None:
-        """Fill in where these steps would run, or refuse them. Writes and submits nothing."""
+    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
+        """Yield where each step would run and the bytes to copy there, or refuse. Submits nothing.
+
+        The caller records each answer before it takes the next, since a step is drawn to its inputs.
+        """
 
     def prepare(self) -> Settings:
         """Make every check that can be made before a job is submitted. Returns the settings for jobs."""

@@ -19,8 +19,8 @@ from executor.declare.steps import Step, StepFunction
 from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
+from executor.driver.inspection import open_session
 from executor.driver.reruns.prompt import Answer
-from executor.driver.session import Session
 from executor.errors import RunFailed, UsageError
 from executor.identity.graph import Graph, children_of, map_steps, steps_in
 from executor.identity.snapshot import restart_if_stale
@@ -45,10 +45,12 @@ def run[T](
     targets = graph.add(steps_in(steps))
     settings = load_settings(store=store and os.fspath(store), workers=workers, budget=budget)
     answer = Answer(yes, keep, in_code=True)
-    with Session(graph, settings, [force] if isinstance(force, str) else force, answer=answer) as session:
+    with open_session(
+        graph, settings, [force] if isinstance(force, str) else force, answer=answer
+    ) as session:
         session.plan(targets)
         name = graph.nodes[targets[-1]].name
-        session.announce(name, _members(graph, steps, name, config=None))
+        session.register(name, _members(graph, steps, name, config=None))
         session.execute(targets)
     if failed := [row for row in session.rows.values() if row.state is State.FAILED]:
         raise RunFailed(
@@ -103,7 +105,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         shape, config = _built(steps, config, parse_assignments(args.overrides))
         graph = Graph()
         targets = _targets(graph, shape)
-        with Session(graph, settings, args.force, answer=Answer(args.yes)) as session:
+        with open_session(graph, settings, args.force, answer=Answer(args.yes)) as session:
             session.plan(targets)
             rows, name, costs = session.rows.values(), Path(sys.argv[0]).stem, None
             members = _members(graph, shape, " ".join([name, *args.overrides]), config)
@@ -117,7 +119,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
                     print(plan_table(rows), costs.text(), tally(rows), sep="\n\n")
                     costs.check()
                     return 0
-                session.announce(name, members)
+                session.register(name, members)
                 if any(row.state is State.PLANNED for row in rows):
                     print(tally(rows), flush=True)
                 session.execute(targets)

@@ -1,7 +1,7 @@
 """Turning a node into a job: the call for the worker, and the claim that will record where it came from."""
 
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
@@ -21,14 +21,12 @@ from stepwell_common import secrets
 
 
 class Dispatch:
-    def __init__(self, graph: Graph, settings: Settings, members: Iterable[Member]) -> None:
+    def __init__(self, graph: Graph, settings: Settings, members: Sequence[Member]) -> None:
         self.pauses: Mapping[str, Pause] = {}
         self._graph, self.settings = graph, settings
         self._packer = Packer(graph)
-        self.secret_names = {name for step in graph.hashes for name in step.how.secrets}
-        self._secrets = secrets.declared_values(self.secret_names) + secrets.apparent_values()
-        self.members = [member.scrubbed(self._secrets) for member in members]
-        self._configs = {hash: member.config for member in reversed(self.members) for hash in member.steps}
+        self._secrets = secret_values(graph)
+        self._configs = {hash: member.config for member in reversed(members) for hash in member.steps}
 
     def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
         node, region = self._graph.nodes[hash], self.settings.regions.get(place.region)
@@ -65,6 +63,15 @@ class Dispatch:
 @cache
 def _described(resources: Resources) -> dict[str, Any]:
     return plain(resources)
+
+
+def secret_names(graph: Graph) -> set[str]:
+    return {name for step in graph.hashes for name in step.how.secrets}
+
+
+def secret_values(graph: Graph) -> list[str]:
+    """The values to mask in whatever a launch of `graph` records."""
+    return secrets.declared_values(secret_names(graph)) + secrets.apparent_values()
 
 
 def check_secrets(node: Node) -> None:

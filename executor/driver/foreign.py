@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 
-from executor.plan.state import StepState
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Ledger
@@ -29,18 +28,16 @@ class ForeignAttempts:
         return [self._observer.claim(hash) for hash in self._attempts]
 
     def due(self) -> list[str]:
-        """The steps that it is time to look at again."""
+        """The steps that it is time to poll again."""
         if self._clock() - self._looked < self._interval:
             return []
         self._looked = self._clock()
         return list(self._attempts)
 
-    def look(self, row: StepState) -> Ending | Status:
-        """How the step is getting on, or how its latest attempt ended. It is then no longer followed."""
-        hash = row.node.hash
-        row.attempts = self._attempts[hash] = self._ledger.latest_attempt(hash, self._attempts[hash])
-        if ending := self._observer.look(hash, row.attempts, self._clock()):
+    def poll(self, hash: str) -> Ending | tuple[Claim, Status]:
+        """Read the latest attempt's progress, or its ending. A step that has ended is no longer followed."""
+        attempt = self._attempts[hash] = self._ledger.latest_attempt(hash, self._attempts[hash])
+        if ending := self._observer.look(hash, attempt, self._clock()):
             self.discard(hash)
             return ending
-        row.region = self._observer.claim(hash).region
-        return Status.in_heartbeat(self._observer.heartbeat(hash))
+        return self._observer.claim(hash), Status.in_heartbeat(self._observer.heartbeat(hash))

@@ -5,7 +5,7 @@ The driver holds nothing that matters. It never claims or commits, and another c
 
 import dataclasses
 import time
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Mapping
 
 from executor.backends import Backend
 from executor.driver.display.progress import Display
@@ -13,14 +13,12 @@ from executor.driver.foreign import ForeignAttempts
 from executor.driver.supervisor import Submission, Supervisor
 from executor.errors import UsageError
 from executor.hardware.places import LOCAL, Place
-from executor.plan.planner import Plan
-from executor.plan.state import State, StepState
+from executor.plan.state import State, StepTable
 from executor.schedule.scheduler import Scheduler
 from executor.store import space
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Commit, Head, Ledger
-from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import died_for_memory
 from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Queued, Update
@@ -34,11 +32,13 @@ type MakeJob = Callable[[str, int, dict[str, Commit], Place], Job]
 
 
 class Driver:
+    """Runs one scheduler's tasks to their end. `replacing` is the plan's: attempts that do not count."""
+
     def __init__(
         self,
-        plan: Plan,
+        steps: StepTable,
+        replacing: Mapping[str, int],
         scheduler: Scheduler,
-        rows: Mapping[str, StepState],
         ledger: Ledger,
         backend: Backend,
         display: Display,
@@ -46,7 +46,7 @@ class Driver:
         clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self.must_replan = False
-        self._plan, self._scheduler, self._rows, self._ledger = plan, scheduler, rows, ledger
+        self._steps, self._replacing, self._scheduler, self._ledger = steps, replacing, scheduler, ledger
         self._backend, self._display, self._make_job, self._clock = backend, display, make_job, clock
         self._observer = Observer(ledger)
         self._submissions: dict[str, Submission] = {}
@@ -54,7 +54,7 @@ class Driver:
         self._foreign = ForeignAttempts(ledger, self._observer, clock)
         self._submitted: set[str] = set()
         self._cancelled: set[str] = set()
-        self._stopping = self._heard_of_a_stop = False
+        self._stopping = self._saw_a_stop = False
 
     def start_ready(self) -> bool:
         """Start what can start. Returns whether there is anything to wait for."""
@@ -64,14 +64,14 @@ class Driver:
         may_yet_start = not self._scheduler.halted and (self._foreign or self._scheduler.has_ready)
         return bool(self._submissions or may_yet_start)
 
-    def listen(self) -> None:
-        """Wait a moment, and take in what has happened."""
+    def poll(self) -> None:
+        """Wait a moment for the backend's events, handle them, and enforce deadlines."""
         for event in self._backend.events(_TICK_SECONDS):
             self._handle(event)
         for hash in self._foreign.due():
-            self._look_elsewhere(hash)
+            self._poll_foreign(hash)
         for hash, submission in self._submissions.items():
-            self._supervisor.supervise(submission, self._rows[hash].status)
+            self._supervisor.supervise(submission, self._steps[hash].status)
 
     def stop(self, announcement: str = _INTERRUPTED) -> None:
         """Start nothing more, and ask the running steps to checkpoint."""
@@ -81,23 +81,23 @@ class Driver:
                 self._supervisor.give_notice(submission)
             claims = self._foreign.claims()
             for claim in claims:
-                self._recall(claim)
+                self._cancel_through_store(claim)
             self._display.say(announcement)
             if any(claim.id not in self._submitted for claim in claims):
                 self._display.say("Steps that another driver started go on. `stepwell cancel` stops those.")
 
-    def cancel(self, hashes: Iterable[str]) -> None:
-        for hash in set(hashes).intersection(self._scheduler.tasks) - self._cancelled:
+    def cancel(self, hashes: set[str]) -> None:
+        for hash in (hashes & self._scheduler.tasks.keys()) - self._cancelled:
             self._cancelled.add(hash)
             if hash in self._submissions:
                 self._supervisor.give_notice(self._submissions[hash])
-            elif self._scheduler.states[hash] in (State.PLANNED, State.ELSEWHERE):
+            elif self._steps[hash].state in (State.PLANNED, State.ELSEWHERE):
                 self._foreign.discard(hash)
                 self._fail(hash, _CANCELLED)
 
-    def heard_of_a_stop(self) -> bool:
+    def saw_a_stop(self) -> bool:
         """Whether an attempt has stopped since the last call. If cancelled, it must not start again."""
-        heard, self._heard_of_a_stop = self._heard_of_a_stop, False
+        heard, self._saw_a_stop = self._saw_a_stop, False
         return heard
 
     def waiting(self) -> dict[str, str]:
@@ -110,27 +110,26 @@ class Driver:
         return reasons
 
     def _start(self, hash: str, place: Place | UsageError) -> None:
-        head = self._plan.heads.get(hash, Head())
+        head = self._steps[hash].head
         if commit := self._usable_commit(hash):
             self._finish(hash, commit, State.CACHED)
         elif not head.ended:
-            self._await_other(hash, head.attempt)
+            self._follow_foreign(hash, head.attempt)
         elif isinstance(place, UsageError):
             self._fail(hash, str(place))
         else:
-            self._submit(self._rows[hash], head.attempt + 1, place)
+            self._submit(hash, head.attempt + 1, place)
 
-    def _submit(self, row: StepState, attempt: int, place: Place) -> None:
-        hash, inputs = row.node.hash, {other: self._plan.commits[other] for other in row.node.inputs}
+    def _submit(self, hash: str, attempt: int, place: Place) -> None:
         try:
-            job = self._make_job(hash, attempt, inputs, place)
+            job = self._make_job(hash, attempt, self._steps.input_commits(hash), place)
         except UsageError as error:
             self._fail(hash, str(error))
             return
         if oom_retries := self._scheduler.failure_counts[hash][Outcome.OUT_OF_MEMORY]:
             job = dataclasses.replace(job, oom_retries=oom_retries)
-        row.begin()
-        row.region, row.log = place.region, self._ledger.files.url(job.claim.log)
+        self._steps.started(hash, place.region)
+        self._steps.set_log(hash, job.claim.log)
         self._submissions[hash] = Submission(job, self._clock())
         self._submitted.add(job.claim.id)
         self._backend.submit(job)
@@ -140,53 +139,53 @@ class Driver:
         match event:
             case Update():
                 submission.began = self._clock() if submission.began is None else submission.began
-                self._update(event.hash, event.status)
+                self._update(event.hash, event.status, submission.job.place.region)
             case Queued():
                 submission.queued = True
             case Ended():
-                self._conclude(event.ending, self._submissions.pop(event.hash))
+                self._attempt_ended(event.ending, self._submissions.pop(event.hash))
             case Died():
-                self._account_for(event, self._submissions.pop(event.hash))
+                self._record_death(event, self._submissions.pop(event.hash))
             case ClaimLost():
                 del self._submissions[event.hash]
                 if event.discard_worker:
                     self._scheduler.capacity.avoid_region(event.hash)
-                self._await_other(event.hash, submission.job.claim.attempt)
+                self._follow_foreign(event.hash, submission.job.claim.attempt)
             case ContactLost():
                 del self._submissions[event.hash]
                 self._scheduler.capacity.avoid_region(event.hash)
                 if claim := self._ledger.claim(event.hash, submission.job.claim.attempt):
                     if submission.noticed is not None:
-                        self._recall(claim)
-                    self._await_other(event.hash, claim.attempt)
+                        self._cancel_through_store(claim)
+                    self._follow_foreign(event.hash, claim.attempt)
                 else:
                     self._scheduler.requeue(event.hash)
 
-    def _recall(self, claim: Claim) -> None:
+    def _cancel_through_store(self, claim: Claim) -> None:
         """Give notice through the store to an attempt of ours that the backend has lost touch with."""
         if claim.id in self._submitted:
             with space.unless_full():  # Then it cannot renew its lease either, and ends itself.
                 self._ledger.files.mark(claim.cancel)
 
-    def _update(self, hash: str, status: Status) -> None:
-        self._rows[hash].update(status)
+    def _update(self, hash: str, status: Status, region: str) -> None:
+        self._steps.progressed(hash, status, region)
         if status.advanced:
             self._scheduler.advanced(hash, saved=status.checkpointed)
 
-    def _account_for(self, death: Died, submission: Submission) -> None:
+    def _record_death(self, death: Died, submission: Submission) -> None:
         wanted = submission.job.claim
         claim = self._ledger.claim(death.hash, wanted.attempt)
         if claim is None or claim.id != wanted.id:
-            self._rows[death.hash].log = None
+            self._steps.set_log(death.hash, None)
             error = f"The worker did not start. {death.reason}"
-            self._conclude(wanted.ending(Outcome.UNSTARTED, error=error), submission)
+            self._attempt_ended(wanted.ending(Outcome.UNSTARTED, error=error), submission)
             return
         outcome, cause = submission.cause_of(death)
         try:
             if submission.job.place.region == LOCAL:
-                remains = Workspace(self._ledger, claim)
-                remains.sync()
-                remains.close(committed=False)
+                workspace = Workspace(self._ledger, claim)
+                workspace.sync()
+                workspace.close(committed=False)
             if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.
                 log = (self._ledger.files.read(claim.log) or b"").decode(errors="replace")
                 outcome = Outcome.OUT_OF_MEMORY if died_for_memory(log) else outcome
@@ -194,19 +193,17 @@ class Driver:
         except OSError as error:
             self._fail_if_full(death.hash, error)
         else:
-            self._conclude(ending, submission)
+            self._attempt_ended(ending, submission)
 
-    def _conclude(self, ending: Ending, submission: Submission | None = None) -> None:
-        hash, row, outcome = ending.hash, self._rows[ending.hash], ending.outcome
+    def _attempt_ended(self, ending: Ending, submission: Submission | None = None) -> None:
+        hash, outcome = ending.hash, ending.outcome
         self._observer.forget(hash)
         self.must_replan |= outcome is Outcome.SUPERSEDED
-        self._heard_of_a_stop |= outcome is Outcome.STOPPED
-        if outcome not in (Outcome.SUPERSEDED, Outcome.UNSTARTED):
-            self._plan.heads[hash], row.attempts = Head.after(ending), ending.attempt
-        if outcome is Outcome.SUPERSEDED and ending.error and ending.error == row.error:
+        self._saw_a_stop |= outcome is Outcome.STOPPED
+        if outcome is Outcome.SUPERSEDED and ending.error and ending.error == self._steps[hash].error:
             self._fail(hash, f"{ending.error} That is the second time: find out what removes its files.")
             return
-        row.seconds, row.error = row.seconds + time.monotonic() - row.started, ending.error
+        self._steps.ended(ending)
         if outcome is Outcome.DONE:
             self._finish(hash, Commit(ending.attempt, ending.id), State.DONE)
             return
@@ -217,71 +214,71 @@ class Driver:
         elif submission and submission.withdrawn:
             self._scheduler.requeue(hash)
         elif submission and submission.timed_out and outcome is Outcome.STOPPED:
-            self._set_back(row, Outcome.FAILED, submission.timeout_error)
+            self._retry_or_fail(hash, Outcome.FAILED, submission.timeout_error)
         else:
-            self._set_back(row, outcome, ending.error)
+            self._retry_or_fail(hash, outcome, ending.error)
 
-    def _set_back(self, row: StepState, outcome: Outcome, error: str | None) -> None:
-        hash, row.error = row.node.hash, error
+    def _retry_or_fail(self, hash: str, outcome: Outcome, error: str | None) -> None:
         self._scheduler.ended(hash, outcome, error or "")
-        if self._scheduler.states[hash] is State.FAILED and outcome is not Outcome.FAILED:
+        step = self._steps[hash]
+        if step.state is State.FAILED and outcome is not Outcome.FAILED:
             tries = self._scheduler.failure_counts[hash][outcome]
             verdict = f"Gave up after {tries} attempts ended ({outcome}) and saved no progress."
-            row.error = f"{error}\n{verdict}" if error else verdict
-        elif self._scheduler.states[hash] is State.PLANNED:
-            where = "" if row.region == LOCAL else f" in {row.region}"
+            error = f"{error}\n{verdict}" if error else verdict
+        elif step.state is State.PLANNED:
+            where = "" if step.region == LOCAL else f" in {step.region}"
             sequel = "" if self._scheduler.halted else "; trying again"
-            self._display.say(f"{row.node.name}: an attempt ended{where} ({outcome}){sequel}.")
+            self._display.say(f"{step.node.name}: an attempt ended{where} ({outcome}){sequel}.")
+        self._steps.set_error(hash, error)
 
     def _finish(self, hash: str, commit: Commit, state: State) -> None:
-        row = self._rows[hash]
-        self._plan.commits[hash] = commit
-        row.output = Output(self._ledger, hash, commit, row.node.name)
-        row.attempts, row.error = commit.attempt, None
+        self._steps.committed(hash, commit)
         self._scheduler.finished(hash, state)
 
     def _fail(self, hash: str, error: str) -> None:
-        self._rows[hash].error = error
+        self._steps.set_error(hash, error)
         self._scheduler.failed(hash, None if error == _CANCELLED else error)
 
     def _fail_if_full(self, hash: str, error: OSError) -> None:
-        """There is no room for an attempt's ending, which is left to the next launch."""
+        """Fail a step whose ending cannot be recorded on a full disk. The next launch records it."""
         if not space.is_full(error):
             raise error
         self._fail(hash, space.full_message(error.filename))
 
-    def _await_other(self, hash: str, attempt: int) -> None:
-        self._rows[hash].begin()
+    def _follow_foreign(self, hash: str, attempt: int) -> None:
+        self._steps.started(hash, self._steps[hash].region)
         self._foreign.add(hash, attempt)
         self._scheduler.held_elsewhere(hash)
-        self._look_elsewhere(hash)
+        self._poll_foreign(hash)
 
-    def _look_elsewhere(self, hash: str) -> None:
+    def _poll_foreign(self, hash: str) -> None:
         try:
-            seen = self._foreign.look(self._rows[hash])
+            seen = self._foreign.poll(hash)
         except OSError as error:
             self._foreign.discard(hash)
             self._fail_if_full(hash, error)
             return
-        if isinstance(seen, Status):
-            self._update(hash, seen)
+        if isinstance(seen, Ending):
+            self._foreign_ended(seen)
         else:
-            self._ended_elsewhere(seen)
+            claim, status = seen
+            self._steps.set_head(hash, Head(claim.attempt, ended=False))
+            self._update(hash, status, claim.region)
 
-    def _ended_elsewhere(self, ending: Ending) -> None:
+    def _foreign_ended(self, ending: Ending) -> None:
         hash = ending.hash
-        self._heard_of_a_stop |= ending.outcome is Outcome.STOPPED
-        self._plan.heads[hash] = Head.after(ending)
+        self._saw_a_stop |= ending.outcome is Outcome.STOPPED
+        self._steps.set_head(hash, Head.after(ending))
         if commit := self._usable_commit(hash):
             self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
         elif ending.outcome is Outcome.LOST or self._is_our_failure(ending):
-            self._rows[hash].log = self._ledger.files.url(f"{ending.folder}.work/log.txt")
-            self._conclude(ending)
+            self._steps.set_log(hash, f"{ending.folder}.work/log.txt")
+            self._attempt_ended(ending)
         else:
             self._scheduler.requeue(hash)
 
     def _is_our_failure(self, ending: Ending) -> bool:
-        """One that we waited for is ours too: to run it again for each driver would only multiply it."""
+        """Whether another driver's failure counts as ours. A retry by each driver would only multiply it."""
         same_work = ending.inputs == self._input_ids(ending.hash) and self._counts(
             ending.hash, ending.attempt
         )
@@ -289,19 +286,16 @@ class Driver:
         return cancelled or (same_work and ending.outcome is Outcome.FAILED)
 
     def _usable_commit(self, hash: str) -> Commit | None:
-        head = self._plan.heads.get(hash, Head())
+        head = self._steps[hash].head
         return head.commit(self._input_ids(hash)) if self._counts(hash, head.attempt) else None
 
     def _input_ids(self, hash: str) -> dict[str, str]:
-        return {other: self._plan.commits[other].id for other in self._rows[hash].node.inputs}
+        return {other: commit.id for other, commit in self._steps.input_commits(hash).items()}
 
     def _counts(self, hash: str, attempt: int) -> bool:
-        return attempt > self._plan.replacing.get(hash, 0)
+        return attempt > self._replacing.get(hash, 0)
 
     def _show(self) -> None:
         for hash in self._scheduler.changes():
-            row, state = self._rows[hash], self._scheduler.states[hash]
-            if state is not row.state or state is State.RUNNING:
-                row.state = state
-                self._display.changed(row)
+            self._display.changed(self._steps[hash])
         self._display.tick()

@@ -57,7 +57,7 @@ class Submission:
 
 @dataclass(frozen=True)
 class Supervisor:
-    """Ends flights that miss a deadline or fall silent. The backend then reports their deaths as usual."""
+    """Kills attempts that miss a deadline or fall silent. The backend then reports their deaths as usual."""
 
     backend: Backend
     scheduler: Scheduler

@@ -18,7 +18,7 @@ from executor.hardware.accelerators import chip_of
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.estimate_arguments import Arguments
-from executor.plan.state import StepState
+from executor.plan.state import StepState, StepTable
 from executor.store import checkpoints
 from executor.store.ledger import Ledger
 from executor.store.records import Usage
@@ -37,9 +37,7 @@ _NO_ANSWER = _Answer()
 
 
 class Quoter:
-    def __init__(
-        self, graph: Graph, settings: Settings, ledger: Ledger, rows: Mapping[str, StepState]
-    ) -> None:
+    def __init__(self, graph: Graph, settings: Settings, ledger: Ledger, rows: StepTable) -> None:
         self.settings, self.offers, self.timings = settings, Offers(settings), Timings(ledger)
         self.replacing: Mapping[str, int] = {}  # The plan's: attempts whose checkpoints will not count.
         self._graph, self._ledger, self._rows = graph, ledger, rows
@@ -105,7 +103,7 @@ class Quoter:
     def _answer(self, row: StepState, offer: Offer) -> _Answer:
         if (estimator := row.node.step.function.estimate) is None:
             return _NO_ANSWER
-        key = row.node.hash, offer.kind, offer.hardware, *self._inputs(row).values()
+        key = row.node.hash, offer.kind, offer.hardware, *self._rows.input_commits(row.node.hash).values()
         if key not in self._answers:
             self._answers[key] = self._ask(estimator, row, offer)
         return self._answers[key]
@@ -144,12 +142,9 @@ class Quoter:
             return f"{answer.problem}\nA budget needs a quote: mend that, or leave out the budget."
         return None
 
-    def _inputs(self, row: StepState) -> dict[str, str]:
-        """The commit of each input that is finished."""
-        return {other: out.commit.id for other in row.node.inputs if (out := self._rows[other].output)}
-
     def _share_left(self, row: StepState) -> float:
-        hash, attempt, inputs = row.node.hash, row.attempts, self._inputs(row)
+        hash, attempt = row.node.hash, row.attempts
+        inputs = {other: commit.id for other, commit in self._rows.input_commits(hash).items()}
         if attempt <= self.replacing.get(hash, 0):
             return 1
         key = hash, attempt, *inputs.values()

@@ -1,15 +1,18 @@
-"""How each step of a launch stands: the driver writes these rows, and displays and summaries read them."""
+"""The state of each step in a launch. It lives in one `StepTable`, and changes only through its methods."""
 
 import time
-from dataclasses import dataclass, field
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
+from typing import Any
 
 from executor.hardware.places import Place
-from executor.identity.graph import Node
+from executor.identity.graph import Graph, Node
+from executor.plan.planner import Plan
 from executor.store.heartbeat import Status
+from executor.store.ledger import Commit, Head, Ledger
 from executor.store.outputs import Output
-
-_HERE = Place()
+from executor.store.records import Ending, Outcome
 
 
 class State(StrEnum):
@@ -24,14 +27,14 @@ class State(StrEnum):
     PRUNED = "pruned"
 
 
-@dataclass
+@dataclass(frozen=True, slots=True)
 class StepState:
     node: Node
     state: State = State.PLANNED
     why: str | None = None
-    attempts: int = 0
+    head: Head = field(default_factory=Head)  # Its latest attempt in the store.
     region: str | None = None
-    place: Place = _HERE  # Where the plan expects it to run.
+    place: Place = field(default_factory=Place)  # Where the plan expects it to run.
     moved_bytes: int = 0  # What the plan expects to copy into its region.
     output: Output | None = None
     error: str | None = None
@@ -41,19 +44,91 @@ class StepState:
     seconds: float = 0
     first_progress: tuple[float, int] | None = None
 
-    def begin(self) -> None:
-        self.status, self.started, self.first_progress = Status(), time.monotonic(), None
-
-    def update(self, status: Status) -> None:
-        if status.done and not self.first_progress:
-            self.first_progress = time.monotonic(), status.done
-        self.status = status
+    @property
+    def attempts(self) -> int:
+        return self.head.attempt
 
     @property
     def seconds_left(self) -> float | None:
-        """At the pace since the first unit of work, which leaves out loading and compiling."""
+        """The time left, at the pace since the first unit of work. That leaves out loading and compiling."""
         if not self.first_progress or self.status.done <= self.first_progress[1]:
             return None
         since, done_then = self.first_progress
         pace = (time.monotonic() - since) / (self.status.done - done_then)
         return pace * max(0, self.status.total - self.status.done)
+
+
+class StepTable(Mapping[str, StepState]):
+    """The steps that a launch has planned so far, by hash."""
+
+    def __init__(self, graph: Graph, ledger: Ledger) -> None:
+        self._graph, self._ledger = graph, ledger
+        self._steps: dict[str, StepState] = {}
+
+    def __getitem__(self, hash: str) -> StepState:
+        return self._steps[hash]
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._steps)
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def planned(self) -> list[StepState]:
+        return [step for step in self._steps.values() if step.state is State.PLANNED]
+
+    def input_commits(self, hash: str) -> dict[str, Commit]:
+        """The commit of each of a step's inputs that is finished."""
+        outputs = (self[other].output for other in self[hash].node.inputs)
+        return {output.hash: output.commit for output in outputs if output}
+
+    def apply(self, plan: Plan) -> None:
+        """Take in a new plan. What this launch has done, failed or skipped keeps that state."""
+        for hash in (hash for hash in self._graph.nodes if hash in plan.commits or hash in plan.why):
+            step = self._steps.get(hash) or StepState(self._graph.nodes[hash])
+            changes: dict[str, Any] = {}
+            if commit := plan.commits.get(hash):
+                state = State.DONE if step.state is State.DONE else State.CACHED
+                changes = {"state": state, "output": Output(self._ledger, hash, commit, step.node.name)}
+            elif step.state not in (State.FAILED, State.SKIPPED):
+                changes = {"state": State.PLANNED, "output": None, "why": step.why or plan.why[hash]}
+            self._steps[hash] = replace(step, head=plan.heads.get(hash, Head()), **changes)
+
+    def set_state(self, hash: str, state: State) -> None:
+        self._update(hash, state=state)
+
+    def set_reason(self, hash: str, why: str | None) -> None:
+        self._update(hash, why=why)
+
+    def set_place(self, hash: str, place: Place, moved_bytes: int) -> None:
+        self._update(hash, place=place, region=place.region, moved_bytes=moved_bytes)
+
+    def set_error(self, hash: str, error: str | None) -> None:
+        self._update(hash, error=error)
+
+    def set_log(self, hash: str, key: str | None) -> None:
+        self._update(hash, log=key and self._ledger.files.url(key))
+
+    def set_head(self, hash: str, head: Head) -> None:
+        self._update(hash, head=head)
+
+    def started(self, hash: str, region: str | None) -> None:
+        """Record that an attempt was submitted, or found running."""
+        self._update(hash, region=region, status=Status(), started=time.monotonic(), first_progress=None)
+
+    def progressed(self, hash: str, status: Status, region: str | None) -> None:
+        first = self[hash].first_progress or ((time.monotonic(), status.done) if status.done else None)
+        self._update(hash, status=status, first_progress=first, region=region)
+
+    def ended(self, ending: Ending) -> None:
+        """Record the end of an attempt. One that was superseded or never started may have no claim."""
+        step = self[ending.hash]
+        head = step.head if ending.outcome in (Outcome.SUPERSEDED, Outcome.UNSTARTED) else Head.after(ending)
+        seconds = step.seconds + time.monotonic() - step.started
+        self._update(ending.hash, head=head, seconds=seconds, error=ending.error)
+
+    def committed(self, hash: str, commit: Commit) -> None:
+        self._update(hash, output=Output(self._ledger, hash, commit, self[hash].node.name), error=None)
+
+    def _update(self, hash: str, **changes: Any) -> None:
+        self._steps[hash] = replace(self._steps[hash], **changes)

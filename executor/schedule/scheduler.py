@@ -3,20 +3,22 @@
 import heapq
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable
 from dataclasses import dataclass, field
 
 from executor.errors import UsageError
 from executor.hardware.places import Place
-from executor.plan.state import State
+from executor.plan.state import State, StepTable
 from executor.schedule.capacity import Capacity, Task
 from executor.store.records import Outcome
 
 # How often in a row each kind of ending may happen, with no new checkpoint in between, and still be retried.
 # A step's own exceptions count against its `retries`.
-BUDGETS = {Outcome.LOST: 10, Outcome.STOPPED: 20, Outcome.UNSTARTED: 2, Outcome.OUT_OF_MEMORY: 3}
+MAX_RETRIES = {Outcome.LOST: 10, Outcome.STOPPED: 20, Outcome.UNSTARTED: 2, Outcome.OUT_OF_MEMORY: 3}
 # The paths and numbers in an error, which differ between two members that one bug hits. Its frames stay.
-_PARTICULARS = re.compile(r"""(?<!File ")(?<![\w.-])/[^\s'"]+|0x[0-9a-f]+|(?<!line )(?<!\d)\d[\d.e+-]*""")
+_PATHS_AND_NUMBERS = re.compile(
+    r"""(?<!File ")(?<![\w.-])/[^\s'"]+|0x[0-9a-f]+|(?<!line )(?<!\d)\d[\d.e+-]*"""
+)
 
 
 @dataclass
@@ -32,11 +34,13 @@ class Canaries:
 
 
 class Scheduler:
-    """Tasks must come after their inputs. Among those that could start, the earliest goes first."""
+    """Starts tasks as capacity allows, earliest first, and retries them. Each must come after its inputs."""
 
-    def __init__(self, tasks: Iterable[Task], capacity: Capacity, canaries: Canaries | None = None) -> None:
+    def __init__(
+        self, tasks: Iterable[Task], steps: StepTable, capacity: Capacity, canaries: Canaries | None = None
+    ) -> None:
         self.tasks = {task.hash: task for task in tasks}
-        self.states = dict.fromkeys(self.tasks, State.PLANNED)
+        self._steps = steps
         self.failure_counts: dict[str, Counter[Outcome]] = defaultdict(Counter)
         self.halted: str | None = None  # Why nothing more will be started.
         self.capacity, self._canaries = capacity, canaries or Canaries()
@@ -46,7 +50,7 @@ class Scheduler:
         # One queue for each kind of request, so that a blocked kind is passed over in one look.
         self._ready: dict[Hashable, list[tuple[int, str]]] = {}
         self._queued_under: dict[str, Hashable] = {}
-        self._changes: list[str] = []
+        self._changed_from: dict[str, State] = {}
         for task in self.tasks.values():
             for other in task.inputs:
                 self._dependents[other].append(task.hash)
@@ -58,7 +62,7 @@ class Scheduler:
         return bool(self._ready)
 
     def next_start(self) -> tuple[str, Place | UsageError] | None:
-        """A task that can start now and its place, or why it never can. It counts as running from here on."""
+        """Mark the next task that can start as running. Returns its place, or why it can never have one."""
         for queue in sorted(self._ready.values(), key=lambda queue: queue[0]) if not self.halted else ():
             task = self.tasks[queue[0][1]]
             if self._canaries.holds_back(task):
@@ -85,13 +89,13 @@ class Scheduler:
             reasons |= {hash: reason for _, hash in queue}
         return reasons
 
-    def changes(self) -> Iterator[str]:
-        """The tasks whose state has changed since the last call."""
-        changed, self._changes = self._changes, []
-        return iter(dict.fromkeys(changed))
+    def changes(self) -> list[str]:
+        """The tasks whose state has changed, or that have been restarted, since the last call."""
+        before, self._changed_from = self._changed_from, {}
+        return [h for h, was in before.items() if was is State.RUNNING or self._steps[h].state is not was]
 
     def advanced(self, hash: str, saved: bool = True) -> None:
-        """The task has done real work, so it is sound. If it has `saved` that, its bad luck is forgiven."""
+        """Record real progress, which releases its siblings. If it is `saved`, losses are counted afresh."""
         self._canaries.proven.add(self.tasks[hash].siblings)
         for outcome in (Outcome.LOST, Outcome.STOPPED, Outcome.UNSTARTED) if saved else ():
             self.failure_counts[hash].pop(outcome, None)
@@ -110,7 +114,7 @@ class Scheduler:
         self._leave(hash, state)
         for other in self._dependents[hash]:
             self._missing[other] -= 1
-            if not self._missing[other] and self.states[other] is State.PLANNED:
+            if not self._missing[other] and self._steps[other].state is State.PLANNED:
                 self._enqueue(self.tasks[other])
 
     def ended(self, hash: str, outcome: Outcome, error: str = "") -> None:
@@ -129,24 +133,24 @@ class Scheduler:
                 self.failed(hash, error)
 
     def failed(self, hash: str, error: str | None) -> None:
-        """With no `error`, as when it was cancelled, it says nothing about its siblings."""
+        """Fail a task and skip its dependents. With no `error` (a cancel), it does not count as a canary."""
         if hash in self._queued_under:
             self._dequeue(self.tasks[hash])
         self._leave(hash, State.FAILED)
         stack = list(self._dependents[hash])
         while stack:
-            if self.states[other := stack.pop()] is State.PLANNED:
+            if self._steps[other := stack.pop()].state is State.PLANNED:
                 self._set(other, State.SKIPPED)
                 stack += self._dependents[other]
         siblings = self.tasks[hash].siblings
         if error is not None and siblings is not None and siblings not in self._canaries.proven:
-            bug = _PARTICULARS.sub("#", error)
+            bug = _PATHS_AND_NUMBERS.sub("#", error)
             if bug in self._canaries.errors[siblings]:
                 self.halted = "Two members failed in the same way before any had made progress."
             self._canaries.errors[siblings].add(bug)
 
     def _may_retry(self, task: Task, outcome: Outcome) -> bool:
-        tries, budget = self.failure_counts[task.hash][outcome], BUDGETS.get(outcome, task.retries)
+        tries, budget = self.failure_counts[task.hash][outcome], MAX_RETRIES.get(outcome, task.retries)
         if outcome is not Outcome.OUT_OF_MEMORY:
             return tries <= budget
         # First it may shrink itself, and then it has as many tries again on each larger machine.
@@ -175,5 +179,5 @@ class Scheduler:
         self._set(hash, state)
 
     def _set(self, hash: str, state: State) -> None:
-        self.states[hash] = state
-        self._changes.append(hash)
+        self._changed_from.setdefault(hash, self._steps[hash].state)
+        self._steps.set_state(hash, state)

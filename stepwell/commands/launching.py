@@ -14,7 +14,8 @@ from pathlib import Path
 from typing import Any
 
 from executor.config.settings import load_settings
-from executor.driver.reruns.plan_request import VARIABLE, LastLaunch, PlanRequest
+from executor.driver.reruns.last_launch import LastLaunch
+from executor.driver.reruns.plan_request import VARIABLE, PlanRequest
 from executor.errors import StoreError, UsageError
 from stepwell_common import secrets
 from stepwell_common.text import printable
@@ -117,7 +118,7 @@ def _command(request: Request, store: str | None) -> tuple[list[str], str | None
     if request.file:
         start = [] if request.file.endswith(".py") else ["-P", "-m", "stepwell", "sweep"]
         return [*start, request.file, *request.passed_on], store
-    last = LastLaunch.recall()
+    last = LastLaunch.load()
     if last is None or store not in (None, last.store):
         raise UsageError(
             "No launch from this folder to this store is on record. Name the script or matrix file first, "

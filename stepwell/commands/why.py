@@ -8,7 +8,7 @@ from typing import Any
 from executor.cli import flags
 from executor.config.settings import load_settings
 from executor.driver.display.graph import GraphStep, draw_steps
-from executor.driver.reruns.plan_request import LastLaunch
+from executor.driver.reruns.last_launch import LastLaunch
 from executor.explain.reasons import reasons_for
 from executor.store.ledger import Ledger
 from executor.store.stored_steps import read_steps
@@ -52,7 +52,7 @@ def run(args: argparse.Namespace) -> int:
 
 def _named(words: list[str], store: str | None) -> list[dict[str, Any]]:
     """A launch that stopped at its question has left nothing in the store, so it is asked first."""
-    last = LastLaunch.recall()
+    last = LastLaunch.load()
     is_pending = last and last.was_stopped and (not store or load_settings(store=store).store == last.store)
     pending = send(Request(None, [], []), store, keep=False, dry_run=True) if is_pending else []
     steps = []

@@ -79,9 +79,9 @@ class Driver:
 
     def _run_members(self) -> None:
         self.rounds, self.winner = [], None
-        self._session.survey()
+        self._session.plan_all()
         if not self._dry_run:
-            self._session.announce(self.sweep.name, self.roster.distinct)
+            self._session.register(self.sweep.name, self.roster.distinct)
         for each in self._halver.rounds(self.roster.groups) if self._halver else ():
             self.rounds.append(each)
             self._on_round(each)
@@ -173,6 +173,7 @@ class Driver:
             if hash not in rows or rows[hash].state not in (State.PLANNED, State.PAUSED):
                 continue
             if any(rows[other].state in (State.FAILED, State.SKIPPED) for other in node.inputs):
-                rows[hash].state = State.SKIPPED
+                rows.set_state(hash, State.SKIPPED)
             elif hash not in wanted:
-                rows[hash].state, rows[hash].why = State.PRUNED, why.get(hash, "only the winner runs it")
+                rows.set_state(hash, State.PRUNED)
+                rows.set_reason(hash, why.get(hash, "only the winner runs it"))

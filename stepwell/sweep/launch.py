@@ -13,6 +13,7 @@ from executor.config.settings import Settings
 from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
+from executor.driver.inspection import open_session
 from executor.driver.reruns.prompt import Answer
 from executor.driver.session import Session
 from executor.errors import UsageError
@@ -47,7 +48,7 @@ def launch(args: Namespace) -> int:
             sweep = _as_tried_so_far(sweep, settings) if args.only or args.force else sweep
             driver = Driver(sweep, args.only)
             quote = functools.partial(_quote, sweep, settings, args)
-            session = Session(
+            session = open_session(
                 driver.roster.graph, settings, args.force, sweep.canary, Answer(args.yes), quote
             )
             report = costs = None

@@ -19,9 +19,9 @@ from executor.plan.state import State
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec, InputData
 from executor.schedule.machine import Machine
-from executor.schedule.scheduler import Scheduler
 from executor.store.records import Outcome, Usage
 from executor.worker import usage
+from tests.executor_tests.test_scheduler import Standalone
 
 GB = 10**9
 
@@ -338,18 +338,18 @@ def places_tried(scheduler):
 )
 def test_a_job_that_runs_out_of_memory_may_shrink_itself_and_then_moves_up(fleet_for, prices, order):
     fleet, task = fleet_for(train(10), prices=prices)
-    scheduler = Scheduler([task], fleet)
+    scheduler = Standalone([task], fleet)
     kinds = [place.demand.kind for place in places_tried(scheduler)]
     assert kinds == [kind for kind in order for _ in range(4)]
-    assert scheduler.states[task.hash] is State.FAILED
+    assert scheduler.steps[task.hash].state is State.FAILED
 
 
 def test_on_one_machine_moving_up_is_running_alone():
-    scheduler = Scheduler([Task("neighbour", ()), Task("hungry", ())], Machine(2, 2, GB))
+    scheduler = Standalone([Task("neighbour", ()), Task("hungry", ())], Machine(2, 2, GB))
     scheduler.next_start()
-    assert len(list(places_tried(scheduler))) == 4 and scheduler.states["hungry"] is State.PLANNED
+    assert len(list(places_tried(scheduler))) == 4 and scheduler.steps["hungry"].state is State.PLANNED
     scheduler.finished("neighbour")
-    assert len(list(places_tried(scheduler))) == 4 and scheduler.states["hungry"] is State.FAILED
+    assert len(list(places_tried(scheduler))) == 4 and scheduler.steps["hungry"].state is State.FAILED
 
 
 def test_steps_share_this_machine_only_as_far_as_their_quoted_memory_allows():

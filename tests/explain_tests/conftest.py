@@ -67,9 +67,8 @@ class Desk:
     def launch(self, seconds=0, only=None, **options):
         """Returns the names of the steps that had to run. Each is on record as having taken `seconds`."""
         with self.session(**options) as session:
-            session.announce("experiment", [])
-            session._guard.before_running()
-            session._retire_replaced()
+            session.register("experiment", [])
+            session._record_intent()
             plan, ledger = session.plan(list(session.rows)), session.ledger
             dispatch, ran = Dispatch(session.graph, session.settings, []), []
             for node in (session.graph.nodes[hash] for hash in plan.why):

@@ -24,7 +24,7 @@ def test_an_input_that_is_damaged_after_the_plan_is_rebuilt_before_it_is_read(tm
     targets = graph.add([join(shards())])
     with Session(graph, Settings(store=str(tmp_path / "store"))) as session:
         session.plan(targets)
-        session.announce("launch", [])
+        session.register("launch", [])
         (made.path / "b").write_text("b")
         session.execute(targets)
     assert [row.state for row in session.rows.values()] == [State.DONE, State.DONE]

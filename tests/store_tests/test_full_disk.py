@@ -68,7 +68,7 @@ def test_a_step_whose_claim_does_not_fit_fails(disk):
     targets = graph.add([shards()])
     with Session(graph, Settings(store=str(disk / "store"))) as session:
         session.plan(targets)
-        session.announce("launch", [])
+        session.register("launch", [])
         fill(disk)
         session.execute(targets)
     assert "is full. Make room" in session.rows[targets[0]].error

@@ -306,7 +306,7 @@ def test_a_launch_plans_again_after_gc_and_is_safe_from_it_once_it_is_announced(
     with Session(graph, Settings(store=shelf.files.root)) as session:
         session.plan(targets)
         assert shelf.gc(keep=[])
-        session.announce("launch", [])
+        session.register("launch", [])
         assert [row.state for row in session.rows.values()] == [State.PLANNED, State.PLANNED]
         session.execute(targets)
         assert not shelf.gc(keep=[])

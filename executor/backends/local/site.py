@@ -1,11 +1,11 @@
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 
 from executor.backends.local.pool import LocalBackend
 from executor.config.settings import Settings
 from executor.errors import UsageError
 from executor.hardware.devices import available_cpus
 from executor.hardware.machine import total_memory
-from executor.hardware.places import LOCAL, Place
+from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.quoter import Quoter
 from executor.plan.state import StepState
@@ -20,11 +20,10 @@ class LocalSite:
         self._backend: LocalBackend | None = None
         self._steps_served = 0
 
-    def preview(self, rows: list[StepState]) -> None:
+    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
         on_devices, on_processors = Place(), Place(concurrency=self._slots)
         for row in rows:
-            row.region = LOCAL
-            row.place = on_devices if row.node.step.how.resources.accelerator else on_processors
+            yield on_devices if row.node.step.how.resources.accelerator else on_processors, 0
 
     def prepare(self) -> Settings:
         return self._settings

@@ -1,7 +1,7 @@
 """A fleet of regions, for the length of one launch."""
 
 import functools
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -13,6 +13,7 @@ from executor.backends.ray.messages import Briefing
 from executor.backends.ray.package import make_package, project_root
 from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
+from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.quoter import Quoter
 from executor.plan.state import StepState
@@ -33,7 +34,7 @@ class RaySite:
         self._quoter = quoter
         self._backend: RayBackend | None = None
 
-    def preview(self, rows: list[StepState]) -> None:
+    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
         def expected_bytes(row: StepState) -> int:
             _, estimate = self._quoter.terms(row.node.hash, row.place)
             return int(estimate.output_bytes) if estimate else 0
@@ -55,8 +56,7 @@ class RaySite:
                 place = fleet.preview(Task(row.node.hash, (), row.node.step.how.resources))
             except UsageError as error:
                 raise UsageError(f"{row.node.name} cannot be placed. {error}") from None
-            row.place, row.region = place, place.region
-            row.moved_bytes = fleet.send(row.node.hash, place.region)
+            yield place, fleet.send(row.node.hash, place.region)
 
     def prepare(self) -> Settings:
         if self._backend is None:

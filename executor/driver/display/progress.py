@@ -4,6 +4,7 @@ import math
 import sys
 import time
 from collections import Counter
+from collections.abc import Mapping
 from typing import Protocol
 
 from executor.hardware.places import LOCAL
@@ -27,8 +28,8 @@ class Display(Protocol):
     def close(self) -> None: ...
 
 
-def open_display(rows: list[StepState]) -> Display:
-    return LiveDisplay(rows) if sys.stdout.isatty() else PlainDisplay()
+def open_display(steps: Mapping[str, StepState], shown: list[str]) -> Display:
+    return LiveDisplay(steps, shown) if sys.stdout.isatty() else PlainDisplay(steps)
 
 
 def _line(row: StepState) -> str:
@@ -60,15 +61,16 @@ def _failure(row: StepState) -> str:
 
 
 class PlainDisplay:
-    def __init__(self) -> None:
-        self._active: dict[str, tuple[StepState, float]] = {}
+    def __init__(self, steps: Mapping[str, StepState]) -> None:
+        self._steps = steps
+        self._active: dict[str, float] = {}  # When each was last shown.
         self._lines: list[str] = []  # Written together, since each write wakes whoever is reading.
         self._flushed = -math.inf
 
     def changed(self, row: StepState) -> None:
         self._active.pop(row.node.hash, None)
         if row.state in _ACTIVE:
-            self._active[row.node.hash] = row, time.monotonic()
+            self._active[row.node.hash] = time.monotonic()
         if row.state is not State.PLANNED:
             self._lines.append(_line(row))
         if row.state is State.FAILED:
@@ -78,9 +80,10 @@ class PlainDisplay:
     def tick(self) -> None:
         if time.monotonic() - self._flushed > _SECONDS_BETWEEN_WRITES:
             self._flush()
-        for hash, (row, shown) in self._active.items():
+        for hash, shown in self._active.items():
+            row = self._steps[hash]
             if time.monotonic() - shown > _SECONDS_BETWEEN_PROGRESS_LINES and any(parts := _progress(row)):
-                self._active[hash] = row, time.monotonic()
+                self._active[hash] = time.monotonic()
                 self.say(f"{'':<8} {row.node.name}: {', '.join(filter(None, parts))}")
 
     def say(self, message: str) -> None:
@@ -101,11 +104,11 @@ class LiveDisplay:
 
     _STYLES = {State.DONE: "green", State.FAILED: "bold red", State.SKIPPED: "yellow"}  # noqa: RUF012
 
-    def __init__(self, rows: list[StepState]) -> None:
+    def __init__(self, steps: Mapping[str, StepState], shown: list[str]) -> None:
         from rich.live import Live
 
-        self._rows = rows
-        self._active: dict[str, StepState] = {}
+        self._steps, self._shown = steps, shown
+        self._active: dict[str, None] = {}
         self._lines: list[tuple[str, str]] = []  # With their styles. Each print draws the table again.
         self._drawn = 0.0
         self._live = Live(auto_refresh=False, transient=True)
@@ -114,7 +117,7 @@ class LiveDisplay:
     def changed(self, row: StepState) -> None:
         self._active.pop(row.node.hash, None)
         if row.state in _ACTIVE:
-            self._active[row.node.hash] = row
+            self._active[row.node.hash] = None
         elif row.state is not State.PLANNED:
             self._lines.append((f"{_line(row)}\n", self._STYLES.get(row.state, "")))
         if row.state is State.FAILED:
@@ -148,13 +151,14 @@ class LiveDisplay:
 
         self._drawn = time.monotonic()
         table = Table.grid(padding=(0, 2))
-        for row in list(self._active.values())[: max(3, self._live.console.height - 4)]:
+        for hash in list(self._active)[: max(3, self._live.console.height - 4)]:
+            row = self._steps[hash]
             phase, *figures = map(Text, _progress(row))
             state = Text("running" if row.state is State.RUNNING else "waiting", "cyan")
             bar = ProgressBar(row.status.total, row.status.done, width=16) if row.status.total else ""
             region = Text("" if row.region in (None, LOCAL) else str(row.region), "dim")
             elapsed = Text(duration(self._drawn - row.started), "dim")
             table.add_row(state, Text(row.node.name), region, phase, bar, *figures, elapsed)
-        counts = Counter(row.state for row in self._rows)
+        counts = Counter(self._steps[hash].state for hash in self._shown)
         tally = Text(", ".join(f"{counts[state]} {state}" for state in State if counts[state]), "dim")
         self._live.update(Group(table, tally), refresh=True)

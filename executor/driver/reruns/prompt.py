@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from executor.driver.reruns.plan_request import commands
+from executor.driver.reruns.last_launch import commands
 from executor.errors import UsageError
 from stepwell_common import secrets
 from stepwell_common.text import count, duration, printable, table
