@@ -20,7 +20,7 @@ from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
 from executor.driver.inspection import open_session
-from executor.driver.reruns.prompt import Answer
+from executor.driver.reruns.prompt import RerunChoice
 from executor.errors import RunFailed, UsageError
 from executor.identity.graph import Graph, children_of, map_steps, steps_in
 from executor.identity.snapshot import restart_if_stale
@@ -44,7 +44,7 @@ def run[T](
     graph = Graph()
     targets = graph.add(steps_in(steps))
     settings = load_settings(store=store and os.fspath(store), workers=workers, budget=budget)
-    answer = Answer(yes, keep, in_code=True)
+    answer = RerunChoice(yes, keep, in_code=True)
     with open_session(
         graph, settings, [force] if isinstance(force, str) else force, answer=answer
     ) as session:
@@ -86,7 +86,7 @@ def main(steps: Any, config: Any = None) -> NoReturn:
 
 
 def default_config(build: Callable[..., Any]) -> Any:
-    """Where `build`'s one argument starts from: its default value, or else its dataclass."""
+    """The config that `build` starts from: its argument's default, or else that argument's dataclass."""
     body = build.body if isinstance(build, StepFunction) else build
     signature = build.signature if isinstance(build, StepFunction) else inspect.signature(build)
     parameter, *others = [*signature.parameters.values(), None]
@@ -105,7 +105,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         shape, config = _built(steps, config, parse_assignments(args.overrides))
         graph = Graph()
         targets = _targets(graph, shape)
-        with open_session(graph, settings, args.force, answer=Answer(args.yes)) as session:
+        with open_session(graph, settings, args.force, answer=RerunChoice(args.yes)) as session:
             session.plan(targets)
             rows, name, costs = session.rows.values(), Path(sys.argv[0]).stem, None
             members = _members(graph, shape, " ".join([name, *args.overrides]), config)
@@ -148,7 +148,7 @@ def _built(steps: Any, config: Any, assignments: dict[str, str]) -> tuple[Any, A
 
 
 def _targets(graph: Graph, shape: Any) -> list[str]:
-    """A pipeline names all its parts. One that was deleted must not cost all that was built on it."""
+    """The steps whose outputs must exist. A pipeline's intermediates are not: a deleted one costs nothing."""
     hashes = graph.add(steps_in(shape))
     wanted = {*graph.sinks(hashes), *graph.add(_outside_pipelines(shape))}
     return [hash for hash in hashes if hash in wanted]

@@ -1,4 +1,4 @@
-"""Letting a launch go on after its command has returned.
+"""Detaching: letting a launch go on in the background after its command has returned.
 
 A launch that may detach forks at the start. The child does the work, in a session of its own. The parent
 stays in the terminal's foreground and stands for it: it passes on signals and the exit status, takes the
@@ -25,63 +25,66 @@ from stepwell_common.text import short_path
 
 
 @dataclass
-class _Foreground:
+class _Parent:
     connection: Connection
     streams: list[os.stat_result]  # What standard output and error were at the start.
     detach_at_once: bool
     detach: Callable[[], None] | None = None
 
 
-_foreground: _Foreground | None = None  # Like its standard streams, this belongs to the process.
+_parent: _Parent | None = None  # Like its standard streams, this belongs to the process.
 
 
 def split(detach_at_once: bool, as_json: bool) -> None:
-    """Fork. Only the child returns."""
-    global _foreground
+    """Fork into a foreground proxy and the process that does the work. Only the latter returns."""
+    global _parent
     sys.stdout.flush()
     ours, theirs = Pipe()
     if child := os.fork():
         theirs.close()
-        _stand_for(child, ours, as_json)
+        _proxy_for(child, ours, as_json)
     ours.close()
     os.setsid()
-    _foreground = _Foreground(theirs, [os.fstat(1), os.fstat(2)], detach_at_once)
-    threading.Thread(target=_listen, args=[_foreground], daemon=True).start()
+    _parent = _Parent(theirs, [os.fstat(1), os.fstat(2)], detach_at_once)
+    threading.Thread(target=_listen, args=[_parent], daemon=True).start()
 
 
 def is_wanted() -> bool:
-    return _foreground is not None and _foreground.detach_at_once
+    return _parent is not None and _parent.detach_at_once
 
 
 def launched(name: str, files: Files, id: str, document: Callable[[], dict[str, Any]]) -> None:
-    """The plan has passed every check, so there is something to leave running from here on."""
-    if (foreground := _foreground) is None:
+    """Allow detaching from here on, now that the plan has passed every check."""
+    if (parent := _parent) is None:
         return
 
     def detach() -> None:
         log = files.local(f"drivers/{id}.log") or cache_folder("drivers") / f"{id}.log"
-        _leave(
-            foreground,
+        _detach(
+            parent,
             log,
-            _advice(name, files, f"as process {os.getpid()}, writing to {short_path(str(log))}"),
+            _detached_message(name, files, f"as process {os.getpid()}, writing to {short_path(str(log))}"),
             document() | {"detached": {"pid": os.getpid(), "log": str(log)}},
         )
 
-    foreground.detach = detach
-    if foreground.detach_at_once:
+    parent.detach = detach
+    if parent.detach_at_once:
         detach()
 
 
 def hand_over(name: str, files: Files, where: str, document: dict[str, Any]) -> NoReturn:
-    """Another machine has taken the launch over."""
-    assert _foreground
-    _leave(
-        _foreground, Path(os.devnull), _advice(name, files, where), document | {"detached": {"where": where}}
+    """Say where the launch goes on, and exit, once another machine has taken it over."""
+    assert _parent
+    _detach(
+        _parent,
+        Path(os.devnull),
+        _detached_message(name, files, where),
+        document | {"detached": {"where": where}},
     )
     os._exit(0)
 
 
-def _advice(name: str, files: Files, where: str) -> str:
+def _detached_message(name: str, files: Files, where: str) -> str:
     store = f"--store {shlex.quote(short_path(files.root))}"
     return (
         f"Detached: the launch goes on {where}.\n"
@@ -91,31 +94,31 @@ def _advice(name: str, files: Files, where: str) -> str:
     )
 
 
-def _leave(foreground: _Foreground, log: Path, message: str, document: dict[str, Any]) -> None:
+def _detach(parent: _Parent, log: Path, message: str, document: dict[str, Any]) -> None:
     """Let go of the caller's terminal or pipes, and tell the parent to exit."""
     sys.stdout.flush()
     target = os.open(log, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     for descriptor in map(int, os.listdir("/dev/fd")):
         with contextlib.suppress(OSError):
-            if any(os.path.samestat(os.fstat(descriptor), stream) for stream in foreground.streams):
+            if any(os.path.samestat(os.fstat(descriptor), stream) for stream in parent.streams):
                 os.dup2(target, descriptor)
     os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
-    foreground.streams = []
-    foreground.connection.send((message, document))
+    parent.streams = []
+    parent.connection.send((message, document))
 
 
-def _listen(foreground: _Foreground) -> None:
+def _listen(parent: _Parent) -> None:
     with contextlib.suppress(EOFError, OSError):
-        while foreground.connection.recv() and foreground.streams:
-            if foreground.detach:
-                foreground.detach()
+        while parent.connection.recv() and parent.streams:
+            if parent.detach:
+                parent.detach()
             else:
                 os.kill(os.getpid(), signal.SIGINT)
-    if foreground.streams:
+    if parent.streams:
         os.kill(os.getpid(), signal.SIGKILL)
 
 
-def _stand_for(child: int, connection: Connection, as_json: bool) -> NoReturn:
+def _proxy_for(child: int, connection: Connection, as_json: bool) -> NoReturn:
     for number in (signal.SIGINT, signal.SIGHUP):
         signal.signal(number, lambda *_: connection.send("detach"))
     signal.signal(signal.SIGTERM, lambda number, _: os.kill(child, number))

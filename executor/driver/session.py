@@ -18,7 +18,7 @@ from executor.driver.loop import Driver
 from executor.driver.registration import Registration
 from executor.driver.reruns.explainer import Explainer
 from executor.driver.reruns.guard import RerunGuard
-from executor.driver.reruns.prompt import Answer
+from executor.driver.reruns.prompt import RerunChoice
 from executor.identity.graph import Graph
 from executor.plan.planner import Plan, make_plan, matching
 from executor.plan.quoter import Quoter
@@ -48,7 +48,7 @@ class Session:
         settings: Settings,
         force: Sequence[str] = (),
         canary: bool = False,
-        answer: Answer | None = None,
+        answer: RerunChoice | None = None,
         forecast: Callable[[], CostReport] | None = None,
     ) -> None:
         self.graph, self.settings, self.ledger = graph, settings, Ledger.open(settings.store)
@@ -59,7 +59,7 @@ class Session:
         self.meter = SpendTracker(self.quoter, self.rows)
         self._registration = Registration(self.ledger, settings, self.rows)
         self._explainer = Explainer(graph, self.ledger)
-        self._guard = RerunGuard(self._explainer, settings, answer or Answer(), secret_values(graph))
+        self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice(), secret_values(graph))
         self._forecast = forecast or (lambda: CostReport(self.quoter, self.rows))
         self._site: Site = open_site(settings, graph, self.ledger, self.rows, self.quoter)
         self._canaries = Canaries() if canary else None

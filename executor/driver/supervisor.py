@@ -1,4 +1,4 @@
-"""An attempt that a driver has submitted, and the deadlines that it is held to."""
+"""Enforcing timeouts, grace periods and leases on the attempts that a driver has submitted."""
 
 import math
 from collections.abc import Callable

@@ -13,11 +13,11 @@ from executor.plan.state import StepState
 
 
 class Arguments(Mapping[str, Any]):
-    """Each is copied when it is asked for, so a long chain of steps upstream costs nothing."""
+    """A lazy copy of a step's arguments, so that a long chain of steps upstream costs nothing."""
 
-    def __init__(self, step: Step, graph: Graph, rows: Mapping[str, StepState]) -> None:
+    def __init__(self, step: Step, graph: Graph, steps: Mapping[str, StepState]) -> None:
         self.met_unfinished = False  # Among the arguments that were asked for.
-        self._arguments, self._graph, self._rows = step.arguments, graph, rows
+        self._arguments, self._graph, self._steps = step.arguments, graph, steps
 
     def __getitem__(self, name: str) -> Any:
         return self._view(self._arguments[name])
@@ -30,10 +30,10 @@ class Arguments(Mapping[str, Any]):
 
     def _view(self, value: Any) -> Any:
         if isinstance(value, Step):
-            row = self._rows.get(self._graph.hashes.get(value, ""))
-            self.met_unfinished |= not (row and row.output)
-            arguments = Arguments(value, self._graph, self._rows)
-            return dataclasses.replace(value, arguments=arguments, output=row.output if row else None)
+            step = self._steps.get(self._graph.hashes.get(value, ""))
+            self.met_unfinished |= not (step and step.output)
+            arguments = Arguments(value, self._graph, self._steps)
+            return dataclasses.replace(value, arguments=arguments, output=step.output if step else None)
         if isinstance(value, Source):
             return self._graph.pinned_already(value) or value
         if is_instance_of_dataclass(value):

@@ -14,7 +14,7 @@ from stepwell_common.text import suggest
 
 NEW = "new"
 _SHORTEST_PREFIX = 6
-_MOST_ENDS_CHECKED = 256  # On a bucket, each check is two requests.
+_MAX_SINKS_CHECKED = 256  # On a bucket, each check is two requests.
 
 
 @dataclass
@@ -38,14 +38,14 @@ def make_plan(
     order = graph.upstream(targets)
     heads = ledger.heads(order)
     replacing = replacing | {hash: head.attempt for hash, head in heads.items() if head.retired}
-    shown = _shown(graph, targets, ledger) if check_files else []
+    checked_targets = _checked_targets(graph, targets, ledger) if check_files else []
     damaged: dict[str, str] = {}
     checked: set[str] = set()
     while True:
         plan = Plan(heads, replacing=replacing | {hash: heads[hash].attempt for hash in damaged})
         for hash in order:
             _decide(plan, graph, graph.nodes[hash], ledger, damaged.get(hash))
-        used = {other for hash in plan.why for other in graph.nodes[hash].inputs}.union(shown)
+        used = {other for hash in plan.why for other in graph.nodes[hash].inputs}.union(checked_targets)
         unchecked = [hash for hash in used - checked if hash in plan.commits] if check_files else []
         outputs = [Output(ledger, hash, plan.commits[hash], graph.nodes[hash].name) for hash in unchecked]
         problems = dict(zip(unchecked, ledger.files.each(Output.damage, outputs), strict=True))
@@ -60,12 +60,12 @@ def make_plan(
     return plan
 
 
-def _shown(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Sequence[str]:
+def _checked_targets(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Sequence[str]:
     """The targets whose files are checked even if no step reads them."""
     if ledger.files.local(""):
         return targets
     ends = graph.sinks(targets)
-    return ends if len(ends) <= _MOST_ENDS_CHECKED else []
+    return ends if len(ends) <= _MAX_SINKS_CHECKED else []
 
 
 def _decide(plan: Plan, graph: Graph, node: Node, ledger: Ledger, damage: str | None) -> None:
@@ -85,10 +85,12 @@ def _decide(plan: Plan, graph: Graph, node: Node, ledger: Ledger, damage: str | 
         plan.why[node.hash] = f"its input {names} runs again" if names else "one of its inputs was replaced"
     else:
         ending = ledger.ending(node.hash, head.attempt) if head.ended else None
-        plan.why[node.hash] = f"attempt {head.attempt} {_PAST[ending.outcome] if ending else 'has not ended'}"
+        plan.why[node.hash] = (
+            f"attempt {head.attempt} {_OUTCOME_TEXT[ending.outcome] if ending else 'has not ended'}"
+        )
 
 
-_PAST = {outcome: f"was {outcome}" for outcome in Outcome} | {
+_OUTCOME_TEXT = {outcome: f"was {outcome}" for outcome in Outcome} | {
     Outcome.FAILED: "failed",
     Outcome.OUT_OF_MEMORY: "ran out of memory",
 }

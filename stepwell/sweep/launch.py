@@ -14,7 +14,7 @@ from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
 from executor.driver.inspection import open_session
-from executor.driver.reruns.prompt import Answer
+from executor.driver.reruns.prompt import RerunChoice
 from executor.driver.session import Session
 from executor.errors import UsageError
 from executor.identity.snapshot import restart_if_stale
@@ -49,7 +49,7 @@ def launch(args: Namespace) -> int:
             driver = Driver(sweep, args.only)
             quote = functools.partial(_quote, sweep, settings, args)
             session = open_session(
-                driver.roster.graph, settings, args.force, sweep.canary, Answer(args.yes), quote
+                driver.roster.graph, settings, args.force, sweep.canary, RerunChoice(args.yes), quote
             )
             report = costs = None
             try:

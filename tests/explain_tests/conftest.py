@@ -12,7 +12,7 @@ import pytest
 
 from executor.config.settings import Settings
 from executor.driver.dispatch import Dispatch
-from executor.driver.reruns.prompt import Answer
+from executor.driver.reruns.prompt import RerunChoice
 from executor.driver.session import Session
 from executor.hardware.places import LOCAL, Place
 from executor.identity.graph import Graph, steps_in
@@ -55,7 +55,7 @@ class Desk:
             graph = Graph()
             targets = graph.add(steps_in(module.steps))
             settings = Settings(self.store, ask_seconds=ask_seconds)
-            session = Session(graph, settings, force, answer=Answer(in_code=True, **answer))
+            session = Session(graph, settings, force, answer=RerunChoice(in_code=True, **answer))
             session.plan(targets)
         finally:
             del sys.modules[name]

@@ -2,7 +2,7 @@
 
 import pytest
 
-from executor.driver.reruns.prompt import Answer
+from executor.driver.reruns.prompt import RerunChoice
 from executor.errors import UsageError
 from executor.store.ledger import Ledger
 
@@ -78,7 +78,7 @@ def test_a_step_that_missed_a_fix_is_not_kept_over_a_later_edit_of_the_same_func
     assert edited.launch(keep=True) == []
     with pytest.raises(UsageError, match="only because code changed"):
         edited.edit("1e-5", "2e-5").launch()
-    monkeypatch.setattr("executor.driver.reruns.guard.ask", lambda *_: Answer(yes=True, keep=True))
+    monkeypatch.setattr("executor.driver.reruns.guard.ask", lambda *_: RerunChoice(yes=True, keep=True))
     with pytest.raises(UsageError, match="train  it predates an earlier edit"):
         edited.launch()
     assert edited.launch(keep=True) == ["train", "score"]

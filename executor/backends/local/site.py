@@ -30,7 +30,7 @@ class LocalSite:
 
     def capacity(self) -> Machine:
         return Machine(
-            self._slots, max(self._slots, available_cpus()), total_memory(), self._quoter.own_memory
+            self._slots, max(self._slots, available_cpus()), total_memory(), self._quoter.local_memory
         )
 
     def backend(self) -> LocalBackend:

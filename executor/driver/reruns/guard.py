@@ -6,7 +6,7 @@ import sys
 from executor.config.settings import HANDED_OVER, Settings
 from executor.driver.reruns.explainer import Explainer
 from executor.driver.reruns.last_launch import LastLaunch, what_to_run
-from executor.driver.reruns.prompt import Answer, ask, by_reason
+from executor.driver.reruns.prompt import RerunChoice, ask, by_reason
 from executor.errors import UsageError
 from executor.explain import reasons, redone
 from executor.plan.planner import NEW
@@ -15,7 +15,9 @@ from executor.store.ledger import Ledger
 
 
 class RerunGuard:
-    def __init__(self, explainer: Explainer, settings: Settings, answer: Answer, secrets: list[str]) -> None:
+    def __init__(
+        self, explainer: Explainer, settings: Settings, answer: RerunChoice, secrets: list[str]
+    ) -> None:
         self.answer = answer
         self._explainer, self._settings, self._secrets = explainer, settings, secrets
         self._redone: dict[str, str] = {}
@@ -34,7 +36,7 @@ class RerunGuard:
             self.save_command(was_stopped=True)
             steps = [(work.node.name, work.difference.reason) for work in reusable.values()]
             given = ask(steps, seconds, self.answer.in_code, self._secrets)
-            self.answer = Answer(given.yes, given.keep, self.answer.in_code)
+            self.answer = RerunChoice(given.yes, given.keep, self.answer.in_code)
             refused = self._explainer.keepable(for_keeping=True).refused if given.keep else {}
             if unkept := [(work.node.name, refused[h]) for h, work in reusable.items() if h in refused]:
                 raise UsageError(

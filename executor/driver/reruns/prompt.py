@@ -11,13 +11,13 @@ from executor.errors import UsageError
 from stepwell_common import secrets
 from stepwell_common.text import count, duration, printable, table
 
-_MOST_REASONS = 10
-_MOST_NAMES = 2
+_MAX_REASONS = 10
+_MAX_NAMES = 2
 
 
 @dataclass(frozen=True)
-class Answer:
-    """What the user has said beforehand about work that only an edit to code would have redone."""
+class RerunChoice:
+    """Whether to rerun (`yes`) or to `keep` the work that an edit to code has invalidated."""
 
     yes: bool = False
     keep: bool = False
@@ -31,33 +31,33 @@ def by_reason(steps: Iterable[tuple[str, str]]) -> str:
         member = name[: name.rfind("/") + 1]  # Each member of a sweep has its own upstream step.
         sharing[reason.replace(f"upstream {member}", "upstream ")].append(name)
     lines = []
-    for reason, names in list(sharing.items())[:_MOST_REASONS]:
-        shown = list(dict.fromkeys(names))[:_MOST_NAMES]
+    for reason, names in list(sharing.items())[:_MAX_REASONS]:
+        shown = list(dict.fromkeys(names))[:_MAX_NAMES]
         more = len(names) - len(shown)
         lines.append(["", ", ".join(shown) + f" and {more:,} more" * bool(more), reason])
     others = len(sharing) - len(lines)
     return table(lines) + f"\n  And {count(others, 'other reason')}: see `stepwell why`." * bool(others)
 
 
-def ask(steps: list[tuple[str, str]], seconds: float, in_code: bool, hidden: list[str]) -> Answer:
-    """Returns a yes or a keep, or raises."""
+def ask(steps: list[tuple[str, str]], seconds: float, in_code: bool, secret_values: list[str]) -> RerunChoice:
+    """Ask whether to rerun or to keep. Raises if the user declines, or if there is no terminal."""
     facts = (
         f"This launch would redo {duration(seconds)} of finished work, in {count(len(steps), 'step')}, "
         f"only because code changed:\n{by_reason(steps)}"
     )
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        raise UsageError(f"{facts}\n{_ways_on(in_code, hidden)}")
+        raise UsageError(f"{facts}\n{_next_commands(in_code, secret_values)}")
     sys.stdout.flush()
     prompt = "Run it again (y), keep the results because the edit is harmless (k), or stop (N)? "
     print(facts, prompt, sep="\n", end="", file=sys.stderr, flush=True)
     reply = sys.stdin.readline().strip().lower()
     if reply in ("y", "yes", "k", "keep"):
-        return Answer(yes=True, keep=reply[0] == "k")
-    raise UsageError(_ways_on(in_code, hidden))
+        return RerunChoice(yes=True, keep=reply[0] == "k")
+    raise UsageError(_next_commands(in_code, secret_values))
 
 
-def _ways_on(in_code: bool, hidden: list[str]) -> str:
-    typed, keep = (shlex.join(secrets.scrub(words, hidden)) for words in commands())
+def _next_commands(in_code: bool, secret_values: list[str]) -> str:
+    typed, keep = (shlex.join(secrets.scrub(words, secret_values)) for words in commands())
     keep, redo = ("run(..., keep=True)", "run(..., yes=True)") if in_code else (keep, f"{typed} --yes")
     return printable(
         "Nothing was started.\n"
