@@ -11,26 +11,26 @@ from analysis.errors import AnalysisError
 
 __all__ = ["AnalysisError", "Question", "Rule", "Run", "load", "rank", "read_archive", "write_report"]
 
-_HOMES = {
-    "Question": "question",
+_MODULES = {
+    "Question": "study.question",
     "Rule": "ranking",
-    "Run": "run",
-    "load": "frames",
+    "Run": "runs.run",
+    "load": "dataframes",
     "rank": "ranking",
-    "read_archive": "archive",
-    "write_report": "report",
+    "read_archive": "archive.reader",
+    "write_report": "report.write",
 }
 
 if TYPE_CHECKING:
-    from analysis.archive import read_archive
-    from analysis.frames import load
-    from analysis.question import Question
+    from analysis.archive.reader import read_archive
+    from analysis.dataframes import load
     from analysis.ranking import Rule, rank
-    from analysis.report import write_report
-    from analysis.run import Run
+    from analysis.report.write import write_report
+    from analysis.runs.run import Run
+    from analysis.study.question import Question
 else:
 
     def __getattr__(name: str) -> Any:
-        if name not in _HOMES:
+        if name not in _MODULES:
             raise AttributeError(f"module 'analysis' has no attribute {name!r}")
-        return getattr(importlib.import_module(f"analysis.{_HOMES[name]}"), name)
+        return getattr(importlib.import_module(f"analysis.{_MODULES[name]}"), name)

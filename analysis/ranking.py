@@ -21,7 +21,7 @@ from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry
 
 # Metrics are often float32, where 25/30 and the mean of 24/30 and 26/30 differ in the eighth digit.
-ROUNDING = 1e-6
+TIE_TOLERANCE = 1e-6
 # The arguments of `Rule.of`, the keys in sweep and report files, and the flags of `rank` and `report`.
 RULE_OPTIONS = ("maximize", "minimize", "then_maximize", "then_minimize")
 
@@ -92,7 +92,7 @@ def _goal(maximize: str | None, minimize: str | None, choice: str) -> Goal | Non
 
 
 @dataclass(frozen=True)
-class Standing[Key]:
+class GroupScore[Key]:
     """One group: how many runs it has, and each metric's final values and their mean."""
 
     key: Key
@@ -100,7 +100,7 @@ class Standing[Key]:
     values: dict[str, list[float]]
     metrics: dict[str, float]
 
-    def score(self, goal: Goal) -> float | None:
+    def signed_mean(self, goal: Goal) -> float | None:
         """The mean, signed so that more is better. None if it is missing or not finite."""
         value = self.metrics.get(goal.metric, math.nan)
         return (value if goal.maximize else -value) if math.isfinite(value) else None
@@ -112,7 +112,7 @@ class Standing[Key]:
 
 def rank[Key: Hashable](
     runs: Iterable[tuple[Key, Mapping[str, Any]]], rule: Rule, incomplete: Container[Key] = ()
-) -> list[Standing[Key]]:
+) -> list[GroupScore[Key]]:
     """Rank groups, best first, given each run's group key and final metrics. Non-numbers are ignored.
 
     The groups in `incomplete` have a seed that did not finish.
@@ -120,17 +120,19 @@ def rank[Key: Hashable](
     groups: dict[Key, list[Mapping[str, Any]]] = {}
     for key, final in runs:
         groups.setdefault(key, []).append(final)
-    ordered = _order([standing(key, finals) for key, finals in groups.items()], rule.goals)
-    return sorted(ordered, key=lambda each: 2 if each.score(rule.goal) is None else each.key in incomplete)
+    ordered = _order([score_group(key, finals) for key, finals in groups.items()], rule.goals)
+    return sorted(
+        ordered, key=lambda each: 2 if each.signed_mean(rule.goal) is None else each.key in incomplete
+    )
 
 
-def standing[Key](key: Key, finals: Sequence[Mapping[str, Any]]) -> Standing[Key]:
+def score_group[Key](key: Key, finals: Sequence[Mapping[str, Any]]) -> GroupScore[Key]:
     values: dict[str, list[float]] = {}
     for final in finals:
         for name, value in final.items():
             if isinstance(value, int | float):
                 values.setdefault(name, []).append(float(value))
-    return Standing(key, len(finals), values, {name: mean(column) for name, column in values.items()})
+    return GroupScore(key, len(finals), values, {name: mean(column) for name, column in values.items()})
 
 
 def mean(values: Sequence[float]) -> float:
@@ -140,19 +142,19 @@ def mean(values: Sequence[float]) -> float:
         return sum(values) / len(values)
 
 
-def equal_to_rounding(a: float, b: float) -> bool:
-    return math.isclose(a, b, rel_tol=ROUNDING, abs_tol=1e-15)
+def nearly_equal(a: float, b: float) -> bool:
+    return math.isclose(a, b, rel_tol=TIE_TOLERANCE, abs_tol=1e-15)
 
 
-def _order[Key](groups: list[Standing[Key]], goals: list[Goal]) -> list[Standing[Key]]:
+def _order[Key](groups: list[GroupScore[Key]], goals: list[Goal]) -> list[GroupScore[Key]]:
     if not goals:
         return groups
     goal, *tie_breaks = goals
-    scores = {i: score for i, group in enumerate(groups) if (score := group.score(goal)) is not None}
+    scores = {i: score for i, group in enumerate(groups) if (score := group.signed_mean(goal)) is not None}
     ties: list[list[int]] = []
     for i in sorted(scores, key=lambda i: -scores[i]):
         # Held against the tie's best member, so that a chain of near-equal means cannot grow without end.
-        if ties and equal_to_rounding(scores[ties[-1][0]], scores[i]):
+        if ties and nearly_equal(scores[ties[-1][0]], scores[i]):
             ties[-1].append(i)
         else:
             ties.append([i])

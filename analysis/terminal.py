@@ -2,13 +2,13 @@
 
 from collections.abc import Sequence
 
-from analysis.comparison import Comparison
-from analysis.figures import RankingRow, figure, ranking_table
-from analysis.gates import Outcome, overall
-from analysis.noise import Verdict
-from analysis.notices import Notice, data_notices
-from analysis.settings import show
-from analysis.study import Group, Study
+from analysis.compare.diff import Comparison
+from analysis.compare.gates import GateResult, overall_status
+from analysis.formatting import RankingRow, format_number, ranking_table
+from analysis.runs.config import format_value
+from analysis.study.groups import Group, Study
+from analysis.study.notices import Notice, data_notices
+from analysis.study.significance import Verdict
 from stepwell_common.text import listed, printable, table
 
 
@@ -20,7 +20,7 @@ def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> s
         return "within noise of the first" if lead and lead.within_noise else ""
 
     assert study.rule
-    rows = [RankingRow(group.label, group.standing, len(group.runs), note(group)) for group in study.groups]
+    rows = [RankingRow(group.label, group.score, len(group.runs), note(group)) for group in study.groups]
     guessed = "" if study.question.rule else " (a guess from the names)"
     parts = [
         "\n".join(f"! {notice}" for notice in notices),
@@ -30,24 +30,25 @@ def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> s
     return printable("\n\n".join(filter(None, parts)))
 
 
-def comparison_text(found: Comparison, outcomes: Sequence[Outcome]) -> str:
+def comparison_text(found: Comparison, outcomes: Sequence[GateResult]) -> str:
     parts = [f"A: {found.a.name} ({found.a.state})\nB: {found.b.name} ({found.b.state})"]
     parts += [f"! {notice}" for notice in data_notices([found.a, found.b])]
     parts.append(f"{found.headline}.")
-    config = [[key, show(a), show(b)] for key, (a, b) in found.config.items()]
+    config = [[key, format_value(a), format_value(b)] for key, (a, b) in found.config.items()]
     parts.append(table([["config", "A", "B"], *config]) if config else "The configs are the same.")
-    if parted := [
-        [name, f"{p.step:,.0f}", *_apart(p.a, p.b), figure(p.largest, 2)] for name, p in found.parted.items()
+    if diverged := [
+        [name, f"{p.step:,.0f}", *_format_distinctly(p.a, p.b), format_number(p.largest, 2)]
+        for name, p in found.diverged.items()
     ]:
-        parts.append(table([["metric", "parts at step", "A", "B", "largest difference"], *parted]))
-    parts += [f"{title}: {', '.join(names)}" for title, names in found.lists.items()]
+        parts.append(table([["metric", "parts at step", "A", "B", "largest difference"], *diverged]))
+    parts += [f"{title}: {', '.join(names)}" for title, names in found.other_metrics.items()]
     if outcomes:
         parts.append(table([[outcome.status, str(outcome.gate), outcome.reason] for outcome in outcomes]))
-        parts.append(f"Gates: {overall(outcomes)}")
+        parts.append(f"Gates: {overall_status(outcomes)}")
     return printable("\n\n".join(parts))
 
 
-def _apart(a: float, b: float) -> tuple[str, str]:
+def _format_distinctly(a: float, b: float) -> tuple[str, str]:
     """Two values, with enough digits to tell them apart."""
-    digits = next((digits for digits in (5, 9) if figure(a, digits) != figure(b, digits)), 17)
-    return figure(a, digits), figure(b, digits)
+    digits = next((digits for digits in (5, 9) if format_number(a, digits) != format_number(b, digits)), 17)
+    return format_number(a, digits), format_number(b, digits)

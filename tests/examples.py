@@ -19,12 +19,12 @@ from unittest import mock
 import pytest
 import yaml
 
-from analysis.gates import read_gates
+from analysis.compare.gates import read_gates
 from executor import UsageError
 from executor.config.overrides import override
 from executor.config.settings import Settings
 from stepwell import cli
-from stepwell.sweep.matrix_file import read_matrix
+from stepwell.sweep.readers.matrix_file import read_matrix
 from stepwell_common.yaml_file import read_yaml
 from tests.project import ROOT, Project
 

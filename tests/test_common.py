@@ -5,7 +5,7 @@ import math
 
 import pytest
 
-from analysis.redact import REMOVED, redact
+from analysis.archive.redact import REMOVED, redact
 from stepwell_common import secrets
 from stepwell_common.secrets import MASK, scrub
 from stepwell_common.seeds import is_seed

@@ -4,37 +4,43 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 
-from analysis.comparison import Comparison
-from analysis.figures import figure
-from analysis.gates import Outcome, overall
-from analysis.question import Question
-from analysis.report import Report, write_study
+from analysis.compare.diff import Comparison
+from analysis.compare.gates import GateResult, overall_status
+from analysis.formatting import format_number
 from analysis.report.markup import Html, join, table, tag
 from analysis.report.page import TONES, banner
-from analysis.settings import settings, show
-from analysis.study import Group, Study
+from analysis.report.write import Report, write_study
+from analysis.runs.config import format_value, settings
+from analysis.study.groups import Group, Study
+from analysis.study.question import Question
 
 
-def write_comparison(found: Comparison, outcomes: Sequence[Outcome], out: str | os.PathLike[str]) -> Report:
+def write_comparison(
+    found: Comparison, outcomes: Sequence[GateResult], out: str | os.PathLike[str]
+) -> Report:
     runs = {"A": found.a, "B": replace(found.b)}  # a copy, since a run may be held against itself
     groups = [Group(f"{side}: {run.name}", {"run": side}, settings(run), [run]) for side, run in runs.items()]
     study = Study(Question(title=f"{found.a.name} against {found.b.name}"), groups=groups)
-    status = overall(outcomes) if outcomes else "none"
+    status = overall_status(outcomes) if outcomes else "none"
     headline = f"Gates: {status}" if outcomes else found.headline
     gates = [(o.gate, tag(f"span.badge.{TONES[o.status]}", o.status), o.reason) for o in outcomes]
-    config = [(key, show(a), show(b)) for key, (a, b) in found.config.items()]
-    parted = [
-        (name, f"{p.step:,.0f}", figure(p.a, 9), figure(p.b, 9), figure(p.largest, 2))
-        for name, p in found.parted.items()
+    config = [(key, format_value(a), format_value(b)) for key, (a, b) in found.config.items()]
+    diverged = [
+        (name, f"{p.step:,.0f}", format_number(p.a, 9), format_number(p.b, 9), format_number(p.largest, 2))
+        for name, p in found.diverged.items()
     ]
-    opening = [
+    intro = [
         banner(status, headline, found.headline if outcomes else ""),
         _card("Gates", ("Gate", "Outcome", "Why"), gates),
         _card("Config", ("Key", "A", "B"), config),
-        _card("Where metrics first part", ("Metric", "Step", "A", "B", "Largest difference"), parted),
-        _card("Other metrics", ("Finding", "Metrics"), [(k, ", ".join(v)) for k, v in found.lists.items()]),
+        _card("Where metrics first part", ("Metric", "Step", "A", "B", "Largest difference"), diverged),
+        _card(
+            "Other metrics",
+            ("Finding", "Metrics"),
+            [(k, ", ".join(v)) for k, v in found.other_metrics.items()],
+        ),
     ]
-    return write_study(study, out, join(opening))
+    return write_study(study, out, join(intro))
 
 
 def _card(title: str, head: Sequence[str], rows: Sequence[Sequence[object]]) -> Html | None:

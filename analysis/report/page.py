@@ -5,15 +5,15 @@ from importlib.resources import files
 
 from plotly.offline import get_plotlyjs
 
-from analysis.metrics import tabs
-from analysis.noise import Verdict
-from analysis.notices import Notice
 from analysis.report import tables
-from analysis.report.curves import Curves
-from analysis.report.drawing import colours, page_data, swept_keys, tab_data
+from analysis.report.chart_data import colours, page_data, swept_keys, tab_data
+from analysis.report.downsampling import Curves
 from analysis.report.markup import Html, data_block, join, tag
-from analysis.settings import differing
-from analysis.study import Study
+from analysis.runs.config import differing_keys
+from analysis.runs.metric_names import assign_tabs
+from analysis.study.groups import Study
+from analysis.study.notices import Notice
+from analysis.study.significance import Verdict
 from stepwell_common.text import count, listed
 
 # The browser itself then refuses any request that the page might try to make.
@@ -27,11 +27,11 @@ TONES |= {"pass": "good", "inconclusive": "unsure", "fail": "bad"}
 
 
 def render(
-    study: Study, curves: Curves, verdict: Verdict, notices: Sequence[Notice], opening: str | None
+    study: Study, curves: Curves, verdict: Verdict, notices: Sequence[Notice], intro: str | None
 ) -> tuple[str, dict[str, list[str]]]:
     """The page, and the metrics that each of its tabs draws."""
     colour = colours(study)
-    metric_tabs = tabs(curves.metrics)
+    metric_tabs = assign_tabs(curves.metrics)
     ranked_by = (
         [goal.metric for goal in study.rule.goals if goal.metric in curves.metrics] if study.rule else []
     )
@@ -39,7 +39,7 @@ def render(
     overview = list(dict.fromkeys(leading))[:OVERVIEW_CURVES]
 
     panels: list[tuple[str, Html | None, list[str]]] = [
-        ("Overview", Html(opening) if opening else _overview(study, verdict, colour), overview),
+        ("Overview", Html(intro) if intro else _overview(study, verdict, colour), overview),
         *((title, Html(), names) for title, names in metric_tabs.items()),
         ("Samples", _card("Answers before and after training", tables.samples(study)), []),
         (
@@ -53,7 +53,7 @@ def render(
     title = study.question.title or _title(study)
     body = [
         tag("header", tag("h1", title), tag("p.faint", _subtitle(study))),
-        None if opening else banner(verdict.status, verdict.headline, verdict.detail),
+        None if intro else banner(verdict.status, verdict.headline, verdict.detail),
         tag("ul.notices", *(tag("li", tag("b", f"{n.title}. "), n.text) for n in notices))
         if notices
         else None,
@@ -122,7 +122,7 @@ def _card(title: str, *content: Html | None) -> Html | None:
 
 
 def _overview(study: Study, verdict: Verdict, colour: tables.Colours) -> Html:
-    keys = differing([group.settings for group in study.groups])
+    keys = differing_keys([group.settings for group in study.groups])
     note = "Means of final values ± standard deviation over seeds."
     if keys:
         note += f" The groups' settings differ {'only ' if len(keys) == 1 else ''}in {listed(keys, 8)}."
@@ -167,7 +167,7 @@ def _controls(study: Study, colour: tables.Colours) -> Html:
         ),
         tag(
             "div.legend",
-            *(tag("button", tables.named(g, colour), data_group=place[g], title=hint) for g in colour),
+            *(tag("button", tables.group_label(g, colour), data_group=place[g], title=hint) for g in colour),
         ),
         id="controls",
     )

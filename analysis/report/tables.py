@@ -3,13 +3,13 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
-from analysis.archive import read_samples
-from analysis.figures import figure, written_means
-from analysis.noise import Verdict
+from analysis.archive.reader import read_samples
+from analysis.formatting import format_means, format_number
 from analysis.report.markup import Html, join, table, tag
-from analysis.run import Run
-from analysis.settings import describe, differing, seeds, show
-from analysis.study import Group, Study
+from analysis.runs.config import differing_keys, format_settings, format_value, seeds
+from analysis.runs.run import Run
+from analysis.study.groups import Group, Study
+from analysis.study.significance import Verdict
 from stepwell_common.text import listed
 
 MAX_SAMPLED_RUNS, MAX_SAMPLES = 12, 50
@@ -17,7 +17,7 @@ MAX_SAMPLED_RUNS, MAX_SAMPLES = 12, 50
 type Colours = Mapping[Group, str]
 
 
-def named(group: Group, colours: Colours) -> Html:
+def group_label(group: Group, colours: Colours) -> Html:
     return join([tag("span.dot", style=f"background:{colours[group]}"), group.label])
 
 
@@ -29,7 +29,7 @@ def _metric_heading(metric: str, arrow: str = "") -> Html:
 def _means(groups: Sequence[Group], metric: str) -> list[Html]:
     return [
         tag("td.number", mean, tag("span.faint", f" ± {deviation}") if deviation else None)
-        for mean, deviation in written_means([group.standing for group in groups], metric)
+        for mean, deviation in format_means([group.score for group in groups], metric)
     ]
 
 
@@ -40,39 +40,39 @@ def ranking(study: Study, verdict: Verdict, colours: Colours) -> Html:
     means = [_means(study.groups, goal.metric) for goal in goals]
     rows = []
     for place, group in enumerate(study.groups, 1):
-        scored = bool(goals) and group.standing.score(goals[0]) is not None
+        scored = bool(goals) and group.score.signed_mean(goals[0]) is not None
         finished = len(group.finished)
         cells = [
             tag("td.number.faint", place if scored else "–"),
-            tag("td.name", named(group, colours)),
+            tag("td.name", group_label(group, colours)),
             tag(
                 "td.number",
                 finished,
                 tag("span.faint", f" of {len(group.runs)}") if finished < len(group.runs) else None,
             ),
             *(column[place - 1] for column in means),
-            tag("td", _against_first(group, verdict)),
+            tag("td", _gap_to_first(group, verdict)),
         ]
         rows.append(tag("tr.first" if scored and place == 1 else "tr", *cells))
     return table([*head, tag("th", "Behind the first" if verdict.leads else "")], rows, ".ranking")
 
 
-def _against_first(group: Group, verdict: Verdict) -> Html | None:
+def _gap_to_first(group: Group, verdict: Verdict) -> Html | None:
     if not group.finished:
         return tag("span.badge", listed(dict.fromkeys(run.state for run in group.runs)))
     if (lead := verdict.leads.get(group)) is None:
         return None
-    gap = tag("span.gap", figure(lead.size, 2) if lead.size else "level")
+    gap = tag("span.gap", format_number(lead.size, 2) if lead.size else "level")
     if lead.noise is None:
         return join([gap, tag("span.badge", "noise unknown")])
     badge, words = (
         ("span.badge.unsure", "within noise") if lead.within_noise else ("span.badge", "beyond noise")
     )
-    return join([gap, tag(badge, words, title=f"Noise is ±{figure(lead.noise, 2)}")])
+    return join([gap, tag(badge, words, title=f"Noise is ±{format_number(lead.noise, 2)}")])
 
 
 def _by_group(corner: str, rows: Mapping[str, list[Html]], groups: Sequence[Group], colours: Colours) -> Html:
-    head = [tag("th", corner), *(tag("th.number", named(group, colours)) for group in groups)]
+    head = [tag("th", corner), *(tag("th.number", group_label(group, colours)) for group in groups)]
     return table(head, (tag("tr", tag("th", name), *cells) for name, cells in rows.items()), ".matrix")
 
 
@@ -83,19 +83,24 @@ def final_values(study: Study, colours: Colours) -> Html:
 
 
 def different_settings(study: Study, colours: Colours) -> Html | None:
-    keys = differing([group.settings for group in study.groups])
-    rows = {key: [tag("td.number", show(group.settings.get(key))) for group in study.groups] for key in keys}
+    keys = differing_keys([group.settings for group in study.groups])
+    rows = {
+        key: [tag("td.number", format_value(group.settings.get(key))) for group in study.groups]
+        for key in keys
+    }
     return _by_group("Setting", rows, study.groups, colours) if keys else None
 
 
 def shared_settings(study: Study) -> Html | None:
-    different = set(differing([group.settings for group in study.groups]))
+    different = set(differing_keys([group.settings for group in study.groups]))
     shared = {key: value for key, value in study.groups[0].settings.items() if key not in different}
     return _pairs(shared) if shared else None
 
 
 def _pairs(values: Mapping[str, Any]) -> Html:
-    return tag("dl", *(tag("div", tag("dt", key), tag("dd", show(values[key]))) for key in sorted(values)))
+    return tag(
+        "dl", *(tag("div", tag("dt", key), tag("dd", format_value(values[key]))) for key in sorted(values))
+    )
 
 
 def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) -> Html:
@@ -105,16 +110,19 @@ def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) ->
         tag(
             "tr",
             tag("td.name", run.name, title=f"id {run.id}"),
-            tag("td.name", named(group, colours)),
+            tag("td.name", group_label(group, colours)),
             tag("td", run.state if run.finished else tag("span.badge.unsure", run.state)),
-            tag("td", describe(seeds(run))),
-            tag("td", ", ".join(map(show, tags)) if isinstance(tags := run.get("run.tags"), list) else tags),
+            tag("td", format_settings(seeds(run))),
+            tag(
+                "td",
+                ", ".join(map(format_value, tags)) if isinstance(tags := run.get("run.tags"), list) else tags,
+            ),
             tag("td.faint", run.source),
             tag("td.number", "–" if (length := lengths[run]) is None else f"{length:,.0f}"),
             *(
                 tag(
                     "td.number" if run.finished else "td.number.faint",
-                    figure(run.final[m]) if m in run.final else "–",
+                    format_number(run.final[m]) if m in run.final else "–",
                 )
                 for m in metrics
             ),

@@ -3,15 +3,15 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from analysis import comparison, gates
-from analysis.comparison import pick_run
-from analysis.importing import read_files
-from analysis.question import read_sources
-from analysis.run import Run
+from analysis.compare import gates
+from analysis.compare.diff import compare, pick_run
+from analysis.importers.files import read_files
+from analysis.runs.run import Run
+from analysis.study.question import read_sources
 from analysis.terminal import comparison_text
 from executor.cli import flags
 from executor.config.settings import load_settings
-from stepwell.commands.questions import answer
+from stepwell.commands.questions import print_result
 from stepwell.runs import refresh
 
 GATE_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
@@ -32,7 +32,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
 
     limits = gates.read_gates(args.gates) if args.gates else []
-    found = comparison.compare(_find_run(args.a, args.store), _find_run(args.b, args.store))
+    found = compare(_find_run(args.a, args.store), _find_run(args.b, args.store))
     outcomes = [gates.apply_gate(gate, found) for gate in limits]
     text = comparison_text(found, outcomes)
     if args.out:
@@ -40,8 +40,8 @@ def run(args: Namespace) -> int:
 
         text += f"\n\nWrote {write_comparison(found, outcomes, args.out).page}"
     results = [vars(o) | {"gate": str(o.gate), "metric": o.gate.metric} for o in outcomes]
-    verdict = gates.overall(outcomes) if outcomes else None
-    answer(args, found.as_dict() | {"gates": results, "verdict": verdict}, text)
+    verdict = gates.overall_status(outcomes) if outcomes else None
+    print_result(args, found.as_dict() | {"gates": results, "verdict": verdict}, text)
     return GATE_EXIT_STATUS[verdict or "pass"]
 
 

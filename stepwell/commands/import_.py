@@ -2,9 +2,9 @@
 
 from argparse import ArgumentParser, Namespace
 
-from analysis.importing import import_files
+from analysis.importers.files import import_files
 from executor.cli import flags
-from stepwell.commands.questions import answer
+from stepwell.commands.questions import print_result
 from stepwell_common.text import count, table
 
 
@@ -21,5 +21,5 @@ def run(args: Namespace) -> int:
         {"id": run.id, "name": run.name, "state": run.state, "history_rows": len(run.rows)} for run in runs
     ]
     listing = table([[run.name, run.state, count(len(run.rows), "row")] for run in runs])
-    answer(args, {"runs": document}, f"{listing}\nImported {count(len(runs), 'run')} into {args.out}")
+    print_result(args, {"runs": document}, f"{listing}\nImported {count(len(runs), 'run')} into {args.out}")
     return 0

@@ -5,11 +5,11 @@ from argparse import ArgumentParser, Namespace
 from collections import Counter
 
 from analysis import AnalysisError
-from analysis.filters import Condition
-from analysis.pull import Pulled
-from analysis.pull import pull as pull_project
+from analysis.pull.project import PullResult
+from analysis.pull.project import pull as pull_project
+from analysis.runs.filters import Condition
 from executor.cli import flags
-from stepwell.commands.questions import CONDITION_HELP, add_repeated, answer
+from stepwell.commands.questions import CONDITION_HELP, add_repeated, print_result
 from stepwell_common.text import count, printable
 
 
@@ -34,7 +34,7 @@ def run(args: Namespace) -> int:
     where += map(Condition.parse, args.where)
     tally: Counter[str] = Counter()
 
-    def show_progress(run: Pulled, total: int) -> None:
+    def show_progress(run: PullResult, total: int) -> None:
         tally[run.status] += 1
         remarks = [run.error, run.warning, *(f"{e['name']}: {e['error']}" for e in run.file_errors)]
         line = f"[{tally.total()}/{total}] {run.status:9} {run.name}"
@@ -47,5 +47,5 @@ def run(args: Namespace) -> int:
     if file_errors := sum(len(run.file_errors) for run in pulled):
         counts.append(count(file_errors, "file error"))
     summary = f"{count(len(pulled), 'run')} of {args.project} in {args.out}: {', '.join(counts)}"
-    answer(args, {"runs": [vars(run) for run in pulled]}, summary)
+    print_result(args, {"runs": [vars(run) for run in pulled]}, summary)
     return 1 if tally["failed"] else 0

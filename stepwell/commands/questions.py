@@ -5,10 +5,10 @@ from argparse import ArgumentParser, Namespace
 from typing import Any
 
 from analysis import Question, Rule
-from analysis.filters import Condition
-from analysis.question import read_sources
 from analysis.ranking import RULE_OPTIONS
-from analysis.study import Study, make_study
+from analysis.runs.filters import Condition
+from analysis.study.groups import Study, make_study
+from analysis.study.question import read_sources
 from stepwell.runs import refresh
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import printable
@@ -20,7 +20,7 @@ def add_repeated(parser: ArgumentParser, *flags: str, **options: Any) -> None:
     parser.add_argument(*flags, action="append", default=[], **options)
 
 
-def add_question(parser: ArgumentParser) -> None:
+def add_question_flags(parser: ArgumentParser) -> None:
     parser.add_argument("sources", nargs="+", metavar="SOURCE", help="an archive, a store or a report file")
     add_repeated(parser, "--by", metavar="KEY", help="group by these config keys (default: by all settings)")
     for option in RULE_OPTIONS:
@@ -31,7 +31,7 @@ def add_question(parser: ArgumentParser) -> None:
     add_repeated(parser, "--ignore", metavar="KEY", help="a config key in which runs of one group may differ")
 
 
-def study_of(args: Namespace) -> Study:
+def load_study(args: Namespace) -> Study:
 
     def keys(values: list[str]) -> tuple[str, ...]:
         return tuple(key.strip() for value in values for key in value.split(",") if key.strip())
@@ -46,10 +46,10 @@ def study_of(args: Namespace) -> Study:
         title=getattr(args, "title", ""),
     )
     runs, in_files = read_sources(args.sources, refresh)
-    return make_study(runs, in_files.amended(asked))
+    return make_study(runs, in_files.merged_with(asked))
 
 
-def answer(args: Namespace, document: Any, text: str) -> None:
+def print_result(args: Namespace, document: Any, text: str) -> None:
 
     encoding = sys.stdout.encoding or "utf-8"
     print(

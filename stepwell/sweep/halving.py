@@ -11,67 +11,69 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from analysis.ranking import Standing, rank
+from analysis.ranking import GroupScore, rank
 from executor.driver.session import Session
 from executor.plan.planner import Plan
 from executor.plan.state import State
 from executor.store.launches import Member
 from executor.store.records import Ending, Outcome, history_rows
 from executor.worker.jobs import Pause
-from stepwell.sweep.roster import Group, needed
-from stepwell.sweep.spec import Halving, Rung
+from stepwell.sweep.members import Group, required_steps
+from stepwell.sweep.spec import HalvingSpec, Rung
 
-type Reading = dict[str, Any]
+type Metrics = dict[str, Any]
 type Execute = Callable[[Sequence[str], Mapping[str, Pause]], None]
 
 
 @dataclass(frozen=True)
-class Round:
+class RungResult:
     """Standings are best first. A group that could not be judged has none, and goes on."""
 
     rung: Rung
-    kept: list[Standing[Group]]
-    pruned: list[Standing[Group]]
-    unjudged: list[Group]
+    kept: list[GroupScore[Group]]
+    pruned: list[GroupScore[Group]]
+    unscored: list[Group]
 
 
-class Halver:
-    def __init__(self, halving: Halving, session: Session, execute: Execute) -> None:
+class SuccessiveHalving:
+    def __init__(self, halving: HalvingSpec, session: Session, execute: Execute) -> None:
         self._halving, self._session, self._execute = halving, session, execute
         self._metric = halving.rule.goal.metric
-        self._readings: dict[tuple[str, Rung], Reading] = {}
+        self._metrics: dict[tuple[str, Rung], Metrics] = {}
 
-    def rounds(self, groups: list[Group]) -> Iterator[Round]:
+    def rounds(self, groups: list[Group]) -> Iterator[RungResult]:
         # A step that groups share cannot tell them apart, and so is never paused.
-        sharers = Counter(hash for group in groups for hash in needed(group.members))
-        own = {hash for hash, count in sharers.items() if count == 1}
+        users = Counter(hash for group in groups for hash in required_steps(group.members))
+        own = {hash for hash, count in users.items() if count == 1}
         for rung in self._halving.rungs:
             if len(groups) < 2:
                 return
             self._run_to(rung, [member for group in groups for member in group.members], own)
-            readings = {group: [self._verdict(member, rung) for member in group.members] for group in groups}
-            unjudged = [group for group in groups if not all(readings[group])]
-            judged = [(group, each) for group in groups if all(readings[group]) for each in readings[group]]
-            standings = rank(judged, self._halving.rule)
-            places = self._halving.places(len(standings))
-            yield Round(rung, standings[:places], standings[places:], unjudged)
-            going_on = {standing.key for standing in standings[:places]}
-            groups = [group for group in groups if group in going_on]
+            metrics = {
+                group: [self._member_metrics(member, rung) for member in group.members] for group in groups
+            }
+            unscored = [group for group in groups if not all(metrics[group])]
+            scored = [(group, each) for group in groups if all(metrics[group]) for each in metrics[group]]
+            scores = rank(scored, self._halving.rule)
+            num_kept = self._halving.num_kept(len(scores))
+            yield RungResult(rung, scores[:num_kept], scores[num_kept:], unscored)
+            kept = {score.key for score in scores[:num_kept]}
+            groups = [group for group in groups if group in kept]
 
-    def _verdict(self, member: Member, rung: Rung) -> Reading:
+    def _member_metrics(self, member: Member, rung: Rung) -> Metrics:
         """Empty if there is nothing to judge by. A member that failed on its way here counts as diverged."""
         failed = any(self._session.rows[hash].state is State.FAILED for hash in member.steps)
-        return self._readings.get((member.id, rung)) or ({self._metric: math.nan} if failed else {})
+        return self._metrics.get((member.id, rung)) or ({self._metric: math.nan} if failed else {})
 
     def _run_to(self, rung: Rung, members: list[Member], own: set[str]) -> None:
         """One layer of steps at a time, since the judged step may finish, and what follows it must wait."""
         started: set[str] = set()
-        while members := [member for member in members if (member.id, rung) not in self._readings]:
-            plan, layer = self._session.plan(needed(members), check_files=False), []
+        while members := [member for member in members if (member.id, rung) not in self._metrics]:
+            plan, layer = self._session.plan(required_steps(members), check_files=False), []
             for member in members:
-                steps = [hash for hash in needed([member]) if hash in own]
-                if reading := self._read(steps, rung, plan):
-                    self._readings[member.id, rung] = reading
+                steps = [hash for hash in required_steps([member]) if hash in own]
+                if metrics := self._read(steps, rung, plan):
+                    self._metrics[member.id, rung] = metrics
                 else:
                     layer += [
                         hash for hash in steps if hash not in started and self._is_next(hash, plan, own)
@@ -86,12 +88,12 @@ class Halver:
         waits = any(other in own and other not in plan.commits for other in row.node.inputs)
         return row.state is State.PLANNED and not waits
 
-    def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Reading | None:
+    def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Metrics | None:
         """From the first of `steps` that logs the metric as a curve."""
         for hash in steps:
             attempts = [each for each in self._attempts(hash, plan) if each.has_curve(self._metric)]
             if attempts:
-                return next(filter(None, (each.reading(self._metric, rung) for each in attempts)), None)
+                return next(filter(None, (each.metrics_at(self._metric, rung) for each in attempts)), None)
         return None
 
     def _attempts(self, hash: str, plan: Plan) -> list["_Attempt"]:
@@ -125,10 +127,10 @@ class _Attempt:
         is_training = self.ending.progress or self.ending.outcome is Outcome.PAUSED
         return len(self._curve(metric)) >= (1 if is_training else 2)
 
-    def reading(self, metric: str, rung: Rung) -> Reading | None:
+    def metrics_at(self, metric: str, rung: Rung) -> Metrics | None:
         """The latest value of everything, at the step that is judged. A run too short has its last values."""
         curve, finished = self._curve(metric), self.ending.outcome is Outcome.DONE
-        if rung.share and not (self.ending.progress or finished):
+        if rung.fraction and not (self.ending.progress or finished):
             return None  # It does not say how long it is.
         total = self.ending.progress[1] if self.ending.progress else curve[-1]["_step"]
         if rung.iteration:
@@ -137,9 +139,9 @@ class _Attempt:
             reached = [row for row in curve if row["_step"] >= rung.pause(metric).target(total)]
         if not (reached or finished):
             return None
-        judged = reached[0] if reached else curve[-1]
-        earlier = (row for row in self.rows if row["_step"] <= judged["_step"])
-        return {name: value for row in [*earlier, judged] for name, value in row.items()}
+        scored = reached[0] if reached else curve[-1]
+        earlier = (row for row in self.rows if row["_step"] <= scored["_step"])
+        return {name: value for row in [*earlier, scored] for name, value in row.items()}
 
     def _curve(self, metric: str) -> list[dict[str, Any]]:
         return [row for row in self.rows if isinstance(row.get(metric), int | float)]

@@ -20,19 +20,19 @@ from executor.errors import UsageError
 from executor.identity.snapshot import restart_if_stale
 from executor.plan.state import State
 from stepwell.sweep import summary
-from stepwell.sweep.driver import Driver
-from stepwell.sweep.experiment import project_imports
-from stepwell.sweep.forecast import forecast
-from stepwell.sweep.halving import Round
-from stepwell.sweep.matrix_file import read_matrix
+from stepwell.sweep.cost import estimate_cost
+from stepwell.sweep.driver import SweepDriver
+from stepwell.sweep.halving import RungResult
+from stepwell.sweep.readers.experiment import project_imports
+from stepwell.sweep.readers.matrix_file import read_matrix
+from stepwell.sweep.readers.wandb_file import WandbProgram, is_wandb_file, read_wandb
 from stepwell.sweep.report import write_sweep_report
-from stepwell.sweep.spec import MAX_MEMBERS, Halving, Sweep
-from stepwell.sweep.wandb_file import Program, is_wandb_file, read_wandb
+from stepwell.sweep.spec import MAX_MEMBERS, HalvingSpec, Sweep
 from stepwell_common import secrets
 from stepwell_common.text import listed, printable
 from stepwell_common.yaml_file import read_yaml
 
-_MOST_STEPS_SHOWN = 100
+_MAX_STEPS_SHOWN = 100
 
 
 def launch(args: Namespace) -> int:
@@ -45,11 +45,11 @@ def launch(args: Namespace) -> int:
         with json_output(args.json) as emit:
             for note in sweep.notes:
                 print(f"note: {printable(note)}", file=sys.stderr)
-            sweep = _as_tried_so_far(sweep, settings) if args.only or args.force else sweep
-            driver = Driver(sweep, args.only)
+            sweep = _freeze_search(sweep, settings) if args.only or args.force else sweep
+            driver = SweepDriver(sweep, args.only)
             quote = functools.partial(_quote, sweep, settings, args)
             session = open_session(
-                driver.roster.graph, settings, args.force, sweep.canary, RerunChoice(args.yes), quote
+                driver.members.graph, settings, args.force, sweep.canary, RerunChoice(args.yes), quote
             )
             report = costs = None
             try:
@@ -58,7 +58,7 @@ def launch(args: Namespace) -> int:
                         driver.run(session, dry_run=True)
                         print(draw(session.rows.values(), args.graph))
                         return 0
-                    costs = forecast(driver, session, as_asked=not args.local) if args.dry_run else None
+                    costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
                     status = _dry_run(driver, session, costs) if costs else _run(driver, session)
                 project.close()
                 report = (
@@ -68,12 +68,12 @@ def launch(args: Namespace) -> int:
                 )
             finally:
                 if args.json:
-                    document = _document(driver, session) | {"report": report and str(report)}
+                    document = _as_json(driver, session) | {"report": report and str(report)}
                     emit(costs.add_to(document) if costs else document | cost_as_json(session))
-    if driver.problem and sweep.selection and sweep.selection.must_be_logged:
-        raise driver.problem
-    if driver.problem:
-        print(f"note: {printable(str(driver.problem))}", file=sys.stderr)
+    if driver.selection_error and sweep.selection and sweep.selection.must_be_logged:
+        raise driver.selection_error
+    if driver.selection_error:
+        print(f"note: {printable(str(driver.selection_error))}", file=sys.stderr)
     return status
 
 
@@ -93,37 +93,37 @@ def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
     if args.halving is False:
         sweep = replace(sweep, halving=None)
     elif args.halving and not sweep.halving:
-        if isinstance(sweep.experiment, Program):
+        if isinstance(sweep.experiment, WandbProgram):
             raise UsageError(f"--halving needs brackets. Add early_terminate to {sweep.file}.")
         if not sweep.selection:
             raise UsageError(
                 f"--halving must know what is best. Add `select: {{maximize: X}}` to {sweep.file}."
             )
-        sweep = replace(sweep, halving=Halving(sweep.selection.rule))
+        sweep = replace(sweep, halving=HalvingSpec(sweep.selection.rule))
     if args.trials is not None:
         if not sweep.search:
             raise UsageError(f"--trials is for a search, and {sweep.file} is a grid. Use --only.")
-        if not 1 <= args.trials <= (most := MAX_MEMBERS // len(sweep.cells)):
+        if not 1 <= args.trials <= (most := MAX_MEMBERS // len(sweep.points)):
             raise UsageError(f"--trials must be from 1 to {most:,}.")
         sweep = replace(sweep, search=replace(sweep.search, trials=args.trials))
     return sweep
 
 
-def _as_tried_so_far(sweep: Sweep, settings: Settings) -> Sweep:
+def _freeze_search(sweep: Sweep, settings: Settings) -> Sweep:
     """Members must be known to be picked or forced, so a search becomes the list of its trials."""
-    if not (sweep.search and sweep.search.adapts):
+    if not (sweep.search and sweep.search.is_adaptive):
         return sweep
-    driver = Driver(sweep)
-    with Session(driver.roster.graph, settings) as session:
+    driver = SweepDriver(sweep)
+    with Session(driver.members.graph, settings) as session:
         driver.run(session, dry_run=True)
-    return replace(sweep, cells=driver.roster.cells, search=None)
+    return replace(sweep, points=driver.members.points, search=None)
 
 
 def _quote(sweep: Sweep, settings: Settings, args: Namespace) -> CostReport:
     """By a dry run of its own, since only that tells which members are pruned already."""
-    driver = Driver(sweep, args.only)
-    with Session(driver.roster.graph, settings, args.force) as session:
-        return forecast(driver, session)
+    driver = SweepDriver(sweep, args.only)
+    with Session(driver.members.graph, settings, args.force) as session:
+        return estimate_cost(driver, session)
 
 
 def _report_name(sweep: Sweep, args: Namespace) -> str:
@@ -132,12 +132,12 @@ def _report_name(sweep: Sweep, args: Namespace) -> str:
     return sweep.name + ".smoke" * is_smoke + ".only" * bool(args.only)
 
 
-def _dry_run(driver: Driver, session: Session, costs: CostReport) -> int:
+def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:
     to_run = [row for row in session.rows.values() if row.state is State.PLANNED]
-    if 0 < len(to_run) <= _MOST_STEPS_SHOWN:
+    if 0 < len(to_run) <= _MAX_STEPS_SHOWN:
         print(plan_table(to_run), end="\n\n")
-    print(printable(summary.opening(driver.sweep.name, driver.roster)))
-    print(f"\n{summary.members_table(driver.roster, session.rows)}\n\n{costs.text()}\n")
+    print(printable(summary.header(driver.sweep.name, driver.members)))
+    print(f"\n{summary.members_table(driver.members, session.rows)}\n\n{costs.text()}\n")
     sweep = driver.sweep
     if sweep.halving and not driver.winner:
         rungs = listed(map(str, sweep.halving.rungs), 3)
@@ -146,35 +146,35 @@ def _dry_run(driver: Driver, session: Session, costs: CostReport) -> int:
         )
     if sweep.selection and sweep.selection.winner_only and not driver.winner:
         print(f"Only the winner will run {', '.join(entry.text() for entry in sweep.selection.winner_only)}.")
-    if sweep.search and sweep.search.adapts and not driver.winner:
+    if sweep.search and sweep.search.is_adaptive and not driver.winner:
         print(f"The search will choose further trials, up to {sweep.search.trials:,} in all, unquoted.")
     print(tally(session.rows.values()))
     costs.check()
     return 0
 
 
-def _run(driver: Driver, session: Session) -> int:
-    def show(verdict: Round) -> None:
+def _run(driver: SweepDriver, session: Session) -> int:
+    def show(result: RungResult) -> None:
         halving = driver.sweep.halving
-        if halving and (text := summary.round_text(verdict, halving.rule, session.rows)):
+        if halving and (text := summary.round_text(result, halving.rule, session.rows)):
             print(f"\n{printable(text)}\n", flush=True)
 
-    print(printable(summary.opening(driver.sweep.name, driver.roster)), flush=True)
+    print(printable(summary.header(driver.sweep.name, driver.members)), flush=True)
     driver.run(session, dry_run=False, on_round=show)
     if driver.ranking and driver.sweep.selection:
         print(f"\n{printable(summary.ranking_text(driver, driver.sweep.selection.rule))}")
-    members = driver.winner.members if driver.winner else [] if driver.ranking else driver.roster.members
-    if shown := results([session.rows[hash] for hash in dict.fromkeys(h for m in members for h in m.steps)]):
+    chosen = driver.winner.members if driver.winner else [] if driver.ranking else driver.members.all
+    if shown := results([session.rows[hash] for hash in dict.fromkeys(h for m in chosen for h in m.steps)]):
         print(f"\n{shown}")
     print()
     return conclude(session)
 
 
-def _document(driver: Driver, session: Session) -> dict[str, Any]:
-    members = [member.scrubbed(secrets.apparent_values()) for member in driver.roster.members]
+def _as_json(driver: SweepDriver, session: Session) -> dict[str, Any]:
+    scrubbed = [member.scrubbed(secrets.apparent_values()) for member in driver.members.all]
     return {
         "steps": steps_as_json(session.rows.values(), session.ledger.files),
-        "members": summary.members_as_json(driver.roster, session.rows, members),
+        "members": summary.members_as_json(driver.members, session.rows, scrubbed),
         "ranking": summary.ranking_as_json(driver.ranking),
         "winner": driver.winner and driver.winner.key,
     }

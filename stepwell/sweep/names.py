@@ -7,7 +7,7 @@ from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import Any
 
-from analysis.run import flatten
+from analysis.runs.run import flatten
 from executor.store.digests import canonical, digest
 from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry
@@ -15,7 +15,7 @@ from stepwell_common.yaml_file import Entry
 type Config = Mapping[str, Any]
 
 _FIELD = re.compile(r"\{\s*([^{}:\s]*)\s*(?::([^{}]*))?\}")
-_LONGEST_VALUE = 40
+_MAX_VALUE_LENGTH = 40
 
 
 def value_at(config: Any, key: str) -> Any:
@@ -47,10 +47,10 @@ def slug(value: Any) -> str:
         text = "-".join(map(slug, value))
     else:
         text = PurePosixPath(str(value)).name or str(value)
-    return re.sub(r"[^\w.-]+", "-", text).strip("-")[:_LONGEST_VALUE] or "empty"
+    return re.sub(r"[^\w.-]+", "-", text).strip("-")[:_MAX_VALUE_LENGTH] or "empty"
 
 
-def _telling_folders(values: Sequence[Any]) -> list[list[str]]:
+def _distinguishing_folders(values: Sequence[Any]) -> list[list[str]]:
     """What parts `data/en/train.jsonl` from `data/de/train.jsonl`, both of which have one slug."""
     folders = [value.rstrip("/").split("/")[:-1] if isinstance(value, str) else [] for value in values]
     shared = set(folders[0]).intersection(*folders)
@@ -80,21 +80,21 @@ class Namer:
         if self._template:
             for key, _ in _FIELD.findall(self._template.text()):
                 check_key(key, configs, self._template)
-            names = [self._filled(self._template, config) for config in configs]
+            names = [self._render(self._template, config) for config in configs]
         else:
-            keys = self._differing(configs) or self._keys
+            keys = self._differing_keys(configs) or self._keys
             names = [self.label(config, keys) or self._fallback for config in configs]
-        for places in self._clashes(names):
-            keys = self._differing([configs[n] for n in places])
-            for n in places if self._template and keys else ():
+        for indices in self._collisions(names):
+            keys = self._differing_keys([configs[n] for n in indices])
+            for n in indices if self._template and keys else ():
                 names[n] += f"_{self.label(configs[n], keys)}"
-        for places in self._clashes(names):
-            for key in self._differing([configs[n] for n in places]):
-                values = [value_at(configs[n], key) for n in places]
-                for n, folders in zip(places, _telling_folders(values), strict=True):
+        for indices in self._collisions(names):
+            for key in self._differing_keys([configs[n] for n in indices]):
+                values = [value_at(configs[n], key) for n in indices]
+                for n, folders in zip(indices, _distinguishing_folders(values), strict=True):
                     names[n] += f"_{slug(folders)}" if folders else ""
-        for places in self._clashes(names):
-            for n in places:
+        for indices in self._collisions(names):
+            for n in indices:
                 names[n] += f"_{digest(configs[n])[:8]}"
         self._taken.update(name.casefold() for name in names)
         return names
@@ -105,17 +105,17 @@ class Namer:
             key + text if type(value) in (int, float) else f"{key}-{text}" for key, text, value in parts
         )
 
-    def _differing(self, configs: Sequence[Config]) -> list[str]:
+    def _differing_keys(self, configs: Sequence[Config]) -> list[str]:
         return [key for key in self._keys if len({canonical(value_at(each, key)) for each in configs}) > 1]
 
-    def _clashes(self, names: list[str]) -> list[list[int]]:
-        places: dict[Hashable, list[int]] = defaultdict(list)
+    def _collisions(self, names: list[str]) -> list[list[int]]:
+        indices: dict[Hashable, list[int]] = defaultdict(list)
         for n, name in enumerate(names):
-            places[name.casefold()].append(n)
-        return [found for name, found in places.items() if len(found) > 1 or name in self._taken]
+            indices[name.casefold()].append(n)
+        return [found for name, found in indices.items() if len(found) > 1 or name in self._taken]
 
     @staticmethod
-    def _filled(template: Entry, config: Config) -> str:
+    def _render(template: Entry, config: Config) -> str:
         def field(match: re.Match[str]) -> str:
             value = value_at(config, match[1])
             try:

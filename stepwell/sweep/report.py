@@ -5,25 +5,25 @@ from pathlib import Path
 
 from executor.store.files import local_path
 from stepwell.runs import refresh
-from stepwell.sweep.driver import Driver
+from stepwell.sweep.driver import SweepDriver
 from stepwell_common.text import printable, short_path
 
 
-def write_sweep_report(driver: Driver, store: str, name: str) -> Path | None:
+def write_sweep_report(driver: SweepDriver, store: str, name: str) -> Path | None:
     """Into the store's `reports/`, or the working directory's if the store is a bucket. It never raises."""
     from analysis import AnalysisError, Question, read_archive, write_report
 
-    roster, selection = driver.roster, driver.sweep.selection
+    members, selection = driver.members, driver.sweep.selection
     page = Path(local_path(store) or Path.cwd(), "reports", f"{name}.html")
     try:
         refresh(store)
-        ids = {member.id for member in roster.distinct}
+        ids = {member.id for member in members.unique}
         runs = [run for run in read_archive(store) if run.id in ids]
         if not runs:
             return None
-        by = [key for key in roster.groups[0].key if any(run.get(key) is not None for run in runs)]
-        rule = selection.rule if selection and not driver.problem else None
-        question = Question(tuple(by), rule, ignore=roster.mean_over, title=name)
+        by = [key for key in members.groups[0].key if any(run.get(key) is not None for run in runs)]
+        rule = selection.rule if selection and not driver.selection_error else None
+        question = Question(tuple(by), rule, ignore=members.mean_over, title=name)
         page.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, page, question)
     except Exception as error:  # Days of training have succeeded, and the exit status must say so.

@@ -10,15 +10,15 @@ from typing import Any
 
 from executor.errors import require
 from executor.store.digests import canonical
-from stepwell.sweep.spec import Cell, Range, Search
+from stepwell.sweep.spec import Point, Range, SearchSpec
 
-_RANDOM_TRIALS_FIRST = 8
-_MOST_REPEATS_IN_A_ROW = 200  # After which a space of few choices is taken to be used up.
+_STARTUP_TRIALS = 8
+_MAX_REPEATS = 200  # After which a space of few choices is taken to be used up.
 _MARGIN = 1e-9  # Some quantiles are infinite at 0 and 1.
 
 
-class Searcher:
-    def __init__(self, search: Search) -> None:
+class Sampler:
+    def __init__(self, search: SearchSpec) -> None:
         require("search", "optuna")
         import optuna
 
@@ -27,38 +27,38 @@ class Searcher:
         if search.bayesian:
             with warnings.catch_warnings(action="ignore"):  # Optuna 4 calls the constant liar experimental.
                 sampler = optuna.samplers.TPESampler(
-                    seed=search.seed % 2**32, n_startup_trials=_RANDOM_TRIALS_FIRST, constant_liar=True
+                    seed=search.seed % 2**32, n_startup_trials=_STARTUP_TRIALS, constant_liar=True
                 )
         self._search, self._study = search, optuna.create_study(direction="maximize", sampler=sampler)
         self._worst = optuna.trial.TrialState.PRUNED  # A failed trial would be ignored, and teach nothing.
         self._tried: set[str] = set()
-        self._open: list[Any] = []
+        self._pending: list[Any] = []
 
-    def ask(self) -> list[Cell]:
+    def ask(self) -> list[Point]:
         """The next batch of settings, none of them tried before. Empty when the search is over."""
         left = self._search.trials - len(self._tried)
-        points: list[Cell] = []
+        points: list[Point] = []
         repeats = 0
-        while len(points) < (min(left, self._search.batch) if self._search.adapts else left):
+        while len(points) < (min(left, self._search.batch) if self._search.is_adaptive else left):
             trial = self._study.ask()
             ranges = self._search.ranges
             drawn = {key: _draw(trial, key, ranges[key]) for key in sorted(ranges)}
             if (index := canonical({key: entry.raw for key, entry in drawn.items()})) not in self._tried:
                 self._tried.add(index)
-                self._open.append(trial)
+                self._pending.append(trial)
                 points.append(drawn)
                 repeats = 0
                 continue
             self._study.tell(trial, state=self._worst)
-            if (repeats := repeats + 1) > _MOST_REPEATS_IN_A_ROW:
+            if (repeats := repeats + 1) > _MAX_REPEATS:
                 break
         return points
 
     def tell(self, scores: Sequence[float | None]) -> None:
         """One for each of the last batch, where more is better. None for what failed or was pruned."""
-        for trial, score in zip(self._open, scores, strict=True):
+        for trial, score in zip(self._pending, scores, strict=True):
             self._study.tell(trial, score, self._worst if score is None else None)
-        self._open = []
+        self._pending = []
 
 
 def _draw(trial: Any, key: str, space: Range) -> Any:

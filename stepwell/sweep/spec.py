@@ -12,14 +12,14 @@ from stepwell_common.yaml_file import Entry
 
 MAX_MEMBERS = 100_000
 
-type Cell = dict[str, Entry]  # What sets one member apart: a value for each dotted key, as it was written.
+type Point = dict[str, Entry]  # What sets one member apart: a value for each dotted key, as it was written.
 
 
 class Experiment(Protocol):
-    def configure(self, cell: Cell) -> Any:
+    def configure(self, point: Point) -> Any:
         """The member's config: a dataclass or a dict."""
 
-    def build(self, config: Any, cell: Cell) -> Any:
+    def build(self, config: Any, point: Point) -> Any:
         """The member's steps. `cell` is for pointing at the line that an error comes from."""
 
 
@@ -39,26 +39,26 @@ class Rung:
     Iterations are W&B's unit. They count the times that the metric was logged.
     """
 
-    share: float | None = None
+    fraction: float | None = None
     step: int | None = None
     iteration: int | None = None
 
     def pause(self, metric: str) -> Pause:
-        return Pause(metric, self.share, self.iteration or self.step)
+        return Pause(metric, self.fraction, self.iteration or self.step)
 
     def __str__(self) -> str:
-        if self.share:
-            return f"{self.share:.0%}"
+        if self.fraction:
+            return f"{self.fraction:.0%}"
         return f"step {self.step}" if self.step else f"iteration {self.iteration}"
 
 
 @dataclass(frozen=True)
-class Halving:
+class HalvingSpec:
     rule: Rule
-    rungs: tuple[Rung, ...] = (Rung(share=1 / 4), Rung(share=1 / 2))
+    rungs: tuple[Rung, ...] = (Rung(fraction=1 / 4), Rung(fraction=1 / 2))
     keep: float = 1 / 3
 
-    def places(self, groups: int) -> int:
+    def num_kept(self, groups: int) -> int:
         """How many of them go on from a rung."""
         return math.ceil(groups * self.keep - 1e-9)
 
@@ -73,7 +73,7 @@ class Range:
 
 
 @dataclass(frozen=True)
-class Search:
+class SearchSpec:
     ranges: dict[str, Range]
     bayesian: bool
     trials: int
@@ -82,7 +82,7 @@ class Search:
     target: float | None = None  # No more is tried once the metric is this good.
 
     @property
-    def adapts(self) -> bool:
+    def is_adaptive(self) -> bool:
         """Whether later trials depend on the results of earlier ones."""
         return self.bayesian or self.target is not None
 
@@ -93,11 +93,11 @@ class Sweep:
 
     file: Path
     experiment: Experiment
-    cells: list[Cell]
+    points: list[Point]
     template: Entry | None = None
     selection: Selection | None = None
-    halving: Halving | None = None
-    search: Search | None = None
+    halving: HalvingSpec | None = None
+    search: SearchSpec | None = None
     canary: bool = True
     notes: list[str] = field(default_factory=list)
 
@@ -109,7 +109,7 @@ class Sweep:
     def keys(self) -> list[str]:
         """The keys that are swept."""
         searched = self.search.ranges if self.search else {}
-        return list(dict.fromkeys([*searched, *(key for cell in self.cells for key in cell)]))
+        return list(dict.fromkeys([*searched, *(key for point in self.points for key in point)]))
 
 
 def check_size(members: int, where: Entry) -> None:

@@ -6,7 +6,7 @@ import pytest
 
 import analysis
 from analysis import AnalysisError, Run, read_archive
-from analysis.redact import redact, redact_text
+from analysis.archive.redact import redact, redact_text
 from tests.analysis_tests.archives import history, write_run
 
 

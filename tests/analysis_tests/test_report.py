@@ -5,9 +5,9 @@ import numpy as np
 import pytest
 
 from analysis import AnalysisError, Question, Rule, read_archive, write_report
-from analysis.metrics import guess_rule, tabs
-from analysis.report.curves import thin
-from analysis.run import Curve
+from analysis.report.downsampling import downsample
+from analysis.runs.metric_names import assign_tabs, guess_rule
+from analysis.runs.run import Curve
 from tests.analysis_tests.archives import history, write_run, write_sweep
 
 
@@ -74,7 +74,7 @@ def test_every_metric_is_in_one_tab_named_for_it():
         "System": ["system/peak_memory"],
         "Sample sizes": ["eval/val/loss_stderr", "eval/val/pairs"],
     }
-    assert list(tabs([name for names in expected.values() for name in names]).items()) == list(
+    assert list(assign_tabs([name for names in expected.values() for name in names]).items()) == list(
         expected.items()
     )
 
@@ -102,7 +102,7 @@ def test_a_guessed_rule_prefers_validation(names, rule):
 def test_thinning_keeps_spikes_ends_and_non_finite_values(length):
     values = np.random.default_rng(0).normal(size=length)
     values[[length // 3, length // 2, length // 4, length // 5]] = 50, -50, math.nan, math.inf
-    steps, _, packed = thin(Curve(range(length), values, range(length)), 100)
+    steps, _, packed = downsample(Curve(range(length), values, range(length)), 100)
     means, lows, highs = packed.reshape(3, 100)
     assert (np.diff(steps) > 0).all()
     assert (steps[0], steps[-1], means[0], means[-1]) == (0, length - 1, values[0], values[-1])

@@ -5,8 +5,8 @@ import math
 import pytest
 
 from analysis import AnalysisError
-from analysis.noise import student
-from analysis.question import read_sources
+from analysis.study.question import read_sources
+from analysis.study.significance import t_critical
 from tests.analysis_tests.archives import history, write_run
 
 ACCURACY = "eval/val/dpo_accuracy"
@@ -76,7 +76,7 @@ def test_a_lead_is_decided_only_beyond_both_kinds_of_noise(grid, rank, accuracie
 
 @pytest.mark.parametrize("freedom, tabled", [(2, 4.303), (6, 2.447), (10, 2.228), (30, 2.042), (120, 1.980)])
 def test_students_t_agrees_with_the_tables(freedom, tabled):
-    assert student(freedom) == pytest.approx(tabled, abs=0.004)
+    assert t_critical(freedom) == pytest.approx(tabled, abs=0.004)
 
 
 @pytest.mark.parametrize(

@@ -6,10 +6,10 @@ from pathlib import Path
 import pytest
 
 from executor import UsageError
-from stepwell.sweep.driver import Driver
-from stepwell.sweep.experiment import project_imports
-from stepwell.sweep.matrix_file import read_matrix
+from stepwell.sweep.driver import SweepDriver
 from stepwell.sweep.names import slug
+from stepwell.sweep.readers.experiment import project_imports
+from stepwell.sweep.readers.matrix_file import read_matrix
 from stepwell_common.yaml_file import read_yaml
 
 
@@ -20,23 +20,25 @@ def expand(lab, monkeypatch):
             lab.write(text)
         sys.modules.pop("experiment", None)
         with project_imports():
-            return Driver(read_matrix(read_yaml(Path("sweep.yaml"), UsageError), overrides), only).roster
+            return SweepDriver(
+                read_matrix(read_yaml(Path("sweep.yaml"), UsageError), overrides), only
+            ).members
 
     monkeypatch.chdir(lab.project.folder)
     yield expand
     sys.modules.pop("experiment", None)
 
 
-def values(roster, *keys):
-    return [tuple(member.config[key] for key in keys) for member in roster.members]
+def values(members, *keys):
+    return [tuple(member.config[key] for key in keys) for member in members.all]
 
 
-def names(roster):
-    return [member.name for member in roster.members]
+def names(members):
+    return [member.name for member in members.all]
 
 
 def test_matrix_zip_exclude_and_include_make_the_members(expand):
-    roster = expand("""
+    members = expand("""
         name: run_{lr}_{seed}_{steps}
         base: {label: "007"}
         matrix: {lr: [1e-6, 2.5e-6]}
@@ -44,27 +46,27 @@ def test_matrix_zip_exclude_and_include_make_the_members(expand):
         exclude: [{lr: 0.000001, seed: 2}]
         include: [{lr: 2e-5}]
     """)
-    assert names(roster) == ["run_1e6_0_5", "run_2p5e6_0_5", "run_2p5e6_2_7", "run_2e5_0_12"]
-    assert {member.config["label"] for member in roster.members} == {"007"}
-    assert [node.name for node in roster.graph.nodes.values()][:2] == ["prepare", "run_1e6_0_5/train"]
+    assert names(members) == ["run_1e6_0_5", "run_2p5e6_0_5", "run_2p5e6_2_7", "run_2e5_0_12"]
+    assert {member.config["label"] for member in members.all} == {"007"}
+    assert [node.name for node in members.graph.nodes.values()][:2] == ["prepare", "run_1e6_0_5/train"]
 
 
 @pytest.mark.parametrize("zipped", ["[seed, steps]", "[[seed, steps]]"])
 def test_zip_can_name_axes_of_the_matrix(expand, zipped):
-    roster = expand(f"matrix: {{seed: [0, 2], lr: [1, 2], steps: [5, 7]}}\nzip: {zipped}")
-    assert values(roster, "lr", "seed", "steps") == [(1, 0, 5), (1, 2, 7), (2, 0, 5), (2, 2, 7)]
+    members = expand(f"matrix: {{seed: [0, 2], lr: [1, 2], steps: [5, 7]}}\nzip: {zipped}")
+    assert values(members, "lr", "seed", "steps") == [(1, 0, 5), (1, 2, 7), (2, 0, 5), (2, 2, 7)]
 
 
 def test_spellings_of_one_value_are_one_member(expand):
-    roster = expand("matrix: {lr: [1e-5, 1.0e-05, 0.00001, 1, 1.0]}")
-    assert values(roster, "lr") == [(1e-5,), (1.0,)]
-    assert roster.repeats == {"lr1e5": 2, "lr1": 1}
+    members = expand("matrix: {lr: [1e-5, 1.0e-05, 0.00001, 1, 1.0]}")
+    assert values(members, "lr") == [(1e-5,), (1.0,)]
+    assert members.duplicates == {"lr1e5": 2, "lr1": 1}
 
 
 def test_the_same_work_is_not_counted_as_a_second_seed(expand):
-    roster = expand("matrix: {unused: [0, 1]}\nselect: {maximize: score, mean_over: unused}")
-    assert roster.same_as == {"unused1": "unused0"}
-    assert [len(group.members) for group in roster.groups] == [1]
+    members = expand("matrix: {unused: [0, 1]}\nselect: {maximize: score, mean_over: unused}")
+    assert members.same_as == {"unused1": "unused0"}
+    assert [len(group.members) for group in members.groups] == [1]
 
 
 def test_a_null_drops_the_keys_below_it_and_nesting_repeats_no_cell(expand):
@@ -78,9 +80,9 @@ def test_a_null_drops_the_keys_below_it_and_nesting_repeats_no_cell(expand):
 
 
 def test_an_excluded_cell_need_not_be_a_valid_config(expand):
-    roster = expand("matrix: {size: [9, 1], steps: [5, 10]}\nexclude: {size: 9, steps: 5}")
-    assert values(roster, "size", "steps") == [(9, 10), (1, 5), (1, 10)]
-    assert {"size1/prepare", "size9_steps10/prepare"} < {node.name for node in roster.graph.nodes.values()}
+    members = expand("matrix: {size: [9, 1], steps: [5, 10]}\nexclude: {size: 9, steps: 5}")
+    assert values(members, "size", "steps") == [(9, 10), (1, 5), (1, 10)]
+    assert {"size1/prepare", "size9_steps10/prepare"} < {node.name for node in members.graph.nodes.values()}
 
 
 def test_an_exclude_reads_text_as_text(expand):
@@ -121,7 +123,7 @@ def test_a_file_as_people_save_it_reads_like_a_clean_one(expand):
     saved = "x-all: &shared\n  seed: 3\nbase: *shared\n"
     saved += "matrix:\n  <<: {steps: 4}\n  lr:\n  - 1.0\n  - '2'\nexclude:\n"
     Path("sweep.yaml").write_text(f"experiment: .\\experiment.py\n{saved}", "utf-8-sig", newline="\r\n")
-    assert expand(None).members == clean.members
+    assert expand(None).all == clean.all
 
 
 def test_keys_are_spelled_as_freely_as_in_a_report_file(expand):
@@ -134,7 +136,7 @@ def test_keys_are_spelled_as_freely_as_in_a_report_file(expand):
 
 def test_a_range_honours_every_spelling_that_it_accepts(expand):
     text = "search: {method: random, trials: 3, ranges: {lr: {min: 1e-6, max: 1, log: true}}}"
-    assert expand(text.replace("log", "Log")).members == expand(text).members
+    assert expand(text.replace("log", "Log")).all == expand(text).all
 
 
 TEN = "[0, 1, 2, 3, 4, 5, 6, 7, 8, 9]"

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 from executor import UsageError
-from stepwell.sweep.driver import Driver
-from stepwell.sweep.wandb_file import read_wandb
+from stepwell.sweep.driver import SweepDriver
+from stepwell.sweep.readers.wandb_file import read_wandb
 from stepwell_common.yaml_file import read_yaml
 from tests.sweep_tests.conftest import states
 
@@ -24,11 +24,11 @@ def read(project, monkeypatch):
 
 
 def configs(sweep):
-    return [member.config for member in Driver(sweep).roster.members]
+    return [member.config for member in SweepDriver(sweep).members.all]
 
 
 def argv(sweep):
-    (node,) = Driver(sweep).roster.graph.nodes.values()
+    (node,) = SweepDriver(sweep).members.graph.nodes.values()
     return ["".join(map(str, word)) for word in node.step.arguments["argv"]]
 
 
@@ -206,4 +206,4 @@ def test_a_missing_program_is_refused(read):
 )
 def test_real_files_expand_as_they_are(read, public_data, name, count):
     sweep = read_wandb(read_yaml(public_data / f"sweeps/{name}.yaml", UsageError), {}, [], dry_run=True)
-    assert len(Driver(sweep).roster.graph.nodes) == count
+    assert len(SweepDriver(sweep).members.graph.nodes) == count

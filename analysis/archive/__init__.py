@@ -1,0 +1,1 @@
+"""Reads and writes archives: folders of runs, without their secrets."""

@@ -1,0 +1,48 @@
+"""Removes secrets and e-mail addresses from what goes into archives and reports."""
+
+import re
+from collections.abc import Collection, Iterator
+from typing import Any
+
+from stepwell_common.secrets import NAME_PATTERN, VALUE_PATTERN, is_secret_name
+
+REMOVED = "[removed]"
+
+_EMAIL_KEY = re.compile(r"(?:^|\.)e-?mail$", re.IGNORECASE)
+_SECRET_TEXT = re.compile(
+    rf"{VALUE_PATTERN}"
+    r"|(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}(?!(?:png|jpg|json)\b)[A-Za-z]{2,24}\b"
+    rf"|(?i:(?P<name>{NAME_PATTERN}(?:[\"']?\s?[=:]\s?[\"']|=|: |\",\s*\"(?![\w-]+\":)))"
+    r"(?=[\w+/.-]*\d)[\w+/.-]{12,}(?![\w(]))",
+    re.ASCII,
+)
+
+
+def redact_text(text: str, secrets: Collection[str] = ()) -> str:
+    for secret in secrets:
+        text = text.replace(secret, REMOVED)
+    return _SECRET_TEXT.sub(lambda found: (found["name"] or "") + REMOVED, text)
+
+
+def redact(value: Any, secrets: Collection[str] = ()) -> Any:
+    """A copy of a JSON value without its secrets."""
+    if isinstance(value, str):
+        return redact_text(value, secrets)
+    if isinstance(value, list):
+        return [redact(item, secrets) for item in value]
+    if isinstance(value, dict):
+        return {k: REMOVED if _is_secret(k, v) else redact(v, secrets) for k, v in value.items()}
+    return value
+
+
+def secret_values(value: Any) -> Iterator[str]:
+    """The values that a config keeps under secret names, to be taken out of the run's files too."""
+    if isinstance(value, dict):
+        for key, item in value.items():
+            if _is_secret(key, item) and len(item) >= 6:
+                yield item
+            yield from secret_values(item)
+
+
+def _is_secret(key: str, value: Any) -> bool:
+    return isinstance(value, str) and bool(value) and (is_secret_name(key) or bool(_EMAIL_KEY.search(key)))

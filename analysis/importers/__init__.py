@@ -1,0 +1,1 @@
+"""Imports other tools' log files into an archive."""

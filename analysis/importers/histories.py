@@ -1,0 +1,188 @@
+"""Reads histories that people saved: tables, W&B's chart exports, JSON Lines and `trainer_state.json`."""
+
+import json
+import math
+import re
+from collections import Counter
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from analysis.archive.reader import read_rows
+from analysis.archive.writer import digest, slug
+from analysis.errors import AnalysisError
+from analysis.importers.columns import NAME_COLUMNS, Columns, csv_columns, parquet_columns
+from analysis.importers.imported_run import ImportedRun, run_from_file
+from analysis.runs.run import STEP_KEYS, Row, as_number, flatten_metrics, parse_non_finite
+
+# What the x axis of a chart is called on W&B's pages, and what people call their step column.
+AXES = {
+    **dict.fromkeys(("_step", "step", "iteration", "iter"), "_step"),
+    **dict.fromkeys(("_runtime", "relative time (process)", "relative time (wall)"), "_runtime"),
+    **dict.fromkeys(("_timestamp", "wall time"), "_timestamp"),
+}
+METRIC_COLUMNS = ("metric", "metric_name", "key", "tag", "variable")
+INDEX_COLUMN = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
+
+
+def read_table(path: Path, suffix: str) -> list[ImportedRun]:
+    columns = parquet_columns(path) if suffix == ".parquet" else csv_columns(path)
+    columns = [(name, cells) for name, cells in columns if not INDEX_COLUMN.fullmatch(name)]
+    names = [name for name, _ in columns]
+    plain = [name for name in names if " - " not in name]
+    if plain and plain != names and (len(plain) == 1 or any(name.endswith("__MIN") for name in names)):
+        return _read_chart_export(columns, path)
+    if {"Name", "State"} <= set(names) or {"Name", "Created"} <= set(names):
+        raise AnalysisError(
+            f"{path} is W&B's table of runs, which has no history. Export a chart, or use `pull`."
+        )
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise AnalysisError(f"{path} has two columns called {repeated[0]!r}. Rename or remove one.")
+    rows = [
+        dict(zip(names, cells, strict=True)) for cells in zip(*(cells for _, cells in columns), strict=True)
+    ]
+    return _split_into_runs(rows, path)
+
+
+def read_json_history(path: Path, suffix: str) -> list[ImportedRun]:
+    fs = fsspec.filesystem("file")
+    if suffix != ".json":
+        return _split_into_runs(list(read_rows(fs, str(path), complete=True)), path)
+    with fs.open(path, "rb", compression="infer") as file:
+        try:
+            content = json.load(file)
+        except json.JSONDecodeError as error:
+            hint = " If it has one object a line, name it .jsonl." if error.msg == "Extra data" else ""
+            raise AnalysisError(f"{path}, line {error.lineno}: not valid JSON: {error.msg}.{hint}") from error
+    rows = content.get("log_history") if isinstance(content, dict) else content
+    if not isinstance(rows, list) or not all(isinstance(row, dict) for row in rows):
+        raise AnalysisError(
+            f"{path} is neither a trainer_state.json, with a log_history, nor a list of rows."
+        )
+    return _read_trainer_state(content, path) if isinstance(content, dict) else _split_into_runs(rows, path)
+
+
+def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
+    """One run, or one for each value of a column such as `run_id`."""
+    rows = [
+        parse_non_finite({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows
+    ]
+    _pivot_long_format(rows)
+    names = {name.lower(): name for row in rows for name in row}
+    name_column = next((names[name] for name in NAME_COLUMNS if name in names), None)
+    renamed: dict[str, str] = {}
+    for alias, ours in AXES.items():
+        if alias in names and ours not in renamed.values():
+            renamed[names[alias]] = ours
+    histories: dict[str | None, list[Row]] = {}
+    for row in filter(None, rows):
+        part = str(row.pop(name_column, "")) or None if name_column else None
+        histories.setdefault(part, []).append({renamed.get(key, key): value for key, value in row.items()})
+    if rows and not any(
+        as_number(v) is not None and k not in renamed for row in rows for k, v in row.items()
+    ):
+        raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
+    return [run_from_file(path, _with_steps(history, path), part) for part, history in histories.items()]
+
+
+def _pivot_long_format(rows: list[Row]) -> None:
+    """MLflow's and TensorBoard's tables have a row for each value, with its metric's name beside it."""
+    names = {name.lower(): name for row in rows for name in row}
+    key = next((names[name] for name in METRIC_COLUMNS if name in names), None)
+    if key is None or "value" not in names:
+        return
+    for row in rows:
+        if key in row and names["value"] in row:
+            metric, value = str(row.pop(key)), row.pop(names["value"])
+            row[metric] = value
+        row.pop(key, None)
+
+
+def _with_steps(rows: list[Row], path: Path) -> list[Row]:
+    """Give every row a `_step`: its own, else its training step, else its place in the file."""
+    key = next((key for key in ("_step", *STEP_KEYS) if any(key in row for row in rows)), None)
+    for index, row in enumerate(rows):
+        step = as_number(row.get(key)) if key else index
+        if step is None and key != "_step" and index:
+            step = rows[index - 1]["_step"]
+        if step is None or not math.isfinite(step):
+            raise AnalysisError(
+                f"{path}: row {index + 1} of the data has no number as its step. Mend or remove it."
+            )
+        row["_step"] = int(step) if step == int(step) else step
+    return rows
+
+
+def _read_chart_export(columns: Columns, path: Path) -> list[ImportedRun]:
+    """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A group stands in for a run."""
+    plain = [column for column in columns if " - " not in column[0]]
+    axis, xs = min(plain, key=lambda column: column[0].lower() not in AXES and column[0] not in STEP_KEYS)
+    axis = AXES.get(axis.lower(), axis)
+    seen: Counter[str] = Counter()
+    runs: dict[tuple[str, int], dict[str, list[Any]]] = {}
+    for heading, cells in columns:
+        if " - " in heading:
+            name, _, metric = heading.rpartition(" - ")
+            runs.setdefault((name, seen[heading]), {})[metric] = cells
+            seen[heading] += 1  # W&B lets runs share a name
+    found = []
+    for (name, occurrence), metrics in runs.items():
+        # The bounds only repeat the value, unless a point stands for several runs or steps.
+        kept = {
+            metric: cells
+            for metric, cells in metrics.items()
+            if not metric.endswith(("__MIN", "__MAX"))
+            or not (metric.startswith("_") or repr(cells) == repr(metrics.get(metric[:-5])))
+        }
+        rows = [
+            {metric: cells[i] for metric, cells in kept.items() if cells[i] is not None}
+            for i in range(len(xs))
+        ]
+        rows = [row | {axis: x} for row, x in zip(rows, xs, strict=True) if row]
+        if not rows:
+            continue
+        if axis not in ("_runtime", "_timestamp"):
+            rows = _with_steps([{"_step": row[axis]} | row for row in rows], path)
+        label = name.removeprefix("Group: ") + (f" ({occurrence + 1})" if occurrence else "")
+        metadata = {"state_assumed": True, "group": label if name.startswith("Group: ") else None}
+        found.append(
+            ImportedRun(
+                f"{slug(label)}-{digest(f'{name}/{occurrence}')}",
+                label,
+                rows,
+                metadata=metadata,
+                from_chart=True,
+            )
+        )
+    return found
+
+
+def _read_trainer_state(state: dict[str, Any], path: Path) -> list[ImportedRun]:
+    """Metrics get the names that the Trainer gives them in W&B. The file has too little for a config."""
+    rows = [
+        {"_step": entry.get("step")}
+        | {
+            _wandb_metric_name(k): v
+            for k, v in parse_non_finite(entry).items()
+            if k != "step" and v is not None
+        }
+        for entry in state["log_history"]
+    ]
+    if not rows:
+        return []
+    run = run_from_file(path, _with_steps(rows, path))
+    planned = as_number(state.get("max_steps"))
+    reached = planned is not None and 0 < planned <= rows[-1]["_step"]
+    ended = (
+        reached
+        or (planned and state.get("global_step") == planned)
+        or any("train/train_runtime" in r for r in rows)
+    )
+    run.state, run.metadata = "finished" if ended else "stopped", {"planned_steps": planned}
+    return [run]
+
+
+def _wandb_metric_name(key: str) -> str:
+    prefix, _, rest = key.partition("_")
+    return f"{prefix}/{rest}" if prefix in ("eval", "test") and rest else f"train/{key}"

@@ -1,0 +1,1 @@
+"""Downloads runs from W&B into an archive."""

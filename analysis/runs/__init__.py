@@ -1,0 +1,1 @@
+"""A run, and what its config keys and metric names mean."""

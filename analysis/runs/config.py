@@ -1,0 +1,103 @@
+"""Tells a run's settings from its seeds, its labels and its ways of running.
+
+Runs may be averaged only if their settings agree. A key that is wrongly taken for a setting splits a
+group in plain sight, whereas one wrongly ignored mixes experiments unseen. So the lists here are
+narrow (`model.name` is a setting), and `ignore` adds to them.
+"""
+
+import json
+import re
+from collections.abc import Iterable, Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+from analysis.runs.run import Run
+from stepwell_common.seeds import is_seed
+
+type Settings = dict[str, Any]
+
+NOT_A_SETTING = re.compile(
+    r"resources(\..*)?|(.*\.)?micro_batch.*"
+    r"|(trainer\.)?(name|id|label|tags|notes?|comment|group|description)"
+    r"|(.*\.)?(run_name|run_id|exp_name|experiment_name|job_name|job_id|hub_model_id|hostname)"
+    r"|(.*\.)?(wandb|tracker)([._].*)?"
+    r"|(.*\.)?(output|out|log|logging|run|work|(\w+_)?save)[_-]?(dir|path)|(.*\.)?checkpointer\.\w*base_path"
+)
+# YAML 1.1 reads 1e-5 as text and 0.00001 as a number, so both are in teams' configs.
+_NUMBER_AS_TEXT = re.compile(r"\d+(\.\d*)?e-\d+", re.IGNORECASE)
+# Digests that a store keeps beside the config. Runs that differ in one are different experiments.
+VERSIONS = ("code", "inputs")
+
+
+def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
+    """A key that is null counts as absent."""
+    return {
+        key: value
+        for key, value in run.config.items()
+        if value is not None
+        and not (is_seed(key, value) or NOT_A_SETTING.fullmatch(key))
+        and not any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in ignore)
+    }
+
+
+def versions(run: Run, ignore: Sequence[str] = ()) -> Settings:
+    names = (name for name in VERSIONS if run.metadata.get(name) and name not in ignore)
+    return {f"{name} version": run.metadata[name] for name in names}
+
+
+def seeds(run: Run) -> Settings:
+    return {key: value for key, value in run.config.items() if is_seed(key, value) and value is not None}
+
+
+def canonical(value: Any) -> str:
+    """Equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
+    return json.dumps(_normalized(value), sort_keys=True)
+
+
+def _normalized(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _normalized(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_normalized(item) for item in value]
+    if isinstance(value, str) and _NUMBER_AS_TEXT.fullmatch(value):
+        value = float(value)
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
+def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    keys = dict.fromkeys(key for config in configs for key in config)
+    return [key for key in keys if len({canonical(config.get(key)) for config in configs}) > 1]
+
+
+def distinguishing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
+    """Few keys that still tell the configs apart, for labels."""
+    columns = {key: [canonical(config.get(key)) for config in configs] for key in differing_keys(configs)}
+    chosen: list[str] = []
+
+    def num_distinct(keys: Iterable[str]) -> int:
+        return len(set(zip(*(columns[key] for key in keys), strict=True)))
+
+    target = num_distinct(columns)
+    while num_distinct(chosen) < target:
+        chosen.append(
+            max(columns, key=lambda key: (num_distinct([*chosen, key]), -max(map(len, columns[key])) // 20))
+        )
+    return [key for key in columns if key in chosen]
+
+
+def format_value(value: Any) -> str:
+    """A config value as people write it: `2.5e-6`, `64`, `none`."""
+    if value is None:
+        return "none"
+    if isinstance(value, float):
+        return re.sub(r"e\+?(-?)0*", r"e\1", f"{value:.12g}")
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def format_settings(values: Mapping[str, Any]) -> str:
+    return ", ".join(
+        f"{key} {format_value(value)[:7]}"
+        if key.removesuffix(" version") in VERSIONS
+        else f"{key}={format_value(value)}"
+        for key, value in values.items()
+    )

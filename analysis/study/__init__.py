@@ -1,0 +1,1 @@
+"""Filters, groups and ranks runs, and tests whether the winner's lead is significant."""

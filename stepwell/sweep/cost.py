@@ -1,0 +1,75 @@
+"""What is left of a sweep, and what that will cost once halving and `winner_only` have had their say.
+
+Nobody knows yet who will go on, so each group is quoted for its even share.
+"""
+
+from collections import Counter
+from collections.abc import Sequence
+
+from executor.cost.quotes import ExpectedFraction
+from executor.driver.budget.report import CostReport
+from executor.driver.session import Session
+from executor.plan.state import State
+from stepwell.sweep.driver import SweepDriver
+from stepwell.sweep.members import Group, required_steps
+from stepwell.sweep.spec import HalvingSpec
+
+
+def estimate_cost(driver: SweepDriver, session: Session, as_asked: bool = False) -> CostReport:
+    driver.run(session, dry_run=True)
+    pruned, halving = driver.pruned, driver.sweep.halving
+    groups = [] if driver.winner else [group for group in driver.members.groups if group not in pruned]
+    users = Counter(hash for g in groups for hash in {h for m in g.members for h in m.optional})
+    shares = {
+        hash: ExpectedFraction(count / len(groups), count / len(groups)) for hash, count in users.items()
+    }
+    if halving and groups:
+        shares |= _halving_shares(
+            session, groups, *_expected_shares(halving, len(driver.rounds), len(groups))
+        )
+    return CostReport(session.quoter, session.rows, driver.members.unique, shares, as_asked)
+
+
+def _halving_shares(
+    session: Session, groups: Sequence[Group], scored: ExpectedFraction, survivors: ExpectedFraction
+) -> dict[str, ExpectedFraction]:
+    """A member's longest step is taken to be the one that is judged. Only survivors run what follows it."""
+    rows, shares = session.rows, dict[str, ExpectedFraction]()
+    users = Counter(hash for group in groups for hash in required_steps(group.members))
+    for member in (member for group in groups for member in group.members):
+        own = [
+            hash
+            for hash in required_steps([member])
+            if users[hash] == 1 and rows[hash].state is State.PLANNED
+        ]
+        if not own:
+            continue
+        longest = max(own, key=lambda hash: session.quoter(hash, rows[hash].place).seconds or 0)
+        mine = {longest: scored}
+        for hash in own:  # Each comes after its inputs.
+            if not mine.keys().isdisjoint(rows[hash].node.inputs):
+                mine[hash] = survivors
+        shares |= mine
+    return shares
+
+
+def _expected_shares(
+    halving: HalvingSpec, rungs_passed: int, groups: int
+) -> tuple[ExpectedFraction, ExpectedFraction]:
+    """Of what these groups have left: for a step that is judged, and for one that comes after it.
+
+    A rung that is no share counts as coming at once.
+    """
+    start = position = max((rung.fraction or 0 for rung in halving.rungs[:rungs_passed]), default=0)
+    running, starts, work = groups, groups, 0.0
+    for rung in halving.rungs[rungs_passed:]:
+        if running < 2:
+            break
+        reached = max(position, rung.fraction or 0)
+        work += running * (reached - position)
+        running, position = halving.num_kept(running), reached
+        starts += running
+    work = (work + running * (1 - position)) / (1 - start) if start < 1 else groups
+    return ExpectedFraction(work / groups, starts / groups), ExpectedFraction(
+        running / groups, running / groups
+    )

@@ -1,0 +1,1 @@
+"""Reads matrix files and W&B sweep files into a `Sweep`."""
