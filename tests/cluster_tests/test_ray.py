@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import signal
 import urllib.request
 from pathlib import Path
@@ -19,7 +20,8 @@ from tests.project import ROOT, is_gone, until
 @pytest.fixture(scope="module")
 def cluster(tmp_path_factory, s3_server, flaky):
     s3 = {"AWS_ENDPOINT_URL": s3_server, "AWS_ACCESS_KEY_ID": "test", "AWS_SECRET_ACCESS_KEY": "test"}
-    with running_cluster(tmp_path_factory.mktemp("cluster"), "H100:2", "v5p-16", env=s3 | flaky) as cluster:
+    env = s3 | flaky | {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}
+    with running_cluster(tmp_path_factory.mktemp("cluster"), "H100:2", "v5p-16", env=env) as cluster:
         yield cluster
 
 
@@ -181,6 +183,17 @@ def test_a_gang_has_jax_set_up_and_fails_with_the_error_of_the_rank_that_had_one
     good, bad = project.run(status=1).steps.values()
     assert good["result"] == [0, 1] and sorted(os.listdir(good["path"])) == ["rank0", "rank1"]
     assert "only on rank 1" in bad["error"] and bad["attempts"] == 1
+
+
+def test_dpo_trains_on_a_cluster_to_the_loss_that_it_reaches_locally(fleet):
+    project, tiny = fleet(), ROOT / "tests/fixtures/format-1-posttrain"
+    shutil.copytree(tiny / "model", project.folder / "model")
+    for name in ("experiment.py", "pairs.jsonl"):
+        shutil.copy(tiny / name, project.folder)
+    steps = project.run("resources.accelerator=H100:1").steps
+    assert steps["train_dpo"]["region"] in (CENTRAL, EAST)
+    assert steps["evaluate"]["result"]["eval/val/loss"] == pytest.approx(0.6820, abs=1e-3)
+    assert Path(steps["export"]["path"], "adapter/adapter_model.safetensors").stat().st_size
 
 
 def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path):

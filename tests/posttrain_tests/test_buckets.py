@@ -9,8 +9,7 @@ from executor import run
 from posttrain import dpo
 
 
-@pytest.mark.slow
-@pytest.mark.parametrize("service", ["bucket", "gcs_bucket"])
+@pytest.mark.parametrize("service", ["bucket", pytest.param("gcs_bucket", marks=pytest.mark.slow)])
 def test_checkpoints_and_exports_work_in_a_bucket(config, service, request, monkeypatch):
     monkeypatch.setenv("STEPWELL_CHECKPOINT_SECONDS", "0")
     store = request.getfixturevalue(service)
