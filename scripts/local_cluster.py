@@ -1,5 +1,5 @@
 #!/usr/bin/env python
-"""Two real Ray clusters on loopback, as us-central1 and us-east5, with pretend accelerators.
+"""Two real Ray clusters on loopback, as us-central1 and us-east5, with fake accelerators.
 
     scripts/local_cluster.py DIR                    start them, write DIR/stepwell.toml, and wait for SIGTERM
     scripts/local_cluster.py DIR --kill REGION      take a region's compute away
@@ -7,7 +7,7 @@
     scripts/local_cluster.py DIR --preempt REGION [--node v5p-8] [--notice SECONDS]
     scripts/local_cluster.py DIR --freeze REGION [--node head], and --thaw
 
-Each region is one child process, which owns its nodes and is told what to do through a folder.
+Each region is one child process, which owns its nodes and takes requests as files in a folder.
 """
 
 import argparse
@@ -33,14 +33,12 @@ from executor.hardware.accelerators import Demand, demand
 
 REGIONS = ("us-central1", "us-east5")
 ACTIONS = ("kill", "revive", "preempt", "freeze", "thaw")
-CPUS_A_NODE = 2
-NODE_MARK = "STEPWELL_PRETEND_NODE"  # Every process of a node inherits this, even after its parent has gone.
+CPUS_PER_NODE = 2
+NODE_VARIABLE = "STEPWELL_FAKE_NODE"  # Inherited by all of a node's processes, so orphans can be found too.
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(
-        description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
-    )
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("folder", type=Path)
     parser.add_argument("--accelerators", nargs="*", default=["v5p-8", "H100:4"], help="what each region has")
     for action in ACTIONS:
@@ -54,10 +52,8 @@ def main() -> None:
     if args.serve:
         Region(folder / ".cluster" / args.serve, args.accelerators).serve()
     elif action := next((action for action in ACTIONS if getattr(args, action)), None):
-        ask(
-            folder / ".cluster" / getattr(args, action),
-            {"action": action, "node": args.node, "notice": args.notice},
-        )
+        request = {"action": action, "node": args.node, "notice": args.notice}
+        send_request(folder / ".cluster" / getattr(args, action), request)
     else:
         with contextlib.suppress(KeyboardInterrupt):
             start(folder, args.accelerators)
@@ -65,7 +61,7 @@ def main() -> None:
 
 def start(folder: Path, accelerators: list[str]) -> None:
     homes = {name: folder / ".cluster" / name for name in REGIONS}
-    if any(is_served(home) for home in homes.values()):
+    if any(is_running(home) for home in homes.values()):
         sys.exit(f"A cluster is already running in {folder}.")
     (folder / "stepwell.toml").unlink(missing_ok=True)
     children = []
@@ -76,19 +72,10 @@ def start(folder: Path, accelerators: list[str]) -> None:
             (home / "token").write_text(secrets.token_hex(32))
             # Ray looks for a cloud's metadata service unless this file names a provider.
             (home / "ray_bootstrap_config.yaml").write_text("provider: {type: local}\n")
-            command = [
-                sys.executable,
-                __file__,
-                str(folder),
-                "--serve",
-                name,
-                "--accelerators",
-                *accelerators,
-            ]
+            argv = [sys.executable, __file__, str(folder), "--serve", name, "--accelerators", *accelerators]
             with open(home / "log", "w") as log:
-                children.append(
-                    subprocess.Popen(command, env=environment(home), stdout=log, stderr=log, process_group=0)
-                )
+                child = subprocess.Popen(argv, env=environment(home), stdout=log, stderr=log, process_group=0)
+            children.append(child)
         while not all((home / "address").exists() for home in homes.values()):
             if any(child.poll() is not None for child in children):
                 sys.exit(f"A region did not start. See {folder}/.cluster/*/log.")
@@ -128,33 +115,29 @@ def environment(home: Path) -> dict[str, str]:
 def write_settings(folder: Path, homes: dict[str, Path]) -> None:
     lines = ['store = "stores/records"']
     for name, home in homes.items():
-        lines += [
-            f"\n[regions.{name}]",
-            f'ray = "{(home / "address").read_text()}"',
-            f'store = "stores/{name}"',
-        ]
-        lines += [f'token_file = ".cluster/{name}/token"']
-    write_whole(folder / "stepwell.toml", "\n".join(lines) + "\n")
+        lines += [f"\n[regions.{name}]", f'ray = "{(home / "address").read_text()}"']
+        lines += [f'store = "stores/{name}"', f'token_file = ".cluster/{name}/token"']
+    write_atomically(folder / "stepwell.toml", "\n".join(lines) + "\n")
 
 
-def write_whole(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.draft")
-    draft.write_text(text)
-    draft.rename(path)
+def write_atomically(path: Path, text: str) -> None:
+    temporary = path.with_name(f".{path.name}.draft")
+    temporary.write_text(text)
+    temporary.rename(path)
 
 
-def is_served(home: Path) -> bool:
+def is_running(home: Path) -> bool:
     with contextlib.suppress(OSError, psutil.Error):
         return "--serve" in psutil.Process(int((home / "pid").read_text())).cmdline()
     return False
 
 
-def ask(home: Path, request: dict[str, Any]) -> None:
+def send_request(home: Path, request: dict[str, Any]) -> None:
     path = home / f"{time.time_ns()}.request"
-    if is_served(home):
-        write_whole(path, json.dumps(request))
+    if is_running(home):
+        write_atomically(path, json.dumps(request))
     while not (reply := path.with_suffix(".reply")).exists():
-        if not is_served(home):
+        if not is_running(home):
             sys.exit(f"No cluster is running in {home.parents[1]}. Start one first.")
         time.sleep(0.05)
     sys.exit(reply.read_text() or 0)
@@ -167,38 +150,36 @@ class Region:
         self.temporary = tempfile.mkdtemp(prefix="ray", dir="/tmp")  # Short, since it will hold sockets.
         self.port = free_port()
         self.nodes: dict[str, Any] = {}
-        self.due: dict[str, float] = {}  # Nodes that have had notice, and when they go.
+        self.draining: dict[str, float] = {}  # When each draining node will be killed.
         self.cluster: Any = None
 
     def serve(self) -> None:
         parent = os.getppid()
-        write_whole(self.home / "pid", str(os.getpid()))
+        write_atomically(self.home / "pid", str(os.getpid()))
         try:
-            self.boot()
-            write_whole(self.home / "address", f"http://127.0.0.1:{self.port}")
+            self.start_nodes()
+            write_atomically(self.home / "address", f"http://127.0.0.1:{self.port}")
             while os.getppid() == parent:
                 for path in sorted(self.home.glob("*.request")):
-                    problem = self.obey(**json.loads(path.read_text()))
+                    problem = self.handle(**json.loads(path.read_text()))
                     path.unlink()
-                    write_whole(path.with_suffix(".reply"), problem or "")
-                for name in [name for name, deadline in self.due.items() if time.monotonic() > deadline]:
-                    self.end(name)
+                    write_atomically(path.with_suffix(".reply"), problem or "")
+                for name in [name for name, deadline in self.draining.items() if time.monotonic() > deadline]:
+                    self.kill(name)
                 time.sleep(0.1)
         finally:
             signal.signal(signal.SIGTERM, signal.SIG_IGN)
-            self.end()
+            self.kill()
             shutil.rmtree(self.temporary, ignore_errors=True)
 
-    def obey(self, action: str, node: str | None, notice: float) -> str | None:
+    def handle(self, action: str, node: str | None, notice: float) -> str | None:
         if action == "kill":
-            return self.end()
+            return self.kill()
         if action == "revive":
-            return self.boot()
+            return self.start_nodes()
         wanted = node or self.busiest()
-        name = next(
-            (name for name in self.nodes if wanted.lower() in (name.lower(), name.lower().partition("/")[0])),
-            None,
-        )
+        matches = (key for key in self.nodes if wanted.lower() in (key.lower(), key.lower().split("/")[0]))
+        name = next(matches, None)
         if name is None:
             return f"There is no node {wanted}. There are: {', '.join(self.nodes) or 'none'}."
         if action != "preempt":
@@ -206,18 +187,20 @@ class Region:
         elif notice:
             self.drain(name, notice)
         else:
-            self.end(name)
+            self.kill(name)
         return None
 
-    def boot(self) -> None:
+    def start_nodes(self) -> None:
         os.environ["RAY_TMPDIR"] = self.temporary
         from ray.cluster_utils import Cluster
 
-        # A node that was frozen for long has been declared dead, and has left by itself.
-        for name in [name for name, node in self.nodes.items() if name in self.due or node.dead_processes()]:
-            self.end(name)
+        # A node that was frozen for long has been declared dead, and has exited.
+        for name in [
+            name for name, node in self.nodes.items() if name in self.draining or node.dead_processes()
+        ]:
+            self.kill(name)
         if "head" not in self.nodes:
-            self.end()
+            self.kill()
             self.cluster = Cluster(shutdown_at_exit=False)
             ports = {"dashboard_port": self.port, "dashboard_agent_listen_port": free_port()}
             self.add("head", {}, include_dashboard=True, dashboard_host="127.0.0.1", **ports)
@@ -245,11 +228,11 @@ class Region:
         self.add(name, variables, resources=resources, labels=labels)
 
     def add(self, name: str, variables: dict[str, str], **options: Any) -> None:
-        variables = variables | {NODE_MARK: f"{self.mark} {name}"}
+        variables = variables | {NODE_VARIABLE: f"{self.mark} {name}"}
         os.environ.update(variables)
         # Nodes that shared this folder would unpack a job's code over each other.
         options |= {"runtime_env_dir_name": f"runtime_resources_{secrets.token_hex(4)}"}
-        self.nodes[name] = self.cluster.add_node(num_cpus=CPUS_A_NODE, memory=8 * 2**30, **options)
+        self.nodes[name] = self.cluster.add_node(num_cpus=CPUS_PER_NODE, memory=8 * 2**30, **options)
         for key in variables:
             del os.environ[key]
 
@@ -262,24 +245,22 @@ class Region:
         GcsClient(address=self.cluster.address).drain_node(
             self.nodes[name].node_id, reason, "preempted", deadline
         )
-        self.due[name] = time.monotonic() + seconds
+        self.draining[name] = time.monotonic() + seconds
 
     def busiest(self) -> str:
-        """An accelerator node that is running a step, or failing that any."""
-        names = [name for name in self.nodes if name != "head"] or ["head"]
-        return max(
-            names,
-            key=lambda name: sum(
-                "local.serve" in " ".join(p.info["cmdline"] or ()) for p in self.processes(name)
-            ),
-        )
+        """Return the accelerator node with the most workers."""
+
+        def workers(name: str) -> int:
+            return sum("local.serve" in " ".join(each.info["cmdline"] or ()) for each in self.processes(name))
+
+        return max([name for name in self.nodes if name != "head"] or ["head"], key=workers)
 
     def processes(self, name: str | None) -> list[psutil.Process]:
         """The processes that this region started for one node, or for all."""
         prefix = f"{self.mark} {name}" if name else self.mark
         found = {}
         for process in psutil.process_iter(["environ", "cmdline"]):
-            mark = (process.info["environ"] or {}).get(NODE_MARK, "")
+            mark = (process.info["environ"] or {}).get(NODE_VARIABLE, "")
             if mark == prefix or (not name and mark.startswith(prefix)):
                 found[process.pid] = process
         # Ray's workers overwrite their environment when they set their titles.
@@ -297,16 +278,16 @@ class Region:
                 process.send_signal(number)
         return processes
 
-    def end(self, name: str | None = None) -> None:
+    def kill(self, name: str | None = None) -> None:
         while processes := self.signal(name, signal.SIGKILL):
             psutil.wait_procs(processes, timeout=0.3)
         for gone in [name] if name else list(self.nodes):
-            self.due.pop(gone, None)
+            self.draining.pop(gone, None)
             del self.nodes[gone]
 
 
 def free_port() -> int:
-    """Between Ray's ports for workers and the kernel's for port 0, so that it stays free until it is used."""
+    """Return a free port above Ray's worker ports and below the ephemeral range, so it stays free."""
     while True:
         port = 20_000 + secrets.randbelow(12_000)
         with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):

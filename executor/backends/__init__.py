@@ -1,4 +1,4 @@
-"""Where attempts run. A backend only starts, stops and hears from workers; the store decides what counts."""
+"""Backends start, stop and poll workers. They decide nothing about results: the store does."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ class Backend(Protocol):
         """Start a job. Its last event is an `Ended`, a `ClaimLost` or a `Died`."""
 
     def events(self, timeout: float) -> list[Event]:
-        """What has happened since the last call, waiting up to `timeout` seconds for something to."""
+        """Return the events since the last call, waiting up to `timeout` seconds for the first."""
 
     def give_notice(self, hash: str) -> None:
         """Ask a running job to checkpoint and stop."""
@@ -30,7 +30,7 @@ class Backend(Protocol):
 
 
 class Site(Protocol):
-    """This machine, or a fleet of regions, for the length of one launch."""
+    """Where one launch runs: this machine, or a fleet of regions."""
 
     def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
         """Yield where each step would run and the bytes to copy there, or refuse. Submits nothing.
@@ -45,8 +45,8 @@ class Site(Protocol):
 
     def backend(self) -> Backend: ...
 
-    def hand_over(self, secrets: Iterable[str]) -> str:
-        """Have another machine run this same command. Returns where, in words."""
+    def start_coordinator(self, secrets: Iterable[str]) -> str:
+        """Run this same command on a cluster. Returns a phrase that says where."""
 
     def close(self) -> None: ...
 

@@ -16,7 +16,7 @@ from executor.store.ledger import Commit
 from executor.store.records import Claim, new_id
 from executor.worker import provenance
 from executor.worker.jobs import Job, Pause
-from executor.worker.pickling import Packer
+from executor.worker.pickling import CallPickler
 from stepwell_common import secrets
 
 
@@ -24,7 +24,7 @@ class Dispatch:
     def __init__(self, graph: Graph, settings: Settings, members: Sequence[Member]) -> None:
         self.pauses: Mapping[str, Pause] = {}
         self._graph, self.settings = graph, settings
-        self._packer = Packer(graph)
+        self._packer = CallPickler(graph)
         self._secrets = secret_values(graph)
         self._configs = {hash: member.config for member in reversed(members) for hash in member.steps}
 

@@ -20,7 +20,7 @@ from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.records import Claim, Ending, Outcome
-from executor.worker.failures import died_for_memory
+from executor.worker.failures import output_shows_oom
 from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Queued, Update
 from executor.worker.workspace import Workspace
 
@@ -188,7 +188,7 @@ class Driver:
                 workspace.close(committed=False)
             if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.
                 log = (self._ledger.files.read(claim.log) or b"").decode(errors="replace")
-                outcome = Outcome.OUT_OF_MEMORY if died_for_memory(log) else outcome
+                outcome = Outcome.OUT_OF_MEMORY if output_shows_oom(log) else outcome
             ending = self._ledger.end(claim.ending(outcome, error=cause))
         except OSError as error:
             self._fail_if_full(death.hash, error)

@@ -179,7 +179,7 @@ class Session:
             return {"steps": steps_as_json(self.rows.values(), self.ledger.files)}
 
         if background.is_wanted() and self.settings.coordinator:
-            where = self._site.hand_over(secret_names(self.graph))
+            where = self._site.start_coordinator(secret_names(self.graph))
             background.hand_over(name, self.ledger.files, where, document())
         background.launched(name, self.ledger.files, self._registration.become_driver(name), document)
 

@@ -1,10 +1,10 @@
 """`command`: a step that runs an outside program, with the same caching, sweeps and resume as any other.
 
-`declaring` sorts a command line into text, artifacts and the project's files, by their `roles`. `code` hashes
-those files and all that `finding` sees them reach, and carries their bytes. `running` starts the program on a
-`mirror` of those bytes, as a `process`, and passes its `reports` on to `ctx`.
+`argv` parses a command line into text, artifacts and the project's files, by their `roles`. `code` hashes
+those files and their `dependencies`, and holds their bytes. `runner` starts the program as a `process` in an
+`overlay` of those bytes, and forwards its `metrics_file` to `ctx`.
 """
 
-from executor.external.declaring import command
+from executor.external.argv import command
 
 __all__ = ["command"]

@@ -1,46 +1,37 @@
-"""A running program and all that it starts."""
+"""Running a program, and tracking every process that it starts."""
 
 import contextlib
 import os
-import subprocess
 import threading
 from collections.abc import Mapping, Sequence
+from subprocess import DEVNULL, PIPE, STDOUT, Popen
 from typing import Self
 
 import psutil
 
 from executor.errors import UsageError
 
-# torchrun puts its workers in sessions of their own, where the end of our process group does not reach
-# them. This is told of them as they appear, and kills them when its input closes, however we die.
-_GUARD = ["/bin/sh", "-c", 'while read line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids']
-_CENSUS_SECONDS = 1.0
+# torchrun starts its workers in their own sessions, so killing our process group misses them. This watchdog
+# is sent their pids as they appear, and kills them when its input closes, however we die.
+_WATCHDOG = ["/bin/sh", "-c", 'while read line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids']
+_SCAN_SECONDS = 1.0
 _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 
 
-class Process:
+class ProcessTree:
     def __init__(self, argv: Sequence[str], folder: str, env: Mapping[str, str]) -> None:
         try:
-            self._main = subprocess.Popen(
-                argv,
-                cwd=folder,
-                env=env,
-                stdin=subprocess.DEVNULL,
-                stdout=subprocess.PIPE,
-                stderr=subprocess.STDOUT,
-            )
+            self._main = Popen(argv, cwd=folder, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
         except OSError as error:
             fix = "Check the first word of the command, and that it is installed and executable."
             raise UsageError(f"Cannot start {os.path.basename(argv[0])}: {error.strerror}. {fix}") from None
-        self._guard = subprocess.Popen(
-            _GUARD, stdin=subprocess.PIPE, stderr=subprocess.DEVNULL, bufsize=0, start_new_session=True
-        )
-        self._family = {psutil.Process(self._main.pid)}
-        self._told: set[psutil.Process] = set()
-        self._counting, self._is_over = threading.Lock(), threading.Event()
+        self._watchdog = Popen(_WATCHDOG, stdin=PIPE, stderr=DEVNULL, bufsize=0, start_new_session=True)
+        self._tree = {psutil.Process(self._main.pid)}
+        self._signalled: set[psutil.Process] = set()
+        self._scan_lock, self._closing = threading.Lock(), threading.Event()
         # On a thread of its own, since the caller may spend minutes on saving a checkpoint.
-        self._counter = threading.Thread(target=self._keep_count, daemon=True)
-        self._counter.start()
+        self._scanner = threading.Thread(target=self._scan_until_closed, daemon=True)
+        self._scanner.start()
         self._tail = b""
         self._copier = threading.Thread(target=self._copy_output, daemon=True)
         self._copier.start()
@@ -49,55 +40,55 @@ class Process:
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._is_over.set()
-        self._counter.join()
-        self._census()
-        self._guard.communicate()
+        self._closing.set()
+        self._scanner.join()
+        self._scan()
+        self._watchdog.communicate()
         self._main.wait()
         self._copier.join(timeout=2)
 
     @property
-    def was_asked_to_stop(self) -> bool:
-        return bool(self._told)
+    def was_terminated(self) -> bool:
+        return bool(self._signalled)
 
     @property
-    def status(self) -> int | None:
+    def returncode(self) -> int | None:
         return self._main.poll()
 
     def has_ended(self) -> bool:
-        """After `ask_to_stop`, that includes its children, one of which may be saving a checkpoint."""
-        if self._told:
-            self._census()
-        return self.status is not None and not (self._told and self._family)
+        """Whether it has exited. After `terminate`, children count too: one may be checkpointing."""
+        if self._signalled:
+            self._scan()
+        return self.returncode is not None and not (self._signalled and self._tree)
 
-    def ask_to_stop(self) -> None:
-        """SIGTERM for each process whose parent cannot pass it on. Call it until all have ended.
+    def terminate(self) -> None:
+        """Send SIGTERM to each process with no live parent to forward it. Repeat until all exit.
 
         Signalling all at once would kill a trainer's data loaders, and the trainer with them.
         """
-        self._census()
-        pids = {process.pid for process in self._family}
-        for process in self._family - self._told:
+        self._scan()
+        pids = {process.pid for process in self._tree}
+        for process in self._tree - self._signalled:
             with contextlib.suppress(psutil.Error):
                 if process.ppid() not in pids:
                     process.terminate()
-                    self._told.add(process)
+                    self._signalled.add(process)
 
-    def last_words(self) -> str:
-        """The last traceback that it printed, or else its last lines."""
+    def output_tail(self) -> str:
+        """Return the last traceback that it printed, or else its last lines."""
         _, heading, rest = self._tail.decode(errors="replace").rpartition("Traceback (most recent call last)")
         return "\n".join((heading + rest).splitlines()[-_TAIL_LINES:]).strip()
 
-    def _keep_count(self) -> None:
-        self._census()
-        while not self._is_over.wait(_CENSUS_SECONDS):
-            self._census()
+    def _scan_until_closed(self) -> None:
+        self._scan()
+        while not self._closing.wait(_SCAN_SECONDS):
+            self._scan()
 
-    def _census(self) -> None:
-        assert self._guard.stdin
-        with self._counting:
-            self._family = _living(self._family)
-            self._guard.stdin.write(" ".join(str(process.pid) for process in self._family).encode() + b"\n")
+    def _scan(self) -> None:
+        assert self._watchdog.stdin
+        with self._scan_lock:
+            self._tree = _live_tree(self._tree)
+            self._watchdog.stdin.write(" ".join(str(process.pid) for process in self._tree).encode() + b"\n")
 
     def _copy_output(self) -> None:
         assert self._main.stdout
@@ -109,10 +100,10 @@ class Process:
                     log.flush()
 
 
-def _living(family: set[psutil.Process]) -> set[psutil.Process]:
-    """Those that are still there, with all that they have started."""
+def _live_tree(tree: set[psutil.Process]) -> set[psutil.Process]:
+    """Return the processes that are still running, with their descendants."""
     alive: set[psutil.Process] = set()
-    for process in family:
+    for process in tree:
         with contextlib.suppress(psutil.Error):
             if process not in alive and process.is_running() and process.status() != psutil.STATUS_ZOMBIE:
                 alive.update([process, *process.children(recursive=True)])

@@ -1,6 +1,6 @@
-"""Runs as `sitecustomize` in a program's own Python, and reports what the program gives to W&B.
+"""Runs as `sitecustomize` in a program's own Python, and copies its W&B logs to `$STEPWELL_METRICS`.
 
-The client's offline file is buffered and has no public reader, which is too late for a canary or a pause.
+The client's offline file is buffered and has no public reader, so it comes too late for a canary or a pause.
 That Python may be old and need not have Stepwell, so this uses the standard library alone.
 """
 
@@ -30,51 +30,51 @@ def _numbers(values: Mapping[Any, Any]) -> dict[str, Any]:
     return found
 
 
-def _report(**report: Any) -> None:
+def _append_row(**row: Any) -> None:
     with open(os.environ["STEPWELL_METRICS"], "a") as file:
-        file.write(json.dumps(report) + "\n")
+        file.write(json.dumps(row) + "\n")
 
 
-def _wrap(wandb: Any) -> None:
+def _patch(wandb: Any) -> None:
     run, summary = wandb.sdk.wandb_run.Run, wandb.sdk.wandb_summary.Summary
-    their_log, their_update = run.log, summary.update
+    original_log, original_update = run.log, summary.update
     current = int(os.environ.get("STEPWELL_RESUME_STEP") or -1) + 1
 
-    @functools.wraps(their_log)
+    @functools.wraps(original_log)
     def log(self: Any, data: Any, step: int | None = None, commit: bool | None = None, **rest: Any) -> None:
         nonlocal current
         numbers = _numbers(data) if isinstance(data, Mapping) else {}  # The client rewrites what it is given.
-        their_log(self, data, step, commit, **rest)
-        if step is None or step >= current:  # W&B drops a step that is past.
+        original_log(self, data, step, commit, **rest)
+        if step is None or step >= current:  # W&B drops rows for earlier steps.
             current = current if step is None else int(step)
-            _report(step=current, metrics=numbers)
+            _append_row(step=current, metrics=numbers)
             current += bool(commit or (commit is None and step is None))
 
-    @functools.wraps(their_update)
+    @functools.wraps(original_update)
     def update(self: Any, values: Any) -> None:
-        _report(result=_numbers(values))
-        their_update(self, values)
+        _append_row(result=_numbers(values))
+        original_update(self, values)
 
     run.log, summary.update = log, update
 
 
-class _WhenImported:
+class _ImportHook:
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> Any:
         spec: Any = importlib.machinery.PathFinder.find_spec(name, path) if name == "wandb" else None
         if spec is None or spec.origin is None:
             return None
         execute = spec.loader.exec_module
 
-        def execute_and_wrap(module: Any) -> None:
+        def execute_and_patch(module: Any) -> None:
             execute(module)
             if hasattr(module, "sdk"):
-                _wrap(module)
+                _patch(module)
 
-        spec.loader.exec_module = execute_and_wrap
+        spec.loader.exec_module = execute_and_patch
         return spec
 
 
-def _run_the_sitecustomize_that_this_hides() -> None:
+def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
     if spec and spec.loader:
@@ -83,5 +83,5 @@ def _run_the_sitecustomize_that_this_hides() -> None:
 
 if __name__ == "sitecustomize":
     if "STEPWELL_METRICS" in os.environ:
-        sys.meta_path.insert(0, _WhenImported())
-    _run_the_sitecustomize_that_this_hides()
+        sys.meta_path.insert(0, _ImportHook())
+    _run_shadowed_sitecustomize()

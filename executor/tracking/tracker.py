@@ -15,7 +15,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 from executor.config.settings import Settings
 from executor.errors import require
-from executor.worker.interpreter import python_running
+from executor.worker.interpreter import python_command
 
 SECONDS_TO_FINISH = 45
 _UPLOAD = "from executor.tracking.uploader import main; main()"
@@ -25,7 +25,7 @@ class Tracker:
     def __init__(self, settings: Settings, project: str) -> None:
         require("analysis", "wandb")
         self._process = subprocess.Popen(
-            [*python_running(_UPLOAD), settings.store, project],
+            [*python_command(_UPLOAD), settings.store, project],
             env={"WANDB_ERROR_REPORTING": "false", **os.environ},
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

@@ -1,1 +1,1 @@
-"""What happens inside a worker: one attempt at a time, from claim to ending. Every backend runs this."""
+"""The worker, which every backend runs: it makes one attempt at a time, from claim to commit."""

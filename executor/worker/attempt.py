@@ -23,11 +23,11 @@ from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker import provenance
 from executor.worker.bundle import Bundle
-from executor.worker.context import AttemptContext, AttemptOver
-from executor.worker.failures import explain, is_out_of_memory
+from executor.worker.context import AttemptContext, StopAttempt
+from executor.worker.failures import format_error, is_out_of_memory
 from executor.worker.gang import Gang
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Update
-from executor.worker.logs import capturing_output
+from executor.worker.logs import capture_output
 from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
 from executor.worker.workspace import Workspace
@@ -35,33 +35,30 @@ from stepwell_common import secrets
 from stepwell_common.text import duration
 
 MAX_RESULT_BYTES = 16 * 2**20
-_LONGEST_ERROR = 20_000
-# Flushing to disk takes longer than redoing a step this short, and a power cut's damage is noticed.
-_WORTH_FLUSHING_SECONDS = 1.0
+_MAX_ERROR_CHARS = 20_000
+# An fsync takes longer than redoing a step this short, and damage from a power cut is detected on reading.
+_FSYNC_AFTER_SECONDS = 1.0
 
 
 class Worker:
-    """Makes attempts, one after another, for one snapshot of the project.
+    """Runs attempts one after another, with one snapshot of the project.
 
-    Set `notice` to ask the running step to checkpoint and stop. `abandon` must end the process: it is
-    called when the lease is lost, and there is no other sure way to stop a step.
+    Set `notice` to ask the running step to checkpoint and stop. `die` must kill the process. It is called
+    when the lease is lost, since nothing else is sure to stop a step.
     """
 
-    def __init__(self, bundle: Bundle, emit: Callable[[Event], None], abandon: Callable[[], None]) -> None:
+    def __init__(self, bundle: Bundle, emit: Callable[[Event], None], die: Callable[[], None]) -> None:
         self.notice = threading.Event()
-        self.project, self.emit, self.abandon = Project(bundle), emit, abandon
+        self.project, self.emit, self.die = Project(bundle), emit, die
         self.heartbeat_thread = HeartbeatThread()
-        self.last_made: Ending | None = None  # The next step here is usually built on it.
+        self.last_ending: Ending | None = None  # Saves a read, since the next step usually depends on it.
         self.functions_run: set[str] = set()
-        self._libraries = functools.cache(
-            lambda url: _ledger(url).write_shared("libraries", provenance.libraries())
-        )
 
     def attempt(self, job: Job) -> Ended | ClaimLost | Died:
         gang = Gang(job.rank_info)
         try:
             claim = gang.from_leader(lambda: self._acquire(job))
-            return _Attempt(self, job, claim, gang).make() if isinstance(claim, Claim) else claim
+            return _Attempt(self, job, claim, gang).run() if isinstance(claim, Claim) else claim
         except OSError as error:
             if not space.is_full(error):
                 raise
@@ -71,18 +68,16 @@ class Worker:
         ledger, claim = _ledger(job.settings.store), job.claim
         if not _inputs_are_current(ledger, job):
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED))
-        if problem := _damaged_input(
-            ledger, job, self.last_made
-        ):  # The next plan finds it too, and rebuilds it.
+        if problem := _damaged_input(ledger, job, self.last_ending):  # The next plan rebuilds that input.
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED, error=problem))
-        before = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs)
+        previous = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs)
         claim = dataclasses.replace(
             claim,
             holder=this_holder(),
             started=time.time(),
-            origin=before.origin if before else claim.id,
-            checkpoints=checkpoints.intact(ledger, before) if before else [],
-            provenance=claim.provenance | {"libraries": self._libraries(job.settings.store)},
+            origin=previous.origin if previous else claim.id,
+            checkpoints=checkpoints.intact(ledger, previous) if previous else [],
+            provenance=claim.provenance | {"libraries": _record_libraries(job.settings.store)},
         )
         return claim if ledger.acquire(claim) else ClaimLost(claim.hash)
 
@@ -94,70 +89,62 @@ class _Attempt:
         self._secrets = secrets.declared_values(job.how.secrets)
         self._workspace = Workspace(self._ledger, claim, gang)
         self._ctx = AttemptContext(
-            job,
-            claim,
-            self._ledger,
-            self._workspace,
-            gang,
-            worker.notice,
-            lambda now: worker.emit(Update(claim.hash, now)),
+            job, claim, self._ledger, self._workspace, gang, worker.notice, worker.emit
         )
-        self._cancelled: float | None = None
+        self._cancelled_at: float | None = None
         self._is_warm = claim.function in worker.functions_run
         worker.functions_run.add(claim.function)
-        # A driver that is there acts on the timeout first, and calls it a failure.
+        # A live driver enforces the timeout first, as a failure. This later deadline is for when none is.
         self._deadline = time.monotonic() + (job.how.timeout or math.inf) + claim.lease_seconds
 
-    def make(self) -> Ended | ClaimLost | Died:
+    def run(self) -> Ended | ClaimLost | Died:
         hash, workspace = self._claim.hash, self._workspace
-        heartbeat = (
-            Heartbeat(self._ledger, self._claim, self._each_beat, self._lost, self._worker.heartbeat_thread)
-            if self._gang.leads
-            else None
-        )
+        heartbeat, thread = None, self._worker.heartbeat_thread
+        if self._gang.is_leader:
+            heartbeat = Heartbeat(self._ledger, self._claim, self._on_heartbeat, self._on_lease_lost, thread)
         self._worker.emit(Update(hash, self._ctx.status))
         try:
-            with capturing_output(workspace.log, self._secrets):
-                ending = self._run()
+            with capture_output(workspace.log, self._secrets):
+                ending = self._call_and_catch()
             workspace.sync()
         finally:
             if heartbeat:
                 heartbeat.stop()
-        if ending.outcome is Outcome.LOST and self._gang.leads:
-            # A checkpoint found the attempt ended. Its driver is about to kill us, maybe in mid-write.
+        if ending.outcome is Outcome.LOST and self._gang.is_leader:
+            # Saving a checkpoint found the claim ended. Write nothing more: the driver is about to kill us.
             workspace.close(committed=False)
             return ClaimLost(hash, discard_worker=True)
         if self._gang.hosts > 1 and ending.error:
-            # This may be only the echo of another host's death, which whoever runs the gang can tell.
+            # Another host's death may have caused this error. The backend sees all ranks, so it decides.
             workspace.close(committed=False)
             return Died(hash, ending.error, ending.outcome)
-        winner = self._ledger.end(ending, self._is_worth_flushing()) if self._gang.leads else ending
+        winner = self._ledger.end(ending, self._should_fsync()) if self._gang.is_leader else ending
         workspace.close(committed=winner.outcome is Outcome.DONE)
         if winner.nonce != ending.nonce:
             return ClaimLost(hash, discard_worker=True)
-        self._worker.last_made = winner
+        self._worker.last_ending = winner
         # After a failure nothing is known about the state of the process.
         return Ended(hash, winner, discard_worker=bool(winner.error) or self._worker.project.is_dirty())
 
-    def _run(self) -> Ending:
+    def _call_and_catch(self) -> Ending:
         try:
             with self._worker.project.running():
                 return self._call()
-        except AttemptOver as over:
-            return self._ending(over.outcome)
+        except StopAttempt as stop:
+            return self._ending(stop.outcome)
         except BaseException as error:
-            text = secrets.mask(explain(error), self._secrets + secrets.apparent_values())
+            text = secrets.mask(format_error(error), self._secrets + secrets.apparent_values())
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
             if space.is_full(error) or not space.has_room(self._ctx.out):
                 text += f"\n{space.full_message(getattr(error, 'filename', None) or self._ctx.out)}"
                 shutil.rmtree(self._ctx.out, ignore_errors=True)  # Makes room for the record of this failure.
             outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
-            return self._ending(outcome, error=text[-_LONGEST_ERROR:])
+            return self._ending(outcome, error=text[-_MAX_ERROR_CHARS:])
 
     def _call(self) -> Ending:
         job, copier = self._job, self._workspace.copier
-        self._gang.set_up_frameworks()
+        self._gang.init_distributed()
         sources = [source.copied_by(copier) if copier else source for source in job.sources]
         self._ctx.begin(sources)
         inputs: list[Output] = []
@@ -170,7 +157,7 @@ class _Attempt:
         self._worker.project.set_up()
         result = secrets.mask(_as_json(function.execute(self._ctx, arguments)), self._secrets)
         self._ctx.finish()
-        files = self._workspace.publish(self._claim.folder, self._is_worth_flushing())
+        files = self._workspace.publish(self._claim.folder, self._should_fsync())
         if not _inputs_are_current(self._ledger, job):
             return self._ending(Outcome.SUPERSEDED)
         self._ledger.files.each(Output.check_nothing_lost, inputs)
@@ -183,32 +170,31 @@ class _Attempt:
             progress=[status.done, status.total] if status.total else None,
             devices=device_names(),
             moved_bytes=self._job.moved_bytes + (copier.moved if copier else 0),
-            usage=self._ctx.stopwatch.usage(status.total, outcome is Outcome.DONE, self._is_warm),
+            usage=self._ctx.usage_tracker.usage(status.total, outcome is Outcome.DONE, self._is_warm),
             **details,
         )
 
-    def _each_beat(self) -> dict[str, Any]:
-        """The holder looks after itself, since there may be no driver."""
+    def _on_heartbeat(self) -> dict[str, Any]:
+        """Sync logs, and enforce cancels, timeouts and stalls, since no driver may be running."""
         status, settings, now = self._ctx.status, self._job.settings, time.monotonic()
         self._workspace.sync()
-        if self._cancelled is None and (
-            now > self._deadline or self._ledger.files.exists(self._claim.cancel)
-        ):
-            self._cancelled = now
+        cancel = self._claim.cancel
+        if self._cancelled_at is None and (now > self._deadline or self._ledger.files.exists(cancel)):
+            self._cancelled_at = now
             self._worker.notice.set()
-        if self._cancelled is not None and now - self._cancelled > status.grace(settings.grace_seconds):
+        if self._cancelled_at is not None and now - self._cancelled_at > status.grace(settings.grace_seconds):
             self._ledger.end(self._ending(Outcome.STOPPED))
         elif self._ctx.is_stalled():
             error = f"It made no progress for over {duration(settings.stall_seconds)} (stall_seconds)."
             self._ledger.end(self._ending(Outcome.LOST, error=error))
         return vars(status)
 
-    def _lost(self) -> None:
+    def _on_lease_lost(self) -> None:
         self._worker.emit(ClaimLost(self._claim.hash, discard_worker=True))
-        self._worker.abandon()
+        self._worker.die()
 
-    def _is_worth_flushing(self) -> bool:
-        return time.time() - self._claim.started > _WORTH_FLUSHING_SECONDS
+    def _should_fsync(self) -> bool:
+        return time.time() - self._claim.started > _FSYNC_AFTER_SECONDS
 
 
 @functools.cache
@@ -216,40 +202,40 @@ def _ledger(url: str) -> Ledger:
     return Ledger(open_files(url))
 
 
+@functools.cache
+def _record_libraries(url: str) -> str:
+    return _ledger(url).write_shared("libraries", provenance.libraries())
+
+
 def _inputs_are_current(ledger: Ledger, job: Job) -> bool:
     return all(ledger.files.each(lambda item: ledger.is_current(*item), job.inputs.items()))
 
 
-def _damaged_input(ledger: Ledger, job: Job, at_hand: Ending | None) -> str | None:
+def _damaged_input(ledger: Ledger, job: Job, known: Ending | None) -> str | None:
     def check(hash: str) -> str | None:
         commit = job.inputs[hash]
-        made = (
-            at_hand
-            if at_hand and (at_hand.hash, at_hand.id) == (hash, commit.id)
-            else ledger.ending(hash, commit.attempt)
-        )
-        problem = made and damage(ledger.home(made.store), made.folder, made.files, may_grow=True)
-        return (
-            f"Its input {made.folder.partition('/')[0]} is damaged: {problem}." if made and problem else None
-        )
+        is_known = known and (known.hash, known.id) == (hash, commit.id)
+        ending = known if is_known else ledger.ending(hash, commit.attempt)
+        if not ending:
+            return None
+        problem = damage(ledger.home(ending.store), ending.folder, ending.files, may_grow=True)
+        return f"Its input {ending.folder.partition('/')[0]} is damaged: {problem}." if problem else None
 
     return next(filter(None, ledger.files.each(check, job.inputs)), None)
 
 
 def _as_json(result: Any) -> Any:
-    def number_or_array(value: Any) -> Any:
+    def to_list(value: Any) -> Any:
         if hasattr(value, "tolist"):
             return value.tolist()
         raise TypeError(f"it holds a {type(value).__name__}")
 
     try:
-        text = json.dumps(result, default=number_or_array)
+        text = json.dumps(result, default=to_list)
     except (TypeError, ValueError) as error:
-        raise UsageError(
-            f"A step must return a JSON value, but {error}. Write the rest to ctx.out."
-        ) from None
+        fix = "Write the rest to ctx.out."
+        raise UsageError(f"A step must return a JSON value, but {error}. {fix}") from None
     if len(text) > MAX_RESULT_BYTES:
-        raise UsageError(
-            f"The result is over the limit of {MAX_RESULT_BYTES // 2**20} MiB. Write it to ctx.out."
-        )
+        limit = MAX_RESULT_BYTES // 2**20
+        raise UsageError(f"The result is over the limit of {limit} MiB. Write it to ctx.out.")
     return json.loads(text)

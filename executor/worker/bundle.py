@@ -1,9 +1,8 @@
-"""Packing the code that was hashed, for a worker.
+"""The bundle: the project's code exactly as it was hashed, packed for a worker.
 
-The project's modules travel as the bytes in the snapshot, and workers import those in place of the files.
-What cannot be imported (a script's own functions, closures, notebook cells) travels as live objects, which
-were hashed as such. A script is therefore never run a second time: only those of its statements that
-configure something which a step uses are replayed.
+Modules are sent as the snapshot's bytes, which workers import instead of the files. What cannot be imported
+(a script's own functions, closures, notebook cells) is pickled from the live objects that were hashed. So a
+script never runs a second time: only its statements that configure something a step uses are replayed.
 """
 
 import ast
@@ -33,7 +32,7 @@ class SourceFile:
 
 @dataclass(frozen=True)
 class Constant:
-    """A global that was hashed by its value in the driver. `pickled` is None if it cannot travel."""
+    """A global that the driver hashed by value. `pickled` is None if it cannot be pickled."""
 
     module: str
     name: str
@@ -49,7 +48,7 @@ class Replay:
     module: str | None
     code: bytes = b""
     globals: bytes = b""
-    is_a_seed: bool = False  # Then it is run before every attempt, as it would be in a new process.
+    sets_seed: bool = False  # If so, it runs before every attempt, as it would in a new process.
 
 
 @dataclass(frozen=True)
@@ -61,27 +60,24 @@ class Bundle:
     search_path: list[str]
     folder: str
 
-    def serves(self, other: "Bundle") -> bool:
-        """Whether workers that were given this bundle have all that `other` would give them."""
+    def covers(self, other: "Bundle") -> bool:
+        """Whether workers with this bundle already have everything in `other`."""
         ours, theirs = ({(each.module, each.name) for each in bundle.constants} for bundle in (self, other))
-        return (
-            self.modules.keys() >= other.modules.keys()
-            and ours >= theirs
-            and len(self.replays) >= len(other.replays)
-        )
+        has_modules = self.modules.keys() >= other.modules.keys()
+        return has_modules and ours >= theirs and len(self.replays) >= len(other.replays)
 
-    def moved(self, root: Path, copy: Path) -> "Bundle":
-        """This bundle on another machine, where `copy` is the project that lies at `root` on the driver's."""
+    def relocated(self, root: Path, copy: Path) -> "Bundle":
+        """Return this bundle for another machine, where the project at `root` is found at `copy`."""
 
-        def there(path: str) -> str:
+        def relocate(path: str) -> str:
             return str(copy / Path(path).relative_to(root)) if Path(path).is_relative_to(root) else path
 
         modules = {
-            name: SourceFile(there(file.path), file.source, list(map(there, file.folders)))
+            name: SourceFile(relocate(file.path), file.source, list(map(relocate, file.folders)))
             for name, file in self.modules.items()
         }
-        search_path = [there(entry) for entry in self.search_path if there(entry) != entry] + sys.path
-        folder = there(self.folder) if Path(self.folder).is_relative_to(root) else str(copy)
+        search_path = [relocate(entry) for entry in self.search_path if relocate(entry) != entry] + sys.path
+        folder = relocate(self.folder) if Path(self.folder).is_relative_to(root) else str(copy)
         return dataclasses.replace(self, modules=modules, search_path=search_path, folder=folder)
 
 
@@ -96,35 +92,29 @@ def make_bundle(graph: "Graph") -> Bundle:
             else:
                 scripts.append(file)
     constants = [
-        Constant(holder.module.name, holder.name, origin, fingerprint(value, origin), try_to_pickle(value))
-        for holder, origin in graph.code.live_values.items()
-        if holder.module.importable
-        for value in [live.value_of(holder)]
+        Constant(var.module.name, var.name, origin, fingerprint(value, origin), try_to_pickle(value))
+        for var, origin in graph.code.live_values.items()
+        if var.module.importable
+        for value in [live.value_of(var)]
     ]
-    effects = sorted(
-        graph.code.effects, key=lambda effect: (not effect.module.importable, effect.statement.lineno)
-    )
+    effects = sorted(graph.code.effects, key=lambda each: (not each.module.importable, each.statement.lineno))
     replays = list(filter(None, map(_replay, effects)))
-    return Bundle(
-        modules, scripts, constants, replays, [os.path.abspath(entry) for entry in sys.path], os.getcwd()
-    )
+    return Bundle(modules, scripts, constants, replays, list(map(os.path.abspath, sys.path)), os.getcwd())
 
 
 def _replay(effect: "SideEffect") -> Replay | None:
     module, statement = effect.module, effect.statement
     is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.If | syntax.Definition)
-    is_a_seed = (
-        isinstance(statement, ast.Expr) and effect.changes_a_library and "seed" in ast.unparse(statement)
-    )
+    is_library_call = isinstance(statement, ast.Expr) and effect.changes_a_library
+    sets_seed = is_library_call and "seed" in ast.unparse(statement)
     code = compile(ast.Module([statement], []), module.path or "<script>", "exec")
     if module.importable and module.namespace is not None:
-        if is_a_seed:
-            return Replay(module.name, marshal.dumps(code), is_a_seed=True)
+        if sets_seed:
+            return Replay(module.name, marshal.dumps(code), sets_seed=True)
         return Replay(module.name) if effect.changes_imported_code else None
     if module.namespace and is_simple and (effect.changes_a_library or effect.changes_imported_code):
         names = {"__name__", *syntax.global_names(code)} & module.namespace.keys()
-        values = pickled(
-            {name: module.namespace[name] for name in names}, f"Line {statement.lineno} of {module.path}"
-        )
-        return Replay(None, marshal.dumps(code), values, is_a_seed)
+        where = f"Line {statement.lineno} of {module.path}"
+        values = pickled({name: module.namespace[name] for name in names}, where)
+        return Replay(None, marshal.dumps(code), values, sets_seed)
     return None

@@ -23,15 +23,15 @@ from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 from executor.worker.gang import Gang
 from executor.worker.history import History
-from executor.worker.jobs import Job
-from executor.worker.usage import Stopwatch
+from executor.worker.jobs import Job, Update
+from executor.worker.usage import UsageTracker
 from executor.worker.workspace import Workspace
 
-_REPORT_SECONDS = 0.2
+_UPDATE_SECONDS = 0.2
 
 
-class AttemptOver(BaseException):
-    """Ends an attempt early. It is no Exception, so that a step's own `except Exception` lets it through."""
+class StopAttempt(BaseException):
+    """Ends an attempt early. Not an Exception, so a step's own `except Exception` cannot catch it."""
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
@@ -48,7 +48,7 @@ class AttemptContext:
         workspace: Workspace,
         gang: Gang,
         notice: threading.Event,
-        report: Callable[[Status], None],
+        emit: Callable[[Update], None],
     ) -> None:
         self.out = workspace.path(claim.folder)
         self.rank, self.hosts = gang.rank, gang.hosts
@@ -56,14 +56,14 @@ class AttemptContext:
         self.status = Status()
         self._last_active = self._last_saved = time.monotonic()
         self._job, self._claim, self._ledger, self._workspace = job, claim, ledger, workspace
-        self._gang, self.notice, self._report = gang, notice, report
-        self._history = History(workspace.history if gang.leads else None)
+        self._gang, self.notice, self._emit = gang, notice, emit
+        self._history = History(workspace.history if gang.is_leader else None)
         self._sources: Sequence[Source] = ()
         self._saved = list(claim.checkpoints)
         self._saves = 0
-        self._longest_silence = 0.0
-        self._reported = -math.inf
-        self.stopwatch = Stopwatch(self._resumed_at)
+        self._longest_gap = 0.0
+        self._last_emitted = -math.inf
+        self.usage_tracker = UsageTracker(self._resumed_at)
 
     @functools.cached_property
     def hardware(self) -> Hardware | None:
@@ -73,9 +73,8 @@ class AttemptContext:
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
-        return (
-            Checkpoint(self._saved[-1].step, self._workspace.bring(self._saved[-1])) if self._saved else None
-        )
+        last = self._saved[-1] if self._saved else None
+        return Checkpoint(last.step, self._workspace.fetch_checkpoint(last)) if last else None
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         row = self._history.append(metrics, step)
@@ -83,10 +82,9 @@ class AttemptContext:
         self._update(loss=loss if isinstance(loss, int | float) else self.status.loss)
 
     def progress(self, done: int, total: int) -> None:
-        self.stopwatch.progress(int(done))
-        self._update(
-            done=int(done), total=int(total), advanced=self.status.advanced or done > self._resumed_at
-        )
+        self.usage_tracker.progress(int(done))
+        advanced = self.status.advanced or done > self._resumed_at
+        self._update(done=int(done), total=int(total), advanced=advanced)
 
     def phase(self, name: str) -> None:
         self._update(phase=str(name))
@@ -94,11 +92,11 @@ class AttemptContext:
     @property
     def checkpoint_due(self) -> bool:
         overdue = time.monotonic() - self._last_saved >= self._job.settings.checkpoint_seconds
-        return any(self._gang.gather(overdue or bool(self._reason_to_end())))
+        return any(self._gang.gather(overdue or bool(self._stop_reason())))
 
     @property
     def stopping(self) -> bool:
-        return any(self._gang.gather(self._reason_to_end()))
+        return any(self._gang.gather(self._stop_reason()))
 
     @contextlib.contextmanager
     def checkpoint(self, step: int, keep: str | None = None) -> Iterator[Path]:
@@ -115,11 +113,11 @@ class AttemptContext:
             shutil.rmtree(folder, ignore_errors=True)
             raise
         self._save(step, key, keep)
-        if reason := next(filter(None, self._gang.gather(self._reason_to_end())), None):
-            raise AttemptOver(reason)
+        if reason := next(filter(None, self._gang.gather(self._stop_reason())), None):
+            raise StopAttempt(reason)
 
     def begin(self, sources: Sequence[Source]) -> None:
-        """For the executor, before the step's function is called."""
+        """Check the sources, clear the output and restore the history. Call it before the step."""
         self._sources = sources
         self._check_sources()
         self._workspace.fresh_folder(self._claim.folder)
@@ -127,30 +125,29 @@ class AttemptContext:
             self._history.restore((self._ledger.files.read(last.history) or b"")[: last.history_bytes])
 
     def finish(self) -> None:
-        """For the executor, after the step's function has returned."""
-        self._longest_silence = math.inf  # What is left is ours to do, and may be a long upload.
+        """Check the sources and copy kept checkpoints to the output. Call it after the step."""
+        self._longest_gap = math.inf  # The final upload may be long, and is not a stall.
         self._check_sources()
-        for label, kept in {
-            each.keep: each for each in self._saved if each.keep and self._gang.leads
-        }.items():
-            shutil.copytree(self._workspace.bring(kept), self.out / "checkpoints" / str(label))
+        by_label = {each.keep: each for each in self._saved if each.keep and self._gang.is_leader}
+        for label, kept in by_label.items():
+            shutil.copytree(self._workspace.fetch_checkpoint(kept), self.out / "checkpoints" / str(label))
 
     def is_stalled(self) -> bool:
-        """For the executor. A step whose units of work are slow has shown so, and is given longer."""
-        patience = max(self._job.settings.stall_seconds, 3 * self._longest_silence)
-        return self.status.done > 0 and time.monotonic() - self._last_active > patience
+        """Whether the step has stopped reporting. One that has shown long gaps is given longer."""
+        limit = max(self._job.settings.stall_seconds, 3 * self._longest_gap)
+        return self.status.done > 0 and time.monotonic() - self._last_active > limit
 
     def _save(self, step: int, key: str, keep: str | None) -> None:
-        self._check_sources()  # Or a later run, on the restored source, would resume from tainted work.
+        self._check_sources()  # Or a later run could resume from work done on an edited source.
         files, claim = self._workspace.publish(key), self._claim
         saved = SavedCheckpoint(step, key, files, claim.history, self._history.size, keep, claim.store)
         self._workspace.sync()
         earlier, self._saved = self._saved, checkpoints.retained([*self._saved, saved])
-        spent = [each for each in earlier if each not in self._saved]
-        if not self._gang.from_leader(lambda: checkpoints.record(self._ledger, claim, saved, spent)):
-            raise AttemptOver(Outcome.LOST)
-        for checkpoint in spent:
-            self._workspace.forget(checkpoint)
+        obsolete = [each for each in earlier if each not in self._saved]
+        if not self._gang.from_leader(lambda: checkpoints.record(self._ledger, claim, saved, obsolete)):
+            raise StopAttempt(Outcome.LOST)
+        for checkpoint in obsolete:
+            self._workspace.remove_local_copy(checkpoint)
         self._last_saved = time.monotonic()
         self._update(advanced=True, checkpointed=self.status.checkpointed or step > self._resumed_at)
 
@@ -162,7 +159,7 @@ class AttemptContext:
         for source in self._sources:
             source.check_unchanged()
 
-    def _reason_to_end(self) -> Outcome | None:
+    def _stop_reason(self) -> Outcome | None:
         if not self.status.heeds_notice:
             self._update(heeds_notice=True)
         if self.notice.is_set():
@@ -170,14 +167,14 @@ class AttemptContext:
         pause, status = self._job.pause, self.status
         if pause is None or not status.done or 0 < status.total <= status.done:
             return None
-        judged_at = self._history.last_steps.get(pause.metric, -math.inf)
-        return Outcome.PAUSED if min(status.done, judged_at) >= pause.target(status.total) else None
+        logged_at = self._history.last_steps.get(pause.metric, -math.inf)
+        return Outcome.PAUSED if min(status.done, logged_at) >= pause.target(status.total) else None
 
     def _update(self, **changes: Any) -> None:
         before, self.status = self.status, dataclasses.replace(self.status, **changes)
-        self._longest_silence = max(self._longest_silence, time.monotonic() - self._last_active)
+        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_active)
         self._last_active = time.monotonic()
-        routine = dataclasses.replace(before, done=self.status.done, loss=self.status.loss) == self.status
-        if not routine or self._last_active - self._reported > _REPORT_SECONDS:
-            self._reported = self._last_active
-            self._report(self.status)
+        is_routine = dataclasses.replace(before, done=self.status.done, loss=self.status.loss) == self.status
+        if not is_routine or self._last_active - self._last_emitted > _UPDATE_SECONDS:
+            self._last_emitted = self._last_active
+            self._emit(Update(self._claim.hash, self.status))

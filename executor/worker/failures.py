@@ -1,4 +1,4 @@
-"""Telling a user what went wrong in their step."""
+"""Formatting a step's errors, and detecting when it ran out of memory."""
 
 import contextlib
 import errno
@@ -8,13 +8,13 @@ from pathlib import Path
 from executor.errors import StoreError, UsageError
 
 _EXECUTOR = f"{Path(__file__).parents[1]}/"
-_ALLOCATORS_SAY = ("out of memory", "can't allocate memory", "std::bad_alloc")
-# The last is how LLVM ends when there is no room for a thread's stack.
-_LAST_WORDS = (*_ALLOCATORS_SAY, "memoryerror", "cannot allocate memory", "pthread_create failed")
+_ALLOCATOR_ERRORS = ("out of memory", "can't allocate memory", "std::bad_alloc")
+# LLVM prints the last of these when there is no room for a thread's stack.
+_OOM_OUTPUT = (*_ALLOCATOR_ERRORS, "memoryerror", "cannot allocate memory", "pthread_create failed")
 
 
-def explain(error: BaseException) -> str:
-    """The error as its user should see it: their own traceback, or only the message if we wrote that."""
+def format_error(error: BaseException) -> str:
+    """Return the traceback without Stepwell's leading frames, or only the message of a Stepwell error."""
     if isinstance(error, UsageError | StoreError):
         return str(error)
     frames = error.__traceback__
@@ -24,26 +24,26 @@ def explain(error: BaseException) -> str:
 
 
 def is_out_of_memory(error: BaseException) -> bool:
-    """Whether it is, or was raised from, a failure to allocate."""
-    return any(map(_says_out_of_memory, filter(None, [error, error.__cause__])))
+    """Whether the error, or its cause, is a failure to allocate memory."""
+    return any(map(_is_allocation_error, filter(None, [error, error.__cause__])))
 
 
-def _says_out_of_memory(error: BaseException) -> bool:
+def _is_allocation_error(error: BaseException) -> bool:
     kind, text = type(error).__name__, str(error).lower()
     if isinstance(error, MemoryError) or kind == "OutOfMemoryError":
         return True
     if isinstance(error, OSError):
         return error.errno == errno.ENOMEM
     if kind in ("JaxRuntimeError", "XlaRuntimeError"):
-        return any(sign in text for sign in ("resource_exhausted", *_ALLOCATORS_SAY))
+        return any(sign in text for sign in ("resource_exhausted", *_ALLOCATOR_ERRORS))
     # A service that is over its quota says RESOURCE_EXHAUSTED too, so elsewhere that is not enough.
-    return isinstance(error, RuntimeError | ValueError) and any(sign in text for sign in _ALLOCATORS_SAY)
+    return isinstance(error, RuntimeError | ValueError) and any(sign in text for sign in _ALLOCATOR_ERRORS)
 
 
-def died_for_memory(printed: str) -> bool:
-    """Going by the end of what a process printed, before any dump of its stacks."""
-    last_lines = printed.partition("Fatal Python error: Aborted")[0].strip().lower().splitlines()[-3:]
-    return any(sign in line for line in last_lines for sign in _LAST_WORDS)
+def output_shows_oom(output: str) -> bool:
+    """Whether a dead process's last lines, before any stack dump, show that it ran out of memory."""
+    last_lines = output.partition("Fatal Python error: Aborted")[0].strip().lower().splitlines()[-3:]
+    return any(sign in line for line in last_lines for sign in _OOM_OUTPUT)
 
 
 def oom_kills() -> int:

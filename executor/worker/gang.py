@@ -1,4 +1,4 @@
-"""The hosts of one job, and how they agree. Rank 0 holds the lease and commits for all."""
+"""Collective operations between the hosts of one job. Rank 0 holds the lease and commits for all."""
 
 import os
 import time
@@ -8,31 +8,29 @@ from typing import Any
 
 from executor.worker.jobs import RankInfo
 
-_SECONDS_TO_GATHER = 300
+_CONNECT_SECONDS = 300
 
 
 class Gang:
-    """A job on one host is a gang of one, for which every exchange is free."""
+    """The hosts of one job. With a single host, every operation is local and free."""
 
-    def __init__(self, rank_info: RankInfo | None) -> None:
-        self.rank, self.hosts = (rank_info.rank, rank_info.hosts) if rank_info else (0, 1)
-        self._rank_info = rank_info
+    def __init__(self, info: RankInfo | None) -> None:
+        self.rank, self.hosts = (info.rank, info.hosts) if info else (0, 1)
+        self._info = info
         self._peers: list[Connection] = []
-        if rank_info and self.leads:
-            with Listener(
-                (rank_info.address, rank_info.ports[0]), authkey=rank_info.key, backlog=rank_info.hosts
-            ) as listener:
-                self._peers = [listener.accept() for _ in range(1, rank_info.hosts)]
-        elif rank_info:
-            self._peers = [_connect(rank_info)]
+        if info and self.is_leader:
+            with Listener((info.address, info.ports[0]), authkey=info.key, backlog=info.hosts) as listener:
+                self._peers = [listener.accept() for _ in range(1, info.hosts)]
+        elif info:
+            self._peers = [_connect(info)]
 
     @property
-    def leads(self) -> bool:
+    def is_leader(self) -> bool:
         return self.rank == 0
 
     def gather[T](self, value: T) -> list[T]:
-        """Every rank's value, rank 0's first, once every rank has got this far."""
-        if not self.leads:
+        """All-gather: wait for every rank, and return their values with rank 0's first."""
+        if not self.is_leader:
             self._peers[0].send(value)
             return self._peers[0].recv()
         values = [value, *(peer.recv() for peer in self._peers)]
@@ -40,16 +38,16 @@ class Gang:
             peer.send(values)
         return values
 
-    def from_leader(self, make: Any) -> Any:
-        """Call `make` on rank 0 alone, and give every rank the result."""
-        return self.gather(make() if self.leads else None)[0]
+    def from_leader(self, compute: Any) -> Any:
+        """Broadcast: call `compute` on rank 0 only, and return its result on every rank."""
+        return self.gather(compute() if self.is_leader else None)[0]
 
-    def set_up_frameworks(self) -> None:
-        if (rank_info := self._rank_info) is None:
+    def init_distributed(self) -> None:
+        if (info := self._info) is None:
             return
         os.environ.update(
-            MASTER_ADDR=rank_info.address,
-            MASTER_PORT=str(rank_info.ports[2]),
+            MASTER_ADDR=info.address,
+            MASTER_PORT=str(info.ports[2]),
             NODE_RANK=str(self.rank),
             NNODES=str(self.hosts),
         )
@@ -58,7 +56,7 @@ class Gang:
 
             # JAX would otherwise take SIGTERM for itself, and the notice would never reach the step.
             jax.config.update("jax_enable_preemption_service", False)
-            address = f"{rank_info.address}:{rank_info.ports[1]}"
+            address = f"{info.address}:{info.ports[1]}"
             jax.distributed.initialize(
                 address,
                 self.hosts,
@@ -68,11 +66,11 @@ class Gang:
             )
 
 
-def _connect(rank_info: RankInfo) -> Connection:
-    deadline = time.monotonic() + _SECONDS_TO_GATHER
+def _connect(info: RankInfo) -> Connection:
+    deadline = time.monotonic() + _CONNECT_SECONDS
     while True:
         try:
-            return Client((rank_info.address, rank_info.ports[0]), authkey=rank_info.key)
+            return Client((info.address, info.ports[0]), authkey=info.key)
         except ConnectionRefusedError:
             if time.monotonic() > deadline:
                 raise

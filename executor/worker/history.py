@@ -1,4 +1,4 @@
-"""A step's metrics, one JSON object a line."""
+"""A step's metric history, as JSON Lines."""
 
 import json
 import math
@@ -18,13 +18,13 @@ _SYSTEM_METRICS_SECONDS = 1.0
 
 
 class History:
-    """With no `path` it writes nothing, as on the ranks of a gang other than 0."""
+    """Appends metrics to `path`. Ranks other than 0 pass None, and write nothing."""
 
     def __init__(self, path: str | None) -> None:
         self.last_steps: dict[str, int] = {}  # The step at which each metric was last logged.
         self._path = path
-        self._zero = time.monotonic()
-        self._measured: tuple[float, int] | None = None
+        self._started = time.monotonic()
+        self._last_sample: tuple[float, int] | None = None
         self._lock = threading.Lock()
 
     @property
@@ -38,31 +38,31 @@ class History:
             Path(self._path).write_bytes(data)
         for row in history_rows(data):
             self.last_steps |= dict.fromkeys(row, row["_step"])
-            self._zero = time.monotonic() - row["_runtime"]
+            self._started = time.monotonic() - row["_runtime"]
 
     def append(self, metrics: Mapping[str, Any], step: int | None) -> dict[str, Any]:
-        row = {name: _number(name, value) for name, value in metrics.items()}
+        row = {name: _metric_value(name, value) for name, value in metrics.items()}
         with self._lock:
             step = self.last_steps.get("_step", -1) + 1 if step is None else operator.index(step)
-            times = {"_runtime": time.monotonic() - self._zero, "_timestamp": time.time()}
-            row = {"_step": step} | times | self._measure(step) | row | {"_step": step}
+            times = {"_runtime": time.monotonic() - self._started, "_timestamp": time.time()}
+            row = {"_step": step} | times | self._system_metrics(step) | row | {"_step": step}
             if self._path:
                 with open(self._path, "a") as file:
                     file.write(json.dumps(row) + "\n")
             self.last_steps |= dict.fromkeys(row, step)
         return row
 
-    def _measure(self, step: int) -> dict[str, float]:
+    def _system_metrics(self, step: int) -> dict[str, float]:
         now = time.monotonic()
-        then, step_then = self._measured or (-math.inf, step)
-        if now - then < _SYSTEM_METRICS_SECONDS or (self._measured and step <= step_then):
+        then, then_step = self._last_sample or (-math.inf, step)
+        if now - then < _SYSTEM_METRICS_SECONDS or (self._last_sample and step <= then_step):
             return {}
-        self._measured = now, step
-        rate = {"throughput/steps_per_second": (step - step_then) / (now - then)} if step > step_then else {}
+        self._last_sample = now, step
+        rate = {"throughput/steps_per_second": (step - then_step) / (now - then)} if step > then_step else {}
         return memory_metrics() | rate
 
 
-def _number(name: str, value: Any) -> Any:
+def _metric_value(name: str, value: Any) -> Any:
     if not isinstance(name, str):
         raise UsageError(f"A metric's name must be text, not {name!r}.")
     if value is None or isinstance(value, bool | int | str):
@@ -71,4 +71,4 @@ def _number(name: str, value: Any) -> Any:
         number = value.item() if hasattr(value, "item") else value
         return number if isinstance(number, int) else float(number)
     except (TypeError, ValueError, RuntimeError):
-        raise UsageError(f"The metric {name!r} is a {type(value).__name__}. Log one number a name.") from None
+        raise UsageError(f"The metric {name!r} is a {type(value).__name__}. Log a single number.") from None

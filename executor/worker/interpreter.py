@@ -1,6 +1,6 @@
-"""Starting another Python that runs this very copy of Stepwell.
+"""Starting a Python subprocess that imports this same copy of Stepwell.
 
-`executor` is a name that a project may use too, and through PYTHONPATH its module would come before ours.
+A project may have its own module called `executor`, which PYTHONPATH would put ahead of ours.
 """
 
 import sys
@@ -16,6 +16,6 @@ del importlib, name, spec, sys
 """
 
 
-def python_running(code: str) -> list[str]:
+def python_command(code: str) -> list[str]:
     """The command line of a Python that runs `code`, in which `executor` is this package."""
     return [sys.executable, "-P", "-c", _IMPORT_OURS.format(folder=str(Path(__file__).parents[2])) + code]

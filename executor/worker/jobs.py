@@ -1,4 +1,4 @@
-"""What passes between the driver and a worker: a job one way, events the other."""
+"""Jobs, which the driver sends to a worker, and the events that come back."""
 
 from dataclasses import dataclass
 
@@ -26,7 +26,7 @@ class Pause:
 
 @dataclass(frozen=True)
 class RankInfo:
-    """One host's place in a gang, and how it reaches rank 0."""
+    """One host's rank in a gang, and how it reaches rank 0."""
 
     rank: int
     hosts: int
@@ -37,7 +37,7 @@ class RankInfo:
 
 @dataclass(frozen=True)
 class Job:
-    """One attempt that the driver would like made. The worker completes the claim and tries to acquire it."""
+    """A request for one attempt. The worker completes the claim and tries to acquire it."""
 
     claim: Claim
     call: bytes  # The function and its arguments, pickled.
@@ -48,13 +48,13 @@ class Job:
     place: Place
     pause: Pause | None = None
     oom_retries: int = 0
-    moved_bytes: int = 0  # Sent ahead for it by the driver.
+    moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None
 
 
 @dataclass(frozen=True)
 class Update:
-    """The first of these says that the attempt has begun."""
+    """A running job's status. The first one means that the attempt has begun."""
 
     hash: str
     status: Status
@@ -62,7 +62,7 @@ class Update:
 
 @dataclass(frozen=True)
 class Queued:
-    """The cluster has nothing free for the job, which waits there."""
+    """The job is waiting in the cluster for free resources."""
 
     hash: str
 
@@ -76,15 +76,15 @@ class Ended:
 
 @dataclass(frozen=True)
 class ClaimLost:
-    """Someone else made this attempt, or has ended it."""
+    """Another process claimed this attempt first, or has ended it."""
 
     hash: str
-    discard_worker: bool = False  # The step had started.
+    discard_worker: bool = False  # True if the step had started.
 
 
 @dataclass(frozen=True)
 class Died:
-    """The worker is gone and has not recorded an ending. If it had a claim, this is the one to record."""
+    """The worker is gone without recording an ending. If it held the claim, the driver records this."""
 
     hash: str
     reason: str

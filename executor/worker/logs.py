@@ -1,4 +1,4 @@
-"""Sending what a step prints to its log."""
+"""Capturing a step's stdout and stderr in its log, with secrets masked."""
 
 import contextlib
 import os
@@ -10,7 +10,7 @@ from stepwell_common.secrets import MASK
 
 
 @contextlib.contextmanager
-def capturing_output(path: str, secrets: list[str]) -> Iterator[None]:
+def capture_output(path: str, secrets: list[str]) -> Iterator[None]:
     """Send all that this process and its children print to `path`."""
     log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
     with _masking(log, secrets) if secrets else contextlib.nullcontext(log) as sink:
@@ -34,22 +34,22 @@ def _redirect(out: int, err: int) -> None:
 
 @contextlib.contextmanager
 def _masking(log: int, secrets: list[str]) -> Iterator[int]:
-    """A descriptor whose data reaches `log` with the secrets masked."""
+    """Yield a file descriptor whose data is copied to `log` with the secrets masked."""
     # A secret of several lines is masked line by line, since that is how it is read.
-    parts = [line.encode() for secret in secrets for line in secret.splitlines() if line.strip()]
+    patterns = [line.encode() for secret in secrets for line in secret.splitlines() if line.strip()]
     source, sink = os.pipe()
 
     def copy() -> None:
         with open(source, "rb") as lines, open(log, "ab", buffering=0) as target:
             for line in lines:
-                for part in parts:
-                    line = line.replace(part, MASK.encode())
+                for pattern in patterns:
+                    line = line.replace(pattern, MASK.encode())
                 with contextlib.suppress(OSError):
                     target.write(line)
 
-    copier = threading.Thread(target=copy, daemon=True)
-    copier.start()
+    thread = threading.Thread(target=copy, daemon=True)
+    thread.start()
     try:
         yield sink
     finally:
-        copier.join(timeout=2)  # A child that the step left running may still hold the pipe.
+        thread.join(timeout=2)  # A child that the step left running may still hold the pipe.

@@ -1,4 +1,4 @@
-"""Live objects on their way to a worker: a step's call, and what a script or a notebook defines."""
+"""Pickling a step's call for a worker, with whatever a script or a notebook defines."""
 
 from __future__ import annotations
 
@@ -27,11 +27,11 @@ if TYPE_CHECKING:
 _CachedFunction = type(functools.cache(print))
 
 
-class Packer:
+class CallPickler:
     """Pickles a step's function and then its arguments, with each artifact replaced by a reference.
 
-    A script's function travels whole, which is slow to pickle. So that is done once for all its calls, and
-    each call's pickler carries on from there: what the arguments share with the function stays shared.
+    A script's function is pickled by value, which is slow. So that is done once, and each call's pickler
+    continues from its memo: objects that the arguments share with the function stay shared.
     """
 
     def __init__(self, graph: Graph) -> None:
@@ -43,13 +43,12 @@ class Packer:
         scripts = [module for module in self._graph.code.whole_scripts if module.namespace]
         key = node.step.function, len(scripts)
         if (start := self._functions.get(key)) is None:
-            names = {
-                name: (each.namespace or {}).get(name) for each in scripts for name in each.names_on_import
-            }
+            spaces = [(each.namespace or {}, each.names_on_import) for each in scripts]
+            names = {name: namespace.get(name) for namespace, defined in spaces for name in defined}
             names = {name: value for name, value in names.items() if try_to_pickle(value)}
             start = _Pickler(self._graph, node)
             start.add((node.step.function, names), node.name)
-            if not start.met_an_artifact:  # How one is referred to depends on the node.
+            if not start.has_artifact:  # References to artifacts differ between nodes.
                 self._functions[key] = start
         return _Pickler(self._graph, node, after=start).add(node.step.arguments, node.name)
 
@@ -57,7 +56,7 @@ class Packer:
 def unpack_call(
     call: bytes, sources: Sequence[Source], bind: Callable[[str, str], Artifact]
 ) -> tuple[StepFunction[...], Mapping[str, Any]]:
-    """The inverse of `Packer.pack`. `bind(hash, name)` gives the artifact for an input."""
+    """The inverse of `CallPickler.pack`. `bind(hash, name)` gives the artifact for an input."""
     unpickler = _Unpickler(io.BytesIO(call))
     unpickler.look_up = lambda kind, *key: sources[key[0]] if kind == "source" else bind(*key)
     (function, names), arguments = unpickler.load(), unpickler.load()
@@ -77,13 +76,13 @@ def pickled(value: Any, what: str) -> bytes:
 def try_to_pickle(value: Any) -> bytes | None:
     try:
         return pickled(value, "A constant")
-    except UsageError:  # Most constants never need to travel, because the worker's import makes them too.
+    except UsageError:  # Most constants need not be sent: the worker's own import recreates them.
         return None
 
 
 class _Pickler(cloudpickle.Pickler):
-    memo: Any  # What has been pickled, which is not pickled again,
-    globals_ref: dict[int, Any]  # and the globals that its functions will share.
+    memo: Any  # The objects pickled so far.
+    globals_ref: dict[int, Any]  # The globals that their functions share.
 
     def __init__(
         self, graph: Graph | None = None, node: Node | None = None, after: Self | None = None
@@ -92,7 +91,7 @@ class _Pickler(cloudpickle.Pickler):
         super().__init__(self._buffer)
         self._graph, self._node = graph, node
         self._aliases: set[TypeAliasType] = set()
-        self.met_an_artifact = False
+        self.has_artifact = False
         if after:
             self._buffer.write(after._buffer.getvalue())
             self.memo, self.globals_ref = after.memo, after.globals_ref.copy()
@@ -110,30 +109,30 @@ class _Pickler(cloudpickle.Pickler):
         return self._buffer.getvalue()
 
     def reducer_override(self, value: Any) -> Any:
-        self.met_an_artifact |= isinstance(value, Artifact)
+        self.has_artifact |= isinstance(value, Artifact)
         if isinstance(value, Step):
             hash = self._graph.hashes.get(value) if self._graph else None
             is_input = self._node and hash in self._node.inputs
-            return (_reference, ("step", hash, value.name)) if is_input else (_Undeclared, (value.name,))
+            return (_reference, ("step", hash, value.name)) if is_input else (_UndeclaredInput, (value.name,))
         if isinstance(value, Source) and self._graph and self._node:
             pinned = self._graph.pinned_already(value)
             for index, source in enumerate(self._node.sources):
                 if source is pinned:
                     return _reference, ("source", index)
         if isinstance(value, types.CodeType):  # cloudpickle would drop the file name that tracebacks need.
-            return _code, (marshal.dumps(value), _cell(value.co_filename))
+            return _code, (marshal.dumps(value), _notebook_cell(value.co_filename))
         if isinstance(value, NewType) and value.__module__ == "__main__":  # These two pickle by name.
             return NewType, (value.__name__, value.__supertype__)
         if isinstance(value, TypeAliasType) and value.__module__ == "__main__":
-            return _alias, (value.__name__, self._meaning(value), value.__type_params__)
+            return _alias, (value.__name__, self._alias_value(value), value.__type_params__)
         if isinstance(value, _CachedFunction) and (
             value.__module__ == "__main__" or not is_found_by_name(value)
         ):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
         return super().reducer_override(value)
 
-    def _meaning(self, alias: TypeAliasType) -> Any:
-        """Any, for one that names itself or what only a type checker imports."""
+    def _alias_value(self, alias: TypeAliasType) -> Any:
+        """Return a type alias's value, or Any if it is recursive or needs a TYPE_CHECKING import."""
         if alias not in self._aliases:
             self._aliases.add(alias)
             with contextlib.suppress(NameError):
@@ -141,12 +140,12 @@ class _Pickler(cloudpickle.Pickler):
         return Any
 
 
-def _alias(name: str, meaning: Any, parameters: tuple[Any, ...]) -> Any:
-    return TypeAliasType(name, meaning, type_params=parameters)
+def _alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:
+    return TypeAliasType(name, value, type_params=parameters)
 
 
-def _cell(file: str) -> Any:
-    """The lines of a notebook's cell, for tracebacks. Python keeps them with no modification time."""
+def _notebook_cell(file: str) -> Any:
+    """Return a notebook cell's source, for tracebacks. In `linecache`, cells have no modification time."""
     entry: Any = linecache.cache.get(file, ())
     return entry if entry[1:2] == (None,) else None
 
@@ -167,15 +166,15 @@ class _Unpickler(pickle.Unpickler):
 
 
 def _reference(*key: Any) -> NoReturn:
-    raise AssertionError("This stands in a pickle for the unpickler's own lookup, and is never called.")
+    raise AssertionError("A placeholder: the unpickler replaces it with its own lookup.")
 
 
 def _cached_function(function: Any, parameters: dict[str, Any]) -> Any:
     return functools.lru_cache(**parameters)(function)
 
 
-class _Undeclared(Artifact):
-    """A step that the running one can name, as a global, but did not take as an argument."""
+class _UndeclaredInput(Artifact):
+    """A step that the running step sees as a global, but did not take as an argument. Reading it fails."""
 
     def __init__(self, name: str) -> None:
         self.name = name

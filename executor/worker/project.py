@@ -49,7 +49,8 @@ class Project(importlib.abc.MetaPathFinder):
     @contextlib.contextmanager
     def running(self) -> Iterator[None]:
         """Around each attempt, so that the next finds the process as this one did."""
-        environment = os.environ._data.copy()  # type: ignore[attr-defined]  # Decoding it takes 100 times as long.
+        # The raw bytes, since decoding them takes 100 times as long.
+        environment = os.environ._data.copy()  # type: ignore[attr-defined]
         os.chdir(self.bundle.folder)
         try:
             yield
@@ -61,7 +62,7 @@ class Project(importlib.abc.MetaPathFinder):
     def set_up(self) -> None:
         """Do what the driver's process had done to the code by the time it was hashed."""
         for replay in self.bundle.replays:
-            if replay.is_a_seed or not self._is_set_up:
+            if replay.sets_seed or not self._is_set_up:
                 _replay(replay)
         if not self._is_set_up:
             self._match_constants()

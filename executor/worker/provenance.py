@@ -1,4 +1,4 @@
-"""Where a result came from, beyond what is in its hash."""
+"""Provenance that is not in a step's hash: the command, the git state and library versions."""
 
 import json
 import os
@@ -7,13 +7,13 @@ import sys
 from pathlib import Path
 from typing import Any
 
-HANDED_OVER = "_STEPWELL_PROVENANCE"  # Set for a coordinator that was left on a cluster.
-_MOST_DIRTY_FILES = 200
+VARIABLE = "_STEPWELL_PROVENANCE"  # Passes the launch's provenance to a coordinator on a cluster.
+_MAX_DIRTY_FILES = 200
 
 
 def of_launch() -> dict[str, Any]:
-    if HANDED_OVER in os.environ:
-        return json.loads(os.environ[HANDED_OVER])
+    if VARIABLE in os.environ:
+        return json.loads(os.environ[VARIABLE])
     script = Path(sys.argv[0]).absolute()
     in_script_folder = script.suffix == ".py" and script.is_file()
     return {
@@ -33,7 +33,11 @@ def _git_state(folder: Path) -> dict[str, Any] | None:
     commit = next(entry.split()[-1] for entry in entries if entry.startswith("# branch.oid"))
     fields_before_path = {"1": 8, "u": 10, "?": 1}
     dirty = [e.split(" ", fields_before_path[e[0]])[-1] for e in entries if e[:1] in fields_before_path]
-    return {"commit": None if commit == "(initial)" else commit, "dirty": dirty[:_MOST_DIRTY_FILES]}
+    return {"commit": None if commit == "(initial)" else commit, "dirty": dirty[:_MAX_DIRTY_FILES]}
+
+
+def normalize(distribution: str) -> str:
+    return distribution.lower().replace("_", "-")
 
 
 def libraries() -> dict[str, str]:
@@ -46,5 +50,5 @@ def libraries() -> dict[str, str]:
         for entry in os.listdir(folder):
             if entry.endswith(".dist-info"):
                 name, _, version = entry.removesuffix(".dist-info").partition("-")
-                found.setdefault(name.lower().replace("_", "-"), version)
+                found.setdefault(normalize(name), version)
     return dict(sorted(found.items()))

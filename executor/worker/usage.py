@@ -1,7 +1,7 @@
-"""What an attempt took, in the terms of an estimate.
+"""Measuring an attempt's time and peak memory, to compare with its estimate.
 
 Set-up cannot be timed directly, since the first unit of work also pays for loading and compiling. So it is
-the time to the first report of progress, less what those units would have taken at the later pace.
+the time to the first progress report, less what those units would have taken at the later rate.
 """
 
 import resource
@@ -14,7 +14,7 @@ from executor.store.records import Usage
 _RSS_UNIT = 1 if sys.platform == "darwin" else 1024
 
 
-class Stopwatch:
+class UsageTracker:
     def __init__(self, resumed_at: int) -> None:
         self._resumed_at, self._started = resumed_at, time.monotonic()
         self._peaks_before = _peaks()
@@ -29,16 +29,16 @@ class Stopwatch:
     def usage(self, total: int, finished: bool, warm: bool) -> Usage:
         elapsed, setup = time.monotonic() - self._started, None
         if self._first and self._first != self._last:
-            pace = (self._last[0] - self._first[0]) / (self._last[1] - self._first[1])
-            setup = max(0, self._first[0] - self._started - pace * (self._first[1] - self._resumed_at))
+            unit_time = (self._last[0] - self._first[0]) / (self._last[1] - self._first[1])
+            setup = max(0, self._first[0] - self._started - unit_time * (self._first[1] - self._resumed_at))
         if finished and not self._resumed_at:
             share: float | None = 1
         else:
             share = ((total if finished else self._last[1]) - self._resumed_at) / total if total else None
-        return Usage(elapsed - (setup or 0), setup, share, warm, self._own_peak())
+        return Usage(elapsed - (setup or 0), setup, share, warm, self._peak_memory())
 
-    def _own_peak(self) -> int | None:
-        """Peaks are the process's, so one that has not risen is an earlier step's."""
+    def _peak_memory(self) -> int | None:
+        """Return this attempt's peak memory. None if the process's peak is an earlier step's."""
         (host_before, device_before), (host, device) = self._peaks_before, _peaks()
         before, now = (device_before, device) if device else (host_before, host)
         return now if now > before else None

@@ -1,4 +1,4 @@
-"""The local folders that an attempt works in. On a disk they are in the store; a bucket gets copies.
+"""An attempt's local folders: inside the store if that is on a disk, or else scratch folders to upload.
 
 Outputs and checkpoints go to the store of the attempt's region. Logs and history go beside the records.
 """
@@ -24,72 +24,68 @@ class Workspace:
         self._ledger, self._claim, self._gang = ledger, claim, gang or Gang(None)
         self._home = ledger.home(claim.store)
         self.copier = Copier(claim.store, claim.lease_seconds) if claim.store else None
-        self._scratch: Path | None = None  # Made when something is first needed that is not on a disk.
+        self._scratch: Path | None = None  # Created on first use, and only for a store in a bucket.
         self._log_key = claim.log_of(self._gang.rank)
         in_place = ledger.files.local(claim.work)
-        work = in_place or self._spare(claim.work)
+        work = in_place or self._scratch_path(claim.work)
         os.makedirs(work, exist_ok=True)
-        self.log, self.history = (
-            f"{work}/{key.rpartition('/')[2]}" for key in (self._log_key, claim.history)
-        )
-        self._mirrored = {} if in_place else {self._log_key: self.log, claim.history: self.history}
+        self.log, self.history = (f"{work}/{os.path.basename(key)}" for key in (self._log_key, claim.history))
+        self._to_upload = {} if in_place else {self._log_key: self.log, claim.history: self.history}
         self._paths: dict[str, Path] = {}
         self._synced: dict[str, int] = {}
         self._syncing = threading.Lock()
 
     def path(self, key: str) -> Path:
         if key not in self._paths:
-            self._paths[key] = self._home.local(key) or self._spare(key)
+            self._paths[key] = self._home.local(key) or self._scratch_path(key)
         return self._paths[key]
 
     def fresh_folder(self, key: str) -> Path:
-        """An empty folder, which on a disk all ranks share."""
+        """Create an empty folder. On a disk, all ranks share it."""
         folder = self.path(key)
-        if self._gang.leads and folder.exists():
+        if self._gang.is_leader and folder.exists():
             shutil.rmtree(folder)
         self._gang.gather(None)
         folder.mkdir(parents=True, exist_ok=True)
         return folder
 
     def publish(self, key: str, durable: bool = True) -> dict[str, int]:
-        """Make what every rank wrote in the folder `key` safe in the store. Returns each file's size."""
+        """Flush or upload what every rank wrote in the folder `key`. Returns each file's size."""
         space.check_room(self.path(key))
         self._gang.gather(None)
-        if self._gang.leads or not self._home.local(key):
-            _settle_links(self.path(key))
+        if self._gang.is_leader or not self._home.local(key):
+            _copy_outside_links(self.path(key))
         self._gang.gather(None)
         sizes = sizes_in(self.path(key))
         if durable or self._scratch:  # Otherwise the files were written in place, and that is all.
             self._home.publish(self.path(key), key, sizes, durable)
         return {name: size for part in self._gang.gather(sizes) for name, size in part.items()}
 
-    def bring(self, checkpoint: SavedCheckpoint) -> Path:
-        """A local folder with all of a checkpoint, wherever it was made."""
+    def fetch_checkpoint(self, checkpoint: SavedCheckpoint) -> Path:
+        """Return a local folder with the whole checkpoint, downloading it from its region if needed."""
         files, folder = self._ledger.home(checkpoint.store), checkpoint.folder
         if self.copier:
             name = f"{self._claim.name} checkpoint"
             folder = self.copier.folder(checkpoint.id, name, files, folder, checkpoint.files)
             files = self.copier.files
         if problem := damage(files, folder, checkpoint.files):
-            raise StoreError(
-                f"The checkpoint {files.url(folder)} is damaged: {problem}. Run the command again."
-            )
-        local = files.local(folder) or self._spare(checkpoint.folder)
+            url = files.url(folder)
+            raise StoreError(f"The checkpoint {url} is damaged: {problem}. Run the command again.")
+        local = files.local(folder) or self._scratch_path(checkpoint.folder)
         local.mkdir(parents=True, exist_ok=True)
-        here = sizes_in(local)
-        files.fetch(
-            folder, [name for name, size in checkpoint.files.items() if here.get(name) != size], local
-        )
+        present = sizes_in(local)
+        missing = [name for name, size in checkpoint.files.items() if present.get(name) != size]
+        files.fetch(folder, missing, local)
         return local
 
-    def forget(self, checkpoint: SavedCheckpoint) -> None:
+    def remove_local_copy(self, checkpoint: SavedCheckpoint) -> None:
         if self._scratch:
             shutil.rmtree(self._scratch / checkpoint.folder, ignore_errors=True)
 
     def sync(self) -> None:
-        """Bring the store's copies of the log and the history up to date."""
+        """Upload the log and the history, if they have changed."""
         with self._syncing:
-            for key, path in self._mirrored.items():
+            for key, path in self._to_upload.items():
                 if os.path.exists(path) and os.path.getsize(path) != self._synced.get(key):
                     data = Path(path).read_bytes()
                     self._ledger.files.write(key, data)
@@ -102,12 +98,12 @@ class Workspace:
                     (self._scratch / self._claim.folder).rename(cache_folder("outputs") / self._claim.id)
             shutil.rmtree(self._scratch, ignore_errors=True)
 
-    def _spare(self, key: str) -> Path:
+    def _scratch_path(self, key: str) -> Path:
         self._scratch = self._scratch or cache_folder("scratch") / f"{self._claim.id}-{self._gang.rank}"
         return self._scratch / key
 
 
-def _settle_links(folder: Path) -> None:
+def _copy_outside_links(folder: Path) -> None:
     """Replace each link out of `folder` with a copy, since what it points to could change or go."""
     for link in [Path(entry) for _, entry in entries_in(folder, follow_links=False) if entry.is_symlink()]:
         target = link.resolve()

@@ -146,11 +146,11 @@ def test_an_estimate_sees_inputs_as_they_stand_and_cannot_change_the_arguments(p
 def measured(monkeypatch, setup, pace, total, start=0, stop=None):
     now = [0]
     monkeypatch.setattr(usage.time, "monotonic", lambda: now[0])
-    stopwatch = usage.Stopwatch(start)
+    tracker = usage.UsageTracker(start)
     for done in range(start + 1, (stop or total) + 1):
         now[0] = setup + pace * (done - start)
-        stopwatch.progress(done)
-    return stopwatch.usage(total, finished=stop is None, warm=False)
+        tracker.progress(done)
+    return tracker.usage(total, finished=stop is None, warm=False)
 
 
 @pytest.mark.parametrize("part", [{}, {"start": 4}, {"stop": 3}, {"start": 2, "stop": 7}])

@@ -87,7 +87,7 @@ class Desk:
 def desk(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     # The bodies never run, and their module is gone by the time that a job would be packed.
-    monkeypatch.setattr("executor.driver.dispatch.Packer.pack", lambda *_: b"")
+    monkeypatch.setattr("executor.driver.dispatch.CallPickler.pack", lambda *_: b"")
     # A step is not renamed if a loaded module has one of its old name and arguments, as other tests may.
     for name in [name for name in sys.modules if name.startswith("tests.")]:
         monkeypatch.delitem(sys.modules, name)

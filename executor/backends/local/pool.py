@@ -16,41 +16,41 @@ import psutil
 from executor.store.records import Outcome
 from executor.worker.bundle import Bundle
 from executor.worker.failures import oom_kills
-from executor.worker.interpreter import python_running
+from executor.worker.interpreter import python_command
 from executor.worker.jobs import Died, Event, Job, Update
 
 _SERVE = "from executor.backends.local.serve import serve; serve({})"
-# Waits for the driver's end of a pipe to close, however the driver dies, and then ends its process group.
-# It is a process of its own because a worker deep in native code, or frozen, can notice nothing.
-_GUARD = ["/bin/sh", "-c", "trap '' TERM INT HUP; read line; kill -9 0"]
-# XLA maps its working memory afresh at each step, and with small pages the faults cost 7% of one on a CPU.
+# Kills the worker's process group when the driver's end of a pipe closes, however the driver dies.
+# It is a separate process because a worker that is frozen, or busy in native code, cannot react.
+_WATCHDOG = ["/bin/sh", "-c", "trap '' TERM INT HUP; read line; kill -9 0"]
+# XLA maps its working memory anew at each training step. With small pages, the faults cost 7% on a CPU.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
-_SECONDS_TO_LEAVE = 1.0
-_BRIEF_SECONDS = 0.005
+_EXIT_SECONDS = 1.0
+_BATCH_SECONDS = 0.005
 
 
-class _Process:
-    """A worker, in a process group of its own with whatever it starts."""
+class _WorkerProcess:
+    """A worker process, in its own process group together with its children."""
 
     def __init__(self, bundle: Bundle, env: Mapping[str, str]) -> None:
         self.env = dict(env)
         self.holds_devices = False
         self.oom_kills_before = oom_kills()
-        self.connection, theirs = Pipe()
-        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `end`.
-        with theirs:
+        self.connection, child_end = Pipe()
+        self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `stop`.
+        with child_end:
             self.process = subprocess.Popen(
-                python_running(_SERVE.format(theirs.fileno())),
-                # One hash seed, so that a step which walks a set does so in the same order after a resume.
+                python_command(_SERVE.format(child_end.fileno())),
+                # A fixed hash seed keeps the iteration order of sets the same after a resume.
                 env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": "0", **env},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
-                pass_fds=[theirs.fileno()],
+                pass_fds=[child_end.fileno()],
                 process_group=0,
             )
-        self._guard = subprocess.Popen(
-            _GUARD,
+        self._watchdog = subprocess.Popen(
+            _WATCHDOG,
             stdin=subprocess.PIPE,
             stdout=subprocess.DEVNULL,
             stderr=subprocess.DEVNULL,
@@ -59,95 +59,95 @@ class _Process:
         self.send(bundle)
 
     def send(self, message: object) -> None:
-        with contextlib.suppress(OSError):  # Its death is noticed, and explained, when we next listen.
+        with contextlib.suppress(OSError):  # The next poll reports a dead worker.
             self.connection.send_bytes(pickle.dumps(message))
 
     def kill(self) -> None:
         if self.process.poll() is None:
-            with contextlib.suppress(psutil.Error):  # Children that have left the group go too.
+            with contextlib.suppress(psutil.Error):  # Include children that left the process group.
                 for child in psutil.Process(self.process.pid).children(recursive=True):
                     child.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
 
-    def end(self, patience: float = 0) -> str:
-        """End the whole group. Returns what the worker printed outside any step."""
+    def stop(self, timeout: float = 0) -> str:
+        """Kill the process group after `timeout` seconds. Returns what it printed outside any step."""
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
-            self.process.wait(patience)
+            self.process.wait(timeout)
         self.kill()
         self.process.wait()
-        self._guard.communicate()
+        self._watchdog.communicate()
         with self._output as output:
             output.seek(0)
             return output.read()[-4000:].decode(errors="replace").strip()
 
 
 class LocalBackend:
-    def __init__(self, bundle: Bundle, most_idle: int, if_killed: Outcome = Outcome.FAILED) -> None:
-        self.bundle, self._most_idle, self._if_killed = bundle, most_idle, if_killed
-        self._busy: dict[str, _Process] = {}
-        self._idle: list[_Process] = []
+    def __init__(self, bundle: Bundle, max_idle: int, if_killed: Outcome = Outcome.FAILED) -> None:
+        self.bundle, self._max_idle, self._if_killed = bundle, max_idle, if_killed
+        self._busy: dict[str, _WorkerProcess] = {}
+        self._idle: list[_WorkerProcess] = []
 
     def submit(self, job: Job) -> None:
         worker = self._busy[job.claim.hash] = self._worker_for(job)
         worker.holds_devices |= bool(job.how.resources.accelerator)
         worker.send(job)
 
-    def _worker_for(self, job: Job) -> _Process:
-        # A device stays with the process that opened it, so its steps go there, or that process has to go.
+    def _worker_for(self, job: Job) -> _WorkerProcess:
+        # A process holds its devices until it exits, so reuse that process or stop it.
         wants_devices = bool(job.how.resources.accelerator)
         for worker in list(self._idle):
-            in_the_way = wants_devices and worker.holds_devices and worker.env != job.how.variables
-            if in_the_way or worker.process.poll() is not None:
-                self._retire(worker)
-        fitting = [worker for worker in self._idle if worker.env == job.how.variables]
-        fitting = [worker for worker in fitting if wants_devices or not worker.holds_devices]
-        if fitting:
-            chosen = max(reversed(fitting), key=lambda worker: worker.holds_devices)
+            blocks_devices = wants_devices and worker.holds_devices and worker.env != job.how.variables
+            if blocks_devices or worker.process.poll() is not None:
+                self._stop_idle(worker)
+        matching = [worker for worker in self._idle if worker.env == job.how.variables]
+        matching = [worker for worker in matching if wants_devices or not worker.holds_devices]
+        if matching:
+            chosen = max(reversed(matching), key=lambda worker: worker.holds_devices)
             self._idle.remove(chosen)
             return chosen
         spare = [worker for worker in self._idle if not worker.holds_devices]
-        if len(spare) >= self._most_idle:
-            self._retire(spare[0])
-        return _Process(self.bundle, job.how.variables)
+        if len(spare) >= self._max_idle:
+            self._stop_idle(spare[0])
+        return _WorkerProcess(self.bundle, job.how.variables)
 
-    def _retire(self, worker: _Process) -> None:
+    def _stop_idle(self, worker: _WorkerProcess) -> None:
         self._idle.remove(worker)
-        worker.end()
+        worker.stop()
 
     def events(self, timeout: float) -> list[Event]:
-        events = self._listen(timeout)
+        events = self._poll(timeout)
         if events and all(isinstance(event, Update) for event in events):
-            events += self._listen(min(timeout, _BRIEF_SECONDS))  # The end of a brief step follows at once.
+            events += self._poll(min(timeout, _BATCH_SECONDS))  # A short step's end follows at once.
         return events
 
-    def _listen(self, timeout: float) -> list[Event]:
+    def _poll(self, timeout: float) -> list[Event]:
         poll = select.poll()
         for worker in self._busy.values():
             poll.register(worker.connection, select.POLLIN)
         ready = dict(poll.poll(1000 * timeout))
         events: list[Event] = []
         for hash, worker in list(self._busy.items()):
-            # A child that it forked may keep the connection open, so silence does not show it to be alive.
+            # A forked child may keep a dead worker's connection open, so check the process too.
             if worker.connection.fileno() in ready:
-                events.append(self._hear(hash, worker, has_spoken=True))
+                events.append(self._receive(hash, worker, has_message=True))
             elif worker.process.poll() is not None:
-                events.append(self._hear(hash, worker, has_spoken=worker.connection.poll()))
+                events.append(self._receive(hash, worker, has_message=worker.connection.poll()))
         return events
 
-    def _hear(self, hash: str, worker: _Process, has_spoken: bool) -> Event:
+    def _receive(self, hash: str, worker: _WorkerProcess, has_message: bool) -> Event:
         try:
-            event = worker.connection.recv() if has_spoken else None
+            event = worker.connection.recv() if has_message else None
         except (EOFError, OSError):
             event = None
         if isinstance(event, Update):
             return event
         del self._busy[hash]
         if event is None:
-            return _death(hash, worker, self._if_killed)
+            return _died_event(hash, worker, self._if_killed)
         if getattr(event, "discard_worker", True):
-            worker.end()
+            worker.stop()
         else:
             self._idle.append(worker)
         return event
@@ -166,23 +166,23 @@ class LocalBackend:
     def close(self) -> None:
         for worker in self._idle:
             worker.connection.close()
-        deadline = time.monotonic() + _SECONDS_TO_LEAVE
+        deadline = time.monotonic() + _EXIT_SECONDS
         for worker in self._busy.values():
-            worker.end()
+            worker.stop()
         for worker in self._idle:
-            worker.end(patience=max(0, deadline - time.monotonic()))
+            worker.stop(timeout=max(0, deadline - time.monotonic()))
         self._busy.clear()
         self._idle.clear()
 
 
-def _death(hash: str, worker: _Process, if_killed: Outcome) -> Died:
-    printed = worker.end(patience=_SECONDS_TO_LEAVE)
+def _died_event(hash: str, worker: _WorkerProcess, if_killed: Outcome) -> Died:
+    output_tail = worker.stop(timeout=_EXIT_SECONDS)
     status = worker.process.returncode
     if status == -signal.SIGKILL and oom_kills() > worker.oom_kills_before:
-        return Died(hash, "The system killed its process for want of memory.", Outcome.OUT_OF_MEMORY)
+        return Died(hash, "The system ran out of memory and killed its process.", Outcome.OUT_OF_MEMORY)
     outcome = if_killed if -status in (signal.SIGKILL, signal.SIGTERM) else Outcome.FAILED
     how = f"exited with status {status}" if status >= 0 else f"was killed by {_signal_name(-status)}"
-    return Died(hash, "\n".join(filter(None, [printed, f"Its process {how}."])), outcome)
+    return Died(hash, "\n".join(filter(None, [output_tail, f"Its process {how}."])), outcome)
 
 
 def _signal_name(number: int) -> str:

@@ -1,4 +1,4 @@
-"""A worker process: it reads a bundle and then jobs from its connection, until that closes."""
+"""A worker process's main loop: receive a bundle, then run jobs until the connection closes."""
 
 import contextlib
 import faulthandler
@@ -15,20 +15,20 @@ from executor.worker.jobs import Event
 
 def serve(descriptor: int) -> None:
     os.set_inheritable(descriptor, False)
-    connection, sending = Connection(descriptor), threading.Lock()
+    connection, send_lock = Connection(descriptor), threading.Lock()
     faulthandler.enable()
     sys.stdout.reconfigure(line_buffering=True)  # type: ignore[union-attr]
 
     def emit(event: Event) -> None:
-        with sending, contextlib.suppress(OSError):
+        with send_lock, contextlib.suppress(OSError):
             connection.send_bytes(pickle.dumps(event))
 
     with contextlib.suppress(EOFError, ConnectionError):
-        worker = Worker(connection.recv(), emit, abandon=lambda: os.killpg(0, signal.SIGKILL))
+        worker = Worker(connection.recv(), emit, die=lambda: os.killpg(0, signal.SIGKILL))
         pid = os.getpid()
 
         def on_notice(number: int, frame: object) -> None:
-            if os.getpid() != pid:  # A child that the step forked, which must die of it as usual.
+            if os.getpid() != pid:  # In a child that the step forked, SIGTERM must still kill.
                 signal.signal(number, signal.SIG_DFL)
                 signal.raise_signal(number)
             worker.notice.set()

@@ -18,7 +18,7 @@ class LocalSite:
         self._settings, self._graph, self._quoter = settings, graph, quoter
         self._slots = settings.workers or available_cpus()
         self._backend: LocalBackend | None = None
-        self._steps_served = 0
+        self._steps_bundled = 0
 
     def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
         on_devices, on_processors = Place(), Place(concurrency=self._slots)
@@ -34,20 +34,18 @@ class LocalSite:
         )
 
     def backend(self) -> LocalBackend:
-        if self._backend and self._steps_served == len(self._graph.hashes):
+        if self._backend and self._steps_bundled == len(self._graph.hashes):
             return self._backend
-        self._steps_served = len(self._graph.hashes)
+        self._steps_bundled = len(self._graph.hashes)
         # A graph that grows between rounds can reach code that the warm workers were never given.
         bundle = make_bundle(self._graph)
-        if self._backend is None or not self._backend.bundle.serves(bundle):
+        if self._backend is None or not self._backend.bundle.covers(bundle):
             self.close()
-            self._backend = LocalBackend(bundle, most_idle=self._slots)
+            self._backend = LocalBackend(bundle, max_idle=self._slots)
         return self._backend
 
-    def hand_over(self, secrets: Iterable[str]) -> str:
-        raise UsageError(
-            "coordinator is set, but this launch uses no regions. Unset it, or leave out --local."
-        )
+    def start_coordinator(self, secrets: Iterable[str]) -> str:
+        raise UsageError("coordinator is set, but this launch uses no regions. Unset it, or omit --local.")
 
     def close(self) -> None:
         if self._backend:

@@ -1,12 +1,12 @@
-"""Running on Ray clusters, one to a region.
+"""The Ray backend: one cluster for each region.
 
-The coordinator reaches a cluster only through its HTTP API, and imports no Ray. For each region that it
-uses it submits one Ray job, the agent, which holds a warm actor on each host that it needs. An actor runs
-the same worker process as a laptop does. So a step costs a message, and not a job submission.
+The coordinator uses only a cluster's HTTP API, and does not import Ray. It submits one Ray job to each
+region, the agent, which keeps a warm actor on each host in use. An actor runs the same worker process as a
+laptop does. So a step costs one message, not a job submission.
 
-    site -> link -> (orders, through the cluster) -> agent -> crew -> host -> worker
-            link <- (events, through the store)   <- agent
+    site -> connection -> (messages, through the cluster) -> agent -> job runner -> actor -> worker
+            connection <- (events, through the store)     <- agent
 
-Orders carry code and secrets, so they go through the cluster's authenticated key-value store and are
+Messages carry code and secrets, so they go through the cluster's authenticated key-value store and are
 deleted on receipt. Events are plain JSON.
 """

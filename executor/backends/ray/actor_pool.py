@@ -1,11 +1,11 @@
-"""Getting the actors for a job from Ray, and keeping them warm for the next."""
+"""Starting the Ray actors for a job, and keeping them warm for the next."""
 
 import contextlib
 import json
-import threading
 import time
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import Event, Lock
 from typing import Any
 
 import ray
@@ -13,148 +13,139 @@ from ray._private.state import available_resources_per_node
 from ray.util.placement_group import placement_group, remove_placement_group
 from ray.util.scheduling_strategies import PlacementGroupSchedulingStrategy
 
-from executor.backends.ray.host import HostActor, Whereabouts
-from executor.backends.ray.messages import Briefing
+from executor.backends.ray.host import HostActor, NodeInfo
+from executor.backends.remote.messages import AgentConfig
 from executor.hardware.accelerators import Demand
 
 _IDLE_SECONDS = 15
-_SECONDS_TO_ANSWER = 10
-_SECONDS_FOR_RAY_TO_FREE = 3
+_RESPONSE_SECONDS = 10
+_RELEASE_SECONDS = 3
 _HOST_ACTOR = ray.remote(max_restarts=0, max_task_retries=0)(HostActor)
 _SLICE_NAME = "ray.io/tpu-slice-name"
 
 
-class Withdrawn(Exception):
-    pass
+class JobAborted(Exception):
+    """The coordinator killed the job, or went away before it started."""
 
 
 @dataclass
-class Crew:
+class ActorGroup:
     """The actors of one job, by rank."""
 
     key: tuple[Demand, str]
     actors: list[Any] = field(default_factory=list)
-    places: list[Whereabouts] = field(default_factory=list)
-    group: Any = None
+    nodes: list[NodeInfo] = field(default_factory=list)
+    placement_group: Any = None
     idle_since: float = 0
 
-    def dismiss(self) -> None:
-        for actor in self.actors:
-            ray.kill(actor)
-        if self.group:
-            remove_placement_group(self.group)
 
-
-class Hiring:
-    def __init__(self, briefing: Briefing) -> None:
+class ActorPool:
+    def __init__(self, config: AgentConfig) -> None:
         self.draining: set[str] = set()
-        self._briefing = ray.put(briefing)
-        self._idle: list[Crew] = []
+        self._config = ray.put(config)
+        self._idle: list[ActorGroup] = []
         self._waiting = 0
-        self._dismissed = 0.0
-        self._lock = threading.Lock()
+        self._last_destroyed = 0.0
+        self._lock = Lock()
 
-    def hire(
-        self,
-        demand: Demand,
-        runtime_env: dict[str, Any],
-        withdrawn: threading.Event,
-        queued: Callable[[], None],
-    ) -> Crew:
+    def acquire(
+        self, demand: Demand, runtime_env: dict[str, Any], aborted: Event, on_queued: Callable[[], None]
+    ) -> ActorGroup:
+        """Reuse idle actors or start new ones. Blocks until the cluster has room."""
         key = demand, json.dumps(runtime_env, sort_keys=True)
-        while crew := self._take_idle(key):
+        while group := self._take_idle(key):
             with contextlib.suppress(ray.exceptions.RayError):
-                if (
-                    ray.get(crew.actors[0].whereabouts.remote(), timeout=_SECONDS_TO_ANSWER).node
-                    not in self.draining
-                ):
-                    return crew
-            self.dismiss(crew)
-        crew, must_wait = Crew(key), not self._make_room(demand)
+                node = ray.get(group.actors[0].node_info.remote(), timeout=_RESPONSE_SECONDS)
+                if node.id not in self.draining:
+                    return group
+            self.destroy(group)
+        group, must_wait = ActorGroup(key), not self._make_room(demand)
         if must_wait:
-            queued()
+            on_queued()
         with self._lock:
             self._waiting += must_wait
         try:
-            self._recruit(crew, demand, runtime_env, withdrawn)
-            return crew
+            self._start_actors(group, demand, runtime_env, aborted)
+            return group
         except BaseException:
-            self.dismiss(crew)
+            self.destroy(group)
             raise
         finally:
             with self._lock:
                 self._waiting -= must_wait
 
-    def rest(self, crew: Crew) -> None:
-        """Keep a crew for the next job like it. A gang serves once, since JAX joins one gang for life."""
+    def release(self, group: ActorGroup) -> None:
+        """Keep the actors warm for the next job. A gang is not reused: a JAX process can join only one."""
         with self._lock:
-            if len(crew.actors) == 1 and not self._waiting:
-                crew.idle_since = time.monotonic()
-                self._idle.append(crew)
+            if len(group.actors) == 1 and not self._waiting:
+                group.idle_since = time.monotonic()
+                self._idle.append(group)
                 return
-        self.dismiss(crew)
+        self.destroy(group)
 
-    def dismiss(self, crew: Crew) -> None:
-        crew.dismiss()
-        self._dismissed = time.monotonic()
+    def destroy(self, group: ActorGroup) -> None:
+        for actor in group.actors:
+            ray.kill(actor)
+        if group.placement_group:
+            remove_placement_group(group.placement_group)
+        self._last_destroyed = time.monotonic()
 
-    def dismiss_idle(self, longer_than: float = _IDLE_SECONDS) -> None:
+    def destroy_idle(self, longer_than: float = _IDLE_SECONDS) -> None:
         with self._lock:
-            spent = [crew for crew in self._idle if time.monotonic() - crew.idle_since >= longer_than]
-            self._idle = [crew for crew in self._idle if crew not in spent]
-        for crew in spent:
-            self.dismiss(crew)
+            expired = [group for group in self._idle if time.monotonic() - group.idle_since >= longer_than]
+            self._idle = [group for group in self._idle if group not in expired]
+        for group in expired:
+            self.destroy(group)
 
-    def _take_idle(self, key: tuple[Demand, str]) -> Crew | None:
+    def _take_idle(self, key: tuple[Demand, str]) -> ActorGroup | None:
         with self._lock:
-            if crew := next((crew for crew in reversed(self._idle) if crew.key == key), None):
-                self._idle.remove(crew)
-            return crew
+            if group := next((group for group in reversed(self._idle) if group.key == key), None):
+                self._idle.remove(group)
+            return group
 
     def _make_room(self, demand: Demand) -> bool:
-        """Whether the cluster seems to have the room, if need be once our idle crews are gone."""
+        """Whether the cluster seems to have room for `demand`, after freeing idle actors if needed."""
         while not _is_free(demand):
-            self.dismiss_idle(longer_than=0)
-            if time.monotonic() - self._dismissed > _SECONDS_FOR_RAY_TO_FREE:
+            self.destroy_idle(longer_than=0)
+            if time.monotonic() - self._last_destroyed > _RELEASE_SECONDS:
                 return False
             time.sleep(0.2)
         return True
 
-    def _recruit(
-        self, crew: Crew, demand: Demand, runtime_env: dict[str, Any], withdrawn: threading.Event
+    def _start_actors(
+        self, group: ActorGroup, demand: Demand, runtime_env: dict[str, Any], aborted: Event
     ) -> None:
         def add(count: int, extra: dict[str, float], **options: Any) -> None:
-            options |= _actor_options(_each_host(demand) | extra) | {"runtime_env": runtime_env}
-            actors = [_HOST_ACTOR.options(**options).remote(self._briefing) for _ in range(count)]
-            crew.actors += actors
-            crew.places += self._await([actor.whereabouts.remote() for actor in actors], withdrawn)
+            options |= _actor_options(_host_resources(demand) | extra) | {"runtime_env": runtime_env}
+            actors = [_HOST_ACTOR.options(**options).remote(self._config) for _ in range(count)]
+            group.actors += actors
+            group.nodes += self._get([actor.node_info.remote() for actor in actors], aborted)
 
         if demand.is_tpu:
-            # Each slice has one head resource. Its holder has the slice, and names it to the other ranks.
+            # Each slice has one head resource. Rank 0 reserves it, and the others follow the slice's name.
             add(1, {_slice_head(demand): 1})
             if demand.hosts > 1:
-                add(demand.hosts - 1, {}, label_selector={_SLICE_NAME: crew.places[0].labels[_SLICE_NAME]})
+                add(demand.hosts - 1, {}, label_selector={_SLICE_NAME: group.nodes[0].labels[_SLICE_NAME]})
         elif demand.hosts > 1:
-            crew.group = placement_group(
-                [_each_host(demand) | {"CPU": max(demand.cpus, 0.01)}] * demand.hosts, "STRICT_SPREAD"
-            )
-            self._await([crew.group.ready()], withdrawn)
+            per_host = _host_resources(demand) | {"CPU": max(demand.cpus, 0.01)}
+            group.placement_group = placement_group([per_host] * demand.hosts, "STRICT_SPREAD")
+            self._get([group.placement_group.ready()], aborted)
             for rank in range(demand.hosts):
-                add(1, {}, scheduling_strategy=PlacementGroupSchedulingStrategy(crew.group, rank))
+                add(1, {}, scheduling_strategy=PlacementGroupSchedulingStrategy(group.placement_group, rank))
         else:
             add(1, {})
 
-    def _await(self, futures: list[Any], withdrawn: threading.Event) -> list[Any]:
-        waited = time.monotonic()
+    def _get(self, futures: list[Any], aborted: Event) -> list[Any]:
+        started = time.monotonic()
         while ray.wait(futures, num_returns=len(futures), timeout=0.2)[1]:
-            if withdrawn.is_set():
-                raise Withdrawn
-            if time.monotonic() - waited > _SECONDS_TO_ANSWER:  # Another job may have taken the room.
-                self.dismiss_idle(longer_than=1)
+            if aborted.is_set():
+                raise JobAborted
+            if time.monotonic() - started > _RESPONSE_SECONDS:  # Another job may have taken the room.
+                self.destroy_idle(longer_than=1)
         return ray.get(futures)
 
 
-def _each_host(demand: Demand) -> dict[str, float]:
+def _host_resources(demand: Demand) -> dict[str, float]:
     resources = {"CPU": demand.cpus, "memory": demand.memory, "TPU" if demand.is_tpu else "GPU": demand.chips}
     if demand.chips and not demand.is_tpu and demand.kind != "GPU":
         resources[f"accelerator_type:{demand.kind}"] = 0.001
@@ -176,7 +167,7 @@ def _slice_head(demand: Demand) -> str:
 
 
 def _is_free(demand: Demand) -> bool:
-    wanted, nodes = _each_host(demand), available_resources_per_node().values()
+    wanted, nodes = _host_resources(demand), available_resources_per_node().values()
     fitting = [free for free in nodes if all(free.get(name, 0) >= amount for name, amount in wanted.items())]
     has_a_slice = not demand.is_tpu or any(free.get(_slice_head(demand)) for free in fitting)
     return has_a_slice and len(fitting) >= demand.hosts

@@ -1,7 +1,7 @@
-"""The Ray job that stands for a coordinator inside one cluster.
+"""The agent: the Ray job that runs a coordinator's jobs inside one cluster.
 
-If its coordinator falls silent it drops the jobs that have not started, sees the others through, and ends.
-They claim and commit by themselves, so a new coordinator finds them in the store.
+If the coordinator goes silent, the agent drops the jobs that have not started, finishes the rest, and exits.
+Workers claim and commit for themselves, so a new coordinator finds their work in the store.
 """
 
 import contextlib
@@ -15,13 +15,14 @@ from typing import Any
 import ray
 from ray.experimental import internal_kv
 
-from executor.backends.ray import messages
-from executor.backends.ray.actor_pool import Hiring
-from executor.backends.ray.job_runner import Shift
-from executor.backends.ray.messages import PULSE_SECONDS, Briefing, Farewell, Order, Signal, Start
+from executor.backends.ray.actor_pool import ActorPool
+from executor.backends.ray.job_runner import JobRunner
+from executor.backends.remote import messages
+from executor.backends.remote.messages import KEEPALIVE_SECONDS, AgentConfig, Message
 from executor.errors import StoreError
 from executor.store.files import open_files
 from executor.store.ledger import Ledger
+from executor.worker.jobs import Event
 
 _TICK_SECONDS = 0.02
 _UPDATE_SECONDS = 1
@@ -29,99 +30,90 @@ _UPDATE_SECONDS = 1
 
 class Agent:
     def __init__(self, id: str) -> None:
-        self._id, self._orders_read, self._events_sent = id, 0, 0
-        self._heard = self._spoke = self._swept = time.monotonic()
-        briefing = self._receive()[0]
-        assert isinstance(briefing, Briefing)
-        self._briefing, self._hiring = briefing, Hiring(briefing)
-        self._files = open_files(briefing.settings.store)
-        self._shortest_gap = 0 if self._files.local("") else 0.3
-        for store in (briefing.settings.store, briefing.settings.regions[briefing.region].store):
+        self._id, self._batches_read, self._events_sent = id, 0, 0
+        self._last_received = self._last_sent = self._last_maintained = time.monotonic()
+        config = self._receive()[0]
+        assert isinstance(config, AgentConfig)
+        self._config, self._pool = config, ActorPool(config)
+        self._files = open_files(config.settings.store)
+        self._min_send_seconds = 0 if self._files.local("") else 0.3
+        region = config.region
+        for store in (config.settings.store, config.settings.regions[region].store):
             if not Ledger.open(store).exists():
-                sys.exit(
-                    f"The store {store} cannot be seen from {briefing.region}. Use a bucket or a shared disk."
-                )
-        self._patience = max(briefing.settings.lease_seconds / 2, 10 * PULSE_SECONDS)
-        self._shifts: dict[str, Shift] = {}
-        self._events: queue.Queue[list[Any]] = queue.Queue()
+                sys.exit(f"The store {store} cannot be seen from {region}. Use a bucket or a shared disk.")
+        self._coordinator_timeout = max(config.settings.lease_seconds / 2, 10 * KEEPALIVE_SECONDS)
+        self._runners: dict[str, JobRunner] = {}
+        self._events: queue.Queue[tuple[str, Event]] = queue.Queue()
         self._unsent: dict[tuple[str, str], list[Any]] = {}  # The latest of each kind, for each job.
-        self._dismissed = False
+        self._shutting_down = False
 
     def serve(self) -> None:
         while True:
-            for order in self._receive():
-                self._obey(order)
-            self._shifts = {id: shift for id, shift in self._shifts.items() if shift.thread.is_alive()}
-            if self._dismissed or time.monotonic() - self._heard > self._patience:
+            for message in self._receive():
+                self._handle(message)
+            self._runners = {id: runner for id, runner in self._runners.items() if runner.thread.is_alive()}
+            if self._shutting_down or time.monotonic() - self._last_received > self._coordinator_timeout:
                 self._wind_down()
-                if not self._shifts:
+                if not self._runners:
                     break
             else:
-                self._report()
-            self._sweep()
+                self._send_events()
+            self._maintain_pool()
             time.sleep(_TICK_SECONDS)
         self._files.remove(f"agents/{self._id}")
 
-    def _receive(self) -> list[Order]:
-        orders = take_package(messages.orders_name(self._id, self._orders_read))
-        if orders is not None:
-            self._orders_read, self._heard = self._orders_read + 1, time.monotonic()
-        return orders or []
+    def _receive(self) -> list[Message]:
+        batch = take_value(messages.batch_name(self._id, self._batches_read))
+        if batch is not None:
+            self._batches_read, self._last_received = self._batches_read + 1, time.monotonic()
+        return batch or []
 
-    def _obey(self, order: Order) -> None:
-        match order:
-            case Start(job=job):
-                id = job.claim.id
-                shift = Shift(
-                    order,
-                    self._briefing,
-                    self._hiring,
-                    lambda event: self._events.put(messages.encode(id, event)),
-                )
-                self._shifts[id] = shift
-                shift.thread.start()
-            case Signal(id=id, what=what) if id in self._shifts:
-                (self._shifts[id].notice if what == "notice" else self._shifts[id].withdrawn).set()
-            case Farewell():
-                self._dismissed = True
+    def _handle(self, message: Message) -> None:
+        match message:
+            case messages.StartJob(job=job):
+                self._runners[job.claim.id] = JobRunner(message, self._config, self._pool, self._events.put)
+            case messages.SignalJob(id=id, what=what) if id in self._runners:
+                (self._runners[id].notice if what == "notice" else self._runners[id].aborted).set()
+            case messages.Shutdown():
+                self._shutting_down = True
 
-    def _report(self) -> None:
-        """Each report costs the coordinator requests, so updates are thinned, and wait for company."""
-        self._collect()
-        since = time.monotonic() - self._spoke
+    def _send_events(self) -> None:
+        """Write queued events to the store. Each write costs requests, so status updates are batched."""
+        self._drain_queue()
+        gap = _UPDATE_SECONDS if self._unsent else KEEPALIVE_SECONDS
         is_urgent = any(kind != "Update" for _, kind in self._unsent)
-        if since > (self._shortest_gap if is_urgent else _UPDATE_SECONDS if self._unsent else PULSE_SECONDS):
+        if time.monotonic() - self._last_sent > (self._min_send_seconds if is_urgent else gap):
             with contextlib.suppress(OSError, StoreError):
-                report = json.dumps(list(self._unsent.values())).encode()
-                self._files.write(messages.events_key(self._id, self._events_sent), report)
-                self._events_sent, self._unsent, self._spoke = self._events_sent + 1, {}, time.monotonic()
+                data = json.dumps(list(self._unsent.values())).encode()
+                self._files.write(messages.events_key(self._id, self._events_sent), data)
+                self._events_sent, self._unsent, self._last_sent = self._events_sent + 1, {}, time.monotonic()
 
-    def _collect(self) -> None:
+    def _drain_queue(self) -> None:
         while not self._events.empty():
-            item = self._events.get()
+            item = messages.encode(*self._events.get())
             self._unsent[item[0], item[1]] = item
 
     def _wind_down(self) -> None:
-        self._hiring.dismiss_idle(longer_than=0)
-        for shift in self._shifts.values():
-            if not shift.has_crew:
-                shift.withdrawn.set()
-        self._collect()  # For a coordinator that was only asleep.
+        self._pool.destroy_idle(longer_than=0)
+        for runner in self._runners.values():
+            if not runner.has_actors:
+                runner.aborted.set()
+        self._drain_queue()  # The coordinator may only have been suspended, and come back.
 
-    def _sweep(self) -> None:
-        if time.monotonic() - self._swept > 1:
-            self._swept = time.monotonic()
-            self._hiring.dismiss_idle()
-            # Ray has no public call for the nodes that have been given notice.
-            self._hiring.draining = set(ray._private.state.state.get_draining_nodes())
+    def _maintain_pool(self) -> None:
+        if time.monotonic() - self._last_maintained > 1:
+            self._last_maintained = time.monotonic()
+            self._pool.destroy_idle()
+            # Ray has no public call for the nodes that have a preemption notice.
+            self._pool.draining = set(ray._private.state.state.get_draining_nodes())
 
 
-def take_package(name: str) -> Any:
-    """What the coordinator put in the cluster under this name, if it has yet. It is removed from there."""
-    data = internal_kv._internal_kv_get(f"gcs://{name}")
-    if data is None:
+def take_value(name: str) -> Any:
+    """Remove and return the value that `Cluster.put_value` stored, or None if it has not arrived."""
+    key = f"gcs://{name}.zip"
+    if (data := internal_kv._internal_kv_get(key)) is None:
         return None
-    internal_kv._internal_kv_del(f"gcs://{name}")
+    internal_kv._internal_kv_del(key)
     return pickle.loads(data)
 
 

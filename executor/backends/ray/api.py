@@ -1,13 +1,15 @@
-"""The few calls of Ray's HTTP API that a coordinator needs."""
+"""A client for the parts of Ray's HTTP API that a coordinator needs."""
 
 import http.client
 import json
 import os
+import pickle
 import urllib.error
 import urllib.request
 from pathlib import Path
 from typing import Any
 
+from executor.backends.remote.package import Package
 from executor.config.settings import Region
 from executor.errors import UsageError
 from executor.hardware.accelerators import CPU, kind_of
@@ -15,29 +17,28 @@ from executor.schedule.fleet import HostSpec
 
 SUCCEEDED = "It finished."
 _TIMEOUT_SECONDS = 30
-_BYTES_A_SECOND_AT_WORST = 100_000
-_MOST_NODES = 10_000
+_MIN_BYTES_PER_SECOND = 100_000
+_MAX_NODES = 10_000
 
 
 class Unreachable(Exception):
     pass
 
 
-class _Missing(Unreachable):
+class _NotFound(Unreachable):
     pass
 
 
-def token_of(region: Region) -> str | None:
-    """The token that the region names, or else the one that Ray's own tools would use."""
+def auth_token(region: Region) -> str | None:
+    """Return the region's auth token, or else the one that Ray's own tools would use."""
     if region.token_env:
         if region.token_env not in os.environ:
             raise UsageError(f"Set the variable {region.token_env} to the token of {region.ray}.")
         return os.environ[region.token_env].strip()
     if not region.token_file and os.environ.get("RAY_AUTH_TOKEN"):
         return os.environ["RAY_AUTH_TOKEN"].strip()
-    file = Path(
-        region.token_file or os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
-    ).expanduser()
+    path = region.token_file or os.environ.get("RAY_AUTH_TOKEN_PATH") or "~/.ray/auth_token"
+    file = Path(path).expanduser()
     if region.token_file and not file.is_file():
         raise UsageError(f"{file} should hold the token of {region.ray}, but there is no such file.")
     return file.read_text().strip() if file.is_file() else None
@@ -45,40 +46,38 @@ def token_of(region: Region) -> str | None:
 
 class Cluster:
     def __init__(self, region: Region) -> None:
-        self._address, self._token = region.ray.rstrip("/"), token_of(region)
+        self._address, self._token = region.ray.rstrip("/"), auth_token(region)
 
     def hosts(self) -> list[HostSpec]:
-        reply = self._json("GET", f"/api/v0/nodes?detail=1&limit={_MOST_NODES}")
+        reply = self._get_json(f"/api/v0/nodes?detail=1&limit={_MAX_NODES}")
         return sorted(map(_host, reply["data"]["result"]["result"]), key=repr)
 
-    def put(self, name: str, data: bytes) -> None:
-        """Store bytes in the cluster, where its jobs find them as gcs://<name>."""
-        self._request("PUT", f"/api/packages/gcs/{name}", data)
+    def put_value(self, name: str, value: object) -> None:
+        """Pickle a value into the cluster's key-value store. Ray insists on a name like a zip file's."""
+        self._request("PUT", f"/api/packages/gcs/{name}.zip", pickle.dumps(value))
 
-    def submit(self, id: str, entrypoint: str, package: str, data: bytes) -> None:
+    def submit(self, id: str, entrypoint: str, package: Package) -> None:
+        name = f"_ray_pkg_{package.digest}.zip"
         try:
-            self._request("GET", f"/api/packages/gcs/{package}")
-        except _Missing:
-            self.put(package, data)
-        job = {
-            "submission_id": id,
-            "entrypoint": entrypoint,
-            "runtime_env": {"working_dir": f"gcs://{package}", "config": {"eager_install": False}},
-        }
+            self._request("GET", f"/api/packages/gcs/{name}")
+        except _NotFound:
+            self._request("PUT", f"/api/packages/gcs/{name}", package.data)
+        runtime_env = {"working_dir": f"gcs://{name}", "config": {"eager_install": False}}
+        job = {"submission_id": id, "entrypoint": entrypoint, "runtime_env": runtime_env}
         self._request("POST", "/api/jobs/", json.dumps(job).encode())
 
-    def why_over(self, id: str) -> str | None:
-        """Why a job is no longer running, if it is not."""
+    def exit_reason(self, id: str) -> str | None:
+        """Return why a Ray job ended, or None while it is pending or running."""
         try:
-            job = self._json("GET", f"/api/jobs/{id}")
-        except _Missing:
-            return "The cluster has forgotten it, as after a restart of its head."
+            job = self._get_json(f"/api/jobs/{id}")
+        except _NotFound:
+            return "The cluster has no record of it. Its head may have restarted."
         known = {"PENDING": None, "RUNNING": None, "SUCCEEDED": SUCCEEDED}
         return known.get(job["status"], (job.get("message") or job["status"])[-2000:])
 
-    def _json(self, method: str, path: str) -> Any:
+    def _get_json(self, path: str) -> Any:
         try:
-            return json.loads(self._request(method, path))
+            return json.loads(self._request("GET", path))
         except ValueError:
             raise Unreachable(f"{self._address} does not answer like a Ray dashboard") from None
 
@@ -86,16 +85,15 @@ class Cluster:
         request = urllib.request.Request(self._address + path, data, method=method)
         if self._token:
             request.add_unredirected_header("Authorization", f"Bearer {self._token}")
-        timeout = _TIMEOUT_SECONDS + len(data or b"") / _BYTES_A_SECOND_AT_WORST
+        timeout = _TIMEOUT_SECONDS + len(data or b"") / _MIN_BYTES_PER_SECOND
         try:
             with urllib.request.urlopen(request, timeout=timeout) as reply:
                 return reply.read()
         except urllib.error.HTTPError as error:
             if error.code in (401, 403):
                 raise Unreachable(f"{self._address} refused the token: set the region's token_file") from None
-            raise (_Missing if error.code == 404 else Unreachable)(
-                f"{self._address} answered {error.code}"
-            ) from None
+            kind = _NotFound if error.code == 404 else Unreachable
+            raise kind(f"{self._address} answered {error.code}") from None
         except (OSError, http.client.HTTPException) as error:
             raise Unreachable(f"{self._address}: {getattr(error, 'reason', error)}") from None
 
@@ -108,6 +106,5 @@ def _host(node: dict[str, Any]) -> HostSpec:
         kind, chips = kind_of(labels["ray.io/tpu-pod-type"]), resources["TPU"]
     elif resources.get("GPU"):
         kind, chips = kind_of(models[0]) if models else "GPU", resources["GPU"]
-    return HostSpec(
-        resources.get("CPU", 0), int(resources.get("memory", 0)), kind, int(chips), node["state"] == "ALIVE"
-    )
+    is_alive = node["state"] == "ALIVE"
+    return HostSpec(resources.get("CPU", 0), int(resources.get("memory", 0)), kind, int(chips), is_alive)

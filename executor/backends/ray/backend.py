@@ -1,13 +1,13 @@
-"""The backend that the driver sees: it routes jobs to the links, and their events back."""
+"""The driver's side of the Ray backend: it routes jobs to each region's connection, and events back."""
 
 import dataclasses
 import os
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-from executor.backends.ray.link import Link, Survey
-from executor.backends.ray.messages import Briefing, Signal, Start
-from executor.backends.ray.package import Package
+from executor.backends.ray.connection import ClusterStatus, RegionConnection
+from executor.backends.remote.messages import AgentConfig, SignalJob, StartJob
+from executor.backends.remote.package import Package
 from executor.schedule.fleet import Fleet
 from executor.store.copies import Copier
 from executor.store.files import local_path
@@ -17,12 +17,13 @@ from executor.worker.jobs import Died, Event, Job, Queued, Update
 
 
 class RayBackend:
-    def __init__(self, fleet: Fleet, ledger: Ledger, package: Package, briefing: Briefing) -> None:
-        self.bundle = briefing.bundle
+    def __init__(self, fleet: Fleet, ledger: Ledger, package: Package, config: AgentConfig) -> None:
+        self.bundle = config.bundle
         self._fleet = fleet
-        self._heard: queue.Queue[Survey | tuple[str, Event]] = queue.Queue()
-        self._links = {
-            name: Link(name, ledger, package, briefing, self._heard.put) for name in briefing.settings.regions
+        self._inbox: queue.Queue[ClusterStatus | tuple[str, Event]] = queue.Queue()
+        self._connections = {
+            name: RegionConnection(name, ledger, package, config, self._inbox.put)
+            for name in config.settings.regions
         }
         self._jobs: dict[str, Job] = {}
         self._uploads = ThreadPoolExecutor(4)
@@ -32,59 +33,57 @@ class RayBackend:
         self._uploads.submit(self._start, job)
 
     def _start(self, job: Job) -> None:
-        """No worker can read this machine's files, so those among the sources are sent ahead."""
+        """Upload the job's local sources, which no worker can read from here, then send the job."""
         claim = job.claim
         try:
             copier = Copier(str(claim.store), claim.lease_seconds)
-            sources = tuple(
-                source.copied_by(copier) if local_path(source.url) else source for source in job.sources
-            )
+            sources = tuple(each.copied_by(copier) if local_path(each.url) else each for each in job.sources)
             secrets = {name: os.environ[name] for name in job.how.secrets}
             if self._jobs.get(claim.hash) is job:
                 job = dataclasses.replace(job, sources=sources, moved_bytes=copier.moved)
-                self._links[claim.region].send(Start(job, secrets))
+                self._connections[claim.region].send(StartJob(job, secrets))
         except Exception as error:
-            self._heard.put((claim.id, Died(claim.hash, f"Its sources could not be sent: {error}")))
+            self._inbox.put((claim.id, Died(claim.hash, f"Its sources could not be sent: {error}")))
 
     def events(self, timeout: float) -> list[Event]:
         events: list[Event] = []
         try:
             while True:
-                heard = self._heard.get(timeout=0 if events else timeout)
-                if isinstance(heard, Survey):
-                    self._fleet.observe(heard.region, heard.hosts, heard.problem)
+                item = self._inbox.get(timeout=0 if events else timeout)
+                if isinstance(item, ClusterStatus):
+                    self._fleet.observe(item.region, item.hosts, item.problem)
                     timeout = 0
-                elif self._is_current(*heard):
-                    events.append(heard[1])
-                    self._note(heard[1])
+                elif self._is_current(*item):
+                    events.append(item[1])
+                    self._track(item[1])
         except queue.Empty:
             return events
 
     def _is_current(self, id: str, event: Event) -> bool:
         return event.hash in self._jobs and self._jobs[event.hash].claim.id == id
 
-    def _note(self, event: Event) -> None:
+    def _track(self, event: Event) -> None:
         if isinstance(event, Queued):
             self._fleet.note_contention(event.hash)
         elif not isinstance(event, Update):
             claim = self._jobs.pop(event.hash).claim
-            self._links[claim.region].forget(claim.id)
+            self._connections[claim.region].forget(claim.id)
 
     def give_notice(self, hash: str) -> None:
         claim = self._jobs[hash].claim
-        self._links[claim.region].send(Signal(claim.id, "notice"))
+        self._connections[claim.region].send(SignalJob(claim.id, "notice"))
 
     def kill(self, hash: str) -> None:
-        # There is no waiting for a machine that may be frozen. Ending its claim is what makes it harmless.
+        # The host may be frozen, so do not wait for it. Once its claim is ended, it cannot commit.
         claim = self._jobs[hash].claim
-        self._links[claim.region].send(Signal(claim.id, "kill"))
-        self._heard.put((claim.id, Died(hash, "It did not answer in time.", Outcome.LOST)))
+        self._connections[claim.region].send(SignalJob(claim.id, "kill"))
+        self._inbox.put((claim.id, Died(hash, "It did not answer in time.", Outcome.LOST)))
 
     def close(self) -> None:
         for hash in self._jobs:
             self.kill(hash)
         self._uploads.shutdown(wait=False, cancel_futures=True)
-        for link in self._links.values():
-            link.close()
-        for link in self._links.values():
-            link.join()
+        for connection in self._connections.values():
+            connection.close()
+        for connection in self._connections.values():
+            connection.join()

@@ -1,4 +1,4 @@
-"""The actor that holds one machine's share of a job, and runs the worker process there."""
+"""The Ray actor that reserves one host's share of a job, and runs the worker process there."""
 
 import contextlib
 import dataclasses
@@ -10,56 +10,52 @@ from pathlib import Path
 import ray
 
 from executor.backends.local.pool import LocalBackend
-from executor.backends.ray.messages import Briefing, Start
-from executor.backends.ray.package import PROJECT
+from executor.backends.remote.messages import AgentConfig, StartJob
+from executor.backends.remote.package import UNPACKED_PROJECT, python_path
 from executor.store.records import Outcome
 from executor.worker import provenance
 from executor.worker.jobs import Event, RankInfo
 
-_HERE = Path(__file__).parents[3]  # Where Ray has unpacked the package.
-
 
 @dataclass(frozen=True)
-class Whereabouts:
-    node: str
+class NodeInfo:
+    id: str
     address: str
     labels: dict[str, str]
     libraries: dict[str, str]
 
 
 class HostActor:
-    def __init__(self, briefing: Briefing) -> None:
-        os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(_HERE), os.environ.get("PYTHONPATH")]))
-        bundle = briefing.bundle.moved(Path(briefing.root), _HERE / PROJECT)
+    def __init__(self, config: AgentConfig) -> None:
+        os.environ["PYTHONPATH"] = python_path()
+        bundle = config.bundle.relocated(Path(config.root), UNPACKED_PROJECT)
         os.makedirs(bundle.folder, exist_ok=True)
         # On a cluster, a worker that is killed from outside was most likely preempted.
-        self._backend = LocalBackend(bundle, most_idle=1, if_killed=Outcome.LOST)
+        self._backend = LocalBackend(bundle, max_idle=1, if_killed=Outcome.LOST)
         self._hash = ""
 
-    def whereabouts(self) -> Whereabouts:
+    def node_info(self) -> NodeInfo:
         context = ray.get_runtime_context()
         address = ray.util.get_node_ip_address()
-        return Whereabouts(context.get_node_id(), address, context.get_node_labels(), provenance.libraries())
+        return NodeInfo(context.get_node_id(), address, context.get_node_labels(), provenance.libraries())
 
     def free_ports(self, count: int) -> tuple[int, ...]:
+        address = ray.util.get_node_ip_address()
         with contextlib.ExitStack() as stack:
-            sockets = [
-                stack.enter_context(socket.create_server((ray.util.get_node_ip_address(), 0)))
-                for _ in range(count)
-            ]
+            sockets = [stack.enter_context(socket.create_server((address, 0))) for _ in range(count)]
             return tuple(each.getsockname()[1] for each in sockets)
 
-    def start(self, order: Start, rank_info: RankInfo | None) -> None:
-        job = order.job
+    def start(self, message: StartJob, rank_info: RankInfo | None) -> None:
+        job = message.job
         # Ray shows every device to an actor that asked for none, and those belong to other jobs.
         has_chips = job.place.demand and job.place.demand.chips
         hidden = {} if has_chips else {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        how = dataclasses.replace(job.how, env={**hidden, **job.how.variables, **order.secrets})
+        how = dataclasses.replace(job.how, env={**hidden, **job.how.variables, **message.secrets})
         self._hash = job.claim.hash
         self._backend.submit(dataclasses.replace(job, how=how, rank_info=rank_info))
 
     def events(self, notice: bool) -> list[Event] | None:
-        """None if the worker process is frozen, which to its gang is no answer."""
+        """Poll the worker. Returns None if it is frozen, which its gang counts as no response."""
         if notice:
             self._backend.give_notice(self._hash)
         return self._backend.events(timeout=0.5) or (None if self._backend.is_frozen(self._hash) else [])

@@ -1,4 +1,4 @@
-"""One job inside a cluster, from hiring its crew to its last event."""
+"""Running one job inside a cluster, from acquiring its actors to its last event."""
 
 import functools
 import math
@@ -10,128 +10,129 @@ from typing import Any
 
 import ray
 
-from executor.backends.ray import libraries
-from executor.backends.ray.actor_pool import Crew, Hiring, Withdrawn
-from executor.backends.ray.messages import Briefing, Start
+from executor.backends.ray.actor_pool import ActorGroup, ActorPool, JobAborted
+from executor.backends.remote import libraries
+from executor.backends.remote.messages import AgentConfig, StartJob
 from executor.store.records import Outcome
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Queued, RankInfo, Update
 
-# When one rank fails, this long is given for its cause to show, which may be the loss of another.
-_INQUEST_SECONDS = 5
-_LEAST_PATIENCE_SECONDS = 15
+# After one rank fails, wait this long for the root cause, which may be the loss of another rank.
+_FAILURE_GRACE_SECONDS = 5
+_MIN_TIMEOUT_SECONDS = 15
 
 
-class Shift:
+class JobRunner:
     def __init__(
-        self, order: Start, briefing: Briefing, hiring: Hiring, emit: Callable[[Event], None]
+        self, start: StartJob, config: AgentConfig, pool: ActorPool, emit: Callable[[tuple[str, Event]], None]
     ) -> None:
-        self.notice, self.withdrawn = threading.Event(), threading.Event()
-        self.has_crew = False
-        self._order, self._briefing, self._hiring, self._emit = order, briefing, hiring, emit
-        self._hash = order.job.claim.hash
+        self.notice, self.aborted = threading.Event(), threading.Event()
+        self.has_actors = False
+        self._start, self._config, self._pool = start, config, pool
+        self._emit = lambda event: emit((start.job.claim.id, event))
+        self._hash = start.job.claim.hash
         self.thread = threading.Thread(target=self._run, daemon=True)
+        self.thread.start()
 
     def _run(self) -> None:
         last: Event
         try:
-            crew = self._hire()
+            group = self._acquire()
         except Exception as error:
-            self._emit(self._death_by(error))
+            self._emit(self._died_event(error))
             return
         try:
-            last = self._refusal(crew) or self._work(crew)
+            last = self._check_libraries(group) or self._run_ranks(group)
         except Exception as error:
-            last = self._death_by(error)
-        (self._hiring.dismiss if isinstance(last, Died) else self._hiring.rest)(crew)
+            last = self._died_event(error)
+        (self._pool.destroy if isinstance(last, Died) else self._pool.release)(group)
         self._emit(last)
 
-    def _hire(self) -> Crew:
-        job, say_queued = self._order.job, functools.partial(self._emit, Queued(self._hash))
+    def _acquire(self) -> ActorGroup:
+        job, emit_queued = self._start.job, functools.partial(self._emit, Queued(self._hash))
         assert job.place.demand
-        # Two jobs can both see the same room. The one that does not get it is queued too.
-        slow = threading.Timer(job.settings.start_seconds / 2, say_queued)
-        slow.daemon = True
-        slow.start()
+        # Two jobs can both see the same free host. The timer reports the loser as queued.
+        timer = threading.Timer(job.settings.start_seconds / 2, emit_queued)
+        timer.daemon = True
+        timer.start()
         try:
-            crew = self._hiring.hire(job.place.demand, job.how.runtime_env, self.withdrawn, say_queued)
+            group = self._pool.acquire(job.place.demand, job.how.runtime_env, self.aborted, emit_queued)
         finally:
-            slow.cancel()
-        self.has_crew = True
-        return crew
+            timer.cancel()
+        self.has_actors = True
+        return group
 
-    def _death_by(self, error: Exception) -> Died:
+    def _died_event(self, error: Exception) -> Died:
         if isinstance(error, ray.exceptions.OutOfMemoryError):
             return Died(self._hash, "Ray killed it, since its node was out of memory.", Outcome.OUT_OF_MEMORY)
         reason = f"Its host was lost. {type(error).__name__}: {str(error)[-1500:]}"
-        return Died(self._hash, "It was withdrawn." if isinstance(error, Withdrawn) else reason, Outcome.LOST)
+        return Died(self._hash, "It was aborted." if isinstance(error, JobAborted) else reason, Outcome.LOST)
 
-    def _refusal(self, crew: Crew) -> Died | None:
-        job, wanted = self._order.job, self._briefing.libraries
-        for place in crew.places:
-            if found := libraries.differences(wanted, place.libraries, bool(job.how.runtime_env)):
+    def _check_libraries(self, group: ActorGroup) -> Died | None:
+        job, wanted = self._start.job, self._config.libraries
+        for node in group.nodes:
+            if found := libraries.mismatches(wanted, node.libraries, bool(job.how.runtime_env)):
                 problem = f"The libraries in {job.place.region} differ: {'; '.join(found)}."
                 fix = "Install the same on both, or give the step its own with .options(env=...)."
                 return Died(self._hash, f"{problem} {fix}")
         return None
 
-    def _work(self, crew: Crew) -> Event:
-        """Start every rank and listen to all, until rank 0 has had its last word or the job has died."""
-        patience = max(self._order.job.claim.lease_seconds, _LEAST_PATIENCE_SECONDS)
-        seats = zip(crew.actors, _seats(crew, patience), strict=True)
-        ray.get([actor.start.remote(self._order, rank_info) for actor, rank_info in seats], timeout=patience)
-        listening = ranks = [_Rank(actor) for actor in crew.actors]
+    def _run_ranks(self, group: ActorGroup) -> Event:
+        """Start and poll every rank, until rank 0 reports the end or the job dies."""
+        timeout = max(self._start.job.claim.lease_seconds, _MIN_TIMEOUT_SECONDS)
+        assignments = zip(group.actors, _rank_infos(group, timeout), strict=True)
+        ray.get([actor.start.remote(self._start, info) for actor, info in assignments], timeout=timeout)
+        running = ranks = [_RankPoller(actor) for actor in group.actors]
         deaths: list[Died] = []
-        inquest_ends = math.inf
-        while any(rank.answered < inquest_ends for rank in listening):
-            if self.withdrawn.is_set():
-                raise Withdrawn
-            if any(place.node in self._hiring.draining for place in crew.places):
+        grace_ends = math.inf
+        while any(rank.last_response < grace_ends for rank in running):
+            if self.aborted.is_set():
+                raise JobAborted
+            if any(node.id in self._pool.draining for node in group.nodes):
                 self.notice.set()
-            ready = ray.wait([rank.question for rank in listening], timeout=0.2)[0]
-            for rank in [rank for rank in listening if rank.question in ready]:
-                for event in rank.hear(self.notice.is_set()):
+            ready = ray.wait([rank.future for rank in running], timeout=0.2)[0]
+            for rank in [rank for rank in running if rank.future in ready]:
+                for event in rank.receive(self.notice.is_set()):
                     if isinstance(event, Died):
                         deaths.append(event)
-                        inquest_ends = min(inquest_ends, time.monotonic() + _INQUEST_SECONDS)
+                        grace_ends = min(grace_ends, time.monotonic() + _FAILURE_GRACE_SECONDS)
                     elif rank is ranks[0] and isinstance(event, Ended | ClaimLost):
                         return event
                     elif rank is ranks[0]:
                         self._emit(event)
-            listening = [rank for rank in listening if rank.question]
-            if any(time.monotonic() - rank.answered > patience for rank in listening):
+            running = [rank for rank in running if rank.future]
+            if any(time.monotonic() - rank.last_response > timeout for rank in running):
                 return Died(self._hash, "One of its hosts stopped answering.", Outcome.LOST)
-        return min(deaths, key=_how_likely_an_echo)
+        return min(deaths, key=_root_cause_first)
 
 
-class _Rank:
-    """One host of a running job. It always has one question to answer, until its worker has finished."""
+class _RankPoller:
+    """Polls one host of a running job. One call is always in flight until its worker finishes."""
 
     def __init__(self, actor: Any) -> None:
         self._actor, self._has_notice = actor, False
-        self.question = actor.events.remote(False)
-        self.answered = time.monotonic()
+        self.future = actor.events.remote(False)
+        self.last_response = time.monotonic()
 
-    def hear(self, notice: bool) -> list[Event]:
-        events = ray.get(self.question)
+    def receive(self, notice: bool) -> list[Event]:
+        events = ray.get(self.future)
         if events is not None:
-            self.answered = time.monotonic()
+            self.last_response = time.monotonic()
         is_running = all(isinstance(event, Update) for event in events or ())
-        self.question = self._actor.events.remote(notice and not self._has_notice) if is_running else None
+        self.future = self._actor.events.remote(notice and not self._has_notice) if is_running else None
         self._has_notice = notice
         return events or []
 
 
-def _how_likely_an_echo(death: Died) -> tuple[bool, bool]:
-    """When one rank goes, the others fail in their next exchange with it."""
-    lost_a_peer = any(
-        word in death.reason for word in ("EOFError", "Connection", "BrokenPipe", "Gloo", "SIGABRT")
-    )
+def _root_cause_first(death: Died) -> tuple[bool, bool]:
+    """Sort key for ranks' deaths. When one rank dies, the others fail with connection errors."""
+    signs = ("EOFError", "Connection", "BrokenPipe", "Gloo", "SIGABRT")
+    lost_a_peer = any(sign in death.reason for sign in signs)
     return death.outcome is Outcome.FAILED, lost_a_peer
 
 
-def _seats(crew: Crew, patience: float) -> list[RankInfo | None]:
-    hosts = len(crew.actors)
+def _rank_infos(group: ActorGroup, timeout: float) -> list[RankInfo | None]:
+    hosts = len(group.actors)
     if hosts == 1:
         return [None]
-    ports, key = ray.get(crew.actors[0].free_ports.remote(3), timeout=patience), os.urandom(32)
-    return [RankInfo(rank, hosts, crew.places[0].address, ports, key) for rank in range(hosts)]
+    ports, key = ray.get(group.actors[0].free_ports.remote(3), timeout=timeout), os.urandom(32)
+    return [RankInfo(rank, hosts, group.nodes[0].address, ports, key) for rank in range(hosts)]

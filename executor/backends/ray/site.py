@@ -1,16 +1,17 @@
-"""A fleet of regions, for the length of one launch."""
+"""A fleet of Ray regions, for one launch."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
-from executor.backends.ray import coordinator, libraries
+from executor.backends.ray import coordinator
 from executor.backends.ray.api import Cluster, Unreachable
 from executor.backends.ray.backend import RayBackend
-from executor.backends.ray.link import Survey
-from executor.backends.ray.messages import Briefing
-from executor.backends.ray.package import make_package, project_root
+from executor.backends.ray.connection import ClusterStatus
+from executor.backends.remote import libraries
+from executor.backends.remote.messages import AgentConfig
+from executor.backends.remote.package import local_source_files, make_package, project_root
 from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
 from executor.hardware.places import Place
@@ -20,7 +21,6 @@ from executor.plan.state import StepState
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, InputData
 from executor.schedule.locality import Locality
-from executor.store.files import local_path
 from executor.store.ledger import Ledger
 from executor.worker.bundle import make_bundle
 
@@ -48,7 +48,7 @@ class RaySite:
                 InputData(row.node.hash, expected_bytes(row), frozenset({row.region or ""})) for row in unmade
             ]
 
-        fleet = self._surveyed(Fleet(self._settings, cargo, self._quoter))
+        fleet = self._with_status(Fleet(self._settings, cargo, self._quoter))
         for row in rows:
             fleet.check(row.node.name, row.node.step.how.resources)
         for row in rows:
@@ -75,19 +75,16 @@ class RaySite:
 
     def backend(self) -> RayBackend:
         bundle = make_bundle(self._graph)
-        if self._backend is None or not self._backend.bundle.serves(bundle):
+        if self._backend is None or not self._backend.bundle.covers(bundle):
             self.close()
             root = project_root()
-            sources = {
-                source for node in self._graph.nodes.values() for source in node.sources if source.is_copied
-            }
-            data = [file for source in sources if local_path(source.url) for file in source.files]
-            package = make_package(root, bundle, without=[*data, *self._settings.token_files])
-            briefing = Briefing(self._settings, bundle, str(root), libraries.that_matter(self._graph))
-            self._backend = RayBackend(self._fleet, self._ledger, package, briefing)
+            exclude = [*local_source_files(self._graph), *self._settings.token_files]
+            package = make_package(root, bundle, exclude)
+            config = AgentConfig(self._settings, bundle, str(root), libraries.versions_to_match(self._graph))
+            self._backend = RayBackend(self._fleet, self._ledger, package, config)
         return self._backend
 
-    def hand_over(self, secrets: Iterable[str]) -> str:
+    def start_coordinator(self, secrets: Iterable[str]) -> str:
         return coordinator.submit(self._settings, self._graph, self._ledger, secrets)
 
     def close(self) -> None:
@@ -96,26 +93,25 @@ class RaySite:
 
     @functools.cached_property
     def _fleet(self) -> Fleet:
-        return self._surveyed(Fleet(self._settings, self._locality, self._quoter))
+        return self._with_status(Fleet(self._settings, self._locality, self._quoter))
 
-    def _surveyed(self, fleet: Fleet) -> Fleet:
-        for survey in self._first_surveys:
-            fleet.observe(survey.region, survey.hosts, survey.problem)
+    def _with_status(self, fleet: Fleet) -> Fleet:
+        for status in self._initial_statuses:
+            fleet.observe(status.region, status.hosts, status.problem)
         return fleet
 
     @functools.cached_property
-    def _first_surveys(self) -> list[Survey]:
-        def survey(name: str) -> Survey:
+    def _initial_statuses(self) -> list[ClusterStatus]:
+        def poll(name: str) -> ClusterStatus:
             try:
-                return Survey(name, Cluster(self._settings.regions[name]).hosts())
+                return ClusterStatus(name, Cluster(self._settings.regions[name]).hosts())
             except Unreachable as error:
-                return Survey(name, [], str(error))
+                return ClusterStatus(name, [], str(error))
 
         with ThreadPoolExecutor() as pool:
-            surveys = list(pool.map(survey, self._settings.regions))
-        if all(survey.problem for survey in surveys):
-            problems = "; ".join(f"{survey.region}: {survey.problem}" for survey in surveys)
-            raise StoreError(
-                f"No region can be reached ({problems}). Check stepwell.toml, or run with --local."
-            )
-        return surveys
+            statuses = list(pool.map(poll, self._settings.regions))
+        if all(status.problem for status in statuses):
+            problems = "; ".join(f"{status.region}: {status.problem}" for status in statuses)
+            fix = "Check stepwell.toml, or run with --local."
+            raise StoreError(f"No region can be reached ({problems}). {fix}")
+        return statuses

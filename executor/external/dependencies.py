@@ -1,7 +1,7 @@
-"""Which files of the project a program reaches, told from its text without running any of it.
+"""Finding the project files that a program depends on, by static analysis.
 
-Finding too much costs a rerun after an edit, and finding too little gives a stale result, so every
-folder in which an import could plausibly be met is searched.
+Finding too much costs a rerun after an edit, and finding too little gives a stale result. So every folder
+that an import could plausibly resolve to is searched.
 """
 
 import ast
@@ -31,9 +31,10 @@ MAX_BYTES = 64 * 2**20
 SCRIPT_SUFFIXES = (".py", ".sh", ".bash")
 _CONFIG_SUFFIXES = (".yaml", ".yml", ".toml", ".ini", ".cfg", ".conf", ".gin", ".jsonnet")
 KNOWN_SUFFIXES = (*SCRIPT_SUFFIXES, *_CONFIG_SUFFIXES, ".json")
-_LARGEST_CONFIG = 2**17  # A larger JSON file is data, and what it mentions is chance.
+_MAX_CONFIG_BYTES = 2**17  # A larger JSON file is data, so file names in it are not followed.
+_DYNAMIC_IMPORTS = [("import_module",), ("__import__",)]
 _MODULE_SUFFIXES = (".py", *importlib.machinery.EXTENSION_SUFFIXES)
-_NOT_CODE = ("stepwell-store.json", "pyvenv.cfg", "latest-run")  # Marks of a store, a venv and W&B's logs.
+_NOT_CODE_MARKERS = ("stepwell-store.json", "pyvenv.cfg", "latest-run")  # A store, a venv, W&B's logs.
 
 
 @dataclass(frozen=True)
@@ -43,23 +44,23 @@ class File:
 
 
 @dataclass
-class Found:
+class Dependencies:
     files: dict[str, File] = field(default_factory=dict)  # By absolute path.
-    digests: set[tuple[str, str]] = field(default_factory=set)  # Each with a label that is no location.
-    in_place: set[str] = field(default_factory=set)  # Files that a copy cannot be sure to stand in for.
+    digests: set[tuple[str, str]] = field(default_factory=set)  # (label, digest). Labels are hashed too.
+    in_place: set[str] = field(default_factory=set)  # Files that may be read in place, not from the overlay.
     import_roots: list[str] = field(default_factory=list)  # Folders whose copies must go on PYTHONPATH.
 
 
-class Finder:
+class DependencyFinder:
     def __init__(self, folder: str, python_path: str) -> None:
-        self._folder, self._found, self._bytes = folder, Found(), 0
+        self._folder, self._found, self._bytes = folder, Dependencies(), 0
         given = (os.path.join(folder, entry) for entry in python_path.split(os.pathsep) if entry)
         self._found.import_roots = [root for root in map(os.path.normpath, given) if in_project(root)]
-        # Each folder that imports are looked for in, and whether a file found there runs where it lies.
+        # Each folder that imports are looked for in, and whether a file found there runs in place.
         self._roots = {folder: True, f"{folder}/src": True} | dict.fromkeys(self._found.import_roots, False)
         self._names: dict[str, bool] = {}
         self._seen: set[tuple[str, str, bool]] = set()
-        self._unread: deque[tuple[Module, bool]] = deque()
+        self._unscanned: deque[tuple[Module, bool]] = deque()
 
     def add_file(self, path: str, label: str, in_place: bool, module: str = "__main__") -> None:
         if (path, label, in_place) in self._seen:
@@ -68,34 +69,34 @@ class Finder:
         content = self._read(path)
         self._found.in_place |= {path} if in_place else set()
         first_line = content.partition(b"\n")[0] if content.startswith(b"#!") else b""
-        meaning = hashlib.sha256(content).hexdigest()
+        content_hash = hashlib.sha256(content).hexdigest()
         if path.endswith(".py") or b"python" in first_line:
             is_package = os.path.basename(path) == "__init__.py"
             parsed = Module(module, path, content, [os.path.dirname(path)] if is_package else [])
             with contextlib.suppress(UsageError, ValueError):  # It may be meant for another Python.
-                meaning = digest([first_line.hex(), _shape(parsed)])
-                self._unread.append((parsed, in_place))
+                content_hash = digest([first_line.hex(), _normalized_ast(parsed)])
+                self._unscanned.append((parsed, in_place))
             if module == "__main__":
                 self._add_root(os.path.dirname(path), in_place)
         elif path.endswith(SCRIPT_SUFFIXES) or first_line:
             self.add_mentions(content.decode(errors="replace"), os.path.dirname(path))
-        elif path.lower().endswith(KNOWN_SUFFIXES) and len(content) < _LARGEST_CONFIG:
+        elif path.lower().endswith(KNOWN_SUFFIXES) and len(content) < _MAX_CONFIG_BYTES:
             self._add_includes(content.decode(errors="replace"), os.path.dirname(path))
-        self._found.digests.add((label, meaning))
+        self._found.digests.add((label, content_hash))
 
     def add_module(self, name: str, in_place: bool) -> None:
-        """As `python -m` would run it."""
+        """Add a module that is run with `python -m`."""
         self._add_root(self._folder, in_place)
         if not in_place and self._folder not in self._found.import_roots:
             self._found.import_roots.insert(0, self._folder)
-        self._want(f"{name}.__main__", in_place)
+        self._add_import(f"{name}.__main__", in_place)
 
     def add_console_script(self, word: str) -> None:
         if module := _console_scripts().get(word):
-            self._want(module, in_place=False)
+            self._add_import(module, in_place=False)
 
     def add_mentions(self, text: str, folder: str) -> None:
-        """What a shell script or an inline program names, other than as the target of a `>`."""
+        """Add the files and modules that a shell script or inline program names, except after `>`."""
         for redirect, word in re.findall(r"(>\s*[\"']?)?([\w./+-]+)", text):
             if word.lower().endswith(KNOWN_SUFFIXES) and not redirect:
                 self._add_if_it_exists(word, folder)
@@ -113,12 +114,12 @@ class Finder:
                 module = ".".join([Path(path).name, *Path(relative).with_suffix("").parts])
                 self.add_file(file, f"{label}/{relative}", True, module.removesuffix(".__init__"))
 
-    def finish(self) -> Found:
+    def finish(self) -> Dependencies:
         """Follow imports until nothing is new. A root that is found late applies to earlier imports too."""
         tried: set[tuple[str, str, bool]] = set()
         while True:
-            while self._unread:
-                self._follow(*self._unread.popleft())
+            while self._unscanned:
+                self._scan_module(*self._unscanned.popleft())
             pairs = {
                 (root, name, root_in_place or name_in_place)
                 for root, root_in_place in self._roots.items()
@@ -133,45 +134,42 @@ class Finder:
                         self.add_file(path, relative, in_place, name)
             tried |= pairs
 
-    def _follow(self, module: Module, in_place: bool) -> None:
+    def _scan_module(self, module: Module, in_place: bool) -> None:
         folder = os.path.dirname(module.path or "")
         for name in module.imported_names():
-            self._want(name, in_place)
-        edits_the_path = b"sys.path" in module.source
-        for root in Path(folder, "_").parents if edits_the_path else ():
+            self._add_import(name, in_place)
+        edits_sys_path = b"sys.path" in module.source
+        for root in Path(folder, "_").parents if edits_sys_path else ():
             if root.is_relative_to(self._folder) or root == Path(folder).parent:
                 self._roots.setdefault(str(root), True)
         for node in ast.walk(module.tree):
             match node:
-                case ast.Constant(str(text)) if _names_code("", text):
+                case ast.Constant(str(text)) if _is_code_path("", text):
                     self._add_if_it_exists(text, folder)
-                case ast.Constant(str(text)) if edits_the_path and re.fullmatch(r"[\w./-]+", text):
+                case ast.Constant(str(text)) if edits_sys_path and re.fullmatch(r"[\w./-]+", text):
                     for base in (folder, os.path.dirname(folder), self._folder):
                         if os.path.isdir(root_path := os.path.normpath(os.path.join(base, text))):
                             self._add_root(root_path, in_place=True)
                 case ast.keyword("config_path", ast.Constant(str(text))):  # Hydra's folder of configs.
                     if os.path.isdir(configs := os.path.normpath(os.path.join(folder, text))):
                         self.add_folder(configs, "hydra", ".yaml")
-                case ast.Call(args=[first, *_]) if syntax.callee(node)[-1:] in [
-                    ("import_module",),
-                    ("__import__",),
-                ]:
+                case ast.Call(args=[first, *_]) if syntax.callee(node)[-1:] in _DYNAMIC_IMPORTS:
                     if isinstance(first, ast.Constant) and not str(first.value).startswith("."):
-                        self._want(str(first.value), in_place)
+                        self._add_import(str(first.value), in_place)
                     else:
                         self.add_folder(folder, "any module", ".py")
                 case ast.Import() | ast.ImportFrom() if "wandb" in ast.unparse(node):
                     self._add_if_it_exists("config-defaults.yaml", self._folder)
 
     def _add_includes(self, config: str, folder: str) -> None:
-        """What a config names, as in `_base_: common.yaml` or `deepspeed: zero3.json`."""
+        """Add the files that a config includes, as in `_base_: common.yaml` or `deepspeed: zero3.json`."""
         for line in config.splitlines():
             words = re.findall(r"[\w./+-]+", line.partition("#")[0])
             for key, word in pairwise(["", *words]):
-                if _names_code(key, word) and not roles.is_output(key):
+                if _is_code_path(key, word) and not roles.is_output(key):
                     self._add_if_it_exists(word, folder)
 
-    def _want(self, name: str, in_place: bool) -> None:
+    def _add_import(self, name: str, in_place: bool) -> None:
         parts = name.split(".")
         if parts[0] not in self._names and (root := _installed_root(parts[0])):
             self._add_root(root, in_place=False)
@@ -187,11 +185,8 @@ class Finder:
         # A leading slash may be what is left of "$(dirname "$0")/train.py".
         for base, relative in ((self._folder, mention), (folder, mention.lstrip("/"))):
             path = os.path.normpath(os.path.join(base, relative))
-            if (
-                os.path.isfile(path)
-                and in_project(path)
-                and not (path.endswith(".py") and path in self._found.files)
-            ):
+            is_known_module = path.endswith(".py") and path in self._found.files
+            if os.path.isfile(path) and in_project(path) and not is_known_module:
                 self.add_file(path, f"mentioned {os.path.basename(path)}", in_place=True)
 
     def _read(self, path: str) -> bytes:
@@ -206,14 +201,17 @@ class Finder:
         return self._found.files[path].content
 
 
-def _names_code(key: str, path: str) -> bool:
-    """JSON is as often a result, so it counts only where a name says that it is a config."""
+def _is_code_path(key: str, path: str) -> bool:
+    """Whether `path` is a script or a config. JSON is often a result, so it must be named as a config."""
     is_json_config = path.endswith(".json") and roles.is_config(key, path)
     return is_json_config or path.endswith((*_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES))
 
 
-def _shape(module: Module) -> object:
-    """Less comments and layout. Annotations stay, since argument parsers read them, and so may docstrings."""
+def _normalized_ast(module: Module) -> object:
+    """Return the syntax tree without comments, layout or, unless `__doc__` is read, docstrings.
+
+    Annotations stay, since argument parsers read them.
+    """
     tree = module.tree
     for node in ast.walk(tree) if b"__doc__" not in module.source else ():
         if isinstance(node, ast.Module | syntax.Definition) and ast.get_docstring(node) is not None:
@@ -222,7 +220,7 @@ def _shape(module: Module) -> object:
 
 
 def _installed_root(name: str) -> str | None:
-    """Where this Python finds a package of the project, as it does after `pip install -e`."""
+    """Return the import root of a project package that is installed, as by `pip install -e`."""
     if not name or name in sys.stdlib_module_names or name == "__main__":
         return None
     try:
@@ -247,7 +245,7 @@ def _files_below(top: str) -> Iterator[str]:
             name
             for name in subfolders
             if not name.startswith((".", "__pycache__"))
-            and not any(os.path.lexists(os.path.join(folder, name, mark)) for mark in _NOT_CODE)
+            and not any(os.path.lexists(os.path.join(folder, name, mark)) for mark in _NOT_CODE_MARKERS)
         )
         paths = (os.path.join(folder, name) for name in sorted(names) if not name.startswith("."))
         yield from filter(os.path.isfile, paths)

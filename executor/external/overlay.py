@@ -1,6 +1,6 @@
-"""A temporary copy of the file tree in which the hashed files are as they were, and all else is a link.
+"""A temporary file tree in which hashed files are copies, as they were hashed, and all others are symlinks.
 
-So a script that is run from it imports the hashed modules, and still finds the data that lies beside it.
+A script that runs from it imports the hashed modules, and still finds the data beside it.
 """
 
 import contextlib
@@ -9,10 +9,10 @@ import shutil
 from collections.abc import Mapping
 from pathlib import Path
 
-from executor.external.finding import File
+from executor.external.dependencies import File
 
 
-class Mirror:
+class Overlay:
     def __init__(self, root: Path, files: Mapping[str, File], working_directory: str) -> None:
         self._root, self._files = root, files
         inside = (Path(path) for path in [*files, f"{working_directory}/_"])
@@ -32,17 +32,15 @@ class Mirror:
     def path(self, original: str | Path) -> Path:
         return self._root / Path(original).relative_to("/")
 
-    def rescue(self, target: Path) -> None:
-        """Move what the program wrote beside its own files to `target`, since the mirror is about to go."""
+    def move_outputs(self, target: Path) -> None:
+        """Move the files that the program wrote in the overlay to `target`, before it is deleted."""
         for folder in self._folders:
             for entry in self.path(folder).iterdir():
                 original = folder / entry.name
                 if entry.is_symlink() or entry.name == "__pycache__" or original in self._folders:
                     continue
-                if (
-                    str(original) not in self._files
-                    or entry.read_bytes() != self._files[str(original)].content
-                ):
+                hashed = self._files.get(str(original))
+                if hashed is None or entry.read_bytes() != hashed.content:
                     name = entry.name
                     while (target / name).exists():
                         name = f"_{name}"

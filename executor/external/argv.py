@@ -1,4 +1,4 @@
-"""From a command line to a step whose hash holds the content of its files, and none of their locations."""
+"""Parsing a command line into a step, whose hash covers its files' content but not their locations."""
 
 import os
 import re
@@ -11,15 +11,16 @@ from typing import Any
 from executor.declare.sources import Source
 from executor.declare.steps import Step
 from executor.errors import UsageError
-from executor.external import roles, running
+from executor.external import roles, runner
 from executor.external.code import Code
-from executor.external.finding import KNOWN_SUFFIXES, MAX_BYTES, SCRIPT_SUFFIXES
+from executor.external.dependencies import KNOWN_SUFFIXES, MAX_BYTES, SCRIPT_SUFFIXES
 from executor.identity.snapshot import in_project
 from executor.store.artifacts import Artifact
 
-type Part = str | int | float | os.PathLike[str] | Artifact
-type Word = Part | tuple[Part, ...]
+type Fragment = str | int | float | os.PathLike[str] | Artifact
+type Word = Fragment | tuple[Fragment, ...]
 
+_SYSTEM_FOLDERS = ("/bin/", "/sbin/", "/usr/bin/", "/usr/local/bin/")
 _OPTION = re.compile(r"[-+]*[\w.-]+=|@")
 _FORMATTED_ARTIFACT = re.compile(r"<Step [^>]+>|\bSource\(location=")
 
@@ -40,47 +41,46 @@ def command(
     """
     if isinstance(argv, str | bytes) or not argv:
         raise UsageError("command takes a list of words, as in ['python', 'train.py', '--lr', 1e-5].")
-    line = _Line()
-    words = [line.word(word, before) for before, word in zip([None, *argv], argv, strict=False)]
-    variables = {name: line.word(word, f"--{name.lower()}") for name, word in sorted((env or {}).items())}
+    parser = _Parser()
+    words = [parser.word(word, before) for before, word in zip([None, *argv], argv, strict=False)]
+    variables = {name: parser.word(word, f"--{name.lower()}") for name, word in sorted((env or {}).items())}
     texts = [word for word in argv if isinstance(word, str)]
 
-    def after(*flags: str) -> tuple[str, ...]:
+    def values_of(*flags: str) -> tuple[str, ...]:
         return tuple(word for flag, word in pairwise(texts) if flag in flags)
 
     declared = [code] if isinstance(code, str | os.PathLike) else code
-    modules = tuple(name for name in after("-m", "--module") if re.fullmatch(r"\w+(\.\w+)*", name))
-    scripts = [Path(file).stem for file in line.files if file.endswith(SCRIPT_SUFFIXES)]
-    name = [*scripts, *modules, *(Path(file).stem for file in line.files), "command"][0]
+    modules = tuple(name for name in values_of("-m", "--module") if re.fullmatch(r"\w+(\.\w+)*", name))
+    scripts = [Path(file).stem for file in parser.files if file.endswith(SCRIPT_SUFFIXES)]
+    name = [*scripts, *modules, *(Path(file).stem for file in parser.files), "command"][0]
     program = Code(
         location=name,
         folder=os.getcwd(),
-        named=tuple(line.files),
+        named=tuple(parser.files),
         modules=modules,
-        inline=after("-c", "-lc", "-ec"),
+        inline=values_of("-c", "-lc", "-ec"),
         launchers=tuple(word for word in texts[:3] if re.fullmatch(r"\w[\w-]*", word)),
         declared=tuple(map(os.path.abspath, declared)),
-        config_folders=tuple(line.config_folders),
+        config_folders=tuple(parser.config_folders),
         python_path=str((env or {}).get("PYTHONPATH", os.environ.get("PYTHONPATH", ""))),
     )
-    step = running.command(words, program, variables, None if config is None else dict(config))
+    step = runner.command(words, program, variables, None if config is None else dict(config))
     return step.options(name=name)
 
 
-class _Line:
+class _Parser:
     def __init__(self) -> None:
         self.files: list[str] = []
         self.config_folders: list[str] = []
 
-    def word(self, word: Word, before: Word | None) -> list[running.Part]:
+    def word(self, word: Word, before: Word | None) -> list[runner.Segment]:
         if isinstance(word, tuple):
             return [part for piece in word for part in self.word(piece, "") if part != ""]
         if isinstance(word, Artifact):
             return [word]
         if not isinstance(word, str | int | float | os.PathLike):
-            raise UsageError(
-                f"{word!r} cannot be a word of a command. Use text, a number, a path or an artifact."
-            )
+            fix = "Use text, a number, a path or an artifact."
+            raise UsageError(f"{word!r} cannot be a word of a command. {fix}")
         text = os.fspath(word) if isinstance(word, os.PathLike) else str(word)
         if text == sys.executable:
             return ["{python}"]
@@ -93,7 +93,7 @@ class _Line:
         takes_a_value = isinstance(before, str) and before.startswith("-") and "=" not in before
         path, flag = text.removeprefix(option), option or (str(before) if takes_a_value else "")
         is_file = os.path.isfile(path)
-        is_program = before is None and "/" in path and _is_a_program_of_the_project(path)
+        is_program = before is None and "/" in path and _is_project_program(path)
         is_config = path.lower().endswith(KNOWN_SUFFIXES) or roles.is_config(flag)
         if not (is_program or path.endswith(SCRIPT_SUFFIXES)) and roles.is_output(flag):
             return [text]
@@ -103,9 +103,8 @@ class _Line:
             if os.path.isdir(path) and roles.is_config(flag):
                 self.config_folders.append(os.path.abspath(path))
             elif isinstance(word, os.PathLike) and os.path.exists(path) and before not in (None, ""):
-                raise UsageError(
-                    f"Pass Source({path!r}) to depend on its content, or str(path) for its name alone."
-                )
+                fix = f"Pass Source({path!r}) to depend on its content, or str(path) for its name alone."
+                raise UsageError(fix)
             return [text]
         if os.path.getsize(path) > MAX_BYTES // 4:
             return [option, Source(path)]
@@ -113,18 +112,7 @@ class _Line:
         return [option, len(self.files) - 1]
 
 
-def _is_a_program_of_the_project(path: str) -> bool:
+def _is_project_program(path: str) -> bool:
     absolute = os.path.abspath(path)
-    installed = (
-        "/bin/",
-        "/sbin/",
-        "/usr/bin/",
-        "/usr/local/bin/",
-        f"{sys.prefix}/",
-        f"{sys.base_prefix}/bin/",
-    )
-    return (
-        in_project(absolute)
-        and not absolute.startswith(installed)
-        and not Path(path).name.startswith("python")
-    )
+    is_installed = absolute.startswith((*_SYSTEM_FOLDERS, f"{sys.prefix}/", f"{sys.base_prefix}/bin/"))
+    return in_project(absolute) and not is_installed and not Path(path).name.startswith("python")

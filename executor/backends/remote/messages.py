@@ -1,4 +1,4 @@
-"""What a coordinator and its agent say to each other."""
+"""Messages from a coordinator to its agent in a region, and the encoding of the events that come back."""
 
 import dataclasses
 from dataclasses import dataclass
@@ -10,12 +10,12 @@ from executor.store.records import Ending, Outcome
 from executor.worker.bundle import Bundle
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Queued, Update
 
-PULSE_SECONDS = 2  # Each side speaks at least this often, so that the other can tell silence from loss.
+KEEPALIVE_SECONDS = 2  # Each side sends at least this often, so that silence means a lost peer.
 
 
 @dataclass(frozen=True)
-class Briefing:
-    """The first order. Paths in `bundle` that lie under `root` are found in the job's copy of the project."""
+class AgentConfig:
+    """The first message. Paths in `bundle` under `root` map to the agent's copy of the project."""
 
     settings: Settings
     bundle: Bundle
@@ -25,27 +25,27 @@ class Briefing:
 
 
 @dataclass(frozen=True)
-class Start:
+class StartJob:
     job: Job
     secrets: dict[str, str]
 
 
 @dataclass(frozen=True)
-class Signal:
+class SignalJob:
     id: str  # The claim's.
     what: Literal["notice", "kill"]
 
 
 @dataclass(frozen=True)
-class Farewell:
+class Shutdown:
     pass
 
 
-type Order = Briefing | Start | Signal | Farewell
+type Message = AgentConfig | StartJob | SignalJob | Shutdown
 
 
-def orders_name(agent: str, number: int) -> str:
-    return f"{agent}-orders-{number}.zip"  # Ray accepts only the names of archives.
+def batch_name(agent: str, number: int) -> str:
+    return f"{agent}-messages-{number}"
 
 
 def events_key(agent: str, number: int) -> str:
@@ -64,6 +64,5 @@ def decode(item: list[Any]) -> tuple[str, Event]:
         "outcome": Outcome,
     }
     classes = {each.__name__: each for each in (Update, Queued, Ended, ClaimLost, Died)}
-    return id, classes[kind](
-        **{key: parsers[key](value) if key in parsers else value for key, value in values.items()}
-    )
+    fields = {key: parsers[key](value) if key in parsers else value for key, value in values.items()}
+    return id, classes[kind](**fields)

@@ -1,0 +1,1 @@
+"""What any remote backend needs: the project's package, library checks, and messages to an agent."""

@@ -1,0 +1,110 @@
+"""The zip file that a remote machine gets: Stepwell itself, and the user's project under `project/`."""
+
+import hashlib
+import io
+import os
+import re
+import subprocess
+import sys
+import zipfile
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from executor.errors import UsageError
+from executor.identity.graph import Graph
+from executor.identity.snapshot import OWN_PACKAGES, in_project
+from executor.store.files import local_path
+from executor.worker.bundle import Bundle
+from stepwell_common.text import size
+
+MAX_BYTES = 90 * 2**20  # Under the lowest limit of any backend: Ray's 100 MiB.
+_PROJECT = "project"
+_UNPACKED = Path(__file__).parents[3]  # On a remote machine, this file is part of the package.
+UNPACKED_PROJECT = _UNPACKED / _PROJECT
+# A folder that holds one of these is a store, a run in an archive, or a virtual environment.
+_NOT_CODE_MARKERS = {"stepwell-store.json", "run_metadata.json", "pyvenv.cfg", "conda-meta"}
+_NOT_CODE_FOLDERS = {"__pycache__", "node_modules", "wandb"}
+_KEY_SUFFIXES = (".env", ".pem", ".key", "credentials.json", "secrets.toml", "secrets.yaml", "secrets.json")
+_PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
+
+
+@dataclass(frozen=True)
+class Package:
+    digest: str
+    data: bytes
+
+
+def project_root() -> Path:
+    """Return the experiment's git checkout, or else the working directory, or else its own folder."""
+    entries = filter(os.path.isdir, (entry or "." for entry in sys.path))
+    folder = Path(next(filter(in_project, entries), ".")).absolute()
+    is_below = folder.is_relative_to(Path.cwd()) and not Path.home().is_relative_to(Path.cwd())
+    checkouts = (parent for parent in (folder, *folder.parents) if (parent / ".git").exists())
+    return next(checkouts, Path.cwd() if is_below else folder)
+
+
+def local_source_files(graph: Graph) -> list[str]:
+    sources = {source for node in graph.nodes.values() for source in node.sources if source.is_copied}
+    return [file for source in sources if local_path(source.url) for file in source.files]
+
+
+def python_path() -> str:
+    """Return the PYTHONPATH with which a remote process imports Stepwell from the unpacked package."""
+    return os.pathsep.join(filter(None, [str(_UNPACKED), os.environ.get("PYTHONPATH")]))
+
+
+def make_package(root: Path, bundle: Bundle, exclude: Iterable[str], include: Iterable[str] = ()) -> Package:
+    """Zip the project, without ignored files, secrets, stores and `exclude`, but with `include`."""
+    files = {path: path.stat().st_size for path in {*_project_files(root, set(exclude)), *map(Path, include)}}
+    _check_size(root, files)
+    contents = {f"{_PROJECT}/{path.relative_to(root)}": path.read_bytes() for path in files}
+    contents = {name: data for name, data in contents.items() if not _PRIVATE_KEY.search(data)}
+    # Send the bytes that were hashed, even if the files were edited since.
+    for file in [*bundle.modules.values(), *bundle.scripts]:
+        if Path(file.path).is_relative_to(root):
+            contents[f"{_PROJECT}/{Path(file.path).relative_to(root)}"] = file.source
+    for package in filter(Path.is_dir, OWN_PACKAGES):
+        for path in _walk(package, set()):
+            contents[str(path.relative_to(package.parent))] = path.read_bytes()
+    buffer = io.BytesIO()
+    with zipfile.ZipFile(buffer, "w") as archive:
+        for name, data in sorted(contents.items()):
+            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
+    return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue())
+
+
+def _project_files(root: Path, exclude: set[str]) -> Iterator[Path]:
+    if (root / ".git").exists():
+        command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
+        ignored = os.fsdecode(subprocess.run(command, cwd=root, capture_output=True).stdout)
+        exclude |= {str(root / name) for name in ignored.split("\0") if name}
+    return _walk(root, exclude)
+
+
+def _walk(root: Path, exclude: set[str]) -> Iterator[Path]:
+    for folder, subfolders, names in root.walk():
+        if folder != root and not _NOT_CODE_MARKERS.isdisjoint([*names, *subfolders]):
+            subfolders.clear()
+            continue
+
+        def is_included(name: str, folder: Path = folder) -> bool:
+            hidden = name.startswith(".") or name in _NOT_CODE_FOLDERS or name.endswith(_KEY_SUFFIXES)
+            return not hidden and str(folder / name) not in exclude
+
+        subfolders[:] = filter(is_included, subfolders)
+        yield from filter(Path.is_file, (folder / name for name in names if is_included(name)))
+
+
+def _check_size(root: Path, files: dict[Path, int]) -> None:
+    if sum(files.values()) > MAX_BYTES:
+        sizes: Counter[str] = Counter()
+        for path, bytes in files.items():
+            sizes[path.relative_to(root).parts[0]] += bytes
+        largest = ", ".join(f"{name} ({size(bytes)})" for name, bytes in sizes.most_common(5))
+        raise UsageError(
+            f"The project {root} has {size(sizes.total())}, and at most {size(MAX_BYTES)} can be sent to a "
+            f"cluster. Its largest parts are {largest}. Move them out, have git ignore them, or pass them "
+            "as a Source."
+        )

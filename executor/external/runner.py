@@ -1,0 +1,147 @@
+"""The `command` step: start the program, forward its metrics, and stop it on a notice or a pause."""
+
+import importlib.util
+import json
+import os
+import re
+import shutil
+import signal
+import sys
+import tempfile
+import time
+from pathlib import Path
+from typing import Any, cast
+
+from executor.declare.context import Context
+from executor.declare.steps import step
+from executor.errors import UsageError
+from executor.external.code import Code
+from executor.external.metrics_file import MetricsReader
+from executor.external.overlay import Overlay
+from executor.external.process import ProcessTree
+from executor.store.artifacts import Artifact
+from executor.store.records import Outcome
+from executor.worker.context import AttemptContext, StopAttempt
+from executor.worker.failures import oom_kills, output_shows_oom
+
+type Segment = str | int | Artifact  # An int is an index into `Code.named`.
+
+_PLACEHOLDER = re.compile(r"\{(out|checkpoints|resume|metrics|config|python)\}")
+_TICK_SECONDS = 0.05
+_CHECKPOINT_START_SECONDS = 2
+_PAUSE_TIMEOUT_SECONDS = 600
+_CLOSED_PORT = "http://127.0.0.1:9"
+
+
+@step(version="1")
+def command(
+    ctx: Context,
+    argv: list[list[Segment]],
+    code: Code,
+    env: dict[str, list[Segment]],
+    config: dict[str, Any] | None,
+) -> dict[str, Any]:
+    """Run the program. The result is each metric's last value, plus any result that it reports."""
+    with (
+        tempfile.TemporaryDirectory(prefix="stepwell-", ignore_cleanup_errors=True) as temporary,
+        # On the file system of the output, so that saving a checkpoint is a rename.
+        tempfile.TemporaryDirectory(dir=_work_folder(ctx), ignore_cleanup_errors=True) as checkpoints,
+    ):
+        scratch, last = Path(temporary).resolve(), ctx.last_checkpoint
+        overlay = Overlay(scratch / "code", code.dependencies.files, code.folder)
+        paths = {
+            "out": str(ctx.out),
+            "checkpoints": checkpoints,
+            "resume": str(last.path) if last else "",
+            "metrics": str(scratch / "metrics.jsonl"),
+            "config": str(scratch / "config.json"),
+        }
+        Path(paths["config"]).write_text(json.dumps(config or {}))
+
+        def expand(part: Segment) -> str:
+            if isinstance(part, str):
+                return _PLACEHOLDER.sub(lambda match: paths.get(match[1], sys.executable), part)
+            return str(overlay.path(code.named[part]) if isinstance(part, int) else part.path)
+
+        variables = dict(os.environ) | {name: "".join(map(expand, word)) for name, word in env.items()}
+        variables |= {f"STEPWELL_{name.upper()}": path for name, path in paths.items()}
+        variables["STEPWELL_RESUME_STEP"] = str(last.step) if last else ""
+        variables["STEPWELL_OOM_RETRIES"], kills_before = str(ctx.oom_retries), oom_kills()
+        _set_up_python(variables, code, overlay, scratch)
+        _set_up_wandb(variables, config, scratch)
+        metrics = MetricsReader(ctx, Path(paths["metrics"]), Path(checkpoints))
+        folder = code.folder if code.is_local else str(overlay.path(code.folder))
+        try:
+            with ProcessTree(["".join(map(expand, word)) for word in argv], folder, variables) as process:
+                _monitor(cast(AttemptContext, ctx), process, metrics, Path(checkpoints))
+        finally:
+            overlay.move_outputs(ctx.out)
+        if rc := process.returncode:
+            how = f"exited with status {rc}" if rc > 0 else f"was ended by: {signal.strsignal(-rc)}"
+            tail = process.output_tail().replace(str(scratch / "code"), "")
+            was_killed = rc in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_kills() > kills_before
+            cause = MemoryError() if was_killed or output_shows_oom(tail) else None
+            raise UsageError(f"{tail}\n{code.location} {how}.".lstrip()) from cause
+    return metrics.progress.result
+
+
+def _work_folder(ctx: Context) -> Path:
+    folder = ctx.out.with_name(f"{ctx.out.name}.work")
+    folder.mkdir(exist_ok=True)
+    return folder
+
+
+def _monitor(ctx: AttemptContext, process: ProcessTree, metrics: MetricsReader, checkpoints: Path) -> None:
+    """Forward metrics until the program exits by itself. Raises StopAttempt if it had to be stopped."""
+    paused: tuple[float, int] | None = None
+    while True:
+        ended = process.has_ended()  # Check before reading, so that its last rows are not missed.
+        for row in metrics.new_rows(to_the_end=ended):
+            metrics.apply(row)
+            paused = paused or ((time.monotonic(), metrics.progress.step) if ctx.stopping else None)
+        has_notice = ctx.stopping and ctx.notice.is_set()
+        waited = time.monotonic() - paused[0] if paused else 0
+        # Status 0 after a SIGTERM may only mean a clean shutdown, so it does not count as finished.
+        if (ended and (has_notice or process.was_terminated)) or waited > _PAUSE_TIMEOUT_SECONDS:
+            raise StopAttempt(Outcome.STOPPED if has_notice else Outcome.PAUSED)
+        if ended:
+            return
+        # At a pause, give the program time to start the checkpoint of the current step.
+        is_idle = waited > _CHECKPOINT_START_SECONDS and not any(checkpoints.iterdir())
+        if has_notice or process.was_terminated or is_idle or (paused and metrics.progress.step > paused[1]):
+            process.terminate()
+        time.sleep(_TICK_SECONDS)
+
+
+def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, scratch: Path) -> None:
+    (hooks := scratch / "hooks").mkdir()
+    shutil.copy(Path(__file__).with_name("wandb_hook.py"), hooks / "sitecustomize.py")
+    search = [hooks, *map(overlay.path, code.dependencies.import_roots), variables.get("PYTHONPATH")]
+    variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, search)))
+    # So that torchrun is found in an environment that was never activated.
+    variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
+    variables.setdefault("PYTHONUNBUFFERED", "1")
+    if code.modules and not any(path.endswith(".py") for path in code.named):
+        variables["PYTHONSAFEPATH"] = "1"  # Or -m would prefer the working directory to the overlay.
+    for path in (Path(path) for path in code.dependencies.in_place if path.endswith(".py") and code.is_local):
+        # A .pyc survives an edit of the same size within a second.
+        bytecode = Path(importlib.util.cache_from_source(str(path)))
+        if bytecode.exists() and path.stat().st_ctime_ns >= bytecode.stat().st_mtime_ns:
+            bytecode.unlink(missing_ok=True)
+
+
+def _set_up_wandb(variables: dict[str, str], config: dict[str, Any] | None, scratch: Path) -> None:
+    """Keep the program's W&B client offline and silent, unless the user set WANDB_MODE=online."""
+    variables.setdefault("WANDB_ERROR_REPORTING", "false")
+    variables.setdefault("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", _CLOSED_PORT)
+    if variables.get("WANDB_MODE", "disabled") == "disabled":
+        variables |= {"WANDB_MODE": "offline", "WANDB_DIR": str(scratch)}
+    if variables["WANDB_MODE"] == "offline":
+        variables.setdefault("WANDB_BASE_URL", _CLOSED_PORT)
+        variables.setdefault("WANDB_SILENT", "true")
+    if config is not None:
+        import yaml
+
+        file = scratch / "wandb-config.yaml"
+        file.write_text(yaml.safe_dump({key: {"value": value} for key, value in config.items()}))
+        variables["WANDB_SWEEP_PARAM_PATH"] = str(file)
