@@ -1,8 +1,8 @@
-"""Applying `key=value` overrides to a dataclass. Scripts, matrix files and settings all come through here.
+"""Applies `key=value` overrides to a dataclass, for scripts, matrix files and settings.
 
-Values stay text until the field that they land in is known, so `007` and `no` survive in a string field
-and `1e-5` is a number in a float field. draccus decodes the leaves; containers and nested dataclasses
-are walked here, because draccus would reset a nested dataclass's other fields to their defaults.
+Values stay text until their field's type is known, so `007` and `no` survive in a string field and
+`1e-5` is a number in a float field. draccus decodes the leaves. Containers and nested dataclasses are
+walked here, because draccus would reset a nested dataclass's other fields to their defaults.
 """
 
 import dataclasses
@@ -33,7 +33,7 @@ class OverrideError(UsageError):
 
 
 class _Patch(dict[str, Any]):
-    """Changes to some parts of a value, on top of `whole` if that was given too."""
+    """Changes to some fields of a value, applied on top of `whole` if that was given too."""
 
     whole: Any = ...
 
@@ -43,14 +43,14 @@ def parse_assignments(words: Iterable[str]) -> dict[str, str]:
     for word in words:
         key, equals, value = word.partition("=")
         if not (equals and key.strip()):
-            raise UsageError(f"{word!r} is no override: write key=value, without spaces around the =.")
+            raise UsageError(f"{word!r} is not an override: write key=value, without spaces around the =.")
         assignments.pop(key.strip(), None)
         assignments[key.strip()] = value
     return assignments
 
 
 def override[T](base: T | type[T], *layers: Mapping[str, Any]) -> T:
-    """`base` (an instance, or a class for its defaults) with each layer of dotted keys applied in turn.
+    """Apply layers of dotted keys, in order, to `base`: an instance, or a class for its defaults.
 
     Setting a key drops what earlier layers set below it, and null also drops what its own layer does.
     """
@@ -72,7 +72,7 @@ def parse_value(text: str, key: str) -> Any:
 
 
 def untyped(raw: Any) -> Any:
-    """What a raw value means where no annotation says: a number or boolean only if it plainly is one."""
+    """Decode a raw value that has no annotation. It becomes a number or boolean only if clearly one."""
     if isinstance(raw, list):
         return list(map(untyped, raw))
     if isinstance(raw, dict):
@@ -143,17 +143,13 @@ def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
     options = alternatives(hint)
     if isinstance(raw, _Patch) and raw.whole is not ...:
         current = _decode(hint, current, raw.whole, key)
-    if is_null(raw) and type(None) in options and not (raw == "none" and _is_a_word_for(options, raw)):
+    if is_null(raw) and type(None) in options and not (raw == "none" and _accepts_text(options, raw)):
         return None
-    if (
-        isinstance(raw, str)
-        and not isinstance(raw, Quoted)
-        and raw[:1] in "[{"
-        and any(map(_is_compound, options))
-    ):
+    is_bracketed = isinstance(raw, str) and not isinstance(raw, Quoted) and raw[:1] in "[{"
+    if is_bracketed and any(map(_is_compound, options)):
         raw = parse_value(raw, key)
     problems = []
-    for option in sorted(options, key=lambda option: _rank(option, current, raw)):
+    for option in sorted(options, key=lambda option: _priority(option, current, raw)):
         try:
             return _decode_as(option, current, raw, key, lenient=len(set(options) - {type(None)}) == 1)
         except OverrideError as error:
@@ -163,30 +159,26 @@ def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
     if problems:
         raise problems[0]
     if isinstance(raw, _Patch):
-        raise OverrideError(f"{key}.{next(iter(raw))}", f"{key} is {_describe(options)}, and has no parts.")
-    raise OverrideError(
-        key, f"expected {_describe(options)}, but got {'nothing' if raw is None else repr(raw)}."
-    )
+        raise OverrideError(f"{key}.{next(iter(raw))}", f"{key} is {_describe(options)}, and has no fields.")
+    got = "nothing" if raw is None else repr(raw)
+    raise OverrideError(key, f"expected {_describe(options)}, but got {got}.")
 
 
 class _Mismatch(Exception):
-    """The raw value is not of this member of the union."""
+    """The raw value does not fit this member of the union."""
 
 
-def _is_a_word_for(options: list[Any], word: str) -> bool:
+def _accepts_text(options: list[Any], word: str) -> bool:
     return str in options or any(word in typing.get_args(option) for option in options)
 
 
 def _is_compound(option: Any) -> bool:
-    return (
-        option is Any
-        or _is_config(option)
-        or (typing.get_origin(option) or option) in (*_SEQUENCES, *_MAPPINGS)
-    )
+    origin = typing.get_origin(option) or option
+    return option is Any or _is_config(option) or origin in (*_SEQUENCES, *_MAPPINGS)
 
 
-def _rank(option: Any, current: Any, raw: Any) -> int:
-    """The order in which a union's members are tried: text would match anything, so it comes late."""
+def _priority(option: Any, current: Any, raw: Any) -> int:
+    """The order in which a union's members are tried. `str` matches anything, so it comes late."""
     if option is str:
         return 0 if isinstance(raw, Quoted) else 4
     if _is_compound(option):
@@ -227,10 +219,8 @@ def _decode_items(option: Any, raw: Any, key: str) -> list[Any]:
     inner = typing.get_args(option)
     if typing.get_origin(option) is tuple and inner and inner[-1] is not ... and len(inner) != len(items):
         raise OverrideError(key, f"expected {len(inner)} values, but got {len(items)}.")
-    return [
-        _decode(hint, None, item, key)
-        for hint, item in zip(item_hints(option, len(items)), items, strict=True)
-    ]
+    hints = item_hints(option, len(items))
+    return [_decode(hint, None, item, key) for hint, item in zip(hints, items, strict=True)]
 
 
 def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:

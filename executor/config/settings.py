@@ -1,4 +1,4 @@
-"""Settings come from flags, then STEPWELL_* variables, then the nearest stepwell.toml."""
+"""Loads settings from flags, then STEPWELL_* variables, then the nearest stepwell.toml."""
 
 import dataclasses
 import json
@@ -16,12 +16,12 @@ from executor.store.files import local_path
 from stepwell_common.text import suggest
 
 FILE_NAME = "stepwell.toml"
-HANDED_OVER = "_STEPWELL_SETTINGS"  # Set for a coordinator that was left on a cluster.
+HANDED_OVER = "_STEPWELL_SETTINGS"  # Holds the settings of a detached coordinator on a cluster.
 
 
 @dataclass(frozen=True)
 class Chip:
-    """What is left out stays as Stepwell has it. Speeds are what training sustains, not peaks."""
+    """One chip's memory and sustained (not peak) training speed. Unset fields keep the built-in figures."""
 
     memory: int | str | None = None
     bfloat16_tflops: float | None = None
@@ -41,7 +41,7 @@ class Region:
     token_file: str | None = None
     token_env: str | None = None
     accelerators: dict[str, int] = field(default_factory=dict)  # Slices or GPUs that its autoscaler may add.
-    prices: dict[str, float] = field(default_factory=dict)  # Dollars an hour for a slice, a GPU or a "cpu".
+    prices: dict[str, float] = field(default_factory=dict)  # Dollars per hour for a slice, a GPU or a "cpu".
 
     def __post_init__(self) -> None:
         if not self.ray.startswith(("http://", "https://")):
@@ -54,12 +54,12 @@ class Region:
 @dataclass(frozen=True)
 class Settings:
     store: str = "outputs"
-    workers: int | None = None  # Steps at a time on this machine. By default, its processors decide.
+    workers: int | None = None  # Concurrent steps on this machine. By default, set by its CPU count.
     checkpoint_seconds: float = 600
     lease_seconds: float = 60
-    grace_seconds: float = 120  # How long a step that was given notice has for its checkpoint.
-    stall_seconds: float = 3600  # How long a step that has reported progress may then report nothing.
-    ask_seconds: float = 600  # How much finished work an edit to code may cost before a launch asks.
+    grace_seconds: float = 120  # How long a step has to checkpoint after a stop request.
+    stall_seconds: float = 3600  # How long a step may go silent once it has reported progress.
+    ask_seconds: float = 600  # Ask before a code edit reruns more finished work than this.
     wandb_project: str | None = None  # PROJECT or ENTITY/PROJECT. By default, WANDB_PROJECT.
 
     regions: dict[str, Region] = field(default_factory=dict)
@@ -70,7 +70,7 @@ class Settings:
 
     budget: float | None = None  # Dollars that one launch may spend.
     prices: dict[str, float] = field(default_factory=dict)  # For this machine, and where a region has none.
-    transfer_price: float | None = None  # Dollars for a GB that is copied into a region.
+    transfer_price: float | None = None  # Dollars per GB copied into a region.
     accelerator: str | None = None  # This machine's. By default, whatever nvidia-smi shows.
     hardware: dict[str, Chip] = field(default_factory=dict)
 
@@ -115,13 +115,12 @@ def load_settings(**flags: Any) -> Settings:
     for setting in dataclasses.fields(Settings):
         variable = f"STEPWELL_{setting.name.upper()}"
         if os.environ.get(variable):
-            settings = _applied(settings, {setting.name: os.environ[variable]}, variable)
-    settings = dataclasses.replace(
-        settings, **{key: value for key, value in flags.items() if value is not None}
-    )
+            settings = _apply(settings, {setting.name: os.environ[variable]}, variable)
+    given = {key: value for key, value in flags.items() if value is not None}
+    settings = dataclasses.replace(settings, **given)
     if settings.coordinator and settings.coordinator not in settings.regions:
         raise UsageError(f"coordinator must name a region. {suggest(settings.coordinator, settings.regions)}")
-    return dataclasses.replace(settings, store=_located(Path.cwd(), settings.store))
+    return dataclasses.replace(settings, store=_absolute(Path.cwd(), settings.store))
 
 
 def _from_file(file: Path) -> Settings:
@@ -129,26 +128,26 @@ def _from_file(file: Path) -> Settings:
         values = tomllib.loads(file.read_text("utf-8-sig"))
     except ValueError as error:
         raise UsageError(f"{file} is not valid TOML in UTF-8: {error}") from None
-    settings = _applied(Settings(), values, str(file))
+    settings = _apply(Settings(), values, str(file))
     regions = {
         name: dataclasses.replace(
             region,
-            store=_located(file.parent, region.store),
-            token_file=region.token_file and _located(file.parent, region.token_file),
+            store=_absolute(file.parent, region.store),
+            token_file=region.token_file and _absolute(file.parent, region.token_file),
         )
         for name, region in settings.regions.items()
     }
-    return dataclasses.replace(settings, store=_located(file.parent, settings.store), regions=regions)
+    return dataclasses.replace(settings, store=_absolute(file.parent, settings.store), regions=regions)
 
 
-def _located(folder: Path, location: str) -> str:
-    """A URL, or an absolute path. A relative one is taken from `folder`."""
+def _absolute(folder: Path, location: str) -> str:
+    """Make a local path absolute, relative to `folder`. A URL only loses its trailing slash."""
     if local_path(location) is None:
         return location.rstrip("/")
     return os.path.abspath(folder / os.path.expanduser(location.removeprefix("file://")))
 
 
-def _applied(settings: Settings, values: dict[str, Any], origin: str) -> Settings:
+def _apply(settings: Settings, values: dict[str, Any], origin: str) -> Settings:
     try:
         return override(settings, values)
     except UsageError as error:

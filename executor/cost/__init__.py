@@ -1,4 +1,1 @@
-"""Prices, offers of hardware and earlier timings, from which quotes are made. See docs/cost.md.
-
-None of it enters a hash, and none of it decides a result.
-"""
+"""Cost estimates, from prices, hardware and earlier timings. They never affect a hash. See docs/cost.md."""

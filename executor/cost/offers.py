@@ -1,4 +1,4 @@
-"""What a place has for a step, and at what price, whichever step that is."""
+"""The hardware that a place offers and its price, independent of any step."""
 
 import dataclasses
 import functools
@@ -14,16 +14,16 @@ from executor.hardware.accelerators import CPU, Demand, demand
 from executor.hardware.chips import hardware_for
 from executor.hardware.places import LOCAL, Place
 
-_ASSUMED_MEMORY_A_CORE = 4 * 10**9  # Of a host that an autoscaler has yet to add.
+_ASSUMED_MEMORY_PER_CORE = 4 * 10**9  # For a host that an autoscaler has not added yet.
 
 
 @dataclass(frozen=True)
 class Offer:
     kind: str
-    hardware: Hardware | None  # None for a kind that is not known.
-    base: Quote  # It says nothing of any step yet.
-    timing_key: str  # Runs with the same of these are taken to be equally fast.
-    memory_is_known: bool  # There can be no more memory than it says.
+    hardware: Hardware | None  # None for an unknown kind.
+    base: Quote  # Only hardware and prices are filled in.
+    timing_key: str  # Runs with the same key are assumed to be equally fast.
+    memory_is_known: bool  # False where the memory is only assumed.
 
 
 class Offers:
@@ -41,29 +41,31 @@ class Offers:
 
     def _at(self, place: Place, resources: Resources) -> Offer:
         if place.demand:
-            has = billed = place.demand
-            assumed = int(_ASSUMED_MEMORY_A_CORE * max(1, has.cpus))
-            memory = 0 if has.chips else max(has.memory, place.host_memory or assumed)
+            usable = billed = place.demand
+            assumed = int(_ASSUMED_MEMORY_PER_CORE * max(1, usable.cpus))
+            memory = 0 if usable.chips else max(usable.memory, place.host_memory or assumed)
         else:
-            has, billed, memory = self._here(resources)
-        hardware = hardware_for(has, self._settings.hardware, memory)
-        chips = has.hosts * (has.chips or 1)
-        name = has.kind if has.is_tpu or chips == 1 else f"{has.kind}:{chips}"
+            usable, billed, memory = self._local(resources)
+        hardware = hardware_for(usable, self._settings.hardware, memory)
+        chips = usable.hosts * (usable.chips or 1)
+        name = usable.kind if usable.is_tpu or chips == 1 else f"{usable.kind}:{chips}"
         price = usd_an_hour(self._settings, place.region, billed)
         return Offer(
-            has.kind,
+            usable.kind,
             hardware,
             Quote(name, chips, hardware.memory if hardware else None, price, self._settings.transfer_price),
-            timing_key=name if has.chips else f"{name} x {has.cpus:g}",
-            memory_is_known=bool(has.chips) or place.region == LOCAL,
+            timing_key=name if usable.chips else f"{name} x {usable.cpus:g}",
+            memory_is_known=bool(usable.chips) or place.region == LOCAL,
         )
 
-    def _here(self, resources: Resources) -> tuple[Demand, Demand, int]:
-        """What a step on this machine can use, what it pays for, and the memory of one chip."""
+    def _local(self, resources: Resources) -> tuple[Demand, Demand, int]:
+        """Return what a local step can use, what it is billed for, and the memory per chip."""
         cores = machine.cores()
         if resources.accelerator and (devices := self.local_devices):
-            has = demand(Resources(cpus=cores), devices.accelerator)
-            return has, has, devices.memory
-        has = demand(Resources(cpus=cores), None)
-        billed = has if resources.accelerator else dataclasses.replace(has, cpus=min(cores, resources.cpus))
-        return has, billed, machine.process_memory_limit()
+            usable = demand(Resources(cpus=cores), devices.accelerator)
+            return usable, usable, devices.memory
+        usable = demand(Resources(cpus=cores), None)
+        billed = (
+            usable if resources.accelerator else dataclasses.replace(usable, cpus=min(cores, resources.cpus))
+        )
+        return usable, billed, machine.process_memory_limit()

@@ -1,4 +1,4 @@
-"""Dollars, which come from stepwell.toml alone, and what past attempts have cost."""
+"""Looks up prices in stepwell.toml, and adds up what past attempts have cost."""
 
 import time
 from collections.abc import Iterable
@@ -11,12 +11,12 @@ from executor.store.records import Claim, Ending, Outcome
 
 
 def usd_an_hour(settings: Settings, region: str, wanted: Demand) -> float | None:
-    """For all of `wanted`. A region's own price comes before the general one, and a slice's before a chip's.
+    """The hourly price of `wanted`. A region's price overrides the general one, and a slice's a chip's.
 
-    Among prices for several counts, as "H100" and "H100:8", it takes that of the largest that a host fills.
+    Given prices for several counts, such as "H100" and "H100:8", it uses the largest that a host fills.
     """
     own = settings.regions[region].prices if region in settings.regions else {}
-    a_host = wanted.chips or wanted.cpus
+    per_host = wanted.chips or wanted.cpus
     for prices in (own, settings.prices):
         each: dict[int, float] = {}
         for name, usd in prices.items():
@@ -27,7 +27,7 @@ def usd_an_hour(settings: Settings, region: str, wanted: Demand) -> float | None
             elif kind_of(kind) == wanted.kind:
                 return usd / int(count or 1)
         if each:
-            return each[max((n for n in each if n <= a_host), default=min(each))] * wanted.hosts * a_host
+            return each[max((n for n in each if n <= per_host), default=min(each))] * wanted.hosts * per_host
     return None
 
 
@@ -37,7 +37,7 @@ def dollars(usd: float) -> str:
 
 @dataclass(frozen=True)
 class Cost:
-    """A sum of charges, of which some may have no price."""
+    """A sum of charges, some of which may be unpriced."""
 
     known: float = 0
     unpriced: int = 0
@@ -66,15 +66,15 @@ def transfer_charges(claim: Claim, ending: Ending | None) -> list[float | None]:
     return [None if claim.usd_a_gb is None else claim.usd_a_gb * ending.moved_bytes / 1e9]
 
 
-def charges(ledger: Ledger, latest: Claim, its_ending: Ending | None) -> list[float | None]:
-    """What every attempt at a step has cost so far, however it ended, at the prices of its day."""
+def charges(ledger: Ledger, latest: Claim, latest_ending: Ending | None) -> list[float | None]:
+    """The cost of every attempt at a step so far, however it ended, at the prices that it recorded."""
     attempts = [
         (claim, ledger.ending(latest.hash, number))
         for number in range(1, latest.attempt)
         if (claim := ledger.claim(latest.hash, number))
     ]
     found: list[float | None] = []
-    for claim, ending in [*attempts, (latest, its_ending)]:
+    for claim, ending in [*attempts, (latest, latest_ending)]:
         if claim.kept:  # It ran nothing.
             continue
         rate = claim.usd_an_hour
@@ -86,7 +86,7 @@ def charges(ledger: Ledger, latest: Claim, its_ending: Ending | None) -> list[fl
 def _last_alive(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
     if ending and ending.outcome is not Outcome.LOST:
         return ending.ended
-    # A loss may be recorded days after it happened, or not yet.
+    # A loss may be recorded days later, or not yet, so bill up to the last heartbeat.
     beat = (ledger.read_json(claim.heartbeat) or {}).get("time", claim.started)
     latest = ending.ended if ending else time.time()
     return latest if latest - beat < claim.lease_seconds else beat

@@ -1,4 +1,4 @@
-"""What one step would take in one place. None is unknown, which is never taken for 0."""
+"""The predicted time, memory and cost of one step in one place. None means unknown, never 0."""
 
 from dataclasses import dataclass, replace
 
@@ -9,24 +9,24 @@ from executor.declare.estimates import Estimate
 class Quote:
     accelerator: str  # "v5p-8", "H100:4" or "cpu".
     chips: int = 1
-    available: int | None = None  # Memory a chip.
+    available: int | None = None  # Memory per chip.
     usd_an_hour: float | None = None
     usd_a_gb: float | None = None
 
-    estimate: Estimate | None = None  # As the step gave it.
-    seconds: float | None = None  # Of the work that is left.
+    estimate: Estimate | None = None  # The step's own, uncalibrated.
+    seconds: float | None = None  # Remaining work only.
     setup_seconds: float = 0
     warm_setup_seconds: float = 0
     memory: int | None = None
     moved_bytes: int = 0
     rough: bool = False
-    earlier_runs: int = 0  # How many it has learnt from.
+    earlier_runs: int = 0  # How many timings it is based on.
     problem: str | None = None  # Why the step's estimate gave no answer.
     refusal: str | None = None  # Why the step must not start here.
 
     @property
     def size(self) -> tuple[int, int]:
-        """Orders hardware from small to large."""
+        """A sort key that orders hardware from small to large."""
         return (self.available or 0) * self.chips, self.chips
 
     @property
@@ -50,15 +50,15 @@ class Quote:
 
 @dataclass(frozen=True)
 class ExpectedFraction:
-    """How much of a step is expected to run, where a sweep may pause or prune it."""
+    """The fraction of a step that is expected to run, where a sweep may pause or prune it."""
 
     work: float
-    starts: float  # Each pays for set-up.
+    starts: float  # Each start pays for setup.
 
     def of(self, quote: Quote) -> Quote:
         if quote.seconds is None or self == ExpectedFraction(1, 1):
             return quote
-        # Whichever of its kind comes first on a worker pays for the cold start, and the rest are warm.
+        # Only the first start on a worker is cold.
         warm = min(quote.setup_seconds, quote.warm_setup_seconds)
         return replace(
             quote,

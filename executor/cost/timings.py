@@ -1,7 +1,7 @@
-"""What the latest runs of each function took on each kind of hardware, and what that says of the next.
+"""Records recent runtimes per function and hardware, and calibrates estimates against them.
 
-They lie in one small file for each function, so a look-up is one read however large the store is. Two drivers
-that rewrite a file at once can lose each other's runs, which costs only a little accuracy.
+Each function has one small file, so a lookup is one read however large the store is. Two drivers that
+rewrite a file at once can lose each other's timings, which costs only a little accuracy.
 """
 
 import contextlib
@@ -19,16 +19,16 @@ from executor.store.digests import digest
 from executor.store.ledger import Ledger
 from executor.store.records import Usage
 
-_LATEST_KEPT = 8
-_BRIEF_SECONDS = 10
-_FAR_LARGER = 50
+_MAX_TIMINGS = 8
+_SMOKE_TEST_SECONDS = 10
+_SMOKE_TEST_RATIO = 50
 
 type Program = tuple[str, ...]
 
 
 @dataclass(frozen=True)
 class Timing:
-    """An attempt that did a known share of its step. `estimator` tells whose code made the estimate."""
+    """The measured usage of one attempt, with its estimate and the id of the function that made that."""
 
     usage: Usage
     estimate: Estimate | None = None
@@ -50,16 +50,16 @@ class Timings:
         if program not in self._stored:
             self._stored[program] = self._read(program)
         unsaved = self._unsaved.get(program, {}).get(hardware, ())
-        return [*self._stored[program].get(hardware, ()), *unsaved][-_LATEST_KEPT:]
+        return [*self._stored[program].get(hardware, ()), *unsaved][-_MAX_TIMINGS:]
 
     def add(self, program: Program, hardware: str, run: Timing) -> None:
         if program not in self._unsaved:
-            self._unsaved[program] = defaultdict(lambda: deque(maxlen=_LATEST_KEPT))
+            self._unsaved[program] = defaultdict(lambda: deque(maxlen=_MAX_TIMINGS))
         self._unsaved[program][hardware].append(run)
 
     def save(self) -> None:
         for program, unsaved in self._unsaved.items():
-            with contextlib.suppress(OSError, StoreError):  # A store in trouble is for the steps to report.
+            with contextlib.suppress(OSError, StoreError):  # The steps will report a failing store.
                 stored = self._stored[program] = self._read(program)
                 stored |= {hardware: self.runs(program, hardware) for hardware in unsaved}
                 self._ledger.files.write(_key(program), json.dumps(stored, default=vars).encode())
@@ -75,7 +75,7 @@ def _key(program: Program) -> str:
 
 
 def median_estimate(runs: Sequence[Timing]) -> Estimate:
-    """For a step that has no estimate of its own. Nothing says that it is of their size, so this is rough."""
+    """Estimate a step that has no estimate function. Earlier runs may differ in size, so this is rough."""
     usages = [run.usage for run in runs]
     cold, warm = (
         [each.setup_seconds for each in usages if each.setup_seconds is not None and each.warm == is_warm]
@@ -91,26 +91,26 @@ def median_estimate(runs: Sequence[Timing]) -> Estimate:
 
 
 def calibrated(estimate: Estimate, runs: Sequence[Timing]) -> Estimate:
-    """`estimate`, put right by as much as the same estimator was wrong about `runs`.
+    """Correct `estimate` by the error that the same estimator made on `runs`.
 
-    Work and set-up are put right apart: a short run is mostly one, and a long run mostly the other.
+    Work and setup are scaled separately: a short run is mostly setup, and a long run mostly work.
     """
     work: list[tuple[float, float]] = []
     setups: dict[bool, list[tuple[float, float]]] = {False: [], True: []}
     shortfall = 0
-    for usage, said in ((run.usage, run.estimate) for run in runs if run.estimate):
-        # As a difference, since a ratio would multiply the interpreter's own memory into a large step's.
-        shortfall = max(shortfall, (usage.memory or 0) - int(said.memory))
-        if _is_only_a_rehearsal(usage, said, estimate):
+    for usage, predicted in ((run.usage, run.estimate) for run in runs if run.estimate):
+        # Additive, since a ratio would scale up the interpreter's own memory.
+        shortfall = max(shortfall, (usage.memory or 0) - int(predicted.memory))
+        if _is_smoke_test(usage, predicted, estimate):
             continue
-        said_work = said.seconds * (usage.share or 1)
-        said_setup = (said.warm_setup_seconds or 0) if usage.warm else said.setup_seconds
+        work_guess = predicted.seconds * (usage.share or 1)
+        setup_guess = (predicted.warm_setup_seconds or 0) if usage.warm else predicted.setup_seconds
         setup, seconds = usage.setup_seconds, usage.seconds
-        if setup is None:  # Only the sum was measured, so both were wrong alike.
-            setup = seconds * said_setup / (said_setup + said_work) if said_setup else 0
+        if setup is None:  # Only the total was measured, so split it as predicted.
+            setup = seconds * setup_guess / (setup_guess + work_guess) if setup_guess else 0
             seconds -= setup
-        work.append((said_work, seconds))
-        setups[usage.warm].append((said_setup, setup))
+        work.append((work_guess, seconds))
+        setups[usage.warm].append((setup_guess, setup))
     return dataclasses.replace(
         estimate,
         seconds=_scaled(estimate.seconds, work),
@@ -120,15 +120,15 @@ def calibrated(estimate: Estimate, runs: Sequence[Timing]) -> Estimate:
     )
 
 
-def _is_only_a_rehearsal(usage: Usage, said: Estimate, estimate: Estimate) -> bool:
-    """Such a run is mostly imports, which must not be multiplied into a step of real size."""
-    is_brief = usage.setup_seconds is None and usage.seconds < _BRIEF_SECONDS
-    return is_brief and estimate.seconds > _FAR_LARGER * said.seconds
+def _is_smoke_test(usage: Usage, predicted: Estimate, estimate: Estimate) -> bool:
+    """Whether a run was so short that it mostly timed imports, which must not be scaled up."""
+    is_brief = usage.setup_seconds is None and usage.seconds < _SMOKE_TEST_SECONDS
+    return is_brief and estimate.seconds > _SMOKE_TEST_RATIO * predicted.seconds
 
 
-def _scaled(seconds: float, said_and_measured: list[tuple[float, float]]) -> float:
-    """By the ratio of the sums, in which a long run counts for more than a short and noisy one."""
-    if not said_and_measured:
+def _scaled(seconds: float, pairs: list[tuple[float, float]]) -> float:
+    """Scale by measured over predicted time. A ratio of sums gives short, noisy runs less weight."""
+    if not pairs:
         return seconds
-    said, measured = map(sum, zip(*said_and_measured, strict=True))
-    return seconds * measured / said if said else seconds + measured / len(said_and_measured)
+    predicted, measured = map(sum, zip(*pairs, strict=True))
+    return seconds * measured / predicted if predicted else seconds + measured / len(pairs)

@@ -1,9 +1,10 @@
-"""Arguments as a step receives them: copied at the call, and in one form however they were written.
+"""Copies and normalises a step's arguments when it is called.
 
-What is hashed as equal must also behave as equal, so `1` becomes `1.0` where the annotation says
-float, and dicts are put in one order.
+Arguments that hash as equal must behave as equal, so `1` becomes `1.0` where the annotation says
+float, and dicts are sorted.
 """
 
+import contextlib
 import copy
 import dataclasses
 import functools
@@ -26,7 +27,7 @@ _UNSET: Any = object()
 
 
 def setting[T](default: T, *, identity: bool = True, omit_at: Any = _UNSET) -> T:
-    """A dataclass field with its own rule for the hash.
+    """Declare a dataclass field with its own rule for hashing.
 
     With `identity=False` it is never hashed. With `omit_at`, it is left out at that value: use it for
     a field added later, with the value that keeps the old behaviour.
@@ -47,30 +48,22 @@ def is_instance_of_dataclass(value: Any) -> bool:
     return dataclasses.is_dataclass(value) and not isinstance(value, type | Artifact)
 
 
-def type_hints(owner: Any) -> dict[str, Any]:
-    """The annotations of a function or class, less any that name something unknown at run time."""
-    return _type_hints(owner)
-
-
 @functools.cache
-def _type_hints(owner: Any) -> dict[str, Any]:
+def type_hints(owner: Any) -> dict[str, Any]:
+    """Resolve the annotations of a function or class, skipping any that name something undefined."""
     hints: dict[str, Any] = {}
-    for part in reversed(owner.__mro__) if isinstance(owner, type) else [owner]:
-        scope = getattr(part, "__globals__", None) or getattr(
-            sys.modules.get(part.__module__), "__dict__", {}
-        )
-        for name, annotation in inspect.get_annotations(part).items():
-            try:
-                hints |= typing.get_type_hints(
-                    types.SimpleNamespace(__annotations__={name: annotation}), scope
-                )
-            except (NameError, TypeError, AttributeError):
-                continue
+    for base in reversed(owner.__mro__) if isinstance(owner, type) else [owner]:
+        module = sys.modules.get(base.__module__)
+        scope = getattr(base, "__globals__", None) or getattr(module, "__dict__", {})
+        for name, annotation in inspect.get_annotations(base).items():
+            single = types.SimpleNamespace(__annotations__={name: annotation})
+            with contextlib.suppress(NameError, TypeError, AttributeError):
+                hints |= typing.get_type_hints(single, scope)
     return hints
 
 
 def alternatives(hint: Any) -> list[Any]:
-    """The members of a union, or the one type that `hint` stands for."""
+    """The members of a union type, or just `hint` if it is not one."""
     if isinstance(hint, typing.TypeAliasType):
         return alternatives(hint.__value__)
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
@@ -87,9 +80,9 @@ def item_hints(hint: Any, count: int) -> list[Any]:
 
 
 def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
-    """A private copy of `value` in its one form. What cannot be hashed passes, and is refused later."""
+    """Copy `value` into its canonical form. Unhashable values pass through, and the encoder refuses them."""
     if depth > MAX_DEPTH:
-        raise UsageError(f"{where} holds itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
+        raise UsageError(f"{where} contains itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
     if value is None or isinstance(value, bool | str | Enum | Artifact):
         return value
     options = {typing.get_origin(option) or option: option for option in alternatives(hint)}
@@ -100,11 +93,13 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
         return normalise(item, item_hint, where, depth + 1)
 
     if is_instance_of_dataclass(value):
-        twin, hints = copy.copy(value), type_hints(type(value))
+        clone, hints = copy.copy(value), type_hints(value.__class__)
         for field in dataclasses.fields(value):
             if field.metadata.get("identity", True) and hasattr(value, field.name):
-                object.__setattr__(twin, field.name, inner(getattr(value, field.name), hints.get(field.name)))
-        return twin
+                object.__setattr__(
+                    clone, field.name, inner(getattr(value, field.name), hints.get(field.name))
+                )
+        return clone
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         hints = type_hints(type(value))
         return type(value)(*(inner(getattr(value, name), hints.get(name)) for name in value._fields))
@@ -113,16 +108,16 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
         pairs = [(inner(key, key_hint), inner(item, value_hint)) for key, item in value.items()]
         if not isinstance(value, OrderedDict):
             pairs.sort(key=lambda pair: _key_order(pair[0]))
-        twin = copy.copy(value) if isinstance(value, dict) else {}
-        twin.clear()
+        clone = copy.copy(value) if isinstance(value, dict) else {}
+        clone.clear()
         for key, item in pairs:
-            twin[key] = item
-        return twin
+            clone[key] = item
+        return clone
     if type(value) in (list, tuple, set, frozenset):
-        kinds = (list, tuple, Sequence, Iterable) if isinstance(value, Sequence) else (set, frozenset)
-        kind = next((kind for kind in (type(value), *kinds) if kind in options), type(value))
-        items = map(inner, value, item_hints(options.get(kind), len(value)))
-        return (list if kind in (Sequence, Iterable) else kind)(items)
+        classes = (list, tuple, Sequence, Iterable) if isinstance(value, Sequence) else (set, frozenset)
+        cls = next((cls for cls in (type(value), *classes) if cls in options), type(value))
+        items = map(inner, value, item_hints(options.get(cls), len(value)))
+        return (list if cls in (Sequence, Iterable) else cls)(items)
     return value
 
 
@@ -147,12 +142,12 @@ def _key_order(key: Any) -> tuple[str, Any]:
 
 
 def plain(value: Any) -> Any:
-    """`value` as JSON for people to read, in records and reports. It is never hashed."""
+    """Convert `value` to readable JSON data for records and reports. This form is never hashed."""
     if isinstance(value, Enum):
         return value.name
     if isinstance(value, _SCALARS):
         return value
-    if type(value) is dict:  # By far the commonest, and the tests below are slow.
+    if type(value) is dict:  # Fast path: the checks below are slow.
         return {str(plain(key)): plain(item) for key, item in value.items()}
     if isinstance(value, Artifact):
         return getattr(value, "location", None) or f"<{getattr(value, 'name', 'step')}>"

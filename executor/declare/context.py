@@ -1,4 +1,4 @@
-"""`ctx`: everything that a running step can ask of the executor."""
+"""The `ctx` argument of a step: its output folder, metrics, progress and checkpoints."""
 
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
@@ -28,7 +28,7 @@ class Context(Protocol):
 
     @property
     def hardware(self) -> Hardware | None:
-        """What the step is running on, as an estimate is given it. None for a kind that is not known."""
+        """The hardware that the step runs on, as passed to estimates. None for an unknown kind."""
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
@@ -36,24 +36,24 @@ class Context(Protocol):
 
     @property
     def checkpoint_due(self) -> bool:
-        """Whether the timer has run out, a stop notice has come, or the sweep wants a pause here."""
+        """Whether to checkpoint now: the timer expired, a stop was requested, or a sweep pauses here."""
 
     @property
     def stopping(self) -> bool:
         """Whether the next checkpoint will end this attempt."""
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
-        """Add a row of metrics to the history. Without `step`, it follows the row before."""
+        """Log a row of metrics. Without `step`, it follows the previous row."""
 
     def progress(self, done: int, total: int) -> None:
-        """Report real work finished, in the units of `log`'s steps. A total of 0 means unknown."""
+        """Report progress, in the units of `log`'s steps. A total of 0 means unknown."""
 
     def phase(self, name: str) -> None:
-        """Say what the step is busy with, for the display."""
+        """Show what the step is doing in the progress display."""
 
     def checkpoint(self, step: int, keep: str | None = None) -> AbstractContextManager[Path]:
-        """Give an empty folder, which becomes a checkpoint if the block ends cleanly on every rank.
+        """Yield an empty folder, which becomes a checkpoint if the block ends cleanly on every rank.
 
-        The newest two are kept, and so is the newest with each label `keep`. Those with a label end up in
-        the output, under checkpoints/<label>. After a notice or at a pause, the attempt ends with the block.
+        The newest two are kept, and so is the newest with each label `keep`. Labelled ones end up in the
+        output, under checkpoints/<label>. On a stop request or a pause, the attempt ends with the block.
         """

@@ -1,7 +1,7 @@
-"""What a step says that it will take, before it runs. None of it is identity.
+"""A step's estimate of its own runtime and memory. Estimates are never hashed.
 
 An estimate is a function whose parameters are filled by name: `hardware`, and any of the step's own.
-`executor.quote` corrects its answers from earlier runs, and turns them into dollars.
+`executor.cost` calibrates its answers against earlier runs, and turns them into dollars.
 """
 
 import functools
@@ -23,31 +23,30 @@ _HARDWARE = "hardware"
 
 @dataclass(frozen=True)
 class Hardware:
-    """What a step might run on. A host without accelerators counts as one chip, with all of its memory."""
+    """Hardware that a step might run on. A CPU host counts as one chip, with all of its memory."""
 
     kind: str  # "v5p-8", "H100" or "cpu".
     device: Literal["cpu", "gpu", "tpu"]
     chips: int  # On all hosts together.
     hosts: int
-    memory: int  # Bytes a chip.
-    bfloat16_flops: float  # What one chip sustains in training, a second. It is well under its peak.
+    memory: int  # Bytes per chip.
+    bfloat16_flops: float  # Sustained training FLOP/s per chip, well below the peak.
     float32_flops: float
-    cores: float = 1  # Processors a host.
+    cores: float = 1  # CPU cores per host.
 
 
 @dataclass(frozen=True)
 class Estimate:
-    """A whole step, from nothing. Sizes are bytes, or text such as "16GB".
+    """The time and memory of a whole step, from scratch. Sizes are bytes, or text such as "16GB".
 
-    Set-up is whatever comes before the first unit of `ctx.progress` and is not that unit's own work:
-    imports, loading and compiling. A worker that has run the function before pays `warm_setup_seconds`,
-    which is the same unless the step keeps something between calls.
+    Setup is the overhead before the first unit of `ctx.progress`: imports, loading and compiling. A worker
+    that has run the function before pays `warm_setup_seconds`, which defaults to the same.
     """
 
     seconds: float
     setup_seconds: float = 0
     warm_setup_seconds: float | None = None
-    memory: int | str = 0  # The most that it holds on one chip.
+    memory: int | str = 0  # Peak memory per chip.
     output_bytes: int | str = 0
     rough: bool = False
 
@@ -55,11 +54,11 @@ class Estimate:
         if self.warm_setup_seconds is None:
             object.__setattr__(self, "warm_setup_seconds", self.setup_seconds)
         for name in ("seconds", "setup_seconds", "warm_setup_seconds", "memory", "output_bytes"):
-            value, is_a_size = getattr(self, name), not name.endswith("seconds")
-            value = to_bytes(value) if is_a_size and isinstance(value, str) else value
-            if not _is_a_number(value) or not 0 <= value < math.inf:
+            value, is_size = getattr(self, name), not name.endswith("seconds")
+            value = to_bytes(value) if is_size and isinstance(value, str) else value
+            if not _is_number(value) or not 0 <= value < math.inf:
                 raise UsageError(f"An estimate's {name} must be a number, 0 or more, not {value!r}.")
-            object.__setattr__(self, name, math.ceil(value) if is_a_size else float(value))
+            object.__setattr__(self, name, math.ceil(value) if is_size else float(value))
         object.__setattr__(self, "rough", bool(self.rough))
 
 
@@ -97,29 +96,25 @@ class Estimator:
 
     @functools.cached_property
     def id(self) -> str:
-        """Changes when the function is edited, since how wrong it used to be then says nothing."""
+        """A digest of the function's code, so that an edit discards its earlier calibration."""
         code = getattr(inspect.unwrap(self.function), "__code__", None)
-        return digest(code and _outline(code))[:16]
+        return digest(code and _bytecode_summary(code))[:16]
 
     def __call__(self, hardware: Hardware | None, arguments: Mapping[str, Any]) -> Estimate:
         given = {name: arguments[name] for name in self.names}
         answer = self.function(**given, **({_HARDWARE: hardware} if self.takes_hardware else {}))
         if isinstance(answer, Estimate):
             return answer
-        if not _is_a_number(answer):
+        if not _is_number(answer):
             raise UsageError(f"It must return an Estimate(...) or a number of seconds, not {answer!r}.")
         return Estimate(answer)
 
 
-def _outline(code: types.CodeType) -> list[Any]:
-    inner = [_outline(each) for each in code.co_consts if isinstance(each, types.CodeType)]
-    return [
-        code.co_code.hex(),
-        list(code.co_names),
-        list(map(str, filter(_is_a_number, code.co_consts))),
-        inner,
-    ]
+def _bytecode_summary(code: types.CodeType) -> list[Any]:
+    inner = [_bytecode_summary(each) for each in code.co_consts if isinstance(each, types.CodeType)]
+    constants = list(map(str, filter(_is_number, code.co_consts)))
+    return [code.co_code.hex(), list(code.co_names), constants, inner]
 
 
-def _is_a_number(value: Any) -> bool:
+def _is_number(value: Any) -> bool:
     return isinstance(value, numbers.Real) and not isinstance(value, bool)

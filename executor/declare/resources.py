@@ -13,7 +13,7 @@ _ACCELERATOR = re.compile(r"[A-Za-z][\w.-]*(:[1-9]\d*)?")
 
 @dataclass(frozen=True)
 class Resources:
-    """A request for hardware. It is never part of a step's identity.
+    """A step's request for hardware. It is never hashed.
 
     `memory` and `disk` are sizes such as "16GB". `accelerator` is a TPU slice ("v5p-8"), GPUs
     ("H100:4"), "any" for whatever devices the machine has, or a list of alternatives.
@@ -31,10 +31,10 @@ class Resources:
             object.__setattr__(self, "accelerator", tuple(self.accelerator))
         object.__setattr__(self, "regions", _one_or_many(self.regions))
         if not self.cpus >= 0 or self.hosts < 1:
-            raise UsageError(f"{self} is impossible: cpus must be 0 or more, and hosts 1 or more.")
+            raise UsageError(f"{self} is invalid: cpus must be 0 or more, and hosts 1 or more.")
         for accelerator in self.accelerators:
             if not _ACCELERATOR.fullmatch(accelerator):
-                raise UsageError(f"{accelerator!r} is no accelerator: write it like 'v5p-8' or 'H100:4'.")
+                raise UsageError(f"{accelerator!r} is not an accelerator: write it like 'v5p-8' or 'H100:4'.")
         for region in self.regions:
             check_region(region)
         to_bytes(self.memory)
@@ -53,13 +53,13 @@ def check_region(name: str) -> None:
 def to_bytes(size: int | str | None) -> int:
     if size is None:
         return 0
-    # A small bare number was surely meant as gigabytes or megabytes, and there is no telling which.
+    # A small bare number probably means GB or MB, so it is refused as ambiguous.
     if isinstance(size, int | float) and (size >= 2**20 or size == 0):
         return int(size)
     if match := _SIZE.fullmatch(str(size).strip()):
         number, prefix, binary = match.groups()
         return int(float(number) * (1024 if binary else 1000) ** " KMGT".index(prefix.upper() or " "))
-    raise UsageError(f"{size!r} is no size: give a unit, as in '16GB' or '512MiB'.")
+    raise UsageError(f"{size!r} is not a size: give a unit, as in '16GB' or '512MiB'.")
 
 
 def _one_or_many(names: str | Sequence[str] | None) -> tuple[str, ...]:

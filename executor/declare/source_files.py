@@ -1,4 +1,4 @@
-"""Listing and digesting the files of a source, on this machine or in a bucket."""
+"""Lists, digests and downloads the files of a source, on this machine or in a bucket."""
 
 import functools
 import glob
@@ -16,57 +16,55 @@ from executor.store.cache import cache_folder
 from executor.store.digests import digest
 from executor.store.files import local_path
 
-_LITTER = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+_IGNORED_NAMES = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
 _CHANGE_MARKERS = ("generation", "ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime")
-_WORTH_REMEMBERING = 2**20
-# File times tick coarsely, so a file this fresh could change again and keep its marker.
-_SETTLING_SECONDS = 0.05
-_SETTLING_SECONDS_ON_WHOLE_SECOND_CLOCKS = 2.0
+_MIN_BYTES_TO_CACHE = 2**20
+# File times are coarse, so a file this fresh could change again and keep its marker.
+_MTIME_TICK_SECONDS = 0.05
+_COARSE_MTIME_TICK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
 class _File:
     url: str
     size: int
-    marker: str | None  # Differs whenever the content does. None where that cannot be promised.
+    marker: str | None  # Changes whenever the content does. None if that is not guaranteed.
 
 
-def matches(url: str) -> dict[str, _File]:
-    """The files of a source by relative path, in order. A single file has the empty path."""
-    found = dict(sorted(_local_matches(url) if local_path(url) else _remote_matches(url)))
+def list_files(url: str) -> dict[str, _File]:
+    """List a source's files by relative path, sorted. A single file has the empty path."""
+    found = dict(sorted(_local_files(url) if local_path(url) else _remote_files(url)))
     if not found:
-        raise UsageError(f"The source {url} does not exist or holds no file. Check the path.")
+        raise UsageError(f"The source {url} does not exist or has no files. Check the path.")
     return found
 
 
-def _local_matches(path: str) -> Iterator[tuple[str, _File]]:
+def _local_files(path: str) -> Iterator[tuple[str, _File]]:
     if os.path.isfile(path):
         yield "", _local_file(path)
         return
-    base, roots = (
-        (path, [path]) if os.path.isdir(path) else (_glob_base(path), glob.glob(path, recursive=True))
-    )
+    base = path if os.path.isdir(path) else _glob_base(path)
+    roots = [path] if os.path.isdir(path) else glob.glob(path, recursive=True)
     files = {root for root in roots if os.path.isfile(root)}
     for root in roots:
         for folder, subfolders, names in os.walk(root, followlinks=True):
-            subfolders[:] = set(subfolders) - _LITTER
+            subfolders[:] = set(subfolders) - _IGNORED_NAMES
             files.update(os.path.join(folder, name) for name in names)
     for file in files:
         name = os.path.relpath(file, base)
-        if _LITTER.isdisjoint(name.split("/")):
+        if _IGNORED_NAMES.isdisjoint(name.split("/")):
             yield name, _local_file(file)
 
 
 def _local_file(path: str) -> _File:
     stat = os.stat(path)
-    settling = _SETTLING_SECONDS if stat.st_ctime_ns % 10**9 else _SETTLING_SECONDS_ON_WHOLE_SECOND_CLOCKS
-    settled = time.time() - stat.st_ctime > settling
-    return _File(
-        path, stat.st_size, f"{stat.st_ino}/{stat.st_mtime_ns}/{stat.st_ctime_ns}" if settled else None
-    )
+    tick = _MTIME_TICK_SECONDS if stat.st_ctime_ns % 10**9 else _COARSE_MTIME_TICK_SECONDS
+    settled = time.time() - stat.st_ctime > tick
+    marker = f"{stat.st_ino}/{stat.st_mtime_ns}/{stat.st_ctime_ns}"
+    return _File(path, stat.st_size, marker if settled else None)
 
 
-def _remote_matches(url: str) -> Iterator[tuple[str, _File]]:
+def _remote_files(url: str) -> Iterator[tuple[str, _File]]:
     def described(address: str, info: dict[str, Any]) -> _File:
         marker = "/".join(str(info[key]) for key in _CHANGE_MARKERS if info.get(key))
         return _File(address, info["size"] or 0, marker or None)
@@ -79,7 +77,11 @@ def _remote_matches(url: str) -> Iterator[tuple[str, _File]]:
     listing = fs.glob(path, detail=True) if glob.has_magic(path) else fs.find(path, detail=True)
     for name, info in listing.items():
         relative = name.removeprefix(base).lstrip("/")
-        if info["type"] == "file" and not name.endswith("/") and _LITTER.isdisjoint(relative.split("/")):
+        if (
+            info["type"] == "file"
+            and not name.endswith("/")
+            and _IGNORED_NAMES.isdisjoint(relative.split("/"))
+        ):
             yield relative, described(fs.unstrip_protocol(name), info)
 
 
@@ -90,18 +92,18 @@ def _glob_base(pattern: str) -> str:
 
 
 def file_digest(file: _File) -> str:
-    return _remembered_digest(file) if file.marker else _read_digest(file.url)
+    return _cached_digest(file) if file.marker else _read_digest(file.url)
 
 
 @functools.cache
-def _remembered_digest(file: _File) -> str:
-    if file.size < _WORTH_REMEMBERING:
+def _cached_digest(file: _File) -> str:
+    if file.size < _MIN_BYTES_TO_CACHE:
         return _read_digest(file.url)
-    note = cache_folder("digests") / digest([file.url, file.size, file.marker])
-    known = note.read_text() if note.exists() else ""
+    cache_file = cache_folder("digests") / digest([file.url, file.size, file.marker])
+    known = cache_file.read_text() if cache_file.exists() else ""
     if len(known) != 64:
         known = _read_digest(file.url)
-        note.write_text(known)
+        cache_file.write_text(known)
     return known
 
 
@@ -115,7 +117,7 @@ def _open_remote(url: str) -> Any:
     return fs.open(path, "rb")
 
 
-def bring(url: str, target: Path) -> None:
+def fetch(url: str, target: Path) -> None:
     target.parent.mkdir(parents=True, exist_ok=True)
     if here := local_path(url):
         target.symlink_to(here)

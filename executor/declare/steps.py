@@ -1,4 +1,4 @@
-"""Declaring work. Calling a `@step` function runs nothing: it makes a `Step`, which describes the call."""
+"""The `@step` decorator. Calling a step function runs nothing: it only returns a `Step`."""
 
 import dataclasses
 import functools
@@ -24,7 +24,7 @@ _RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
 
 @dataclass(frozen=True)
 class Options:
-    """How a step is run. None of it is identity."""
+    """How a step is run. Options are never hashed."""
 
     name: str | None = None
     resources: Resources = field(default_factory=Resources)
@@ -35,7 +35,7 @@ class Options:
 
     def __post_init__(self) -> None:
         if self.name is not None and not (self.name.strip() and self.name.isprintable()):
-            raise UsageError(f"{self.name!r} cannot name a step: use one line of printable text.")
+            raise UsageError(f"{self.name!r} is not a valid step name: use one line of printable text.")
         if not isinstance(self.resources, Resources):
             raise UsageError(f"resources must be a Resources(...), not {self.resources!r}.")
         if not isinstance(self.retries, int) or self.retries < 0:
@@ -49,7 +49,7 @@ class Options:
 
     @property
     def variables(self) -> dict[str, str]:
-        """`env` holds environment variables, and may also hold the fields of Ray's `runtime_env`."""
+        """The environment variables in `env`, which may also hold the fields of Ray's `runtime_env`."""
         named = {name: value for name, value in self.env.items() if name not in (*_RUNTIME_ENV, "env_vars")}
         return named | dict(self.env.get("env_vars", {}))
 
@@ -80,7 +80,7 @@ class Step(Artifact):
         env: Mapping[str, Any] | None = None,
         secrets: Sequence[str] | None = None,
     ) -> "Step":
-        """A copy with other ways of running, and the same hash."""
+        """Return a copy with these run options. Its hash is the same."""
         given = {key: value for key, value in locals().items() if key != "self" and value is not None}
         return dataclasses.replace(self, how=dataclasses.replace(self.how, **given))
 
@@ -118,7 +118,7 @@ class Step(Artifact):
 
 
 class NotRun(UsageError):
-    """The output of a step was asked for where it has none."""
+    """Raised on reading the output of a step that has not finished."""
 
 
 def not_run(name: str) -> NotRun:
@@ -129,7 +129,7 @@ def not_run(name: str) -> NotRun:
 
 
 class StepFunction[**P]:
-    """What `@step` makes of a function."""
+    """A function decorated with `@step`."""
 
     __name__: str
     __qualname__: str
@@ -153,16 +153,15 @@ class StepFunction[**P]:
         self.version = None if version is None else str(version)
         self.describe = describe
         self.signature = inspect.Signature(parameters[1:])
-        self.estimate = (
-            None if estimate is None else Estimator(estimate, self.__name__, self.signature.parameters)
-        )
+        names = self.signature.parameters
+        self.estimate = None if estimate is None else Estimator(estimate, self.__name__, names)
 
     def __call__(self, *args: P.args, **kwargs: P.kwargs) -> Step:
         try:
             call = self.signature.bind(*args, **kwargs)
         except TypeError as error:
             names = ", ".join(self.signature.parameters) or "no arguments"
-            raise UsageError(f"{self.__name__}(): {error}. After its first, ctx, it takes {names}.") from None
+            raise UsageError(f"{self.__name__}(): {error}. After ctx, it takes {names}.") from None
         call.apply_defaults()
         arguments = {
             name: normalise(value, self._hints.get(name, Any), f"{self.__name__}({name})")
@@ -188,11 +187,13 @@ class StepFunction[**P]:
         module = sys.modules.get(self.__module__)
         if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
             return self.__qualname__
-        return _arrived, (self.body, self.version, self.signature)
+        return _unpickle_step_function, (self.body, self.version, self.signature)
 
 
-def _arrived(body: Any, version: str | None, signature: inspect.Signature) -> StepFunction[...]:
-    """A script's step function in a worker. This is done for every attempt, so nothing is inspected again."""
+def _unpickle_step_function(
+    body: Any, version: str | None, signature: inspect.Signature
+) -> StepFunction[...]:
+    """Rebuild a script's step function in a worker. Every attempt does this, so it skips `__init__`."""
     function = object.__new__(StepFunction)
     functools.update_wrapper(function, body)
     vars(function).update(body=body, version=version, signature=signature, describe=None, estimate=None)
@@ -213,10 +214,9 @@ def step(
     estimate: EstimateFunction | None = None,
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
-    """Make a function into a step.
+    """Turn a function into a step function.
 
-    With `version`, that string stands in the hash in place of the function's code. `describe` turns
-    the step's result into the text that is printed at the end of a run. `estimate` says how long the step
-    will take and how much memory, given `hardware` and those of the step's arguments that it names.
+    `version` is hashed in place of the function's code. `describe` formats the step's result for the end
+    of a run. `estimate` predicts runtime and memory from `hardware` and any of the step's arguments.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

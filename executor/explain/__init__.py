@@ -1,6 +1,6 @@
-"""Why a step runs, and keeping finished work over an edit that does not matter.
+"""Explains why a step reruns, and keeps finished work across a harmless edit.
 
-A claim keeps exactly what was hashed. `versions` reads that back as a tree, `earlier` finds the stored
-version that is nearest to a step, `differences` names what sets the two apart, and `keeping` gives the new
-hash the old one's work where that is code alone. `gate` is where a launch meets all this.
+A claim records exactly what was hashed. `versions` parses that into a tree, `matching` finds the stored
+version nearest to a step, `differences` describes what changed, and `keep` reuses the old work if only
+code did.
 """

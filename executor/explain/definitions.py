@@ -1,4 +1,4 @@
-"""Telling an edit from another choice: a definition that the project still has was not edited or renamed."""
+"""Checks which definitions still exist, to tell an edit or rename from a switch to another function."""
 
 import ast
 import contextlib
@@ -9,7 +9,7 @@ from types import FunctionType
 
 from executor.declare.steps import StepFunction
 from executor.errors import UsageError
-from executor.explain.versions import Kind, Part, Version
+from executor.explain.versions import Kind, Term, Version
 from executor.identity.code_hash import CodeHasher
 from executor.identity.graph import Graph
 from executor.identity.modules import Module
@@ -26,22 +26,22 @@ class Definitions:
         self._digests = functools.cache(self._digests_of)
         self._count = functools.cache(self._count_of)
 
-    def is_a_namesake(self, old: Part, new: Part, is_an_argument: bool) -> bool:
-        """Whether two functions of one name are, or may be, two that exist side by side."""
+    def is_name_clash(self, old: Term, new: Term, is_argument: bool) -> bool:
+        """Whether two functions with one name may be different functions that both still exist."""
         name = old.label
         if name != new.label or old.code.get(name) in (None, new.code.get(name)):
             return False
         if name == _LAMBDA or self._count(name, False) < 2:
-            return name == _LAMBDA and is_an_argument
-        if is_an_argument and self._count(name, False) > len(self._digests(name)):
-            return True  # Those made inside a function cannot be looked up.
+            return name == _LAMBDA and is_argument
+        if is_argument and self._count(name, False) > len(self._digests(name)):
+            return True  # Nested functions cannot be looked up.
         return old.code[name] in self._digests(name)
 
     def is_step_gone(self, old: Version) -> bool:
-        """A library may have an `evaluate` too. It can have been this step only if it takes its arguments."""
-        namesakes = (each for each in self._loaded(old.function) if isinstance(each, StepFunction))
+        """Whether `old`'s function is gone. A library's of that name counts only with the same parameters."""
+        same_name = (each for each in self._loaded(old.function) if isinstance(each, StepFunction))
         return self.lacks_step(old.function) and not any(
-            each.signature.parameters.keys() == old.identity["arguments"].keys() for each in namesakes
+            each.signature.parameters.keys() == old.identity["arguments"].keys() for each in same_name
         )
 
     def _lacks_step(self, name: str) -> bool:
@@ -66,13 +66,13 @@ class Definitions:
         for module in snapshot.modules():
             value = (module.namespace or {}).get(name)
             if isinstance(body := value.body if isinstance(value, StepFunction) else value, FunctionType):
-                with contextlib.suppress(UsageError):  # What cannot be hashed was never a step's.
+                with contextlib.suppress(UsageError):  # An unhashable function was never part of a step.
                     found.add(CodeHasher(snapshot).of(body).get(name))
         return found
 
 
 def _loaded(name: str) -> list[object]:
-    """What this name means in any module that has been imported."""
+    """The values of this name in all imported modules."""
     namespaces = (getattr(module, "__dict__", {}) for module in sys.modules.copy().values())
     return [namespace[name] for namespace in namespaces if name in namespace]
 

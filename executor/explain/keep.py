@@ -1,7 +1,7 @@
-"""Giving a step the work of its earlier version, across an edit that the user has declared harmless.
+"""`stepwell keep`: reuses a step's earlier work across an edit that the user has declared harmless.
 
-The new hash gets a claim and an ending like any other attempt. They name the old attempt's folder and
-repeat its commit id, so no file is copied, and the copies that regions hold of it still count.
+The new hash gets a claim and an ending like any other attempt. They point to the old attempt's folder and
+repeat its commit id, so no file is copied, and regional copies stay valid.
 """
 
 import dataclasses
@@ -23,7 +23,7 @@ from executor.store.records import Claim, Ending, Kept, Outcome, new_id
 from executor.store.stored_steps import StoredStep, read_steps
 from stepwell_common import secrets
 
-_MOST_BYTES_COMPARED = 10**9
+_MAX_BYTES_COMPARED = 10**9
 
 
 @dataclass(frozen=True)
@@ -33,14 +33,14 @@ class Reusable:
     node: Node
     difference: Difference
     old: StoredStep
-    inputs: dict[str, str]  # The commits that it will stand on.
+    inputs: dict[str, str]  # The commit id of each input.
     attempt: int
     seconds: float
 
 
 @dataclass
 class KeepPlan:
-    reusable: dict[str, Reusable] = field(default_factory=dict)  # Each after its inputs.
+    reusable: dict[str, Reusable] = field(default_factory=dict)  # In topological order.
     refused: dict[str, str] = field(default_factory=dict)
 
     def as_json(self) -> dict[str, dict[str, Any]]:
@@ -66,44 +66,42 @@ class KeepPlanner:
         code_only = {each.earlier.hash for each in differences.values() if each.is_code_only}
         self._entries = read_steps(ledger, code_only) if code_only else {}
         self._commits = {hash: commit.id for hash, commit in plan.commits.items()}
-        self._came_out_the_same = functools.cache(self._compare_outputs)
+        self._same_output = functools.cache(self._compare_outputs)
 
-    def decide(self, barred: Mapping[str, str]) -> KeepPlan:
-        """`barred` gives the steps that must not be kept, each with the reason."""
-        offer, entries = KeepPlan(), list(self._entries.values())
-        work = self._ledger.files.each(lambda entry: _seconds_worth_keeping(self._ledger, entry), entries)
+    def decide(self, excluded: Mapping[str, str]) -> KeepPlan:
+        """Sort changed steps into reusable and refused. `excluded` gives extra refusals, with reasons."""
+        decision, entries = KeepPlan(), list(self._entries.values())
+        work = self._ledger.files.each(lambda entry: _reusable_seconds(self._ledger, entry), entries)
         seconds = {entry.claim.hash: each for entry, each in zip(entries, work, strict=True)}
         for hash in (hash for hash in self._plan.why if hash in self._differences):
             node, difference = self._graph.nodes[hash], self._differences[hash]
             if not difference.is_code_only:
                 others = [change for change in difference.changes if not change.is_code]
-                offer.refused[hash] = f"more than code differs: {difference.describe(others)}"
+                decision.refused[hash] = f"more than code differs: {difference.describe(others)}"
                 continue
             old, head = self._entries.get(difference.earlier.hash), self._plan.heads.get(hash, Head())
-            if old is None or (spent := seconds[old.claim.hash]) is None or self._is_further(node, head, old):
+            if old is None or (spent := seconds[old.claim.hash]) is None or self._is_ahead(node, head, old):
                 continue
-            if refusal := barred.get(hash) or self._obstacle(node, head, old, difference):
-                offer.refused[hash] = refusal
+            if refusal := excluded.get(hash) or self._refusal(node, head, old, difference):
+                decision.refused[hash] = refusal
                 continue
             inputs = {other: self._commits[other] for other in node.inputs}
-            offer.reusable[hash] = Reusable(node, difference, old, inputs, head.attempt + 1, spent)
+            decision.reusable[hash] = Reusable(node, difference, old, inputs, head.attempt + 1, spent)
             if old.state == "done":
                 self._commits[hash] = old.claim.id
-        return offer
+        return decision
 
-    def _is_further(self, node: Node, head: Head, old: StoredStep) -> bool:
-        """Whether unfinished work has been kept already, or has been overtaken."""
+    def _is_ahead(self, node: Node, head: Head, old: StoredStep) -> bool:
+        """Whether the new version has already kept the unfinished work, or has its own checkpoint."""
         ours = self._ledger.claim(node.hash, head.attempt) if head.attempt and old.state != "done" else None
-        return ours is not None and bool(
-            (ours.kept and head.ended) or checkpoints.saved_by(self._ledger, ours)
-        )
+        return bool(ours and ((ours.kept and head.ended) or checkpoints.saved_by(self._ledger, ours)))
 
-    def _obstacle(self, node: Node, head: Head, old: StoredStep, difference: Difference) -> str | None:
+    def _refusal(self, node: Node, head: Head, old: StoredStep, difference: Difference) -> str | None:
         attempts = range(1, head.attempt + 1)
         if node.hash in self._plan.replacing or any(self._ledger.is_retired(node.hash, n) for n in attempts):
             return "it was forced, or its output is damaged"
         if old.state == "stale":
-            return "its earlier version was forced out, or stands on an input that was"
+            return "its earlier version was invalidated, or depends on an input that was"
         if old.state == "running":
             return f"its earlier version is running: wait, or `stepwell cancel {old.claim.hash[:12]}`"
         ours = None if head.ended else self._ledger.claim(node.hash, head.attempt)
@@ -114,8 +112,8 @@ class KeepPlanner:
             name = self._graph.nodes[now].name
             if now not in self._commits:
                 return f"its input {name} has to run"
-            if self._commits[now] != old.claim.inputs[before] and not self._came_out_the_same(before, now):
-                return f"its input {name} has run again, and is not known to have made the same output"
+            if self._commits[now] != old.claim.inputs[before] and not self._same_output(before, now):
+                return f"its input {name} was rerun, and its output may differ"
         return None
 
     def _compare_outputs(self, before: str, now: str) -> bool:
@@ -130,13 +128,13 @@ class KeepPlanner:
             ]
 
         try:
-            return sum(new.files.values()) <= _MOST_BYTES_COMPARED and content(old) == content(new)
+            return sum(new.files.values()) <= _MAX_BYTES_COMPARED and content(old) == content(new)
         except (OSError, StoreError):
             return False
 
 
-def _seconds_worth_keeping(ledger: Ledger, entry: StoredStep) -> float | None:
-    """How long it ran, with the attempts that it resumed. None if there is nothing to show for it."""
+def _reusable_seconds(ledger: Ledger, entry: StoredStep) -> float | None:
+    """Total runtime of an attempt and those it resumed. None if it left no output or checkpoint."""
     has_output = entry.ending and entry.ending.outcome in (Outcome.DONE, Outcome.PAUSED)
     if not (has_output or checkpoints.saved_by(ledger, entry.claim)):
         return None
@@ -154,15 +152,15 @@ def _seconds_worth_keeping(ledger: Ledger, entry: StoredStep) -> float | None:
     return seconds
 
 
-def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold, hidden: list[str]) -> set[str]:
-    """Commit each after its inputs. Returns those that someone else got to first, and their dependents."""
+def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold, secret_values: list[str]) -> set[str]:
+    """Commit reusable work, inputs first. Returns the steps lost to another launch, and their dependents."""
     try:
         if not hold.take(new_id(), "keep", [work.old.claim.hash for work in reusable]):
             raise StoreError("`stepwell gc` has just run, so nothing was kept. Run the command again.")
         missed: set[str] = set()
 
         def commit(work: Reusable) -> bool:
-            return missed.isdisjoint(work.inputs) and _commit(ledger, work, hidden)
+            return missed.isdisjoint(work.inputs) and _commit(ledger, work, secret_values)
 
         for layer in _layers(reusable):
             won = ledger.files.each(commit, layer)
@@ -181,7 +179,7 @@ def _layers(reusable: Collection[Reusable]) -> list[list[Reusable]]:
     return list(layers.values())
 
 
-def _commit(ledger: Ledger, work: Reusable, hidden: list[str]) -> bool:
+def _commit(ledger: Ledger, work: Reusable, secret_values: list[str]) -> bool:
     node, old = work.node, work.old.claim
     maker = old.kept.maker if old.kept else old.hash
     claim = dataclasses.replace(
@@ -193,14 +191,14 @@ def _commit(ledger: Ledger, work: Reusable, hidden: list[str]) -> bool:
         inputs=work.inputs,
         holder=this_holder(),
         started=time.time(),
-        identity=secrets.scrub(node.identity, hidden),
+        identity=secrets.scrub(node.identity, secret_values),
         kept=Kept(old.hash, old.attempt, maker, old.folder, work.seconds, work.difference.details),
     )
 
     def is_this_keep(other: Claim | None) -> bool:
         return other is not None and (other.kept, other.inputs) == (claim.kept, claim.inputs)
 
-    # There is nothing to do between claim and ending, so anyone may finish a keep that was cut short.
+    # No work happens between claim and ending, so anyone may finish an interrupted keep.
     last = ledger.claim(node.hash, work.attempt - 1) if work.attempt > 1 else None
     is_open = last is not None and not ledger.has_ended(last)
     if last and is_open and is_this_keep(last):
@@ -211,12 +209,7 @@ def _commit(ledger: Ledger, work: Reusable, hidden: list[str]) -> bool:
         return False
     made = work.old.ending
     if made and made.outcome in (Outcome.DONE, Outcome.PAUSED):
-        details = {
-            "files": made.files,
-            "result": made.result,
-            "progress": made.progress,
-            "devices": made.devices,
-        }
+        details = {name: getattr(made, name) for name in ("files", "result", "progress", "devices")}
         ending = claim.ending(made.outcome, **details)
     else:
         ending = claim.ending(Outcome.STOPPED, progress=made and made.progress)

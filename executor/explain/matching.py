@@ -1,8 +1,8 @@
-"""Finding the stored version that is nearest to each step that has to run.
+"""Matches each step that must run to its nearest stored version.
 
-A step's outline is its identity and its inputs' without their code. An earlier step with the same outline is
-the same call before an edit, whatever it was named, and so it is the nearest. Failing that, it is the
-one that agrees on most arguments, among those that are no earlier version of another step in the graph.
+A step's call key covers its identity and its inputs', without code. A stored step with the same key is the
+same call before an edit, whatever its name. Failing that, the match is the step that shares the most
+arguments, among those not matched to another step in the graph.
 """
 
 import sys
@@ -10,185 +10,187 @@ from collections import Counter, defaultdict
 from collections.abc import Hashable, Iterable, Iterator
 from typing import NamedTuple
 
-from executor.explain.candidates import Catalogue
+from executor.explain.candidates import Candidates
 from executor.explain.definitions import Definitions
 from executor.explain.differences import Comparer, Difference
 from executor.explain.versions import Kind, Version, script_in
 from executor.identity.graph import Graph
 from executor.store.ledger import Ledger
 
-_MOST_RIVALS = 20
-_MOST_FEATURES = 500
+_MAX_CANDIDATES = 20
+_MAX_FEATURES = 500
 
 
-class Outline(NamedTuple):
+class CallKey(NamedTuple):
     named: int
-    nameless: int  # Without the names of functions and classes too, so that it survives a rename.
+    nameless: int  # Also ignores function and class names, so that it survives a rename.
 
 
 class VersionMatcher:
     def __init__(self, graph: Graph, ledger: Ledger, secrets: list[str]) -> None:
         self._graph, self._secrets, self._script = graph, secrets, script_in(sys.orig_argv[1:])
-        self._catalogue = Catalogue(ledger, graph, self._secrets)
+        self._candidates = Candidates(ledger, graph, self._secrets)
         self._present: dict[str, Version] = {}
-        self._outlines: dict[str, Outline] = {}
+        self._keys: dict[str, CallKey] = {}
         self._compare = Comparer(self._version, graph.nodes, Definitions(graph))
 
     def last_launched(self, hash: str) -> int:
-        """When the latest launch that had this step began, in nanoseconds."""
-        return self._catalogue.listed[hash].nanoseconds if hash in self._catalogue.listed else 0
+        """When the latest launch that included this step began, in nanoseconds."""
+        return self._candidates.launched[hash].nanoseconds if hash in self._candidates.launched else 0
 
     def nearest(self, hashes: list[str]) -> dict[str, Difference]:
-        """For those of `hashes` that have an earlier version. Each must come after its inputs."""
+        """Compare each of `hashes`, in topological order, with its earlier version, if it has one."""
         nodes = [self._graph.nodes[hash] for hash in hashes]
-        self._catalogue.read_for(nodes, self._script, self._compare.definitions.lacks_step)
-        stored = [hash for hash in self._catalogue.versions if hash not in self._graph.nodes]
+        self._candidates.read_for(nodes, self._script, self._compare.definitions.lacks_step)
+        stored = [hash for hash in self._candidates.versions if hash not in self._graph.nodes]
         if not stored:
             return {}
         stored.sort(key=self.last_launched, reverse=True)
-        found = self._before_an_edit(hashes, stored, list(self._graph.nodes), "named")
+        found = self._match_code_edits(hashes, stored, list(self._graph.nodes), "named")
         rest = [hash for hash in hashes if hash not in found]
-        ours = {self._outline(hash).named for hash in self._graph.nodes.keys() - rest}
-        orphans = [hash for hash in stored if self._outline(hash).named not in ours]
-        found |= self._before_an_edit(rest, orphans, rest, "nameless")
-        taken = {self._outline(difference.earlier.hash).named for difference in found.values()}
-        orphans = [hash for hash in orphans if self._outline(hash).named not in taken]
+        ours = {self._key(hash).named for hash in self._graph.nodes.keys() - rest}
+        unmatched = [hash for hash in stored if self._key(hash).named not in ours]
+        found |= self._match_code_edits(rest, unmatched, rest, "nameless")
+        taken = {self._key(difference.earlier.hash).named for difference in found.values()}
+        unmatched = [hash for hash in unmatched if self._key(hash).named not in taken]
         rest = [hash for hash in rest if hash not in found]
-        return self._less_siblings(rest, self._most_alike(rest, orphans, found))
+        return self._drop_siblings(rest, self._match_by_similarity(rest, unmatched, found))
 
-    def _before_an_edit(
-        self, hashes: list[str], stored: list[str], rivals: list[str], key: str
+    def _match_code_edits(
+        self, hashes: list[str], stored: list[str], present: list[str], field: str
     ) -> dict[str, Difference]:
         def grouped(hashes: list[str]) -> dict[int, list[Version]]:
             groups = defaultdict(list)
             for hash in hashes:
-                groups[getattr(self._outline(hash), key)].append(self._known(hash))
+                groups[getattr(self._key(hash), field)].append(self._known(hash))
             return groups
 
-        olds, twins, found = grouped(stored), grouped(rivals), {}
+        candidates, variants, found = grouped(stored), grouped(present), {}
         for hash in hashes:
-            outline = getattr(self._outline(hash), key)
-            if difference := self._best(self._known(hash), olds[outline], twins[outline]):
+            call_key = getattr(self._key(hash), field)
+            if difference := self._best(self._known(hash), candidates[call_key], variants[call_key]):
                 found[hash] = difference
         return found
 
-    def _best(self, new: Version, olds: list[Version], twins: list[Version]) -> Difference | None:
-        """The one with the fewest changes, and of those the newest. None where it would be a guess.
+    def _best(self, new: Version, candidates: list[Version], variants: list[Version]) -> Difference | None:
+        """Pick the candidate with the fewest changes, then the newest. None if that is ambiguous.
 
-        `twins` are the present steps that differ from `new` in code alone, such as in a lambda.
+        `variants` are the current steps that differ from `new` only in code, such as in a lambda.
         """
-        if len(twins) > _MOST_RIVALS:
-            olds = [old for old in olds if old.name == new.name]
+        if len(variants) > _MAX_CANDIDATES:
+            candidates = [old for old in candidates if old.name == new.name]
         ranked = []
-        for old in [old for old in olds if self._compare.are_akin(old, new)][:_MOST_RIVALS]:
+        for old in [old for old in candidates if self._compare.are_same_step(old, new)][:_MAX_CANDIDATES]:
             difference = self._compare(old.hash, new.hash)
-            if difference.is_code_only and self._fits_best(old, new, twins):
-                rank = old.name != new.name and len(twins) > 1, len(difference.changes)
+            if difference.is_code_only and self._is_closest(old, new, variants):
+                rank = old.name != new.name and len(variants) > 1, len(difference.changes)
                 ranked.append(((*rank, -self.last_launched(old.hash), old.name != new.name), difference))
         ranked.sort(key=lambda pair: pair[0])
         is_a_tie = len(ranked) > 1 and ranked[0][0] == ranked[1][0]
         return ranked[0][1] if ranked and not is_a_tie else None
 
-    def _fits_best(self, old: Version, new: Version, twins: list[Version]) -> bool:
-        namesakes = [twin for twin in twins if twin.name == old.name] or twins
-        if new not in namesakes or len(namesakes) > _MOST_RIVALS:
+    def _is_closest(self, old: Version, new: Version, variants: list[Version]) -> bool:
+        same_name = [variant for variant in variants if variant.name == old.name] or variants
+        if new not in same_name or len(same_name) > _MAX_CANDIDATES:
             return False
         changes = len(self._compare(old.hash, new.hash).changes)
-        others = (self._compare(old.hash, twin.hash) for twin in namesakes if twin is not new)
+        others = (self._compare(old.hash, variant.hash) for variant in same_name if variant is not new)
         return all(len(other.changes) > changes for other in others if other.is_code_only)
 
-    def _most_alike(
-        self, hashes: list[str], orphans: list[str], found: dict[str, Difference]
+    def _match_by_similarity(
+        self, hashes: list[str], unmatched: list[str], found: dict[str, Difference]
     ) -> dict[str, Difference]:
-        index = _Index(self._features(self._known(hash), {}) for hash in orphans) if hashes else None
+        index = _FeatureIndex(self._features(self._known(hash), {}) for hash in unmatched) if hashes else None
         for new in map(self._known, hashes):
             assert index
             features = list(self._features(new, found))
             name, function = ("name", new.name), ("function", new.function)
             for required in ([name, function], [name], [function]):
-                place = index.best(required, features)
-                if place is not None and self._compare.are_akin(self._known(orphans[place]), new):
-                    difference = self._compare(orphans[place], new.hash)
-                    # One with our outline and no other difference was passed over as possibly another's.
-                    was_weighed = self._outline(orphans[place]).nameless == self._outline(new.hash).nameless
-                    if not (was_weighed and difference.is_code_only):
+                position = index.best(required, features)
+                if position is not None and self._compare.are_same_step(
+                    self._known(unmatched[position]), new
+                ):
+                    difference = self._compare(unmatched[position], new.hash)
+                    # A code-only match with our key was already rejected as ambiguous.
+                    was_rejected = self._key(unmatched[position]).nameless == self._key(new.hash).nameless
+                    if not (was_rejected and difference.is_code_only):
                         found[new.hash] = difference
                     break
         return found
 
-    def _less_siblings(self, hashes: list[str], found: dict[str, Difference]) -> dict[str, Difference]:
-        """A step that stood on another member's inputs is that member's, as a sweep's winner's export is."""
-        heirs = defaultdict(set)
+    def _drop_siblings(self, hashes: list[str], found: dict[str, Difference]) -> dict[str, Difference]:
+        """Drop matches built on another sweep member's inputs, such as an earlier winner's export."""
+        successors = defaultdict(set)
         for hash in self._graph.nodes:
-            heirs[self._outline(hash).named].add(hash)
+            successors[self._key(hash).named].add(hash)
         for hash, difference in found.items():
-            heirs[self._outline(difference.earlier.hash).named].add(hash)
+            successors[self._key(difference.earlier.hash).named].add(hash)
         names = Counter(node.name for node in self._graph.nodes.values())
         for new in (self._known(hash) for hash in hashes if hash in found):
             old, inputs = found[new.hash].earlier, set(new.inputs)
-            theirs = filter(None, (heirs[self._outline(other).named] for other in old.inputs))
-            is_the_namesake = old.name == new.name and names[new.name] == 1
-            if not is_the_namesake and any(steps.isdisjoint(inputs) for steps in theirs):
+            theirs = filter(None, (successors[self._key(other).named] for other in old.inputs))
+            is_same_name = old.name == new.name and names[new.name] == 1
+            if not is_same_name and any(steps.isdisjoint(inputs) for steps in theirs):
                 del found[new.hash]
-                heirs[self._outline(old.hash).named].remove(new.hash)
+                successors[self._key(old.hash).named].remove(new.hash)
         return found
 
     def _features(self, version: Version, found: dict[str, Difference]) -> Iterator[Hashable]:
         yield from (("name", version.name), ("function", version.function))
-        for _, (path, part) in zip(range(_MOST_FEATURES), version.root.walk(), strict=False):
-            if part.kind is Kind.STEP:
-                counterpart = found[part.exact].earlier.hash if part.exact in found else part.exact
-                yield path, self._outline(counterpart).nameless
+        for _, (path, term) in zip(range(_MAX_FEATURES), version.root.walk(), strict=False):
+            if term.kind is Kind.STEP:
+                counterpart = found[term.exact].earlier.hash if term.exact in found else term.exact
+                yield path, self._key(counterpart).nameless
             else:
-                yield path, part.label
-                if part.kind is not Kind.VALUE:
-                    yield path, part.exact, *part.code.values()
+                yield path, term.label
+                if term.kind is not Kind.VALUE:
+                    yield path, term.exact, *term.code.values()
 
-    def _outline(self, wanted: str) -> Outline:
+    def _key(self, wanted: str) -> CallKey:
         stack = [wanted]
         while stack:
-            if (top := stack[-1]) in self._outlines:
+            if (top := stack[-1]) in self._keys:
                 stack.pop()
             elif (version := self._version(top)) is None:
-                self._outlines[top] = Outline(hash(top), hash(top))
-            elif missing := [other for other in version.inputs if other not in self._outlines]:
+                self._keys[top] = CallKey(hash(top), hash(top))
+            elif missing := [other for other in version.inputs if other not in self._keys]:
                 stack += missing
             else:
-                self._outlines[top] = self._own_outline(version)
-        return self._outlines[wanted]
+                self._keys[top] = self._compute_key(version)
+        return self._keys[wanted]
 
-    def _own_outline(self, version: Version) -> Outline:
+    def _compute_key(self, version: Version) -> CallKey:
         named: set[Hashable] = set()
         nameless: set[Hashable] = set()
-        for path, part in version.root.walk():
-            if part.kind is Kind.STEP:
-                named.add((path, self._outlines[part.exact].named))
-                nameless.add((path, self._outlines[part.exact].nameless))
+        for path, term in version.root.walk():
+            if term.kind is Kind.STEP:
+                named.add((path, self._keys[term.exact].named))
+                nameless.add((path, self._keys[term.exact].nameless))
             else:
-                named.add(item := (path, part.exact if part.kind is Kind.SOURCE else part.label))
-                nameless.add(path if part.kind in (Kind.FUNCTION, Kind.RECORD) else item)
-        return Outline(hash(frozenset(named)), hash(frozenset(nameless)))
+                named.add(item := (path, term.exact if term.kind is Kind.SOURCE else term.label))
+                nameless.add(path if term.kind in (Kind.FUNCTION, Kind.RECORD) else item)
+        return CallKey(hash(frozenset(named)), hash(frozenset(nameless)))
 
     def _version(self, hash: str) -> Version | None:
         if hash in self._graph.nodes and hash not in self._present:
             self._present[hash] = Version.of_node(self._graph.nodes[hash], self._script, self._secrets)
-        return self._present.get(hash) or self._catalogue.versions.get(hash)
+        return self._present.get(hash) or self._candidates.versions.get(hash)
 
     def _known(self, hash: str) -> Version:
-        return self._version(hash) or self._catalogue.versions[hash]
+        return self._version(hash) or self._candidates.versions[hash]
 
 
-class _Index:
-    """Finds the item that shares most features with another. A set of items is a number, with a bit each."""
+class _FeatureIndex:
+    """Finds the item that shares the most features with a query. Sets of items are bitmasks."""
 
     def __init__(self, items: Iterable[Iterable[Hashable]]) -> None:
         self._having: dict[Hashable, int] = defaultdict(int)
-        for place, features in enumerate(items):
+        for position, features in enumerate(items):
             for feature in features:
-                self._having[feature] |= 1 << place
+                self._having[feature] |= 1 << position
 
     def best(self, required: Iterable[Hashable], features: Iterable[Hashable]) -> int | None:
-        """The place of the first of the best."""
+        """The position of the first best match that has all the `required` features."""
         leaders = -1
         for feature in required:
             leaders &= self._having.get(feature, 0)

@@ -1,4 +1,4 @@
-"""What launches leave in the store about why they ran their steps."""
+"""Stores and reads each launch's reasons for running its steps."""
 
 import json
 import time
@@ -9,24 +9,24 @@ from typing import Any
 from executor.store import space
 from executor.store.ledger import Ledger
 
-_READ_AT_ONCE = 32
+_BATCH_SIZE = 32
 
 
 def record(ledger: Ledger, reasons: dict[str, Any], redone: dict[str, str]) -> None:
-    """`redone` has the marks of the edited steps whose work could have been kept."""
+    """Save a launch's reasons, and the `redone` marks of the steps that it reran but could have kept."""
     for folder, content in (("reasons", reasons), ("redone", redone)):
         if content:
-            with space.unless_full():  # That is for the steps to report.
+            with space.unless_full():  # The steps will report a full disk.
                 ledger.files.write(f"{folder}/{time.time_ns()}.json", json.dumps(content).encode())
 
 
 def reasons_for(ledger: Ledger, hash: str) -> Iterator[dict[str, Any]]:
-    """What each launch that set out to run a step said of it, newest first."""
+    """Yield each launch's reason for running a step, newest first."""
     return (content[hash] for _, content in _read(ledger, "reasons") if hash in content)
 
 
 def redone_since(ledger: Ledger, since: int) -> dict[str, tuple[int, str]]:
-    """When a launch last left each mark, and what it put in that thing's place."""
+    """For each mark left after `since`, return its latest time and what replaced the marked code or step."""
     oldest_first = reversed(list(_read(ledger, "redone", since)))
     return {key: (when, successor) for when, marks in oldest_first for key, successor in marks.items()}
 
@@ -34,7 +34,7 @@ def redone_since(ledger: Ledger, since: int) -> dict[str, tuple[int, str]]:
 def _read(ledger: Ledger, folder: str, since: int = 0) -> Iterator[tuple[int, Any]]:
     stems = (name.removesuffix(".json") for name in ledger.files.names(folder))
     times = sorted(int(stem) for stem in stems if stem.isdigit() and int(stem) > since)
-    for batch in batched(reversed(times), _READ_AT_ONCE):
+    for batch in batched(reversed(times), _BATCH_SIZE):
         yield from ledger.files.each(
             lambda when: (when, ledger.read_json(f"{folder}/{when}.json") or {}), batch
         )

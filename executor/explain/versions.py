@@ -1,4 +1,4 @@
-"""A step's identity as a tree of parts, whether it comes from the graph or from a claim."""
+"""Parses a step's identity, from the graph or from a stored claim, into a tree that can be compared."""
 
 import json
 from collections.abc import Iterator, Mapping
@@ -13,13 +13,13 @@ from executor.store.digests import canonical, digest
 from executor.store.records import Claim
 from stepwell_common.secrets import MASK, scrub
 
-VERSION = "version="  # Stands among the definitions of a function that declares one.
+VERSION = "version="  # The key in `Term.code` of a function that declares a version.
 
 
 class Kind(Enum):
     VALUE = auto()
     SOURCE = auto()
-    PROGRAM = auto()  # The files of an outside program: a source, but code.
+    PROGRAM = auto()  # The files of an external program: a source that counts as code.
     STEP = auto()
     SEQUENCE = auto()
     MAPPING = auto()
@@ -28,14 +28,14 @@ class Kind(Enum):
 
 
 @dataclass(frozen=True, slots=True)
-class Part:
+class Term:
     kind: Kind
     label: str  # A value as it may be printed, a location, a pair of brackets, or a definition's name.
     exact: str = ""  # A value as it was given, a source's pin, or a step's hash. Never printed.
-    children: Mapping[str, "Part"] = field(default_factory=dict)  # By what each adds to a path.
-    code: Mapping[str, str] = field(default_factory=dict)  # A digest for each definition that it reaches.
+    children: Mapping[str, "Term"] = field(default_factory=dict)  # Keyed by path suffix.
+    code: Mapping[str, str] = field(default_factory=dict)  # A digest for each definition that it uses.
 
-    def walk(self, path: str = "") -> Iterator[tuple[str, "Part"]]:
+    def walk(self, path: str = "") -> Iterator[tuple[str, "Term"]]:
         yield path, self
         for key, child in self.children.items():
             yield from child.walk(path + key)
@@ -47,7 +47,7 @@ class Version:
     name: str
     identity: dict[str, Any]
     inputs: tuple[str, ...]
-    locations: dict[str, str]  # Of each source, by its pin.
+    locations: dict[str, str]  # Each source's location, by its pin.
     script: str | None
     secrets: list[str]
 
@@ -67,94 +67,94 @@ class Version:
         return self.identity["function"]
 
     @cached_property
-    def root(self) -> Part:
+    def root(self) -> Term:
         identity = self.identity
         children = self._fields(identity["arguments"]) | self._captured(identity)
         if self.function == "command" and children.keys() >= {".argv", ".code"}:
             children |= self._command(children[".code"], identity["arguments"]["argv"])
         code = {VERSION: identity["version"]} if "version" in identity else identity["code"]
-        return Part(Kind.FUNCTION, self.function, children=children, code=code)
+        return Term(Kind.FUNCTION, self.function, children=children, code=code)
 
     @cached_property
     def definitions(self) -> dict[str, str]:
-        """A digest for each piece of its code, its arguments' included."""
+        """A digest for each definition that the step or its arguments use."""
         found: dict[str, str] = {}
-        for _, part in self.root.walk():
-            code = {part.label: part.exact} if part.kind is Kind.PROGRAM else part.code
-            found |= {f"{part.label} {name}" if name == VERSION else name: code[name] for name in code}
+        for _, term in self.root.walk():
+            code = {term.label: term.exact} if term.kind is Kind.PROGRAM else term.code
+            found |= {f"{term.label} {name}" if name == VERSION else name: code[name] for name in code}
         return found
 
     @property
-    def is_legible(self) -> bool:
-        """Masking a very short secret can mangle the keys and hashes of a record."""
+    def is_readable(self) -> bool:
+        """Whether the record is intact. Masking a very short secret can mangle its keys and hashes."""
         keys = self.identity.keys()
         if not keys >= {"function", "arguments"} or keys.isdisjoint(("code", "version")):
             return False
-        return {part.exact for _, part in self.root.walk() if part.kind is Kind.STEP} <= set(self.inputs)
+        return {term.exact for _, term in self.root.walk() if term.kind is Kind.STEP} <= set(self.inputs)
 
     def agrees_on_secrets(self, later: "Version") -> bool:
-        """Whether what this record masks is what `later` has in its place: only then does the hash fit."""
+        """Whether `later` has the same secrets: filling the masks from it must reproduce this hash."""
         return digest(_unmasked(self.identity, later.identity)) == self.hash
 
-    def _part(self, value: Any, key: str = "") -> Part:
+    def _term(self, value: Any, key: str = "") -> Term:
         match value:
             case str():
                 [safe] = scrub({key: value}, self.secrets).values()
-                return Part(Kind.VALUE, repr(safe), repr(value))
+                return Term(Kind.VALUE, repr(safe), repr(value))
             case list():
                 return self._sequence("[]", value)
             case {"step": hash}:
-                return Part(Kind.STEP, "", hash)
+                return Term(Kind.STEP, "", hash)
             case {"source": pin}:
-                return Part(Kind.SOURCE, scrub(self.locations.get(pin, "a source"), self.secrets), pin)
+                return Term(Kind.SOURCE, scrub(self.locations.get(pin, "a source"), self.secrets), pin)
             case {"tuple": items}:
                 return self._sequence("()", items)
             case {"set": items}:
                 return self._sequence("{}", items)
             case {"dict": pairs}:
-                items = {f"[{self._key(key)}]": self._part(item, str(key)) for key, item in pairs}
-                return Part(Kind.MAPPING, value.get("type", ""), children=items)
+                items = {f"[{self._key(key)}]": self._term(item, str(key)) for key, item in pairs}
+                return Term(Kind.MAPPING, value.get("type", ""), children=items)
             case {"type": name, "fields": fields}:
-                return Part(Kind.RECORD, name, children=self._fields(fields), code=value.get("code", {}))
+                return Term(Kind.RECORD, name, children=self._fields(fields), code=value.get("code", {}))
             case {"step function": str(version), "name": name}:
-                return Part(Kind.FUNCTION, name, code={VERSION: version})
+                return Term(Kind.FUNCTION, name, code={VERSION: version})
             case {"step function": body}:
-                return self._part(body)
-            case {"function": name, "code": {"": where}}:  # A library's, which no edit can change.
-                return Part(Kind.VALUE, name, canonical([where, value.get("captured")]))
+                return self._term(body)
+            case {"function": name, "code": {"": where}}:  # A library function: no edit changes it.
+                return Term(Kind.VALUE, name, canonical([where, value.get("captured")]))
             case {"function": name, "code": code}:
-                return Part(Kind.FUNCTION, name, children=self._captured(value), code=code)
+                return Term(Kind.FUNCTION, name, children=self._captured(value), code=code)
             case {"partial": [function, args, keywords]}:
                 fields = {"func": function, "args": args, "keywords": keywords}
-                return Part(Kind.MAPPING, "partial", children=self._fields(fields))
+                return Term(Kind.MAPPING, "partial", children=self._fields(fields))
             case {"method": name, "of": owner}:
-                return Part(Kind.MAPPING, name, children=self._fields({"__self__": owner}))
+                return Term(Kind.MAPPING, name, children=self._fields({"__self__": owner}))
             case dict():
                 shown = (f"{tag}({content})" for tag, content in scrub(value, self.secrets).items())
-                return Part(Kind.VALUE, " ".join(shown), canonical(value))
-        return Part(Kind.VALUE, repr(value), repr(value))
+                return Term(Kind.VALUE, " ".join(shown), canonical(value))
+        return Term(Kind.VALUE, repr(value), repr(value))
 
     def _key(self, key: Any) -> str:
         return json.dumps(scrub(key, self.secrets), ensure_ascii=False)
 
-    def _fields(self, fields: dict[str, Any]) -> dict[str, Part]:
-        return {f".{name}": self._part(value, name) for name, value in fields.items()}
+    def _fields(self, fields: dict[str, Any]) -> dict[str, Term]:
+        return {f".{name}": self._term(value, name) for name, value in fields.items()}
 
-    def _captured(self, function: dict[str, Any]) -> dict[str, Part]:
-        return {f"{key} (captured)": part for key, part in self._fields(function.get("captured", {})).items()}
+    def _captured(self, function: dict[str, Any]) -> dict[str, Term]:
+        return {f"{key} (captured)": term for key, term in self._fields(function.get("captured", {})).items()}
 
-    def _sequence(self, brackets: str, items: list[Any]) -> Part:
+    def _sequence(self, brackets: str, items: list[Any]) -> Term:
         # What follows `--api-key`, or "api_key" in a pair, is as secret as a field of that name.
         names = (item if isinstance(item, str) else "" for item in items)
         keys = ["", *(name if len(items) == 2 or name[:1] == "-" else "" for name in names)]
-        children = {f"[{index}]": self._part(item, keys[index]) for index, item in enumerate(items)}
-        return Part(Kind.SEQUENCE, brackets, children=children)
+        children = {f"[{index}]": self._term(item, keys[index]) for index, item in enumerate(items)}
+        return Term(Kind.SEQUENCE, brackets, children=children)
 
-    def _command(self, program: Part, argv: list[list[Any]]) -> dict[str, Part]:
+    def _command(self, program: Term, argv: list[list[Any]]) -> dict[str, Term]:
         words = [[piece for piece in word if piece != ""] or [""] for word in argv]
         return {
             ".argv": self._sequence("[]", [word[0] if len(word) == 1 else word for word in words]),
-            ".code": Part(Kind.PROGRAM, program.label, program.exact),
+            ".code": Term(Kind.PROGRAM, program.label, program.exact),
         }
 
 

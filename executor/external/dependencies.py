@@ -216,7 +216,7 @@ def _normalized_ast(module: Module) -> object:
     for node in ast.walk(tree) if b"__doc__" not in module.source else ():
         if isinstance(node, ast.Module | syntax.Definition) and ast.get_docstring(node) is not None:
             del node.body[0]
-    return syntax.shape(tree)
+    return syntax.dump(tree)
 
 
 def _installed_root(name: str) -> str | None:

@@ -1,1 +1,1 @@
-"""Accelerators, what each chip offers, and what this machine has."""
+"""Accelerator names, chip specifications, and detection of this machine's hardware."""

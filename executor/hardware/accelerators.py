@@ -1,4 +1,4 @@
-"""What an accelerator's name means in hosts and chips."""
+"""Parses accelerator names such as "v5p-8" and "H100:4" into hosts and chips."""
 
 import re
 from dataclasses import dataclass
@@ -10,13 +10,13 @@ _TPU = re.compile(r"(v\d[a-z]*)-(\d+)")
 _TPU_ALIASES = {"v5e": "v5litepod"}
 # Most TPU names count cores, two to a chip. These count chips, and put up to eight on one host.
 _NAMED_BY_CHIPS = {"v5litepod", "v6e"}
-_CHIPS_A_HOST = 4
+_CHIPS_PER_HOST = 4
 CPU = "cpu"
 
 
 @dataclass(frozen=True)
 class Demand:
-    """One way to meet a request. `kind` is a TPU slice, a GPU model or "cpu". Amounts are a host's."""
+    """Concrete hardware for a request. `kind` is a TPU slice, a GPU model or "cpu". Amounts are per host."""
 
     kind: str
     hosts: int
@@ -30,17 +30,14 @@ class Demand:
 
     @property
     def units(self) -> float:
-        """How much of its kind it takes: slices, GPUs or processors."""
+        """How many slices, GPUs or CPUs it takes in all."""
         return 1 if self.is_tpu else self.hosts * (self.chips or self.cpus)
 
     def __str__(self) -> str:
-        what = (
-            self.kind if self.is_tpu else f"{self.kind}:{self.chips}" if self.chips else f"{self.cpus:g} cpus"
-        )
+        amount = f"{self.kind}:{self.chips}" if self.chips else f"{self.cpus:g} cpus"
         memory = f" with {self.memory / 1e9:g} GB" if self.memory else ""
-        return (
-            what + memory + (f" on each of {self.hosts} hosts" if self.hosts > 1 and not self.is_tpu else "")
-        )
+        hosts = f" on each of {self.hosts} hosts" if self.hosts > 1 else ""
+        return self.kind + memory if self.is_tpu else amount + memory + hosts
 
 
 def is_tpu_slice(name: str) -> bool:
@@ -55,7 +52,7 @@ def kind_of(accelerator: str) -> str:
 
 
 def chip_of(kind: str) -> str:
-    """The model of one chip, in one spelling: "V5E" for a v5litepod-8, and "A100-80G" for an a100-80gb."""
+    """The canonical chip model: "V5E" for a v5litepod-8, and "A100-80G" for an a100-80gb."""
     if kind.lower() == CPU:
         return CPU
     name = tpu[1] if (tpu := _TPU.fullmatch(kind.lower())) else kind
@@ -68,7 +65,7 @@ def demand(resources: Resources, accelerator: str | None) -> Demand:
     if tpu := _TPU.fullmatch(kind):
         by_chips = tpu[1] in _NAMED_BY_CHIPS
         total = int(tpu[2]) if by_chips else max(1, int(tpu[2]) // 2)
-        chips = total if by_chips and total <= 8 else min(total, _CHIPS_A_HOST)
+        chips = total if by_chips and total <= 8 else min(total, _CHIPS_PER_HOST)
         hosts = total // chips
         if resources.hosts not in (1, hosts) or ":" in str(accelerator):
             raise UsageError(f"A {kind} is one slice of {hosts} host(s). Leave out hosts= and any count.")

@@ -1,4 +1,4 @@
-"""What a kind of hardware offers. docs/cost.md gives the sources of these figures."""
+"""Memory and FLOP/s of each chip model. docs/cost.md gives the sources of these figures."""
 
 import dataclasses
 from collections.abc import Mapping
@@ -8,12 +8,12 @@ from executor.declare.estimates import Hardware
 from executor.declare.resources import to_bytes
 from executor.hardware.accelerators import CPU, Demand, chip_of
 
-# Our assumption for every chip. Published runs that were tuned for their hardware reach 26 to 67%.
-_SHARE_OF_PEAK = 0.4
+# The model FLOPs utilization assumed for every chip. Published, tuned runs reach 26 to 67%.
+_MFU = 0.4
 
 
 def _chip(gigabytes: int, bfloat16: float, float32: float) -> Chip:
-    return Chip(gigabytes * 10**9, bfloat16 * _SHARE_OF_PEAK, float32 * _SHARE_OF_PEAK)
+    return Chip(gigabytes * 10**9, bfloat16 * _MFU, float32 * _MFU)
 
 
 # The vendors' memory and dense peak TFLOP/s. A GPU's float32 is its TF32, and a TPU's is taken to be half.
@@ -22,8 +22,8 @@ CHIPS = {
     "V5E": _chip(16, 197, 98.5),
     "V5P": _chip(95, 459, 229.5),
     "V6E": _chip(32, 920, 460),
-    "T4": _chip(16, 8.1, 8.1),  # It has neither bfloat16 nor TF32.
-    "V100": _chip(16, 15.7, 15.7),  # Nor has this.
+    "T4": _chip(16, 8.1, 8.1),  # No bfloat16 or TF32.
+    "V100": _chip(16, 15.7, 15.7),  # No bfloat16 or TF32.
     "L4": _chip(24, 121, 60),
     "A10G": _chip(24, 62.5, 31.2),
     "L40S": _chip(48, 362, 183),
@@ -37,11 +37,14 @@ CHIPS = {
 }
 
 
-def hardware_for(wanted: Demand, overrides: Mapping[str, Chip], seen_memory: int = 0) -> Hardware | None:
-    """None for a kind that is not known. `seen_memory` is a chip's, where the machine has told of it."""
+def hardware_for(wanted: Demand, overrides: Mapping[str, Chip], detected_memory: int = 0) -> Hardware | None:
+    """Look up the figures for `wanted`, or None if unknown. `detected_memory` is per chip, where measured."""
     name = chip_of(wanted.kind)
     chip = CHIPS.get(name, Chip())
-    layers = [Chip(seen_memory or None), *(each for key, each in overrides.items() if chip_of(key) == name)]
+    layers = [
+        Chip(detected_memory or None),
+        *(each for key, each in overrides.items() if chip_of(key) == name),
+    ]
     for layer in layers:
         chip = dataclasses.replace(chip, **{key: value for key, value in vars(layer).items() if value})
     if not (chip.memory and chip.bfloat16_tflops):

@@ -1,4 +1,4 @@
-"""What a step is running on. Only frameworks that it has started itself are asked: none is imported here."""
+"""Reports a running step's devices and memory use, from JAX or PyTorch if the step has started them."""
 
 import contextlib
 import os

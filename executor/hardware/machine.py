@@ -1,4 +1,4 @@
-"""What this machine has, within the limits that are set on this process. No framework is asked."""
+"""Detects this machine's CPUs, memory and GPUs, within cgroup and rlimit limits, without JAX or PyTorch."""
 
 import contextlib
 import math
@@ -25,7 +25,7 @@ class Devices:
 
 
 def total_memory(root: Path = Path("/")) -> int:
-    """For all steps together."""
+    """The memory available to all steps together."""
     limits = _cgroup_values(root, "memory", ["memory.max"], ["memory.limit_in_bytes"])
     return min([psutil.virtual_memory().total, *(limit for (limit,) in limits)])
 
@@ -41,7 +41,7 @@ def cores(root: Path = Path("/")) -> float:
 
 
 def gpus() -> Devices | None:
-    """The NVIDIA GPUs that a step would see, which are taken to be alike."""
+    """Detect the visible NVIDIA GPUs, which are assumed to be identical."""
     visible = os.environ.get("CUDA_VISIBLE_DEVICES")
     if visible in ("", "-1") or os.environ.get("JAX_PLATFORMS") == "cpu":
         return None
@@ -58,7 +58,7 @@ def gpus() -> Devices | None:
 
 
 def _cgroup_values(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:
-    """The numbers in these files, for each group that holds this process and sets a limit."""
+    """Read the numbers in these files from each of this process's cgroups that sets a limit."""
     groups: list[str] = []
     with contextlib.suppress(OSError):
         groups = (root / "proc/self/cgroup").read_text().splitlines()

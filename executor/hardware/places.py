@@ -11,5 +11,5 @@ LOCAL = "local"
 class Place:
     region: str = LOCAL
     demand: Demand | None = None
-    concurrency: int = field(default=1, compare=False)  # How many such tasks it can run side by side.
-    host_memory: int = 0  # Of its largest host, where that is known.
+    concurrency: int = field(default=1, compare=False)  # How many such tasks fit at once.
+    host_memory: int = 0  # Of the region's largest host, if known.

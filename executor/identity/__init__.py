@@ -1,1 +1,1 @@
-"""Identity: what goes into a step's hash, and what never does. docs/identity.md is the specification."""
+"""Computes step hashes. docs/identity.md specifies what is hashed and what is not."""

@@ -1,4 +1,4 @@
-"""From declared steps to a graph of hashed nodes, in which equal work appears once."""
+"""Hashes declared steps into a graph, in which identical steps are one node."""
 
 import copy
 import dataclasses
@@ -17,7 +17,10 @@ from executor.identity.values import Encoder, is_defined_in_a_file
 from executor.store.artifacts import Artifact
 from executor.store.digests import digest
 
-_RECURSION_FOR_LONG_EXPRESSIONS = 10_000  # Each `elif`, and each term of a sum, is a level of a syntax tree.
+_RECURSION_LIMIT = 10_000  # Each `elif`, and each term of a sum, adds a level to a syntax tree.
+
+type _Slots = list[tuple[dict[str, Any], Artifact]]  # Each dict is filled in once its artifact has a hash.
+type _Draft = tuple[dict[str, Any], _Slots]
 
 
 @dataclass(frozen=True)
@@ -35,26 +38,26 @@ class Node:
 
     @property
     def program(self) -> tuple[str, ...]:
-        """What it runs. All `command` steps share one function, and differ in the code that they carry."""
+        """What the step runs: its function and, since all `command` steps share one, their code files."""
         return self.function, *(source.location for source in self.sources if source.is_program)
 
 
 class Graph:
-    """Nodes by hash, each after its inputs, all hashed against one snapshot of the project."""
+    """Nodes by hash, in topological order, all hashed against one snapshot of the project."""
 
     def __init__(self) -> None:
         self.code = CodeHasher(Snapshot())
         self.nodes: dict[str, Node] = {}
         self.hashes: dict[Step, str] = {}
         self._pinned: dict[tuple[type, str], Source] = {}
-        self._functions: dict[StepFunction[...], tuple[dict[str, Any], _Holes]] = {}
+        self._functions: dict[StepFunction[...], _Draft] = {}
 
     def add(self, steps: Iterable[Step]) -> list[str]:
         """Hash `steps` and everything that they depend on. Returns their hashes."""
-        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_FOR_LONG_EXPRESSIONS))
+        sys.setrecursionlimit(max(sys.getrecursionlimit(), _RECURSION_LIMIT))
         targets = list(steps)
         stack = targets[::-1]
-        drafts: dict[Step, tuple[dict[str, Any], _Holes]] = {}
+        drafts: dict[Step, _Draft] = {}
         while stack:
             step = stack[-1]
             if step in self.hashes:
@@ -62,17 +65,15 @@ class Graph:
             elif step in drafts:
                 self._finish(step, *drafts.pop(step))
             else:
-                drafts[step] = _, holes = self._draft(step)
-                upstream = [artifact for _, artifact in holes if isinstance(artifact, Step)]
+                drafts[step] = _, slots = self._draft(step)
+                upstream = [artifact for _, artifact in slots if isinstance(artifact, Step)]
                 if any(other in drafts for other in upstream):
-                    raise UsageError(
-                        f"The step {step.name!r} depends on itself, through a variable it captured."
-                    )
+                    raise UsageError(f"The step {step.name!r} depends on itself through a captured variable.")
                 stack += upstream[::-1]
         return [self.hashes[step] for step in targets]
 
     def upstream(self, hashes: Iterable[str]) -> list[str]:
-        """`hashes` and all that they depend on, each after its inputs."""
+        """Return `hashes` and their transitive inputs, in topological order."""
         ordered: dict[str, None] = {}
         stack = [(hash, False) for hash in reversed(list(hashes))]
         while stack:
@@ -85,7 +86,7 @@ class Graph:
         return list(ordered)
 
     def sinks(self, hashes: Sequence[str]) -> list[str]:
-        """Those of `hashes` that none of the others is built on."""
+        """Return those of `hashes` that none of the others depends on."""
         inputs = {other for hash in self.upstream(hashes) for other in self.nodes[hash].inputs}
         return [hash for hash in hashes if hash not in inputs]
 
@@ -93,11 +94,11 @@ class Graph:
         self.nodes[hash] = dataclasses.replace(self.nodes[hash], name=name)
 
     def pinned(self, source: Source) -> Source:
-        """`source` with its content named. It is looked at once, however many steps use it."""
+        """Pin `source` to its content. Each source is read once, however many steps use it."""
         key = _source_key(source)
         if key not in self._pinned:
             try:
-                self._pinned[key] = (twin := copy.copy(source)).pinned_to(twin.pin())
+                self._pinned[key] = (clone := copy.copy(source)).pinned_to(clone.pin())
             except OSError as error:
                 raise UsageError(f"Cannot read the source {source.location}: {error}") from None
         return self._pinned[key]
@@ -105,28 +106,28 @@ class Graph:
     def pinned_already(self, source: Source) -> Source | None:
         return self._pinned.get(_source_key(source))
 
-    def _encoder(self, holes: "_Holes") -> Encoder:
-        def hole(artifact: Artifact) -> dict[str, Any]:
-            holes.append(({}, artifact))
-            return holes[-1][0]
+    def _encoder(self, slots: _Slots) -> Encoder:
+        def slot(artifact: Artifact) -> dict[str, Any]:
+            slots.append(({}, artifact))
+            return slots[-1][0]
 
-        return Encoder(self.code.of, self.code.methods_of, hole)
+        return Encoder(self.code.of, self.code.methods_of, slot)
 
-    def _draft(self, step: Step) -> tuple[dict[str, Any], "_Holes"]:
-        """The step's identity, with a hole for each artifact, since those may have no hash yet."""
+    def _draft(self, step: Step) -> _Draft:
+        """Build the step's identity, with an empty slot for each artifact, which may have no hash yet."""
         if step.function not in self._functions:
             self._functions[step.function] = self._draft_function(step.function)
-        function, captured_holes = self._functions[step.function]
-        holes = list(captured_holes)
-        encoder = self._encoder(holes)
+        function, captured_slots = self._functions[step.function]
+        slots = list(captured_slots)
+        encoder = self._encoder(slots)
         arguments = {
             name: encoder.encode(value, f"{step.function.__name__}'s argument {name}")
             for name, value in step.arguments.items()
         }
-        return function | {"arguments": arguments}, holes
+        return function | {"arguments": arguments}, slots
 
-    def _draft_function(self, function: StepFunction[...]) -> tuple[dict[str, Any], "_Holes"]:
-        holes: _Holes = []
+    def _draft_function(self, function: StepFunction[...]) -> _Draft:
+        slots: _Slots = []
         identity: dict[str, Any] = {"function": function.__name__}
         if function.version is None:
             identity["code"] = self.code.of(function.body)
@@ -134,19 +135,18 @@ class Graph:
             identity["version"] = function.version
             self.code.snapshot.module_of(getattr(function.body, "__globals__", globals()))  # Workers need it.
         if not is_defined_in_a_file(function.body):
-            identity["captured"] = self._encoder(holes).captured(
-                function.body, function.__name__, defaults=False
-            )
-        return identity, holes
+            encoder = self._encoder(slots)
+            identity["captured"] = encoder.captured(function.body, function.__name__, defaults=False)
+        return identity, slots
 
-    def _finish(self, step: Step, identity: dict[str, Any], holes: "_Holes") -> None:
+    def _finish(self, step: Step, identity: dict[str, Any], slots: _Slots) -> None:
         inputs, sources = {}, {}
-        for hole, artifact in holes:
+        for slot, artifact in slots:
             if isinstance(artifact, Step):
-                hole["step"] = inputs[self.hashes[artifact]] = self.hashes[artifact]
+                slot["step"] = inputs[self.hashes[artifact]] = self.hashes[artifact]
             elif isinstance(artifact, Source):
                 source = self.pinned(artifact)
-                hole["source"], sources[id(source)] = source.pinned, source
+                slot["source"], sources[id(source)] = source.pinned, source
             else:
                 raise UsageError(f"{step.name} was given {artifact!r}, which is neither a Step nor a Source.")
         hash = self.hashes[step] = digest(identity)
@@ -158,46 +158,43 @@ def _source_key(source: Source) -> tuple[type, str]:
     return type(source), repr(sorted(item for item in vars(source).items() if item[0] != "_only_name"))
 
 
-type _Holes = list[tuple[dict[str, Any], Artifact]]
-
-
-def steps_in(shape: Any, allow_none: bool = False) -> list[Step]:
-    """The steps in a step, or in a list, dict or dataclass of them."""
-    found = list(_steps_in(shape))
+def steps_in(tree: Any, allow_none: bool = False) -> list[Step]:
+    """Collect the steps from a step, or from nested lists, dicts and dataclasses of steps."""
+    found = list(_steps_in(tree))
     if not found and not allow_none:
-        hint = " Call it, to make a step." if callable(shape) else ""
-        raise UsageError(f"Expected a step, or a list, dict or dataclass of steps, but got {shape!r}.{hint}")
+        hint = " Call it to make a step." if callable(tree) else ""
+        raise UsageError(f"Expected a step, or a list, dict or dataclass of steps, but got {tree!r}.{hint}")
     return found
 
 
-def _steps_in(shape: Any) -> Iterator[Step]:
-    if isinstance(shape, Step):
-        yield shape
-    elif isinstance(shape, StepFunction):
-        raise UsageError(f"{shape.__name__} is a step function. Call it, to make a step.")
+def _steps_in(tree: Any) -> Iterator[Step]:
+    if isinstance(tree, Step):
+        yield tree
+    elif isinstance(tree, StepFunction):
+        raise UsageError(f"{tree.__name__} is a step function. Call it to make a step.")
     else:
-        for part in children_of(shape).values():
-            yield from _steps_in(part)
+        for child in children_of(tree).values():
+            yield from _steps_in(child)
 
 
-def children_of(shape: Any) -> Mapping[Any, Any]:
-    if is_instance_of_dataclass(shape):
-        return {field.name: getattr(shape, field.name) for field in dataclasses.fields(shape)}
-    if isinstance(shape, list | tuple):
-        return dict(enumerate(shape))
-    return shape if isinstance(shape, Mapping) else {}
+def children_of(tree: Any) -> Mapping[Any, Any]:
+    if is_instance_of_dataclass(tree):
+        return {field.name: getattr(tree, field.name) for field in dataclasses.fields(tree)}
+    if isinstance(tree, list | tuple):
+        return dict(enumerate(tree))
+    return tree if isinstance(tree, Mapping) else {}
 
 
-def map_steps(shape: Any, change: Callable[[Step], Step]) -> Any:
-    """The same shape, with each step changed."""
-    if isinstance(shape, Step):
-        return change(shape)
-    parts = {key: map_steps(part, change) for key, part in children_of(shape).items()}
-    if is_instance_of_dataclass(shape):
-        twin = copy.copy(shape)
-        for name, part in parts.items():
-            object.__setattr__(twin, name, part)
-        return twin
-    if isinstance(shape, list | tuple):
-        return getattr(type(shape), "_make", type(shape))(parts.values())
-    return parts if isinstance(shape, Mapping) else shape
+def map_steps(tree: Any, change: Callable[[Step], Step]) -> Any:
+    """Apply `change` to each step in `tree`, keeping its structure."""
+    if isinstance(tree, Step):
+        return change(tree)
+    children = {key: map_steps(child, change) for key, child in children_of(tree).items()}
+    if is_instance_of_dataclass(tree):
+        clone = copy.copy(tree)
+        for name, child in children.items():
+            object.__setattr__(clone, name, child)
+        return clone
+    if isinstance(tree, list | tuple):
+        return getattr(type(tree), "_make", type(tree))(children.values())
+    return children if isinstance(tree, Mapping) else tree

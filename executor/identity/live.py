@@ -1,4 +1,4 @@
-"""Relating the objects in this process to the source in the snapshot."""
+"""Matches the live objects in this process to their source in the snapshot."""
 
 import ast
 import functools
@@ -15,7 +15,7 @@ from executor.identity import notebook, syntax
 from executor.identity.modules import Module
 from executor.identity.resolver import Global
 from executor.identity.snapshot import Snapshot
-from executor.identity.syntax import Chain
+from executor.identity.syntax import DottedName
 from executor.identity.values import is_found_by_name
 
 NO_LITERAL = object()
@@ -27,9 +27,9 @@ def value_of(holder: Global) -> Any:
     return (holder.module.namespace or {}).get(holder.name)
 
 
-def holder_of(snapshot: Snapshot, module: Module, chain: Chain) -> Global | None:
-    """The live global that `chain` reads in `module`, if any."""
-    for name, following in zip(chain, (*chain[1:], None), strict=True):
+def find_global(snapshot: Snapshot, module: Module, dotted: DottedName) -> Global | None:
+    """Find the live global that `dotted` reads in `module`, if any."""
+    for name, following in zip(dotted, (*dotted[1:], None), strict=True):
         if module.namespace is None or name not in module.namespace or name.startswith("__"):
             return None
         value = module.namespace[name]
@@ -41,7 +41,7 @@ def holder_of(snapshot: Snapshot, module: Module, chain: Chain) -> Global | None
 
 
 def literal_of(target: Global) -> Any:
-    """The value of a global that one literal assignment defines."""
+    """The value of a global that is defined by a single literal assignment, or else NO_LITERAL."""
     match target.module.bindings[target.name]:
         case [ast.Assign(targets=[ast.Name()], value=value) | ast.AnnAssign(value=ast.expr() as value)]:
             try:
@@ -51,8 +51,8 @@ def literal_of(target: Global) -> Any:
     return NO_LITERAL
 
 
-def is_unsettled(target: Global, holder: Global) -> bool:
-    """Whether the value that `holder` has for `target` can be anything but what the source plainly says."""
+def may_differ(target: Global, holder: Global) -> bool:
+    """Whether the live value of `target`, as `holder` sees it, may differ from what the source says."""
     statements, value = target.module.bindings[target.name], value_of(holder)
     if all(isinstance(statement, syntax.Definition) for statement in statements):
         decorated = any(getattr(statement, "decorator_list", None) for statement in statements)
@@ -69,53 +69,53 @@ def source_of(code: types.CodeType, module: Module) -> ast.AST:
     tree = module.tree if in_file else ast.parse("".join(linecache.getlines(code.co_filename)))
     node = syntax.find_function(tree, code)
     if node is None and not in_file and not (node := notebook.function_source(code, module.namespace or {})):
-        raise UsageError(f"Python kept no source for {code.co_name}. Define it in a file or a notebook cell.")
+        raise UsageError(f"Cannot find the source of {code.co_name}. Define it in a file or a notebook cell.")
     if node is None or not _matches_source(code, module):
         raise UsageError(
             f"{module.path} has changed since {code.co_name} was imported from it. "
-            "Start Python again, or reload the module and import the name anew."
+            "Restart Python, or reload the module and import the name again."
         )
     return node
 
 
-def field_names(kind: type) -> set[str]:
-    """The attributes that each instance of a dataclass, named tuple or enum brings with it."""
-    fields = getattr(kind, "__dataclass_fields__", {})
+def field_names(cls: type) -> set[str]:
+    """The per-instance attributes of a dataclass, named tuple or enum."""
+    fields = getattr(cls, "__dataclass_fields__", {})
     own = {name for name, field in fields.items() if "ClassVar" not in str(field.type)}
-    return {*own, *getattr(kind, "__members__", ()), *getattr(kind, "_fields", ())}
+    return {*own, *getattr(cls, "__members__", ()), *getattr(cls, "_fields", ())}
 
 
-def declared_fields(kind: type) -> list[list[Any]]:
-    """The fields, in order and with their defaults, of a class that is made from a list of them."""
-    if not (inspect.get_annotations(kind) or "_fields" in vars(kind)):
+def declared_fields(cls: type) -> list[list[Any]]:
+    """The fields of a dataclass-like class, in order and with their defaults."""
+    if not (inspect.get_annotations(cls) or "_fields" in vars(cls)):
         return []
     try:
-        parameters = inspect.signature(kind).parameters.values()
-    except ValueError:  # A TypedDict has none.
+        parameters = inspect.signature(cls).parameters.values()
+    except ValueError:  # A TypedDict has no signature.
         return []
     return [[each.name, *([] if each.default is each.empty else [each.default])] for each in parameters]
 
 
-def written_members(kind: type) -> Iterator[tuple[str, Any]]:
-    """The parts of a class that its author wrote, and not `dataclass`, `Enum` or Python itself."""
-    for name, member in sorted(vars(kind).items()):
-        for part in _parts(member):
+def user_members(cls: type) -> Iterator[tuple[str, Any]]:
+    """The members of a class that its author wrote, without those that `dataclass` or `Enum` generate."""
+    for name, member in sorted(vars(cls).items()):
+        for part in _unwrapped(member):
             if isinstance(part, types.FunctionType):
                 if not _is_generated(part):
                     yield name, part
             elif part is not None and not (name[0] == name[-1] == "_" or name in _GENERATED_ATTRIBUTES):
                 yield name, part
-    for name, field in vars(kind).get("__dataclass_fields__", {}).items():
+    for name, field in vars(cls).get("__dataclass_fields__", {}).items():
         if callable(field.default_factory):
             yield name, field.default_factory
 
 
-def class_attributes(kind: type, module: Module, skipping: set[str]) -> list[ast.stmt]:
-    """The statements in a class's source other than plain methods, for values that tell little when live."""
-    if "<locals>" not in kind.__qualname__ and not is_found_by_name(kind):
+def class_attributes(cls: type, module: Module, skipping: set[str]) -> list[ast.stmt]:
+    """A class body's assignments and decorated members, whose source says more than their live values."""
+    if "<locals>" not in cls.__qualname__ and not is_found_by_name(cls):
         return []
     body: list[ast.stmt] = module.tree.body
-    for name in kind.__qualname__.replace(".<locals>", "").split("."):
+    for name in cls.__qualname__.replace(".<locals>", "").split("."):
         scopes = [n for s in body for n in syntax.at_import_time(s) if isinstance(n, syntax.Definition)]
         body = [statement for scope in scopes if scope.name == name for statement in scope.body]
 
@@ -128,18 +128,18 @@ def class_attributes(kind: type, module: Module, skipping: set[str]) -> list[ast
     return list(filter(counts, body))
 
 
-def module_of_class(snapshot: Snapshot, kind: type) -> Module | None:
-    owner = sys.modules.get(kind.__module__)
+def module_of_class(snapshot: Snapshot, cls: type) -> Module | None:
+    owner = sys.modules.get(cls.__module__)
     return snapshot.module_of(vars(owner)) if owner else None
 
 
 def _matches_source(code: types.CodeType, module: Module) -> bool:
-    # Other loaders, such as pytest's, rewrite the code on its way in, so it cannot be compared.
+    # Other loaders, such as pytest's, rewrite the code on import, so it cannot be compared.
     as_written = module.path and type((module.namespace or {}).get("__loader__")) is SourceFileLoader
     return not as_written or code in syntax.nested_code(module.code)
 
 
-def _parts(member: Any) -> list[Any]:
+def _unwrapped(member: Any) -> list[Any]:
     if isinstance(member, property):
         return [member.fget, member.fset, member.fdel]
     if isinstance(member, functools.cached_property | functools.singledispatchmethod):

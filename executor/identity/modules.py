@@ -1,4 +1,4 @@
-"""One module of the user's project: its bytes, and which statements give each name its meaning."""
+"""One module of the user's project: its source, and the statements that bind each name."""
 
 import ast
 import marshal
@@ -8,26 +8,27 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 from types import CodeType
-from typing import Any
+from typing import Any, TypeGuard
 
 from executor.errors import UsageError
 from executor.identity import syntax
 from executor.identity.syntax import Import
 
 _PYC_HEADER_BYTES = 16
+_MAIN_GUARDS = ("__name__ == '__main__'", "'__main__' == __name__")
 
 
 @dataclass(eq=False)
 class Module:
-    """`namespace` is the module's globals if this process has loaded it.
+    """A project module. `namespace` is its globals, if this process has loaded it.
 
-    A module that is not `importable` (a script, a notebook) reaches workers as live objects.
+    A module that is not `importable` (a script or notebook) is sent to workers as pickled objects.
     """
 
     name: str
     path: str | None = None
     source: bytes = b""
-    folders: list[str] = field(default_factory=list)  # Where the submodules of a package lie.
+    folders: list[str] = field(default_factory=list)  # A package's search path for submodules.
     namespace: dict[str, Any] | None = None
     importable: bool = True
 
@@ -55,11 +56,11 @@ class Module:
     @cached_property
     def statements(self) -> list[ast.stmt]:
         """The statements that run on import, so not those under `if __name__ == "__main__"`."""
-        return [part for node in self.tree.body for part in (node.orelse if _is_guard(node) else [node])]  # type: ignore[attr-defined]
+        return [part for node in self.tree.body for part in (node.orelse if _is_main_guard(node) else [node])]
 
     @cached_property
     def bindings(self) -> dict[str, list[ast.stmt]]:
-        """For each global, the statements that bind it, plain imports aside."""
+        """The statements that bind each global, other than plain imports."""
         found = defaultdict(list)
         for statement in self.statements_as_a_script():
             if not isinstance(statement, ast.Import | ast.ImportFrom):
@@ -83,7 +84,7 @@ class Module:
         return sorted({*self.bindings, *self.imports} - {"*"} - script_only)
 
     def imported_names(self) -> Iterator[str]:
-        """Each dotted name that an import anywhere in the module could load."""
+        """Every dotted name that an import anywhere in the module could load."""
         for node in ast.walk(self.tree):
             if isinstance(node, ast.Import):
                 yield from (alias.name for alias in node.names)
@@ -94,7 +95,7 @@ class Module:
 
     @cached_property
     def stale_bytecode(self) -> Path | None:
-        """The .pyc that this process loaded the module from, if the source no longer says the same."""
+        """The .pyc that this process loaded the module from, if it no longer matches the source."""
         cached = (self.namespace or {}).get("__cached__")
         if not (cached and self.path and self.is_python):
             return None
@@ -108,7 +109,7 @@ class Module:
 
     def statements_as_a_script(self) -> Iterator[ast.stmt]:
         for node in self.tree.body:
-            yield from node.body + node.orelse if isinstance(node, ast.If) and _is_guard(node) else [node]
+            yield from (node.body + node.orelse if _is_main_guard(node) else [node])
 
     def _bound_by(self, statement: ast.stmt) -> Iterator[str]:
         for node in syntax.at_import_time(statement):
@@ -119,8 +120,5 @@ class Module:
             yield from (name for name, _ in syntax.imports(node, self.package))
 
 
-def _is_guard(node: ast.stmt) -> bool:
-    return isinstance(node, ast.If) and ast.unparse(node.test) in (
-        "__name__ == '__main__'",
-        "'__main__' == __name__",
-    )
+def _is_main_guard(node: ast.stmt) -> TypeGuard[ast.If]:
+    return isinstance(node, ast.If) and ast.unparse(node.test) in _MAIN_GUARDS

@@ -1,4 +1,4 @@
-"""Following a dotted name through the project's imports to the statements that define it."""
+"""Resolves a dotted name through the project's imports to the statements that define it."""
 
 import ast
 import os
@@ -9,9 +9,9 @@ from executor.errors import UsageError
 from executor.identity import syntax
 from executor.identity.modules import Module
 from executor.identity.snapshot import Snapshot
-from executor.identity.syntax import Chain, Import
+from executor.identity.syntax import DottedName, Import
 
-_LAUNCHES = {"executor.main", "executor.run"}
+_LAUNCH_CALLS = {"executor.main", "executor.run"}
 
 
 @dataclass(frozen=True)
@@ -20,7 +20,7 @@ class Global:
     name: str
 
 
-# A name leads to a global of the project, to a whole module of it, or out of it to a library's dotted name.
+# A name resolves to a project global, a whole project module, or a library's dotted name.
 type Target = Global | Module | str
 
 
@@ -28,11 +28,13 @@ class Resolver:
     def __init__(self, snapshot: Snapshot) -> None:
         self._snapshot = snapshot
 
-    def resolve(self, module: Module, chain: Chain, seen: frozenset[Global] = frozenset()) -> list[Target]:
-        """All that `chain` can mean in `module`. A builtin means nothing."""
-        if not chain or (module.path and not module.is_python):
+    def resolve(
+        self, module: Module, dotted: DottedName, seen: frozenset[Global] = frozenset()
+    ) -> list[Target]:
+        """Return everything that `dotted` can refer to in `module`. Builtins resolve to nothing."""
+        if not dotted or (module.path and not module.is_python):
             return [module]
-        here, rest = Global(module, chain[0]), chain[1:]
+        here, rest = Global(module, dotted[0]), dotted[1:]
         found: list[Target] = []
         if here not in seen:
             seen |= {here}
@@ -42,15 +44,15 @@ class Resolver:
                 found += self.follow(origin, rest, seen)
             for star in module.imports.get("*", ()):
                 if origin_module := self._snapshot.find(star.module):
-                    found += self.resolve(origin_module, chain, seen)
+                    found += self.resolve(origin_module, dotted, seen)
                 elif not found:
                     found.append(f"{star.module}.*")
         if not found and module.folders and (inner := self._snapshot.find(f"{module.name}.{here.name}")):
             return self.resolve(inner, rest, seen)
         return found
 
-    def follow(self, origin: Import, rest: Chain, seen: frozenset[Global] = frozenset()) -> list[Target]:
-        """All that `name.rest` can mean, where an import bound `name` to `origin`."""
+    def follow(self, origin: Import, rest: DottedName, seen: frozenset[Global] = frozenset()) -> list[Target]:
+        """Resolve `name.rest`, where an import bound `name` to `origin`."""
         attributes = (origin.attribute,) if origin.attribute else ()
         module = self._snapshot.find(origin.module)
         if module is None:
@@ -70,31 +72,28 @@ class Resolver:
         if prefix and not prefix.startswith("."):
             package = self._snapshot.find(prefix)
             return list(self._snapshot.under(package.folders, f"{prefix}.")) if package else []
-        # Any module beside the caller, or beside its package, then. An experiment is not one to be imported.
-        folders = [
-            entry for entry in map(os.path.abspath, sys.path) if f"{module.path}".startswith(f"{entry}/")
-        ]
-        found = self._snapshot.under([max(folders, key=len)] if folders else [], "")
-        inner = (
-            self._snapshot.under([os.path.dirname(module.path or "")], f"{module.package}.")
-            if module.package
-            else ()
-        )
+        # The name is unknown, so assume any module next to the caller or its package, except experiments.
+        roots = [root for root in map(os.path.abspath, sys.path) if f"{module.path}".startswith(f"{root}/")]
+        found = self._snapshot.under([max(roots, key=len)] if roots else [], "")
+        beside = [os.path.dirname(module.path or "")] if module.package else []
+        inner = self._snapshot.under(beside, f"{module.package}.")
         return [other for other in dict.fromkeys([*inner, *found]) if not self._is_experiment(other)]
 
-    def launches(self, module: Module, statement: ast.stmt) -> bool:
+    def launches_graph(self, module: Module, statement: ast.stmt) -> bool:
         calls = [node for node in syntax.at_import_time(statement) if isinstance(node, ast.Call)]
         named = [syntax.callee(call) for call in calls if syntax.callee(call)]
         return any(
-            _LAUNCHES.intersection(self.resolve(module, name)) or self._is_starred_launch(module, name)
+            _LAUNCH_CALLS.intersection(self.resolve(module, name)) or self._is_starred_launch(module, name)
             for name in named
         )
 
-    def _is_starred_launch(self, module: Module, name: Chain) -> bool:
+    def _is_starred_launch(self, module: Module, name: DottedName) -> bool:
         return name in (("main",), ("run",)) and "executor.*" in self.resolve(module, name)
 
     def _is_experiment(self, module: Module) -> bool:
         try:
-            return any(self.launches(module, statement) for statement in module.statements_as_a_script())
+            return any(
+                self.launches_graph(module, statement) for statement in module.statements_as_a_script()
+            )
         except UsageError:
             return True  # It does not parse, so no step can have imported it.

@@ -1,4 +1,4 @@
-"""The user's project as it stands at one moment. Each file is read once, then hashed and run from memory.
+"""A snapshot of the user's project. Each file is read once, then hashed and run from memory.
 
 The project is all Python code that is neither the standard library, an installed library nor Stepwell.
 """
@@ -25,7 +25,7 @@ OWN_PACKAGES = [
     for name in ("executor", "posttrain", "analysis", "stepwell", "stepwell_common")
 ]
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
-_NOT_THE_PROJECT = (
+_EXCLUDED_FOLDERS = (
     *(f"{package}/" for package in OWN_PACKAGES),
     *(f"{os.path.realpath(sysconfig.get_path(kind))}/" for kind in ("stdlib", "platstdlib")),
 )
@@ -35,11 +35,11 @@ _NOT_THE_PROJECT = (
 def in_project(path: str) -> bool:
     if path.startswith("<frozen ") or not _LIBRARY_FOLDERS.isdisjoint(path.split("/")):
         return False
-    return not f"{os.path.realpath(path)}/".startswith(_NOT_THE_PROJECT)
+    return not f"{os.path.realpath(path)}/".startswith(_EXCLUDED_FOLDERS)
 
 
 def _read_running_script() -> tuple[str, bytes | None] | None:
-    """The script's path, and its bytes if they are still what Python is running."""
+    """Return the script's path, and its source if that still matches what Python is running."""
     frame = inspect.currentframe()
     while frame and not (
         frame.f_code.co_name == "<module>" and frame.f_globals.get("__name__") == "__main__"
@@ -67,14 +67,14 @@ class Snapshot:
         self._imported: dict[Module, list[Module]] = {}
 
     def find(self, name: str) -> Module | None:
-        """The project's module of this name, without importing it. None for a library or for nothing."""
+        """Find a project module by name, without importing it. None for a library or an unknown name."""
         if name not in self._by_name:
             spec = self._spec(name)
             self._by_name[name] = _read(name, spec) if spec else None
         return self._by_name[name]
 
     def module_of(self, namespace: dict[str, Any]) -> Module | None:
-        """The project's module whose globals these are."""
+        """Find the project module whose globals are `namespace`."""
         name, path = namespace.get("__name__") or "", namespace.get("__file__")
         if name != "__main__" and getattr(sys.modules.get(name), "__dict__", None) is namespace:
             return self.find(name)
@@ -98,20 +98,20 @@ class Snapshot:
         return list(filter(None, [self.module_of(namespace)])) if namespace.get("__file__") else []
 
     def modules(self) -> list[Module]:
-        """Every module seen so far, and all that those can import."""
+        """Every module seen so far, and their transitive imports."""
         return self.with_imports([*filter(None, self._by_name.values()), *self._by_namespace.values()])
 
     def imported_names(self) -> set[str]:
-        """All that the modules seen so far can import, libraries included."""
+        """Every name that the modules seen so far can import, libraries included."""
         return {name for module in self.modules() for name in _imported_by(module)}
 
     def with_imports(self, modules: Iterable[Module]) -> list[Module]:
         found = list(dict.fromkeys(modules))
         seen = set(found)
         for module in found:
-            fresh = [other for other in self._imports_of(module) if other not in seen]
-            seen.update(fresh)
-            found.extend(fresh)
+            unseen = [other for other in self._imports_of(module) if other not in seen]
+            seen.update(unseen)
+            found.extend(unseen)
         return found
 
     def under(self, folders: Iterable[str], prefix: str) -> Iterator[Module]:
@@ -144,7 +144,7 @@ class Snapshot:
 def _imported_by(module: Module) -> list[str]:
     try:
         return list(module.imported_names())
-    except UsageError:  # A file that does not parse is an error only for a step that reaches it.
+    except UsageError:  # A syntax error matters only to a step that uses the file.
         return []
 
 
@@ -168,8 +168,8 @@ def _read_script(name: str, path: str | None, namespace: dict[str, Any]) -> Modu
 
 
 def restart_if_stale() -> None:
-    """Start afresh if this program runs old bytecode, as it will after a quick edit of the same size."""
-    if hasattr(builtins, "__IPYTHON__"):  # Under `%run`, that would be the end of the user's kernel.
+    """Re-exec this program if it loaded stale bytecode, as happens after a quick edit of the same size."""
+    if hasattr(builtins, "__IPYTHON__"):  # Under `%run`, an exec would kill the user's kernel.
         return
     stale = [bytecode for module in Snapshot().loaded() if (bytecode := module.stale_bytecode)]
     if stale and not os.environ.pop("_STEPWELL_RESTARTED", None):

@@ -1,4 +1,4 @@
-"""What a piece of source says, apart from comments, docstrings, formatting and the Python version."""
+"""Syntax-tree helpers that ignore comments, docstrings, formatting and the Python version."""
 
 import ast
 import copy
@@ -8,11 +8,11 @@ from dataclasses import dataclass
 from types import CodeType
 from typing import Any
 
-type Chain = tuple[str, ...]  # A dotted name: `a.b.c` is ("a", "b", "c").
+type DottedName = tuple[str, ...]  # A dotted name: `a.b.c` is ("a", "b", "c").
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
 Definition = Function | ast.ClassDef
-_MEANINGLESS_FIELDS = {"ctx", "kind", "type_comment"}
+_IGNORED_FIELDS = {"ctx", "kind", "type_comment"}
 _GLOBAL_LOADS = {"LOAD_GLOBAL", "LOAD_NAME", "LOAD_FROM_DICT_OR_GLOBALS"}
 
 
@@ -24,12 +24,12 @@ class Import:
     attribute: str | None = None
 
 
-def essence(node: ast.AST) -> ast.AST:
-    """A copy of `node` without the parts that cannot change a result."""
-    return ast.fix_missing_locations(_Essence().visit(copy.deepcopy(node)))
+def strip(node: ast.AST) -> ast.AST:
+    """Copy `node` without the parts that cannot change a result, such as docstrings and annotations."""
+    return ast.fix_missing_locations(_Stripper().visit(copy.deepcopy(node)))
 
 
-class _Essence(ast.NodeTransformer):
+class _Stripper(ast.NodeTransformer):
     def visit_Expr(self, node: ast.Expr) -> ast.AST:
         return ast.Pass() if isinstance(node.value, ast.Constant) else self.generic_visit(node)
 
@@ -54,56 +54,56 @@ class _Essence(ast.NodeTransformer):
 def _is_unhashed_setting(value: ast.expr | None) -> bool:
     if not isinstance(value, ast.Call) or callee(value)[-1:] != ("setting",):
         return False
-    given = {keyword.arg: _constant_or_shape(keyword.value) for keyword in value.keywords}
-    default = _constant_or_shape(value.args[0]) if value.args else given.get("default")
+    given = {keyword.arg: _constant_or_dump(keyword.value) for keyword in value.keywords}
+    default = _constant_or_dump(value.args[0]) if value.args else given.get("default")
     return given.get("identity") is False or given.get("omit_at", ...) == default
 
 
-def _constant_or_shape(node: ast.expr) -> Any:
-    return node.value if isinstance(node, ast.Constant) else [shape(node)]
+def _constant_or_dump(node: ast.expr) -> Any:
+    return node.value if isinstance(node, ast.Constant) else [dump(node)]
 
 
-def shape(node: Any) -> str:
-    """A syntax tree as text. Empty fields are left out, since new versions of Python add some."""
+def dump(node: Any) -> str:
+    """Serialize a syntax tree. Empty fields are left out, since new versions of Python add some."""
     if isinstance(node, ast.Constant):
         return ascii(node.value)
     if isinstance(node, ast.JoinedStr):
-        return "f" + shape([part for part in node.values if getattr(part, "value", None) != ""])
+        return "f" + dump([part for part in node.values if getattr(part, "value", None) != ""])
     if isinstance(node, ast.AST):
-        fields = [(name, shape(value)) for name, value in ast.iter_fields(node) if value is not None]
-        kept = [f"{name}={text}" for name, text in fields if text != "[]" and name not in _MEANINGLESS_FIELDS]
+        fields = [(name, dump(value)) for name, value in ast.iter_fields(node) if value is not None]
+        kept = [f"{name}={text}" for name, text in fields if text != "[]" and name not in _IGNORED_FIELDS]
         return f"{type(node).__name__}({','.join(kept)})"
     if isinstance(node, list):
-        return f"[{','.join([shape(item) for item in node if not isinstance(item, ast.Pass)])}]"
+        return f"[{','.join([dump(item) for item in node if not isinstance(item, ast.Pass)])}]"
     return f"<{node}>"
 
 
-def chain(node: ast.AST) -> Chain:
-    """The dotted name that `node` is, or () if it is something else."""
-    attributes: Chain = ()
+def dotted_name(node: ast.AST) -> DottedName:
+    """The dotted name that `node` spells, or () if it is another kind of expression."""
+    attributes: DottedName = ()
     while isinstance(node, ast.Attribute):
         attributes = (node.attr, *attributes)
         node = node.value
     return (node.id, *attributes) if isinstance(node, ast.Name) else ()
 
 
-def callee(node: ast.AST) -> Chain:
-    return chain(node.func if isinstance(node, ast.Call) else node)
+def callee(node: ast.AST) -> DottedName:
+    return dotted_name(node.func if isinstance(node, ast.Call) else node)
 
 
-def root(node: ast.AST) -> Chain:
+def root(node: ast.AST) -> DottedName:
     """The dotted name that an expression such as `a.b[0].c()` starts with."""
-    while not chain(node) and isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
+    while not dotted_name(node) and isinstance(node, ast.Attribute | ast.Subscript | ast.Call):
         node = node.func if isinstance(node, ast.Call) else node.value
-    return chain(node)
+    return dotted_name(node)
 
 
-def chains(node: ast.AST) -> list[Chain]:
+def dotted_names(node: ast.AST) -> list[DottedName]:
     """Every dotted name in `node`, at its full length."""
     found, stack = set(), [node]
     while stack:
         current = stack.pop()
-        if name := chain(current):
+        if name := dotted_name(current):
             found.add(name)
         else:
             stack.extend(ast.iter_child_nodes(current))
@@ -111,7 +111,7 @@ def chains(node: ast.AST) -> list[Chain]:
 
 
 def at_import_time(node: ast.AST) -> Iterator[ast.AST]:
-    """`node` and its parts, without entering the functions, classes and comprehensions that it defines."""
+    """Walk `node` without entering the functions, classes and comprehensions that it defines."""
     stack = [node]
     while stack:
         current = stack.pop()
@@ -142,7 +142,7 @@ def nested_code(code: CodeType) -> Iterator[CodeType]:
 
 
 def global_names(code: CodeType) -> set[str]:
-    """The names that `code` looks up in its module. The compiler has already worked out the scopes."""
+    """The globals that `code` reads, taken from bytecode, where the compiler has resolved the scopes."""
     return {
         instruction.argval
         for part in nested_code(code)

@@ -1,7 +1,7 @@
-"""The canonical, type-tagged encoding of values as JSON.
+"""Encodes values as canonical, type-tagged JSON for hashing.
 
-None, booleans, numbers, strings and lists stand for themselves. Everything else is an object whose key
-is its tag, so no two different values share an encoding.
+None, booleans, numbers, strings and lists encode as themselves. Everything else is an object keyed by a
+tag, so no two different values share an encoding. The tags are hashed: never change them.
 """
 
 import argparse
@@ -29,20 +29,20 @@ from executor.store.artifacts import Artifact
 from executor.store.digests import canonical, digest
 from stepwell_common import secrets
 
-_KNOWN_BY_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
-_ALSO_KNOWN_BY_TEXT = {("decimal", "Decimal"), ("fractions", "Fraction")}
+_HASHED_AS_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
+_HASHED_AS_TEXT_BY_NAME = {("decimal", "Decimal"), ("fractions", "Fraction")}
 
-type Refer = Callable[[Any], Any]
+type Encode = Callable[[Any], Any]
 
 
 class Encoder:
-    """Encodes arguments, and refuses what it cannot encode reliably.
+    """Encodes step arguments, and refuses what it cannot encode reliably.
 
-    `code` gives the encoding of a function's or class's source; `methods` gives that of the behaviour of a
-    dataclass or enum; `artifact` gives that of a dependency.
+    Its callbacks encode a function's or class's source (`code`), the methods of a dataclass or enum
+    (`methods`), and a dependency (`artifact`).
     """
 
-    def __init__(self, code: Refer, methods: Refer, artifact: Refer) -> None:
+    def __init__(self, code: Encode, methods: Encode, artifact: Encode) -> None:
         self._code, self._methods, self._artifact = code, methods, artifact
         self._enclosing: list[int] = []
         self._captured = 0
@@ -63,7 +63,7 @@ class Encoder:
             self._enclosing.pop()
 
     def captured(self, function: Any, where: str, defaults: bool = True) -> dict[str, Any]:
-        """The values that a function carries with it, which its source does not show."""
+        """Encode a function's closure, defaults and attributes, which its source does not show."""
         if not isinstance(function, types.FunctionType):
             return {}
         values = {}
@@ -73,7 +73,7 @@ class Encoder:
         if defaults:
             given = {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
             values |= {name: value for name, value in given.items() if value}
-        if "__file__" not in function.__globals__:  # In a file, the statement that sets an attribute counts.
+        if "__file__" not in function.__globals__:  # In a file, the assignment is hashed instead.
             values |= {f".{name}": value for name, value in vars(function).items() if name[:2] != "__"}
         self._captured += 1
         try:
@@ -87,42 +87,38 @@ class Encoder:
         return str(value)
 
     def _compound(self, value: Any, where: str) -> Any:
-        kind = type(value)
+        cls = type(value)
         if isinstance(value, Artifact):
             return self._artifact(value)
         if isinstance(value, Enum):
-            return self._record(kind, {"name": value.name, "value": value.value}, where)
+            return self._record(cls, {"name": value.name, "value": value.value}, where)
         if is_instance_of_dataclass(value):
-            return self._record(kind, _hashed_attributes(value), where)
+            return self._record(cls, _hashed_attributes(value), where)
         if isinstance(value, tuple) and hasattr(value, "_asdict"):
-            return self._record(kind, value._asdict(), where)
-        if kind in (list, tuple):
+            return self._record(cls, value._asdict(), where)
+        if cls in (list, tuple):
             items = [self.encode(item, f"{where}[{index}]") for index, item in enumerate(value)]
-            return items if kind is list else {"tuple": items}
-        if kind in (set, frozenset):
+            return items if cls is list else {"tuple": items}
+        if cls in (set, frozenset):
             return {"set": sorted((self.encode(item, where) for item in value), key=canonical)}
         if isinstance(value, dict | types.MappingProxyType):
-            # Dicts among the arguments are in one order by now. Any other's order is part of its meaning.
+            # Argument dicts are already sorted. The order of any other dict is significant.
             pairs = [[self.encode(key, where), self.encode(value[key], f"{where}[{key!r}]")] for key in value]
-            return (
-                {"dict": pairs}
-                if kind in (dict, types.MappingProxyType)
-                else {"dict": pairs, "type": kind.__name__}
-            )
-        if kind in (bytes, bytearray):
+            return {"dict": pairs} | ({} if cls in (dict, types.MappingProxyType) else {"type": cls.__name__})
+        if cls in (bytes, bytearray):
             return {"bytes": hashlib.sha256(value).hexdigest()}
-        if kind.__module__ == "numpy.dtypes":
+        if cls.__module__ == "numpy.dtypes":
             return {"dtype": str(value)}
-        if kind in _KNOWN_BY_TEXT or kind is datetime.datetime or _name(kind) in _ALSO_KNOWN_BY_TEXT:
-            return {kind.__name__: str(value)}
+        if cls in _HASHED_AS_TEXT or cls is datetime.datetime or _name(cls) in _HASHED_AS_TEXT_BY_NAME:
+            return {cls.__name__: str(value)}
         if callable(value) and (encoded := self._callable(value, where)):
             return encoded
         return self._object(value, where) if self._captured else self._unknown(value, where)
 
-    def _record(self, kind: type, fields: dict[str, Any], where: str) -> Any:
+    def _record(self, cls: type, fields: dict[str, Any], where: str) -> Any:
         encoded = {name: self.encode(value, f"{where}.{name}") for name, value in fields.items()}
-        methods = self._methods(kind)
-        return {"type": kind.__name__, "fields": encoded} | ({"code": methods} if methods else {})
+        methods = self._methods(cls)
+        return {"type": cls.__name__, "fields": encoded} | ({"code": methods} if methods else {})
 
     def _callable(self, value: Any, where: str) -> Any:
         if isinstance(value, StepFunction):
@@ -137,34 +133,30 @@ class Encoder:
             return {"method": value.__name__, "of": self.encode(owner, where)}
         if isinstance(value, types.FunctionType | type) or is_found_by_name(value):
             name = value.__name__
-            inner = (
-                value if isinstance(value, types.FunctionType) else inspect.unwrap(value)
-            )  # As of jax.jit.
+            inner = value if isinstance(value, types.FunctionType) else inspect.unwrap(value)  # jax.jit
             captured = {} if is_defined_in_a_file(value) else self.captured(inner, f"{name} in {where}")
-            return {"function": name, "code": self._code(value)} | (
-                {"captured": captured} if captured else {}
-            )
+            encoded = {"function": name, "code": self._code(value)}
+            return encoded | ({"captured": captured} if captured else {})
         return None
 
     def _object(self, value: Any, where: str) -> Any:
-        """Kinds that make poor arguments, but that closures and constants hold as a matter of course."""
-        kind = type(value)
+        """Encode types that are refused as arguments but are common in closures and globals."""
+        cls = type(value)
         if isinstance(value, PurePath):
             return {"path": self._text(str(value))}
-        if kind.__module__ == "logging":
-            return {"opaque": kind.__name__}
+        if cls.__module__ == "logging":
+            return {"opaque": cls.__name__}
         if isinstance(value, re.Pattern):
             return {"pattern": [self.encode(value.pattern, where), value.flags]}
         if isinstance(value, types.ModuleType):
             return {"module": self._code(value)}
-        if kind.__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
-            return {
-                "array": [str(value.dtype), list(value.shape), hashlib.sha256(value.tobytes()).hexdigest()]
-            }
+        if cls.__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
+            content = hashlib.sha256(value.tobytes()).hexdigest()
+            return {"array": [str(value.dtype), list(value.shape), content]}
         if isinstance(value, argparse.Namespace | types.SimpleNamespace):
-            return self._record(kind, vars(value), where)
-        if hasattr(value, "__dict__") and all(map(is_project_class, kind.__mro__[:-1])):
-            return self._record(kind, vars(value), where)
+            return self._record(cls, vars(value), where)
+        if hasattr(value, "__dict__") and all(map(is_project_class, cls.__mro__[:-1])):
+            return self._record(cls, vars(value), where)
         return self._unknown(value, where)
 
     def _unknown(self, value: Any, where: str) -> Any:
@@ -176,35 +168,32 @@ class Encoder:
 
 
 class ValueOrigin(Enum):
-    """How much the source says about a variable, and so how much its live value has to."""
+    """Where a global's live value came from, which decides how much of it must be hashed."""
 
-    COMPUTED = "computed"  # The source says how it is made. The value adds what went into that.
-    PATCHED = "patched"  # The source gives another value, so each part of this one that can be read counts.
-    SOURCELESS = "sourceless"  # As in a notebook. Then the value must be hashed whole, or not at all.
+    COMPUTED = "computed"  # The source computes it. The value adds the computation's inputs.
+    PATCHED = "patched"  # It differs from its source, so every readable part of it counts.
+    SOURCELESS = "sourceless"  # As in a notebook. The whole value must be hashable, or it is refused.
 
 
 class ConstantEncoder(Encoder):
-    """Encodes the live value of a module's variable."""
+    """Encodes the live value of a module's global."""
 
-    def __init__(self, code: Refer, methods: Refer, origin: ValueOrigin) -> None:
+    def __init__(self, code: Encode, methods: Encode, origin: ValueOrigin) -> None:
         super().__init__(code, methods, artifact=lambda _: {"opaque": "Artifact"})
         self._captured = 1
         self._origin = origin
         self._secrets = secrets.apparent_values()
 
-    def member(self, part: Any, function: Refer) -> Any:
+    def member(self, part: Any, function: Encode) -> Any:
         if isinstance(part, types.FunctionType):
             return [function(part), self.captured(part, part.__name__)]
         return self.encode(part, "a class attribute")
 
     def _text(self, value: str) -> Any:
-        # Where things lie and who is logged in differ between machines that must agree on the hash.
-        is_a_place = (
-            self._origin is ValueOrigin.COMPUTED
-            and value[:1] == "/"
-            and os.path.isdir("/" + value.split("/")[1])
-        )
-        return {"opaque": "local"} if is_a_place or value in self._secrets else str(value)
+        # Paths and credentials differ between machines that must agree on the hash.
+        may_be_path = self._origin is ValueOrigin.COMPUTED and value[:1] == "/"
+        is_path = may_be_path and os.path.isdir("/" + value.split("/")[1])
+        return {"opaque": "local"} if is_path or value in self._secrets else str(value)
 
     def _unknown(self, value: Any, where: str) -> Any:
         if self._origin is not ValueOrigin.COMPUTED and (state := _random_state(value)):
@@ -215,11 +204,10 @@ class ConstantEncoder(Encoder):
 
 
 def fingerprint(value: Any, origin: ValueOrigin) -> str:
-    """A constant's encoding with code known by name alone: enough to tell if two processes agree on it."""
+    """Digest a global's value, with code by name only: enough to check that two processes agree on it."""
     origin = ValueOrigin.PATCHED if origin is ValueOrigin.SOURCELESS else origin
-    return digest(
-        ConstantEncoder(lambda code: code.__name__, lambda _: None, origin).encode(value, "a constant")
-    )
+    encoder = ConstantEncoder(lambda code: code.__name__, lambda _: None, origin)
+    return digest(encoder.encode(value, "a constant"))
 
 
 def _random_state(value: Any) -> Any:
@@ -232,12 +220,12 @@ def _random_state(value: Any) -> Any:
 
 
 def is_defined_in_a_file(value: Any) -> bool:
-    """Whether source that is hashed whole, or a library's, shows all there is to a function."""
+    """Whether a function is importable from a file, so that its source or library name identifies it."""
     return is_found_by_name(value) and hasattr(sys.modules.get(value.__module__), "__file__")
 
 
 def is_found_by_name(value: Any) -> bool:
-    """Whether `value` is what its own module and name lead to."""
+    """Whether looking up `value`'s module and qualified name gives `value` back."""
     module, name = _name(value)
     found: Any = sys.modules.get(module or type(value).__module__)
     for part in (name or "<nameless>").split("."):
@@ -245,10 +233,10 @@ def is_found_by_name(value: Any) -> bool:
     return found is value or (isinstance(found, StepFunction) and found.body is value)
 
 
-def is_project_class(kind: type) -> bool:
-    module = sys.modules.get(kind.__module__)
+def is_project_class(cls: type) -> bool:
+    module = sys.modules.get(cls.__module__)
     path = getattr(module, "__file__", None)
-    return in_project(path) if path else kind.__module__.partition(".")[0] not in sys.stdlib_module_names
+    return in_project(path) if path else cls.__module__.partition(".")[0] not in sys.stdlib_module_names
 
 
 def _name(value: Any) -> tuple[str | None, str | None]:
@@ -259,7 +247,7 @@ def _name(value: Any) -> tuple[str | None, str | None]:
 def _hashed_attributes(value: Any) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(value)}
     attributes = {name: getattr(value, name, None) for name in fields}
-    # State that `__post_init__` kept beside the fields counts too, unless it is only a cache.
+    # Extra attributes from `__post_init__` count too, but cached properties do not.
     for name, item in getattr(value, "__dict__", {}).items():
         if not isinstance(getattr(type(value), name, None), functools.cached_property):
             attributes[name] = item

@@ -1,4 +1,4 @@
-"""Where a task runs: on this machine, or in one region of a fleet. Like the scheduler, this does no I/O."""
+"""How the scheduler reserves hardware, on this machine or in a fleet. Implementations do no I/O."""
 
 from collections.abc import Hashable
 from dataclasses import dataclass, field
@@ -24,12 +24,12 @@ class Capacity(Protocol):
     def release(self, hash: str) -> None: ...
 
     def avoid_region(self, hash: str) -> None:
-        """The task has just lost its place, or could not start there."""
+        """Record that the task has just lost its place, or could not start there."""
 
     def out_of_memory(self, task: Task, move_up: bool) -> bool:
-        """The task has run out of memory. With `move_up`, give it more from now on. Is there any more?"""
+        """Record an OOM, and with `move_up` give the task more memory. Returns whether there is more."""
 
     def why_not(self, task: Task) -> str: ...
 
     def has_better(self, task: Task, immediately: bool) -> bool:
-        """Whether a task that has not started could try elsewhere or, with `at_once`, start there."""
+        """Whether a queued task could try elsewhere or, with `immediately`, start there now."""

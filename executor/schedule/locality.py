@@ -1,4 +1,4 @@
-"""What each step reads, how large that is, and which regions have it."""
+"""Data locality: what each step reads, how large that is, and which regions have it."""
 
 import functools
 from collections.abc import Mapping
@@ -11,7 +11,7 @@ from executor.store.ledger import Ledger
 
 
 class Locality:
-    """Answers from the store, and remembers: the fleet asks again each time it looks for a place."""
+    """Lists a step's input data. Answers are cached, since the fleet asks at every placement attempt."""
 
     def __init__(self, settings: Settings, ledger: Ledger, rows: Mapping[str, StepState]) -> None:
         self._regions, self._ledger, self._rows = settings.regions, ledger, rows
@@ -34,9 +34,8 @@ class Locality:
             found.append(InputData(source.copy_id, source.size, self._holders(source.copy_id, source.url)))
         before = checkpoints.resumable(self._ledger, hash, attempt, dict(commits))
         for saved in checkpoints.saved_by(self._ledger, before)[-1:] if before else ():
-            found.append(
-                InputData(saved.id, sum(saved.files.values()), self._holders(saved.id, saved.store), True)
-            )
+            holders = self._holders(saved.id, saved.store)
+            found.append(InputData(saved.id, sum(saved.files.values()), holders, is_checkpoint=True))
         return found
 
     def _find_holders(self, id: str, home: str | None) -> frozenset[str]:

@@ -1,4 +1,4 @@
-"""What is free on this machine."""
+"""Tracks the free slots, CPUs, memory and accelerators of this machine."""
 
 from collections.abc import Callable
 
@@ -8,30 +8,28 @@ from executor.schedule.capacity import Task
 
 
 class Machine:
-    """A request larger than the machine gets all of it, and its devices serve one step at a time.
+    """Local capacity. An oversized request gets the whole machine, and accelerators serve one step at a time.
 
-    `quoted` gives the memory that a task is expected to need, and may refuse it.
+    `quoted` returns a task's expected memory, and may raise to refuse the task.
     """
 
     def __init__(
         self, slots: int, cpus: float, memory: int, quoted: Callable[[str], int] = lambda _: 0
     ) -> None:
-        self._total, self._quoted = (slots, cpus, memory, 1), quoted
-        self._crowded: set[str] = set()  # These ran out of memory with others beside them,
-        self._alone: set[str] = set()  # and these get the whole machine.
+        self._total, self._quoted_memory = (slots, cpus, memory, 1), quoted
+        self._oom_while_sharing: set[str] = set()
+        self._exclusive: set[str] = set()  # Their retries get the whole machine.
         self._held: dict[str, tuple[float, ...]] = {}
 
     def take(self, task: Task) -> Place | None:
         if len(self._held) >= self._total[0]:
             return None
         wanted = task.resources
-        memory = max(to_bytes(wanted.memory), self._quoted(task.hash))
-        asked = (
-            self._total if task.hash in self._alone else (1, wanted.cpus, memory, bool(wanted.accelerator))
-        )
-        need = tuple(map(min, asked, self._total))
-        for total, *parts in zip(self._total, need, *self._held.values(), strict=True):
-            if sum(parts) > total + 1e-9:
+        memory = max(to_bytes(wanted.memory), self._quoted_memory(task.hash))
+        asked = (1, wanted.cpus, memory, bool(wanted.accelerator))
+        need = self._total if task.hash in self._exclusive else tuple(map(min, asked, self._total))
+        for total, *amounts in zip(self._total, need, *self._held.values(), strict=True):
+            if sum(amounts) > total + 1e-9:
                 return None
         self._held[task.hash] = need
         return Place()
@@ -44,10 +42,10 @@ class Machine:
 
     def out_of_memory(self, task: Task, move_up: bool) -> bool:
         if self._held.keys() - {task.hash}:
-            self._crowded.add(task.hash)
-        has_more = task.hash in self._crowded and task.hash not in self._alone
+            self._oom_while_sharing.add(task.hash)
+        has_more = task.hash in self._oom_while_sharing and task.hash not in self._exclusive
         if move_up:
-            self._alone.add(task.hash)
+            self._exclusive.add(task.hash)
         return has_more
 
     def why_not(self, task: Task) -> str:

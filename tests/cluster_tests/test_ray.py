@@ -103,7 +103,7 @@ def test_what_can_never_run_is_refused_before_anything_is_submitted(fleet):
         main(lambda config: work(config.data).options(resources=config.resources), Config())
     """)
     for override, message in [
-        ("resources.accelerator=H100:8", "H100 with 2 chips a host"),
+        ("resources.accelerator=H100:8", "H100 with 2 chips per host"),
         ("resources.accelerator=v5p-8", "no allowed region has"),
         ("resources.cpus=64", "64 cpus"),
         ("resources.regions=us-central1-a", "is a zone"),

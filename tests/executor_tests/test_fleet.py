@@ -63,7 +63,7 @@ def test_a_job_stays_away_from_the_region_that_lost_it_until_that_has_cooled():
     fleet.avoid_region("a")
     fleet.release("a")
     assert region_for(fleet) is None
-    assert "cheap has just lost it" in fleet.why_not(Task("a", (), TPU))
+    assert "cheap just failed to run it" in fleet.why_not(Task("a", (), TPU))
     clock.now = 1000
     assert region_for(fleet) == "cheap"
 

@@ -163,7 +163,7 @@ def test_what_cannot_be_hashed_is_refused_by_name(value):
 def test_a_value_that_holds_itself_is_refused():
     loop = []
     loop.append(loop)
-    with pytest.raises(UsageError, match="holds itself"):
+    with pytest.raises(UsageError, match="contains itself"):
         anything(loop)
 
 
@@ -211,7 +211,7 @@ def test_a_big_source_is_read_once_and_again_when_it_changes(tmp_path, monkeypat
             big.write_bytes(byte * 2**21)
             os.utime(big, (1, 1))
             time.sleep(0.1)
-        source_files._remembered_digest.cache_clear()
+        source_files._cached_digest.cache_clear()
         return Source(big).pin()
 
     assert pin_in_a_new_process(b"a") == pin_in_a_new_process()

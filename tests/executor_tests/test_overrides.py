@@ -89,7 +89,7 @@ def test_null_drops_the_keys_below_it_unless_they_come_later():
         ("tags", "a,b", r"in brackets, as in \[a,b\]"),
         ("adapter.rnak", "1", "adapter.rnak: Adapter has no field 'rnak'. Did you mean 'rank'"),
         ("rank", "1", "Did you mean 'adapter.rank'"),
-        ("lr.x", "1", "has no parts"),
+        ("lr.x", "1", "has no fields"),
         ("resources.memory", "16", "give a unit"),
     ],
 )

@@ -88,7 +88,7 @@ def test_an_estimate_that_cannot_be_called_is_refused_where_it_is_declared(estim
         (lambda: "soon", "must return an Estimate"),
         (lambda: Estimate(-1), "seconds must be a number"),
         (lambda: float("nan"), "seconds must be a number"),
-        (lambda: Estimate(1, memory="lots"), "no size"),
+        (lambda: Estimate(1, memory="lots"), "not a size"),
         (lambda: 1 / 0, r"test_quote.py, line \d+: ZeroDivisionError"),
     ],
 )

@@ -1,1 +1,1 @@
-"""What a launch is quoted at, and what it has spent."""
+"""A launch's cost report and spend tracking."""

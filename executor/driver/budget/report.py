@@ -1,4 +1,4 @@
-"""The quotes of a whole launch, added up: for people, as JSON, and against a budget."""
+"""Adds up a launch's quotes, formats them as a table or JSON, and checks them against the budget."""
 
 import dataclasses
 import math
@@ -19,13 +19,13 @@ from executor.plan.state import State, StepState
 from executor.store.launches import Member
 from stepwell_common.text import count, duration, printable, size, table
 
-_MOST_STEPS_SHOWN = 40
-_HEADINGS = ["accelerator", "memory a chip", "set-up", "work", "moved", "cost", ""]
+_MAX_STEPS_SHOWN = 40
+_HEADINGS = ["accelerator", "memory per chip", "setup", "work", "moved", "cost", ""]
 
 
 @dataclass(frozen=True)
 class Total:
-    """Of some steps. Times are added up, though steps may run side by side; memory is the tightest fit."""
+    """The sum of some quotes. Times add up even for parallel steps, and memory is the tightest fit."""
 
     quotes: Sequence[Quote]
 
@@ -36,12 +36,12 @@ class Total:
     def as_json(self) -> dict[str, Any]:
         timed = [quote for quote in self.quotes if quote.seconds is not None]
         unknown = bool(self.quotes) and not timed
-        tightest = max(self.quotes, key=_tightness, default=None)
+        fullest = max(self.quotes, key=_memory_use, default=None)
         kinds = dict.fromkeys(quote.accelerator for quote in self.quotes)
         return {
             "accelerator": ", ".join([kind for kind in kinds if kind != "cpu"] or kinds) or None,
-            "memory_needed": tightest and tightest.memory,
-            "memory_available": tightest and tightest.available,
+            "memory_needed": fullest and fullest.memory,
+            "memory_available": fullest and fullest.available,
             "fits": all(quote.fits for quote in self.quotes),
             "setup_seconds": None if unknown else sum(quote.setup_seconds for quote in timed),
             "seconds": None if unknown else sum(quote.seconds or 0 for quote in timed),
@@ -52,25 +52,25 @@ class Total:
             "rough": any(quote.rough for quote in self.quotes),
         }
 
-    def cells(self) -> list[str]:
+    def columns(self) -> list[str]:
         if not self.quotes:
             return ["", "", "", "", "", dollars(0), "nothing of its own to run"]
-        it = self.as_json()
+        data = self.as_json()
         memory = " of ".join(
-            size(it[key]) if it[key] else "?" for key in ("memory_needed", "memory_available")
+            size(data[key]) if data[key] else "?" for key in ("memory_needed", "memory_available")
         )
-        times = ["?" if it[key] is None else duration(it[key]) for key in ("setup_seconds", "seconds")]
-        times[1] += " + ?" if it["untimed_steps"] and it["seconds"] is not None else ""
-        marks = ", ".join(["rough"] * it["rough"] + ["does not fit"] * (not it["fits"]))
-        return [it["accelerator"], memory, *times, size(it["moved_bytes"]), str(self.cost), marks]
+        times = ["?" if data[key] is None else duration(data[key]) for key in ("setup_seconds", "seconds")]
+        times[1] += " + ?" if data["untimed_steps"] and data["seconds"] is not None else ""
+        marks = ", ".join(["rough"] * data["rough"] + ["does not fit"] * (not data["fits"]))
+        return [data["accelerator"], memory, *times, size(data["moved_bytes"]), str(self.cost), marks]
 
 
-def _tightness(quote: Quote) -> tuple[float, bool]:
+def _memory_use(quote: Quote) -> tuple[float, bool]:
     return (quote.memory or 0) / (quote.available or math.inf), quote.accelerator != "cpu"
 
 
 class CostReport:
-    """For the steps that are planned.
+    """The cost report for a launch's planned steps.
 
     `shares` says how much of a step is expected to run, where a sweep may prune it. With `as_asked`, a step
     that names accelerators is quoted on those, although this machine would run it without.
@@ -100,7 +100,7 @@ class CostReport:
         if refusal := next((quote.refusal for quote in self.quotes.values() if quote.refusal), None):
             raise UsageError(refusal)
         budget, cost = self._quoter.settings.budget, self.total.cost
-        # A budget that is copied from the quote is enough, though the quote was rounded down.
+        # A budget copied from the printed quote must pass, even if that was rounded down.
         if budget is not None and cost.known > budget and dollars(cost.known) != dollars(budget):
             raise UsageError(
                 f"This launch is quoted at {cost}, above its budget of {dollars(budget)}, so nothing was "
@@ -108,7 +108,7 @@ class CostReport:
             )
 
     def accept(self) -> None:
-        """Check it, and say what the launch is expected to cost."""
+        """Check the launch against its budget, and print its expected cost."""
         self.check()
         if self.quotes:
             budget = dollars(self._quoter.settings.budget or 0)
@@ -117,8 +117,8 @@ class CostReport:
     def text(self) -> str:
         if not self.quotes:
             return f"Nothing has to run, so this costs {dollars(0)}."
-        heading, parts = self._parts()
-        lines = [[name, *total.cells()] for name, total in [*parts.items(), ("total", self.total)]]
+        heading, subtotals = self._subtotals()
+        lines = [[name, *total.columns()] for name, total in [*subtotals.items(), ("total", self.total)]]
         return "\n\n".join(filter(None, [table([[heading, *_HEADINGS], *lines]), "\n".join(self.notes())]))
 
     def notes(self) -> list[str]:
@@ -140,9 +140,7 @@ class CostReport:
         if any(quote.transfer_usd is None for quote in quotes.values()):
             notes.append(f"The price of moving data is unknown. Set `transfer_price` in {FILE_NAME}.")
         if any(quote.rough for quote in quotes.values()):
-            notes.append(
-                "Rough: it rests on unfinished inputs, on other runs alone, or on what a sweep prunes."
-            )
+            notes.append("Rough: based on unfinished inputs, other runs alone, or expected pruning.")
         return list(map(printable, dict.fromkeys(notes)))
 
     def add_to(self, document: dict[str, Any]) -> dict[str, Any]:
@@ -165,7 +163,7 @@ class CostReport:
     def _quote(self, row: StepState, as_asked: bool) -> Quote:
         place = self._as_asked(row) if as_asked else row.place
         quote = dataclasses.replace(self._quoter(row.node.hash, place), moved_bytes=row.moved_bytes)
-        # Each worker pays in full for its first step of a function.
+        # Each worker's first step of a function pays for a cold start.
         self._started[kind := (row.node.program, place.region, quote.accelerator)] += 1
         is_warm = self._started[kind] > place.concurrency
         return dataclasses.replace(quote, setup_seconds=quote.warm_setup_seconds) if is_warm else quote
@@ -177,20 +175,20 @@ class CostReport:
             return row.place
         self._notes[
             f"Steps that ask for {' or '.join(named)} are quoted on that. With no regions in {FILE_NAME} "
-            "they would run on this machine's processors, which --local quotes."
+            "they would run on this machine's CPUs, which --local quotes."
         ] = None
-        # Nothing is known of the cluster, so no step is taken to find a warm worker.
+        # The cluster is unknown, so assume no warm workers.
         places = [Place(LOCAL, demand(resources, name), concurrency=len(self._rows)) for name in named]
         costs = HardwareSelector(self._quoter).costs(row.node.hash, places)
         return min(costs, key=costs.__getitem__)
 
-    def _parts(self) -> tuple[str, dict[str, Total]]:
+    def _subtotals(self) -> tuple[str, dict[str, Total]]:
         if len(self._members) > 1:
             own, shared = self._by_member()
-            return "member", own | (
-                {f"({count(len(shared.quotes), 'shared step')})": shared} if shared.quotes else {}
-            )
-        folded = len(self.quotes) > _MOST_STEPS_SHOWN
+            if shared.quotes:
+                own[f"({count(len(shared.quotes), 'shared step')})"] = shared
+            return "member", own
+        folded = len(self.quotes) > _MAX_STEPS_SHOWN
         groups: dict[str, list[Quote]] = defaultdict(list)
         for hash, quote in self.quotes.items():
             groups[self._rows[hash].node.function if folded else self._rows[hash].node.name].append(quote)
@@ -200,7 +198,7 @@ class CostReport:
         }
 
     def _by_member(self) -> tuple[dict[str, Total], Total]:
-        """What each member alone needs, and the rest, so that the parts add up to the whole."""
+        """Total each sweep member's own steps, and the shared steps apart, so that nothing counts twice."""
         users = Counter(hash for member in self._members for hash in member.steps)
         own = {
             member.name: Total([self.quotes[h] for h in member.steps if h in self.quotes and users[h] == 1])

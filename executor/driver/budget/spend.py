@@ -1,4 +1,4 @@
-"""Counting a launch's money as its steps run. It stands between the driver and the backend, and listens."""
+"""Tracks a launch's spending as its steps run, by wrapping the backend and watching its events."""
 
 import dataclasses
 import time
@@ -14,20 +14,20 @@ from executor.plan.state import State, StepState
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.jobs import ContactLost, Ended, Event, Job, Queued, Update
 
-_WORTH_LEARNING_FROM = (Outcome.DONE, Outcome.PAUSED, Outcome.STOPPED)
-_WORTH_SAVING_AT_ONCE_SECONDS = 5
+_TIMED_OUTCOMES = (Outcome.DONE, Outcome.PAUSED, Outcome.STOPPED)
+_SAVE_EAGERLY_SECONDS = 5
 
 
 @dataclass
-class _Tab:
+class _Billing:
     claim: Claim
     offer: Offer
     estimate: Estimate | None
-    began: float | None = None  # Waiting for a machine is free.
+    started: float | None = None  # Waiting for a machine is free.
 
     def charge(self, now: float) -> float | None:
         rate = self.claim.usd_an_hour
-        return 0 if self.began is None else rate and rate * (now - self.began) / 3600
+        return 0 if self.started is None else rate and rate * (now - self.started) / 3600
 
 
 class SpendTracker:
@@ -35,15 +35,13 @@ class SpendTracker:
         self, quoter: Quoter, rows: Mapping[str, StepState], clock: Callable[[], float] = time.monotonic
     ) -> None:
         self._quoter, self._rows, self._clock = quoter, rows, clock
-        self._tabs: dict[str, _Tab] = {}
-        self._out_of_contact: set[str] = (
-            set()
-        )  # Out of the backend's sight, and running for all that we know.
+        self._billings: dict[str, _Billing] = {}
+        self._out_of_contact: set[str] = set()  # Still billed, since they may still be running.
         self._settled = Cost()
 
     @property
     def spent(self) -> Cost:
-        return self._settled + Cost.of(tab.charge(self._clock()) for tab in self._tabs.values())
+        return self._settled + Cost.of(billing.charge(self._clock()) for billing in self._billings.values())
 
     @property
     def is_exhausted(self) -> bool:
@@ -53,7 +51,7 @@ class SpendTracker:
     def pause_message(self) -> str:
         return (
             f"Paused: the budget of {dollars(self._quoter.settings.budget or 0)} is spent. Finished steps "
-            "and checkpoints are kept. To go on, run it again with a budget for what is left, or with none."
+            "and checkpoints are kept. To continue, rerun with a budget for what is left, or with none."
         )
 
     def around(self, backend: Backend) -> Backend:
@@ -76,7 +74,7 @@ class SpendTracker:
             job = dataclasses.replace(job, claim=claim)
         if hash in self._out_of_contact:
             self._settle(hash)
-        self._tabs[hash] = _Tab(job.claim, offer, estimate)
+        self._billings[hash] = _Billing(job.claim, offer, estimate)
         self._backend.submit(job)
 
     def events(self, timeout: float) -> list[Event]:
@@ -84,9 +82,9 @@ class SpendTracker:
             self._settle(hash)
         events = self._backend.events(timeout)
         for event in events:
-            tab = self._tabs[event.hash]
+            billing = self._billings[event.hash]
             if isinstance(event, Update):
-                tab.began = self._clock() if tab.began is None else tab.began
+                billing.started = self._clock() if billing.started is None else billing.started
             elif isinstance(event, ContactLost):
                 self._out_of_contact.add(event.hash)
             elif not isinstance(event, Queued):
@@ -101,10 +99,10 @@ class SpendTracker:
 
     def _settle(self, hash: str, ending: Ending | None = None) -> None:
         self._out_of_contact.discard(hash)
-        if (tab := self._tabs.pop(hash, None)) is None:
+        if (billing := self._billings.pop(hash, None)) is None:
             return
-        self._settled += Cost.of([tab.charge(self._clock()), *transfer_charges(tab.claim, ending)])
-        if ending and ending.outcome in _WORTH_LEARNING_FROM and (usage := ending.usage) and usage.share:
-            self._quoter.learn(hash, tab.offer, tab.estimate, usage)
-            if usage.seconds > _WORTH_SAVING_AT_ONCE_SECONDS:
+        self._settled += Cost.of([billing.charge(self._clock()), *transfer_charges(billing.claim, ending)])
+        if ending and ending.outcome in _TIMED_OUTCOMES and (usage := ending.usage) and usage.share:
+            self._quoter.learn(hash, billing.offer, billing.estimate, usage)
+            if usage.seconds > _SAVE_EAGERLY_SECONDS:
                 self._quoter.timings.save()

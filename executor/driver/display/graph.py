@@ -1,4 +1,4 @@
-"""A plan as a graph, in which the steps that play one part in each member of a sweep are one box."""
+"""Draws a plan as a tree or a Mermaid graph. Matching steps of a sweep's members fold into one box."""
 
 import re
 from collections import Counter, defaultdict
@@ -9,8 +9,8 @@ from typing import NamedTuple
 from executor.plan.state import StepState
 from stepwell_common.text import printable, table
 
-_MOST_UNFOLDED = 3  # Calls of one function that each keep their own box, if they are named.
-_DEEPEST_INDENT = 60
+_MAX_UNFOLDED = 3  # Up to this many named calls of one function get a box each.
+_MAX_INDENT = 60
 
 
 class GraphStep(NamedTuple):
@@ -40,7 +40,7 @@ class _Box:
 
     @property
     def why(self) -> str:
-        # Members differ in the names of their upstream steps, which the box before this one stands for.
+        # Drop member prefixes from upstream names, so that equal reasons fold together.
         whys = (re.sub(r"upstream \S+/", "upstream ", step.why or "") for step in self.steps)
         reasons = Counter(filter(None, whys)).most_common()
         return reasons[0][0] + ", among others" * (len(reasons) > 1) if reasons else ""
@@ -54,7 +54,7 @@ def draw(rows: Iterable[StepState], style: str) -> str:
 
 
 def draw_steps(steps: list[GraphStep], style: str) -> str:
-    """Each step must come after its inputs."""
+    """Draw `steps`, which must be in topological order."""
     boxes = _folded(steps)
     return _mermaid(boxes) if style == "mermaid" else _tree(boxes)
 
@@ -64,8 +64,8 @@ def _folded(steps: list[GraphStep]) -> list[_Box]:
     boxes: dict[tuple[str, str, tuple[int, ...]], _Box] = {}
     box_of: dict[str, _Box] = {}
     for step in steps:
-        is_apart = "/" in step.name or calls[step.function] <= _MOST_UNFOLDED or step.function == "command"
-        role = step.name.rpartition("/")[2].removesuffix(f"-{step.hash[:6]}") if is_apart else step.function
+        is_named = "/" in step.name or calls[step.function] <= _MAX_UNFOLDED or step.function == "command"
+        role = step.name.rpartition("/")[2].removesuffix(f"-{step.hash[:6]}") if is_named else step.function
         inputs = sorted({box_of[other] for other in step.inputs}, key=lambda box: box.number)
         key = role, step.function, tuple(box.number for box in inputs)
         box_of[step.hash] = boxes.setdefault(key, _Box(len(boxes), role, inputs))
@@ -74,7 +74,7 @@ def _folded(steps: list[GraphStep]) -> list[_Box]:
 
 
 def _tree(boxes: list[_Box]) -> str:
-    """Each box hangs from the last of its inputs, and names the others."""
+    """Draw each box under its last input, and name its other inputs."""
     children = defaultdict(list)
     for box in boxes:
         children[box.inputs[-1] if box.inputs else None].append(box)
@@ -85,7 +85,7 @@ def _tree(boxes: list[_Box]) -> str:
         lines.append([branch + box.title + f" (also from {others})" * bool(others), box.states, box.why])
         for child in reversed(children[box]):
             fork, trunk = ("└─ ", "   ") if child is children[box][-1] else ("├─ ", "│  ")
-            stack.append((child, indent + fork, (indent + trunk)[-_DEEPEST_INDENT:]))
+            stack.append((child, indent + fork, (indent + trunk)[-_MAX_INDENT:]))
     return table(lines)
 
 

@@ -1,4 +1,4 @@
-"""Showing a run as it goes: a live table on a terminal, and plain lines elsewhere."""
+"""Shows a run's progress: a live table on a terminal, and plain lines elsewhere."""
 
 import math
 import sys
@@ -18,10 +18,10 @@ _SECONDS_BETWEEN_WRITES = 0.1
 
 class Display(Protocol):
     def changed(self, row: StepState) -> None:
-        """The row's state has changed."""
+        """Called when a step's state changes."""
 
     def tick(self) -> None:
-        """Time has passed, and the status of running rows may have changed."""
+        """Called periodically, to refresh the progress of running steps."""
 
     def say(self, message: str) -> None: ...
 
@@ -64,7 +64,7 @@ class PlainDisplay:
     def __init__(self, steps: Mapping[str, StepState]) -> None:
         self._steps = steps
         self._active: dict[str, float] = {}  # When each was last shown.
-        self._lines: list[str] = []  # Written together, since each write wakes whoever is reading.
+        self._lines: list[str] = []  # Batched, since each write wakes the reader.
         self._flushed = -math.inf
 
     def changed(self, row: StepState) -> None:
@@ -109,7 +109,9 @@ class LiveDisplay:
 
         self._steps, self._shown = steps, shown
         self._active: dict[str, None] = {}
-        self._lines: list[tuple[str, str]] = []  # With their styles. Each print draws the table again.
+        self._lines: list[
+            tuple[str, str]
+        ] = []  # Text and style. Batched, since each print redraws the table.
         self._drawn = 0.0
         self._live = Live(auto_refresh=False, transient=True)
         self._live.start()

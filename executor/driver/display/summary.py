@@ -1,4 +1,4 @@
-"""What a launch says before it starts and after it ends, for people and as JSON."""
+"""Formats a launch's plan and results, as text and as JSON."""
 
 import json
 import textwrap
@@ -11,8 +11,8 @@ from executor.plan.state import State, StepState
 from executor.store.files import Files
 from stepwell_common.text import count, printable, short_path, size, table
 
-_MOST_RESULTS_SHOWN = 20
-_LONGEST_RESULT_SHOWN = 600
+_MAX_RESULTS = 20
+_MAX_RESULT_LENGTH = 600
 
 
 def plan_table(rows: Collection[StepState]) -> str:
@@ -22,9 +22,8 @@ def plan_table(rows: Collection[StepState]) -> str:
         where = [row.region or "", size(row.moved_bytes) if row.moved_bytes else ""] if on_a_fleet else []
         return [row.node.name, row.node.hash[:12], row.state, *where, row.why or ""]
 
-    return table(
-        [["step", "hash", "state", *(["region", "copied in"] if on_a_fleet else []), "why"], *map(line, rows)]
-    )
+    headings = ["step", "hash", "state", *(["region", "copied in"] if on_a_fleet else []), "why"]
+    return table([headings, *map(line, rows)])
 
 
 def tally(rows: Collection[StepState]) -> str:
@@ -37,12 +36,12 @@ def tally(rows: Collection[StepState]) -> str:
 
 
 def results(rows: Collection[StepState]) -> str:
-    """The result and place of each finished step that no other step takes up."""
+    """Format the result and path of each finished step that no other step depends on."""
     used = {other for row in rows for other in row.node.inputs}
-    ends = [row for row in rows if row.output and row.node.hash not in used]
-    shown = [_result(row) for row in ends[:_MOST_RESULTS_SHOWN]]
-    if len(ends) > len(shown):
-        shown.append(f"And {len(ends) - len(shown):,} more. See them with --json.")
+    sinks = [row for row in rows if row.output and row.node.hash not in used]
+    shown = [_result(row) for row in sinks[:_MAX_RESULTS]]
+    if len(sinks) > len(shown):
+        shown.append(f"And {len(sinks) - len(shown):,} more. See them with --json.")
     return "\n".join(shown)
 
 
@@ -50,8 +49,8 @@ def _result(row: StepState) -> str:
     assert row.output
     result, describe = row.output.result, row.node.step.function.describe
     text = describe(result) if describe else "" if result is None else json.dumps(result, ensure_ascii=False)
-    if not describe and len(text) > _LONGEST_RESULT_SHOWN:
-        text = f"{text[:_LONGEST_RESULT_SHOWN]}... (see it whole with `stepwell show`)"
+    if not describe and len(text) > _MAX_RESULT_LENGTH:
+        text = f"{text[:_MAX_RESULT_LENGTH]}... (see all of it with `stepwell show`)"
     return printable(f"{row.node.name}: {short_path(row.output.url)}\n{textwrap.indent(text, '  ')}".rstrip())
 
 
