@@ -46,6 +46,7 @@ class Inventory:
     contents: list[FolderFiles]
     launches: list[str]  # The names of those that are alive,
     running: list[str]  # and of the steps that are.
+    roots: Roots | None
 
     @property
     def garbage(self) -> list[FolderFiles]:
@@ -61,11 +62,8 @@ def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
         folders = by_root[folder.files.root, top(folder.key)]
         folders[folder.key] = _merge_folders(folders[folder.key], folder) if folder.key in folders else folder
     contents = [item for some in ledger.files.each(_sort_files, by_root.values()) for item in some]
-    return Inventory(
-        list(map(_mark_if_used, contents)),
-        [hold.launch for hold in holds],
-        [each.name for each in liveness.running],
-    )
+    launches, running = [hold.launch for hold in holds], [claim.name for claim in liveness.running]
+    return Inventory(list(map(_mark_if_used, contents)), launches, running, roots)
 
 
 def merged(retirements: Iterable[Retirement | None]) -> Retirement | None:

@@ -1,6 +1,5 @@
 """What is finished already, what has to run, and why."""
 
-import fnmatch
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
@@ -8,12 +7,12 @@ from executor.errors import UsageError
 from executor.identity.graph import Graph, Node
 from executor.store.holds import collected
 from executor.store.ledger import Commit, Head, Ledger
+from executor.store.names import aliases, match_steps
 from executor.store.outputs import Output
 from executor.store.records import Outcome
 from stepwell_common.text import suggest
 
 NEW = "new"
-_SHORTEST_PREFIX = 6
 _MAX_SINKS_CHECKED = 256  # On a bucket, each check is two requests.
 
 
@@ -98,21 +97,14 @@ _OUTCOME_TEXT = {outcome: f"was {outcome}" for outcome in Outcome} | {
 
 def matching(graph: Graph, patterns: Iterable[str], flag: str = "--force ") -> set[str]:
     """The steps that `patterns` name: by name, function, glob or the start of a hash."""
-    names = {hash: {node.name, node.function, *node.name.split("/")} for hash, node in graph.nodes.items()}
+    names = {hash: aliases(node.name, node.function) for hash, node in graph.nodes.items()}
     for step, hash in graph.hashes.items():
         names[hash].add(step.name)
     found: set[str] = set()
     for pattern in patterns:
-        matches = {
-            hash
-            for hash, known in names.items()
-            if pattern in known
-            or fnmatch.filter(known, pattern)
-            or (len(pattern) >= _SHORTEST_PREFIX and hash.startswith(pattern))
-        }
-        if not matches:
+        if not (matches := match_steps(pattern, names)):
             raise UsageError(
                 f"{flag}{pattern} matches no step. {suggest(pattern, set().union(*names.values()))}"
             )
-        found |= matches
+        found.update(matches)
     return found

@@ -167,6 +167,10 @@ class Ledger:
     def claim(self, hash: str, attempt: int) -> Claim | None:
         return Claim.from_bytes(self.files.read(self._key(hash, attempt, "claim")))
 
+    def claims_up_to(self, latest: Claim) -> list[Claim]:
+        """The readable claims of a step's attempts, oldest first, ending with `latest`."""
+        return [*filter(None, (self.claim(latest.hash, n) for n in range(1, latest.attempt))), latest]
+
     def ending(self, hash: str, attempt: int) -> Ending | None:
         data = self.files.read(self._key(hash, attempt, "end"))
         if data is None:

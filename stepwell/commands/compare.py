@@ -9,10 +9,9 @@ from analysis.importers.files import read_files
 from analysis.runs.run import Run
 from analysis.study.question import read_sources
 from analysis.terminal import comparison_text
+from executor.api import load_settings, refresh_runs
 from executor.cli import flags
-from executor.config.settings import load_settings
 from stepwell.commands.questions import print_result
-from stepwell.runs import refresh
 
 GATE_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
@@ -55,4 +54,4 @@ def _find_run(reference: str, store: str | None) -> Run:
         source, name = (reference, None) if "/" in reference else (store or load_settings().store, reference)
     if Path(source).is_file() and not source.endswith((".yaml", ".yml")):
         return pick_run([run.as_run(source) for run in read_files([source])], name, source)
-    return pick_run(read_sources([source], refresh)[0], name, source)
+    return pick_run(read_sources([source], refresh_runs)[0], name, source)

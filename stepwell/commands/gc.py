@@ -1,17 +1,14 @@
-"""`stepwell gc`: what a store holds, and the removal of what nothing needs."""
+"""`stepwell gc`: show what a store holds, and remove what nothing needs."""
 
 import argparse
 import sys
 from collections import Counter
 from typing import Any
 
+from executor.api import Inventory, Kind, Store
 from executor.cli.command_line import json_output
-from executor.gc.collect import collect
-from executor.gc.folders import Kind
-from executor.gc.inventory import FolderFiles, Inventory, take_inventory
-from executor.store.ledger import Ledger
-from stepwell.commands.lookup import add_store_arguments, open_store
-from stepwell.commands.reach import reach_of
+from stepwell.commands.arguments import add_store_arguments
+from stepwell.commands.gc_roots import roots_of
 from stepwell_common.text import count, printable, short_path, size, table
 
 _MOST_LISTED = 15
@@ -34,23 +31,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     with json_output(args.json) as emit:
-        ledger = open_store(args.store)
-        roots = reach_of(ledger, args.keep) if args.keep else None
-        inventory = take_inventory(ledger, roots)
+        store = Store(args.store)
+        inventory = store.inventory(roots_of(store, args.keep) if args.keep else None)
         print(_summary(inventory))
         removed = []
         if not inventory.garbage:
             print("Nothing to remove.")
-        elif _is_agreed(args, size(_bytes(inventory.garbage))):
-            removed = collect(ledger, inventory.garbage, roots)
-            print(f"Removed {size(_bytes(removed))}.")
+        elif _confirm(args, size(sum(item.bytes for item in inventory.garbage))):
+            removed = store.collect(inventory)
+            print(f"Removed {size(sum(item.bytes for item in removed))}.")
             if spared := len(inventory.garbage) - len(removed):
                 print(f"Left {count(spared, 'folder')} that came into use, or went, in the meantime.")
-        emit(_document(ledger, inventory, removed))
+        emit({"store": store.url} | _as_json(inventory, {item.url: item.bytes for item in removed}))
     return 0
 
 
-def _is_agreed(args: argparse.Namespace, amount: str) -> bool:
+def _confirm(args: argparse.Namespace, amount: str) -> bool:
     if args.dry_run or not (args.yes or (sys.stdin and sys.stdin.isatty())):
         how = "without --dry-run" if args.dry_run else "with --yes"
         print(f"Nothing was removed. To remove {amount}, run it again {how}.")
@@ -94,26 +90,15 @@ def _kinds(inventory: Inventory) -> list[dict[str, Any]]:
     ]
 
 
-def _document(ledger: Ledger, inventory: Inventory, removed: list[FolderFiles]) -> dict[str, Any]:
-    gone = {item.url for item in removed}
+def _as_json(inventory: Inventory, removed: dict[str, int]) -> dict[str, Any]:
     return {
-        "store": ledger.files.root,
         "kinds": _kinds(inventory),
         "garbage": [
-            {
-                "kind": it.folder.kind,
-                "step": it.folder.step,
-                "path": it.url,
-                "bytes": it.bytes,
-                "removed": it.url in gone,
-            }
-            for it in inventory.garbage
+            {"kind": item.folder.kind, "step": item.folder.step, "path": item.url, "bytes": item.bytes}
+            | {"removed": item.url in removed}
+            for item in inventory.garbage
         ],
         "running": {"launches": inventory.launches, "steps": inventory.running},
-        "removable_bytes": _bytes(inventory.garbage),
-        "removed_bytes": _bytes(removed),
+        "removable_bytes": sum(item.bytes for item in inventory.garbage),
+        "removed_bytes": sum(removed.values()),
     }
-
-
-def _bytes(contents: list[FolderFiles]) -> int:
-    return sum(item.bytes for item in contents)

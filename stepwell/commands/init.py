@@ -7,7 +7,7 @@ import sys
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
-from executor.errors import UsageError
+from executor import UsageError
 from stepwell_common.text import printable
 
 _STARTER = Path(__file__).parents[1] / "starter"

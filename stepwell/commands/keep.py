@@ -3,10 +3,10 @@
 import argparse
 from typing import Any
 
+from executor import UsageError
 from executor.driver.reruns.prompt import by_reason
-from executor.errors import UsageError
+from stepwell.commands.arguments import add_store_arguments
 from stepwell.commands.launching import add_words, note_if_cut_short, read_request, send
-from stepwell.commands.lookup import add_store_arguments
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import count, duration
 

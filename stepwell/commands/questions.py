@@ -9,7 +9,7 @@ from analysis.ranking import RULE_OPTIONS
 from analysis.runs.filters import Condition
 from analysis.study.groups import Study, make_study
 from analysis.study.question import read_sources
-from stepwell.runs import refresh
+from executor.api import refresh_runs
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import printable
 
@@ -45,7 +45,7 @@ def load_study(args: Namespace) -> Study:
         ignore=keys(args.ignore),
         title=getattr(args, "title", ""),
     )
-    runs, in_files = read_sources(args.sources, refresh)
+    runs, in_files = read_sources(args.sources, refresh_runs)
     return make_study(runs, in_files.merged_with(asked))
 
 

@@ -5,16 +5,12 @@ import sys
 from collections import Counter
 from typing import Any
 
+from executor.api import Store, aliases, load_settings, match_steps
 from executor.cli import flags
-from executor.config.settings import load_settings
 from executor.driver.display.graph import GraphStep, draw_steps
 from executor.driver.reruns.last_launch import LastLaunch
-from executor.explain.reasons import reasons_for
-from executor.store.ledger import Ledger
-from executor.store.stored_steps import read_steps
+from stepwell.commands.arguments import add_store_arguments
 from stepwell.commands.launching import Request, add_words, note_if_cut_short, read_request, send
-from stepwell.commands.lineage import kept_attempt
-from stepwell.commands.lookup import add_store_arguments, find_step, open_store
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import count, printable, table
 
@@ -55,36 +51,17 @@ def _named(words: list[str], store: str | None) -> list[dict[str, Any]]:
     last = LastLaunch.load()
     is_pending = last and last.was_stopped and (not store or load_settings(store=store).store == last.store)
     pending = send(Request(None, [], []), store, keep=False, dry_run=True) if is_pending else []
+    planned = {step["hash"]: step for step in pending if step["state"] == "planned"}
+    names = {hash: aliases(step["name"], step["function"]) for hash, step in planned.items()}
+    store = store or (last.store if last and is_pending else None)
     steps = []
     for word in words:
-        steps += [step for step in pending if step["state"] == "planned" and _is_called(step, word)] or [
-            _from_the_store(open_store(store or (last.store if last and is_pending else None)), word)
+        steps += [planned[hash] for hash in match_steps(word, names, min_digits=4)] or [
+            Store(store).why(word)
         ]
     if last and not is_pending:
         print("From the store. For what would run after your edits: stepwell why", file=sys.stderr)
     return steps
-
-
-def _is_called(step: dict[str, Any], word: str) -> bool:
-    names = (step["name"], step["function"], *step["name"].split("/"))
-    return word in names or (len(word) >= 4 and step["hash"].startswith(word))
-
-
-def _from_the_store(ledger: Ledger, word: str) -> dict[str, Any]:
-    hash = find_step(ledger, word)
-    entry = read_steps(ledger, [hash]).get(hash)
-    step = {
-        "name": entry.claim.name if entry else word,
-        "hash": hash,
-        "state": entry.state if entry else "planned",
-    }
-    if entry and (claim := kept_attempt(ledger, entry.claim)) and (kept := claim.kept):
-        changes = [f"kept from {kept.hash[:12]}, over an edit that was declared harmless:", *kept.changes]
-        why = f"{changes[0]} {'; '.join(kept.changes)}"
-        return step | {"why": why, "earlier": kept.hash, "changes": changes, "kept": True}
-    # A launch that only resumes a step does not know what set it going.
-    causes = (said for said in reasons_for(ledger, hash) if not said["why"].startswith("attempt "))
-    return step | next(causes, {"why": "the store has no record of why"})
 
 
 def _in_full(step: dict[str, Any]) -> str:

@@ -3,8 +3,8 @@
 import sys
 from pathlib import Path
 
+from executor.api import refresh_runs
 from executor.store.files import local_path
-from stepwell.runs import refresh
 from stepwell.sweep.driver import SweepDriver
 from stepwell_common.text import printable, short_path
 
@@ -16,7 +16,7 @@ def write_sweep_report(driver: SweepDriver, store: str, name: str) -> Path | Non
     members, selection = driver.members, driver.sweep.selection
     page = Path(local_path(store) or Path.cwd(), "reports", f"{name}.html")
     try:
-        refresh(store)
+        refresh_runs(store)
         ids = {member.id for member in members.unique}
         runs = [run for run in read_archive(store) if run.id in ids]
         if not runs:

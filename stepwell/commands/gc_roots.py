@@ -1,25 +1,25 @@
-"""What the experiments that are named to `stepwell gc --keep` lead to."""
+"""Find the steps and sources that the experiments named to `stepwell gc --keep` need."""
 
 import os
 import shlex
 from pathlib import Path
 
-from executor.errors import UsageError
-from executor.gc.liveness import Roots
-from executor.store.launches import read_launches
-from executor.store.ledger import Ledger
+from executor import UsageError
+from executor.api import Roots, Store
 from stepwell.commands.launching import everything_in
 from stepwell_common.text import count, printable
 from stepwell_common.yaml_file import Entry
 
 
-def reach_of(ledger: Ledger, words: list[str]) -> Roots:
+def roots_of(store: Store, words: list[str]) -> Roots:
     steps: set[str] = set()
     sources: set[str] = set()
     for file, *arguments in _launches(words):
-        found = everything_in(file, arguments, ledger.files.root)
+        found = everything_in(file, arguments, store.url)
         hashes = {step["hash"] for step in found}
-        later = _later_trials(ledger, hashes) if _is_a_search(file) else set()
+        # A search can be replayed only up to its first unfinished trial, but its launch may have gone on
+        # past a failure, or to a larger `--trials`.
+        later = store.launched_with(hashes) if _is_a_search(file) else set()
         steps |= hashes | later
         sources.update(url for step in found for url in step["sources"])
         finished = sum(step["state"] == "cached" for step in found)
@@ -33,7 +33,7 @@ def reach_of(ledger: Ledger, words: list[str]) -> Roots:
 
 
 def _launches(words: list[str]) -> list[list[str]]:
-    """Each file, and what its launch is to be given."""
+    """Split the words into one list for each launch: its file, then its arguments."""
     launches: list[list[str]] = []
     for word in words:
         first, _, rest = word.partition(" ")
@@ -58,13 +58,3 @@ def _is_a_search(file: str) -> bool:
     if "method" in fields:  # A W&B sweep file.
         return fields["method"].text().lower() != "grid"
     return "search" in fields and fields["search"].raw is not None
-
-
-def _later_trials(ledger: Ledger, reached: set[str]) -> set[str]:
-    """The further steps of launches that began with the same trials.
-
-    A search can be replayed only as far as its first unfinished trial, but its launch went on past a failure,
-    or to a larger `--trials`.
-    """
-    went_on = (launch.steps for launch in read_launches(ledger) if reached <= launch.steps.keys())
-    return set().union(*went_on) - reached

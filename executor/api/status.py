@@ -1,0 +1,73 @@
+"""List a store's steps, each with its state, progress and cost."""
+
+import time
+from typing import Any
+
+from executor.cost.prices import Cost, charges
+from executor.store.drivers import live_drivers
+from executor.store.launches import read_launches
+from executor.store.ledger import Ledger
+from executor.store.stored_steps import StoredStep, read_steps
+from stepwell_common.text import duration, local_time
+
+
+def list_steps(ledger: Ledger) -> list[dict[str, Any]]:
+    """A step that has started also has its `cost`, which unlike `usd` keeps the part that had a price."""
+    started = sorted(read_steps(ledger).values(), key=lambda step: step.claim.started)
+    costs = ledger.files.each(lambda step: Cost.of(charges(ledger, step.claim, step.ending)), started)
+    steps = {
+        step.claim.hash: summarize(ledger, step) | {"cost": cost}
+        for step, cost in zip(started, costs, strict=True)
+    }
+    drivers, launches = live_drivers(ledger), list(read_launches(ledger))
+    running = {it.launch: next((each for each in launches if each.name == it.launch), None) for it in drivers}
+    for launch in filter(None, [*running.values(), *launches[:1]]):
+        for hash, (name, function) in launch.steps.items():
+            blank = {"name": name, "function": function, "hash": hash, "state": "planned", "attempts": 0}
+            steps[hash] = steps.get(hash, blank) | {"name": name}
+    for hash, step in steps.items():
+        step["usd"] = step.get("cost", Cost()).usd
+        reason = next((driver.waiting[hash] for driver in drivers if hash in driver.waiting), None)
+        if reason and step["state"] != "running":
+            step |= {"state": "waiting", "detail": reason}
+        elif drivers and step["state"] == "planned":
+            step["detail"] = "its inputs are not finished"
+    return list(steps.values())
+
+
+def summarize(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
+    claim, done = step.claim, step.ending if step.state == "done" else None
+    return {
+        "name": claim.name,
+        "function": claim.function,
+        "hash": claim.hash,
+        "state": step.state,
+        "path": ledger.home(done.store).url(done.folder) if done else None,
+        "result": done.result if done else None,
+        "region": claim.region,
+        "attempts": claim.attempt,
+        "started": local_time(claim.started),
+        "detail": _detail(ledger, step),
+    }
+
+
+def _detail(ledger: Ledger, step: StoredStep) -> str:
+    claim, ending = step.claim, step.ending
+    if step.state == "stale":
+        return "it or an input was replaced, or removed by gc"
+    if ending and ending.error:
+        return ending.error.splitlines()[-1][:100]
+    if ending and step.state == "done":
+        took = duration(max(0, ending.ended - claim.started))
+        return f"kept from {claim.kept.hash[:12]}" if claim.kept else f"took {took}"
+    if ending:
+        return "at {} of {}".format(*ending.progress) if ending.progress else ""
+    beat = ledger.read_json(claim.heartbeat) or {}
+    silence = time.time() - beat.get("time", claim.started)
+    parts = [
+        beat.get("phase"),
+        beat.get("total") and f"{beat['done']}/{beat['total']}",
+        beat.get("loss") is not None and f"loss {beat['loss']:.4g}",
+        silence > claim.lease_seconds and f"silent for {duration(silence)}",
+    ]
+    return ", ".join(part for part in parts if isinstance(part, str) and part)
