@@ -12,20 +12,20 @@ from typing import NoReturn
 _COMMANDS = {
     "init": "start a project that runs as it is",
     "sweep": "run the members of a matrix file or a W&B sweep file",
-    "status": "list the steps in a store and how they stand",
+    "status": "list the steps in a store and their states",
     "logs": "print what each attempt at a step printed",
     "cancel": "stop a step, a sweep or a script's launch; checkpoints are kept",
     "path": "print where a finished step's output is",
     "show": "print a step's result, and where it came from",
     "why": "say why a step runs: what differs from its nearest earlier version",
-    "keep": "carry results over an edit to code that you know to be harmless",
+    "keep": "reuse results across an edit to code that you know to be harmless",
     "checkpoints": "list a step's checkpoints",
     "gc": "show what a store holds that nothing needs, and remove it",
     "pull": "copy a W&B project's runs into an archive, or update it",
     "import": "add .wandb logs, W&B exports, history tables or trainer states to an archive",
     "report": "write an HTML report that compares runs",
     "rank": "rank groups of runs by a final metric",
-    "compare": "hold run B against run A, step by step",
+    "compare": "compare run B with run A, step by step",
 }
 
 
@@ -58,7 +58,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
 
 
 def _import_ours(*packages: str) -> None:
-    """Take these from beside this package: a project may have modules of the same names on PYTHONPATH."""
+    """Import these from beside this package: a project may have modules of the same names on PYTHONPATH."""
     for name in packages:
         spec = PathFinder.find_spec(name, [str(Path(__file__).parents[1])])
         if name not in sys.modules and spec and spec.loader:

@@ -6,18 +6,20 @@ import dataclasses
 import os
 import sys
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from executor.config.settings import Settings, load_settings
 from executor.driver import background
 from executor.driver.display.summary import tally
 from executor.driver.interrupts import Interrupted
-from executor.driver.session import Session
 from executor.errors import StoreError, UsageError
 from executor.plan.state import State
 from executor.store import space
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import printable
+
+if TYPE_CHECKING:  # Commands that only read a store use this module too, and need no driver.
+    from executor.driver.session import Session
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -70,12 +72,12 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
         return getattr(interrupt, "exit_status", 130)
 
 
-def cost_as_json(session: Session) -> dict[str, Any]:
+def cost_as_json(session: "Session") -> dict[str, Any]:
     spent = session.meter.spent
     return {"cost": {"usd": spent.usd, "known_usd": spent.known, "paused": session.is_paused}}
 
 
-def conclude(session: Session) -> int:
+def conclude(session: "Session") -> int:
     """Print how the launch went. Returns the exit status."""
     rows = session.rows.values()
     failed = [row.node.name for row in rows if row.state is State.FAILED]

@@ -1,5 +1,5 @@
-"""Finding and removing what a store holds and nothing needs.
+"""Garbage collection: find and delete the files in a store that nothing needs.
 
-`census` reads the records. `needs` says what each folder that they name is for, as `folders`. `inventory` holds
-those against the files that are really there, and `collect` removes them. Records, logs and histories stay.
+`attempts` reads the records. `liveness` classifies each folder that they name. `inventory` matches those
+folders to the files that exist, and `collect` deletes the garbage. Records, logs and histories always stay.
 """

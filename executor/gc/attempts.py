@@ -1,4 +1,4 @@
-"""Every attempt in a store, and whether it still counts.
+"""Read every attempt in a store, and tell whether it is still current.
 
 The records are read one by one while others write, so each conclusion rests on something that stays true:
 an attempt is over if its ending or its holder's death was seen, and replaced if its successor was seen.
@@ -6,13 +6,13 @@ an attempt is over if its ending or its holder's death was seen, and replaced if
 
 import dataclasses
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 
 from executor.store import checkpoints
 from executor.store.leases import is_known_dead
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome, SavedCheckpoint
+from executor.store.stored_steps import closure
 
 _SECONDS_FOR_TWO_BEATS = 10
 
@@ -31,13 +31,13 @@ class Attempt:
         return self.ending if self.ending and self.ending.outcome is Outcome.DONE else None
 
     @property
-    def counts(self) -> bool:
+    def is_current(self) -> bool:
         """Whether a launch would serve its output, or resume from its checkpoints."""
         return self.is_head and not self.is_stale
 
 
 def read_attempts(ledger: Ledger) -> list[Attempt]:
-    """The attempts at each hash are in order."""
+    """Every attempt in the store, in order within each hash."""
     heads = ledger.heads()
     numbers = [(hash, number + 1) for hash, head in heads.items() for number in range(head.attempt)]
     claims = list(filter(None, ledger.files.each(lambda item: ledger.claim(*item), numbers)))
@@ -72,12 +72,3 @@ def _stale(attempts: list[Attempt]) -> set[str]:
         for commit in claim.inputs.items():
             built_on[commit].append((claim.hash, claim.id))
     return {hash for hash, _ in closure(replaced, built_on) & current}
-
-
-def closure[T](roots: Iterable[T], neighbours: Mapping[T, Iterable[T]]) -> set[T]:
-    found, stack = set(), list(roots)
-    while stack:
-        if (item := stack.pop()) not in found:
-            found.add(item)
-            stack += neighbours.get(item, ())
-    return found

@@ -1,6 +1,6 @@
-"""Removing garbage, in an order that can be cut off anywhere.
+"""Delete garbage, in an order that is safe to interrupt anywhere.
 
-No file goes while a record could still lead a launch to it, and the records that say what is garbage are
+No file is deleted while a record could lead a launch to it, and the records that say what is garbage are
 never removed. So whatever a killed collection leaves is harmless, and the next one finds it.
 """
 
@@ -16,13 +16,13 @@ from executor.gc.liveness import Roots
 from executor.store import cache, holds, space
 from executor.store.ledger import Ledger
 
-_MOST_ROUNDS = 5
+_MAX_ROUNDS = 5
 
 
 def collect(ledger: Ledger, agreed: Collection[FolderFiles], roots: Roots | None = None) -> list[FolderFiles]:
-    """Remove those of the `agreed` contents that are still garbage, and return them."""
+    """Delete the `agreed` folders' files if they are still garbage, and return those that were deleted."""
     urls = {item.url for item in agreed}
-    for _ in range(_MOST_ROUNDS):
+    for _ in range(_MAX_ROUNDS):
         round = _open_round(ledger)
         garbage = [item for item in take_inventory(ledger, roots).garbage if item.url in urls]
         if _retire(ledger, round, merged(item.folder.retires for item in garbage)):
@@ -32,7 +32,7 @@ def collect(ledger: Ledger, agreed: Collection[FolderFiles], roots: Roots | None
 
 
 def _open_round(ledger: Ledger) -> str | None:
-    """None on a full disk."""
+    """Open a round of collection. Returns None on a full disk."""
     try:
         return holds.open_round(ledger)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""A folder is a folder that the records name: what it is for, and which of its files Stepwell wrote."""
+"""The folders that records name: what each is for, and which of its files Stepwell wrote."""
 
 import math
 import os
@@ -13,10 +13,12 @@ from executor.store.holds import Retirement
 
 # In an attempt's work folder: an outside program's scratch, and writes that were cut off.
 _SCRATCH = re.compile(r"tmp\w{8}/|(checkpoints/)?\.draft-")
-_CLOCKS_MAY_DIFFER_SECONDS = 2
+_CLOCK_SKEW_SECONDS = 2
 
 
 class Kind(StrEnum):
+    """What a folder is for. The first group stays, and the second is garbage."""
+
     IN_USE = "in use"
     OUTPUT = "current outputs"
     RESUMABLE = "checkpoints to resume from"
@@ -43,14 +45,14 @@ class Kind(StrEnum):
 
 @dataclass(frozen=True)
 class Folder:
-    """A folder. `owns` tells Stepwell's files in it, by relative path, from any others."""
+    """A classified folder. `owns` says whether Stepwell wrote a file in it, given its relative path."""
 
     kind: Kind
     step: str
     files: Files
     key: str
     owns: Callable[[str, Stat], bool] = lambda name, stat: True
-    retires: Retirement | None = None  # What has to stop counting before its files can go.
+    retires: Retirement | None = None  # What must be retired before its files are deleted.
 
 
 def top(key: str) -> str:
@@ -68,7 +70,7 @@ def recorded(
     """A folder whose files are on record. One that has grown or been edited since is somebody else's."""
     path, latest = files.local(key), math.inf
     if attempt.stopped is not None and _is_original_since(files, attempt.stopped):
-        latest = attempt.stopped + _CLOCKS_MAY_DIFFER_SECONDS
+        latest = attempt.stopped + _CLOCK_SKEW_SECONDS
 
     def owns(name: str, stat: Stat) -> bool:
         if not stat.is_link:
@@ -81,22 +83,22 @@ def recorded(
 
 
 def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[Folder]:
-    """What an attempt that is over never recorded, which can only be told by when it was written.
+    """The folders of files that an ended attempt never recorded. Only their times show that they are its own.
 
     Only its home store gets its output and checkpoints.
     """
     claim, stopped = attempt.claim, attempt.stopped or 0
     was_copied = files.local("") and not _is_original_since(files, stopped)
 
-    def in_time(_: str, stat: Stat) -> bool:
+    def is_from_attempt(_: str, stat: Stat) -> bool:
         return claim.started - 1 <= stat.modified <= stopped if was_copied else stat.changed <= stopped
 
     def is_left_over(name: str, stat: Stat) -> bool:
         is_ours = _SCRATCH.match(name) or (is_home and name.startswith("checkpoints/"))
-        return bool(is_ours) and in_time(name, stat)
+        return bool(is_ours) and is_from_attempt(name, stat)
 
     if is_home and not attempt.commit:
-        yield Folder(Kind.DEAD, claim.name, files, claim.folder, in_time)
+        yield Folder(Kind.DEAD, claim.name, files, claim.folder, is_from_attempt)
     yield Folder(Kind.DEAD, claim.name, files, claim.work, is_left_over)
 
 

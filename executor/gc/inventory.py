@@ -1,4 +1,4 @@
-"""The files that are really there, sorted into folders. Only folders that the records name are looked into."""
+"""List a store's files, and assign each to a classified folder. Only folders that records name are read."""
 
 import dataclasses
 import re
@@ -37,7 +37,7 @@ class FolderFiles:
 
     @property
     def lock(self) -> Path:
-        """For a files in the cache, the folder that its users lock."""
+        """For files in the cache, the folder that their readers lock."""
         return Path(self.folder.files.url(self.folder.key.partition(".")[0]))
 
 
@@ -54,7 +54,7 @@ class Inventory:
 
 
 def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
-    """Writes nothing to the store."""
+    """Classify a store's files. This writes nothing to it."""
     holds = live_holds(ledger)
     liveness = Liveness(ledger, holds, roots)
     by_root: dict[tuple[str, str], dict[str, Folder]] = defaultdict(dict)
@@ -68,12 +68,8 @@ def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
 
 def merged(retirements: Iterable[Retirement | None]) -> Retirement | None:
     found = list(filter(None, retirements))
-    steps = sorted({step for retirement in found for step in retirement.steps})
-    return (
-        Retirement(steps, sorted({copy for retirement in found for copy in retirement.copies}))
-        if found
-        else None
-    )
+    steps = sorted({step for each in found for step in each.steps})
+    return Retirement(steps, sorted({copy for each in found for copy in each.copies})) if found else None
 
 
 def _merge_folders(one: Folder, other: Folder) -> Folder:
@@ -100,7 +96,7 @@ def _sort_files(folders: dict[str, Folder]) -> list[FolderFiles]:
 
 
 def _cache_folders(liveness: Liveness) -> Iterator[Folder]:
-    """Other stores share the cache, so only what this one's records name is taken up."""
+    """The folders in this machine's cache that this store's records name. Other stores share the cache."""
     scratch, outputs, sources = map(_in_cache, ("scratch", "outputs", "sources"))
     for each in liveness.attempts:
         claim = each.claim
@@ -114,9 +110,8 @@ def _cache_folders(liveness: Liveness) -> Iterator[Folder]:
             elif name != claim.id:
                 yield Folder(kind, claim.name, _cache("outputs"), name)
         for pin in claim.provenance.get("sources", {}).values() if sources else ():
-            yield from (
-                Folder(kind, claim.name, _cache("sources"), n) for n in sources.get(cache_prefix(pin), ())
-            )
+            for name in sources.get(cache_prefix(pin), ()):
+                yield Folder(kind, claim.name, _cache("sources"), name)
 
 
 def _cache(kind: str) -> Files:

@@ -1,13 +1,13 @@
-"""What each folder that the records name is for.
+"""Classify each folder that the records name as live or garbage.
 
-Several attempts may name one folder, as when a result was kept over an edit. Each gives a folder for it, and
-the kind that comes first in `Kind` decides. So a folder goes only if no attempt at all has a use for it.
+Several attempts may name one folder, as when a result was kept over an edit. Each classifies it, and the
+kind that comes first in `Kind` wins. So a folder is garbage only if no attempt at all has a use for it.
 """
 
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
-from executor.gc.attempts import Attempt, closure, read_attempts
+from executor.gc.attempts import Attempt, read_attempts
 from executor.gc.folders import Folder, Kind, leftovers, recorded, top
 from executor.gc.sources import source_urls, sourced_folders
 from executor.store import checkpoints
@@ -17,18 +17,19 @@ from executor.store.files import damage
 from executor.store.holds import HoldRecord, Retirement
 from executor.store.ledger import Ledger
 from executor.store.records import Ending
+from executor.store.stored_steps import closure
 
 
 @dataclass(frozen=True)
 class Roots:
-    """What some experiments need: their steps' hashes, and their sources' URLs."""
+    """The roots of a collection: the hashes of some experiments' steps, and the URLs of their sources."""
 
     steps: Collection[str]
     sources: Collection[str] = ()
 
 
 class Liveness:
-    """Who has a use for what. With no `roots`, every step is wanted."""
+    """Works out which attempts and copies are still needed. With no `roots`, every step is a root."""
 
     def __init__(self, ledger: Ledger, holds: list[HoldRecord], roots: Roots | None) -> None:
         self.attempts = read_attempts(ledger)
@@ -48,9 +49,11 @@ class Liveness:
         urls.update(*(hold.sources for hold in holds), roots.sources if roots else ())
         folders = {top(each.claim.folder) for each in self.attempts}
         sourced = sourced_folders(urls, [ledger.files.root, *self._stores], folders)
-        self._read = {each.claim.hash for each in self.attempts if top(each.claim.folder) in sourced}
-        self.busy |= self._read
-        self._wanted = wanted | closure(self._read, inputs)
+        self._used_as_source = {
+            each.claim.hash for each in self.attempts if top(each.claim.folder) in sourced
+        }
+        self.busy |= self._used_as_source
+        self._wanted = wanted | closure(self._used_as_source, inputs)
 
     def folders(self) -> Iterator[Folder]:
         lasts = {(each.claim.hash, each.claim.origin): each for each in self.attempts}
@@ -62,41 +65,40 @@ class Liveness:
 
     def _own_folders(self, attempt: Attempt) -> Iterator[Folder]:
         claim, home = attempt.claim, self._ledger.home(attempt.claim.store)
-        if attempt.stopped is None or claim.hash in self._read:
+        if attempt.stopped is None or claim.hash in self._used_as_source:
             for files in (home, self._ledger.files):
                 yield from (Folder(Kind.IN_USE, claim.name, files, key) for key in (claim.folder, claim.work))
             return
         if made := attempt.commit:
-            kind = Kind.OUTPUT if attempt.counts else Kind.SUPERSEDED
-            if claim.hash not in self._wanted and attempt.counts:
+            kind = Kind.OUTPUT if attempt.is_current else Kind.SUPERSEDED
+            if claim.hash not in self._wanted and attempt.is_current:
                 kind = Kind.UNREACHED
-            elif claim.hash in self.busy and not attempt.counts:
+            elif claim.hash in self.busy and not attempt.is_current:
                 kind = Kind.IN_USE
-            yield recorded(
-                kind, attempt, self._ledger.home(made.store), made.folder, made.files, _retirement(attempt)
-            )
+            files = self._ledger.home(made.store)
+            yield recorded(kind, attempt, files, made.folder, made.files, _retirement(attempt))
         if not claim.kept:  # Otherwise the folders are another attempt's.
             yield from leftovers(attempt, home)
             if claim.store:
                 yield from leftovers(attempt, self._ledger.files, is_home=False)
 
-    def _checkpoint_folders(self, attempt: Attempt, is_last_of_its_work: bool) -> Iterator[Folder]:
+    def _checkpoint_folders(self, attempt: Attempt, is_last_resume: bool) -> Iterator[Folder]:
         claim, kind, retires = attempt.claim, Kind.SPENT, None
-        if attempt.stopped is None or claim.hash in self._read:
+        if attempt.stopped is None or claim.hash in self._used_as_source:
             kind = Kind.IN_USE
-        elif attempt.counts and not attempt.commit:
+        elif attempt.is_current and not attempt.commit:
             kind, retires = (
                 Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED,
                 _retirement(attempt),
             )
-        labelled = checkpoints.labelled(attempt.checkpoints) if is_last_of_its_work else []
+        labelled = checkpoints.labelled(attempt.checkpoints) if is_last_resume else []
         for saved in attempt.checkpoints:
             its = Kind.LABELLED if saved in labelled and kind.is_garbage else kind
             yield recorded(its, attempt, self._ledger.home(saved.store), saved.folder, saved.files, retires)
 
     def _copy_folders(self, store: str) -> Iterator[Folder]:
         ledger, uses = copy_ledger(store), self._uses_of_copies()
-        wanted = (each for each in self.attempts if each.counts and each.claim.hash in self._wanted)
+        wanted = (each for each in self.attempts if each.is_current and each.claim.hash in self._wanted)
         originals = {digest(each.claim.id): each.commit for each in wanted}
         for copy in read_attempts(ledger):
             claim = copy.claim
@@ -106,7 +108,7 @@ class Liveness:
             if made := copy.commit:
                 # One that no record accounts for is of a source, which anything that runs may be reading.
                 kind = uses.get(claim.hash, Kind.COPY if self._is_idle else Kind.IN_USE)
-                if kind is Kind.COPY and copy.counts and self._is_lost(originals.get(claim.hash)):
+                if kind is Kind.COPY and copy.is_current and self._is_lost(originals.get(claim.hash)):
                     kind = Kind.OUTPUT  # It is all that is left of it.
                 retires = Retirement(copies=[(store, claim.hash, claim.attempt)]) if copy.is_head else None
                 yield recorded(kind, copy, ledger.files, made.folder, made.files, retires)
@@ -116,7 +118,7 @@ class Liveness:
         """What a copy of each output and checkpoint would be for, by the hash that it is recorded under."""
         uses: list[tuple[str, Kind]] = []
         for each in self.attempts:
-            resumes = each.counts and not each.commit and each.claim.hash in self._wanted
+            resumes = each.is_current and not each.commit and each.claim.hash in self._wanted
             kind = Kind.IN_USE if each.stopped is None else Kind.RESUMABLE if resumes else Kind.COPY
             uses += [(saved.id, kind) for saved in each.checkpoints]
             uses.append((each.claim.id, Kind.IN_USE if each.claim.hash in self.busy else Kind.COPY))

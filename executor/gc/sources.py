@@ -1,4 +1,4 @@
-"""Which of a store's folders sources lead into: by name, through a glob, or through links."""
+"""Find the folders of a store that steps read as sources: by name, through a glob, or through links."""
 
 import fnmatch
 import glob

@@ -1,1 +1,1 @@
-"""The store, which is the only state there is. docs/store.md describes its format and commit protocol."""
+"""The store, which holds all state. docs/store.md describes its format and commit protocol."""

@@ -1,4 +1,4 @@
-"""What a step can depend on."""
+"""`Artifact`: the interface of everything that a step can depend on."""
 
 from abc import ABC, abstractmethod
 from pathlib import Path
@@ -11,12 +11,12 @@ class Artifact(ABC):
     @property
     @abstractmethod
     def path(self) -> Path:
-        """Where it lies on this machine. It is fetched from a bucket on first use."""
+        """Its path on this machine. It is fetched from a bucket on first use."""
 
     @property
     @abstractmethod
     def url(self) -> str:
-        """Where it lies, for streaming through fsspec."""
+        """Its URL, for streaming through fsspec."""
 
     @property
     def finished(self) -> bool:

@@ -1,4 +1,4 @@
-"""Files in a bucket, or on any other fsspec file system. Passing errors are waited out."""
+"""Files in a bucket, or on any other fsspec file system. Transient errors are retried."""
 
 import datetime
 import hashlib
@@ -13,9 +13,9 @@ from executor.errors import StoreError, UsageError, require
 from executor.store import space
 from executor.store.files import Files, Stat
 
-_PATIENCE_SECONDS = 900
+_RETRY_SECONDS = 900
 _PARALLEL_REQUESTS = 16
-_MOST_SHARDS_LISTED_APART = 11  # Of the 16 that share a first digit.
+_MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
 
 
@@ -63,12 +63,12 @@ class Bucket(Files):
         return self._request(read)
 
     def write(self, key: str, data: bytes) -> None:
-        self._request(lambda: self._fs.pipe_file(self._made(key), data))
+        self._request(lambda: self._fs.pipe_file(self._new_path(key), data))
 
     def create(self, key: str, data: bytes, durable: bool = False) -> bool:
         def attempt() -> bool:
             try:
-                self._fs.pipe_file(self._made(key), data, mode="create")
+                self._fs.pipe_file(self._new_path(key), data, mode="create")
                 return True
             except Exception:
                 # The create may have landed and lost its reply, so only the content tells who won.
@@ -110,7 +110,7 @@ class Bucket(Files):
 
     def publish(self, source: Path, folder: str, names: Iterable[str], durable: bool = True) -> None:
         def upload(name: str) -> None:
-            self._request(lambda: self._fs.put_file(str(source / name), self._made(f"{folder}/{name}")))
+            self._request(lambda: self._fs.put_file(str(source / name), self._new_path(f"{folder}/{name}")))
 
         self.each(upload, names)
 
@@ -124,15 +124,15 @@ class Bucket(Files):
     def _path(self, key: str) -> str:
         return f"{self._prefix}/{key}"
 
-    def _made(self, key: str) -> str:
+    def _new_path(self, key: str) -> str:
         """The path of `key`, with its folder made on file systems that have folders."""
         if not self._is_flat:
             self._fs.makedirs(self._path(key).rpartition("/")[0], exist_ok=True)
         return self._path(key)
 
     def _request(self, call: Callable[[], Any], if_missing: Any = ...) -> Any:
-        """Make a request, waiting out passing errors."""
-        deadline, pause = time.monotonic() + _PATIENCE_SECONDS, 0.25
+        """Make a request, retrying transient errors with backoff."""
+        deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.25
         while True:
             try:
                 return call()
@@ -144,7 +144,7 @@ class Bucket(Files):
                 if space.is_full(error):
                     raise
                 problem = f"Cannot use the store {self.root}: {type(error).__name__}: {error}."
-                if _is_lasting(error) or time.monotonic() > deadline:
+                if _is_permanent(error) or time.monotonic() > deadline:
                     raise StoreError(
                         f"{problem} Check its name, your credentials and the network."
                     ) from error
@@ -155,10 +155,10 @@ class Bucket(Files):
 
 
 def _prefixes(hashes: Iterable[str]) -> Iterator[str]:
-    """Few listings for many hashes, and narrow ones for few, which then cost the same in any store."""
+    """The key prefixes to list: wide for many hashes, and narrow for few, so store size does not matter."""
     for digit, group in itertools.groupby(sorted(hashes), lambda hash: hash[0]):
         shards = [list(shard) for _, shard in itertools.groupby(group, lambda hash: hash[1])]
-        if len(shards) > _MOST_SHARDS_LISTED_APART:
+        if len(shards) > _MAX_SHARD_LISTINGS:
             yield digit
         else:
             yield from (f"{shard[0][:2]}/{shard[0] if len(shard) == 1 else ''}" for shard in shards)
@@ -170,6 +170,6 @@ def _stat(info: dict[str, Any]) -> Stat:
     return Stat(info["size"], seconds, seconds, bool(info.get("islink")))
 
 
-def _is_lasting(error: Exception) -> bool:
+def _is_permanent(error: Exception) -> bool:
     refused = getattr(error, "code", None) in (400, 401, 403) or "Credentials" in type(error).__name__
     return refused or isinstance(error, FileNotFoundError | PermissionError | NotImplementedError | TypeError)

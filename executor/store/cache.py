@@ -17,7 +17,7 @@ from executor.errors import StoreError
 from executor.store.digests import digest
 from executor.store.files import Disk, damage, sizes_in
 
-_used_here: set[Path] = set()  # A process's own locks never stand in its way.
+_used_here: set[Path] = set()  # A process's own locks do not block it, so they are tracked here.
 
 
 def cache_root() -> Path:
@@ -33,16 +33,16 @@ def cache_folder(name: str) -> Path:
 def cached(
     kind: str, key: str, fill: Callable[[Path], object], sizes: Mapping[str, int] | None = None
 ) -> Path:
-    """The folder kept under `key`, whole. `fill` makes it if it is missing, or if any of its files is.
+    """Return the cached folder for `key`. `fill` makes it if it, or any of its files, is missing.
 
-    Unless the caller knows the files' `sizes`, they are noted beside the folder when it is filled.
+    Unless the caller knows the files' `sizes`, they are saved beside the folder when it is filled.
     """
     folder = cache_folder(kind) / key
     _used_here.add(folder)
     with contextlib.suppress(OSError):  # Where locks do not work, gc cannot get its own either.
         _lock(folder, fcntl.LOCK_SH)
     disk = Disk(str(folder.parent))
-    expected = _noted_sizes(folder) if sizes is None else sizes
+    expected = _saved_sizes(folder) if sizes is None else sizes
     if expected is not None and folder.is_dir() and not damage(disk, key, dict(expected)):
         return folder
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{key}.draft-") as draft:
@@ -62,7 +62,7 @@ def forget_sizes(folder: Path) -> None:
     Path(f"{folder}.json").unlink(missing_ok=True)
 
 
-def _noted_sizes(folder: Path) -> dict[str, int] | None:
+def _saved_sizes(folder: Path) -> dict[str, int] | None:
     try:
         return json.loads(Path(f"{folder}.json").read_bytes())
     except (FileNotFoundError, ValueError):
@@ -90,5 +90,5 @@ def _lock(folder: Path, how: int) -> None:
 
 @functools.cache
 def _lock_file(folder: Path) -> int:
-    """It is never closed, because that would drop every lock on it."""
+    """Open the lock file once. It is never closed, because that would drop every lock on it."""
     return os.open(folder / ".locks", os.O_RDWR | os.O_CREAT, 0o666)

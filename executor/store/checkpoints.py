@@ -1,4 +1,4 @@
-"""Which checkpoints a step has, across its attempts.
+"""Record, list and prune a step's checkpoints, across its attempts.
 
 A checkpoint exists once its record does. A new attempt pins, in its claim, the checkpoints that its
 predecessor had at that moment, so whatever a late holder writes afterwards is never seen.
@@ -18,7 +18,7 @@ def saved_by(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
 
 
 def recorded(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
-    """The same, with any that are spent and still have a record."""
+    """Every checkpoint of an attempt that has a record, including those that are no longer retained."""
     folder = f"{claim.work}/checkpoints"
     names = sorted(name for name in ledger.files.names(folder) if name.endswith(".json"))
     own = filter(None, (SavedCheckpoint.from_bytes(ledger.files.read(f"{folder}/{name}")) for name in names))
@@ -26,7 +26,7 @@ def recorded(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
 
 
 def retained(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
-    """The newest two, and the newest of each label."""
+    """The checkpoints to retain: the newest two, and the newest of each label."""
     kept = [*checkpoints[-NEWEST_RETAINED:], *labelled(checkpoints)]
     return [each for each in checkpoints if each in kept]
 
@@ -36,7 +36,7 @@ def labelled(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
 
 
 def resumable(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> Claim | None:
-    """The claim of `attempt`, if a successor with these `inputs` would be carrying on its work."""
+    """The claim of `attempt`, if a successor with these `inputs` would resume its work."""
     claim = ledger.claim(hash, attempt) if attempt else None
     if claim is None or claim.inputs != inputs or ledger.is_retired(hash, attempt):
         return None
@@ -60,7 +60,7 @@ def damage_to(ledger: Ledger, checkpoint: SavedCheckpoint) -> str | None:
 
 
 def record(ledger: Ledger, claim: Claim, saved: SavedCheckpoint, spent: list[SavedCheckpoint]) -> bool:
-    """Make `saved` exist and discard `spent`. Returns whether the claim still stands."""
+    """Record `saved` and delete `spent`. Returns whether the claim is still held."""
     ledger.files.create(f"{saved.folder}.json", saved.to_bytes(), durable=True)
     # A successor may have pinned the older ones, unless the lease outlasted the making of this one.
     if ledger.has_ended(claim):
@@ -68,10 +68,7 @@ def record(ledger: Ledger, claim: Claim, saved: SavedCheckpoint, spent: list[Sav
     for checkpoint in spent:
         ledger.files.remove(f"{checkpoint.folder}.json")
         ledger.home(checkpoint.store).remove(checkpoint.folder)
-        if (
-            claim.store
-            and claim.store != checkpoint.store
-            and (copy := copies.existing(claim.store, checkpoint.id))
-        ):
+        is_elsewhere = claim.store != checkpoint.store
+        if claim.store and is_elsewhere and (copy := copies.existing(claim.store, checkpoint.id)):
             ledger.home(claim.store).remove(copy.folder)
     return True

@@ -1,4 +1,4 @@
-"""Copying into a region's store: once, however many want it, verified, and visible only when whole.
+"""Copy files into a region's store: once for all readers, verified, and visible only when complete.
 
 A copy is made under the same protocol as a step's output, with its own records in the region's store.
 """
@@ -31,7 +31,7 @@ class Copier:
         self._ledger, self._lease_seconds = copy_ledger(store), lease_seconds
 
     def folder(self, id: str, name: str, home: Files, folder: str, sizes: Mapping[str, int]) -> str:
-        """Where in this store the files of `folder` in `home` are to be found."""
+        """Copy `folder` from `home` unless it is here already, and return its key in this store."""
         if home.root == self.files.root or not sizes:
             return folder
 
@@ -50,7 +50,7 @@ class Copier:
         return self.ensure(id, name, fill)
 
     def ensure(self, id: str, name: str, fill: Fill) -> str:
-        """The folder that holds the copy `id`, after making it or waiting for whoever is."""
+        """The folder that holds the copy `id`, after making it or waiting for whoever is making it."""
         hash, observer, attempt = digest(id), Observer(self._ledger), 0
         while True:
             attempt = self._ledger.latest_attempt(hash, attempt)
@@ -60,17 +60,8 @@ class Copier:
             elif ending and _is_usable(self._ledger, ending):
                 return ending.folder
             else:
-                claim = Claim(
-                    hash,
-                    attempt + 1,
-                    new_id(),
-                    f"copy of {name}",
-                    "copy",
-                    {},
-                    self._lease_seconds,
-                    this_holder(),
-                    time.time(),
-                )
+                lease = self._lease_seconds, this_holder(), time.time()
+                claim = Claim(hash, attempt + 1, new_id(), f"copy of {name}", "copy", {}, *lease)
                 if self._ledger.acquire(claim):
                     self._make(claim, fill)
 
@@ -88,7 +79,7 @@ class Copier:
 
 
 def send(source: Path, name: str, target: Files, folder: str) -> None:
-    """Put one file into a store, and read it back."""
+    """Upload one file, and verify its digest."""
     target.publish(source, folder, [name])
     with open(source / name, "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != target.sha256(f"{folder}/{name}"):

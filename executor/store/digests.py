@@ -1,4 +1,4 @@
-"""The one hash function, over the one encoding."""
+"""The hash function for steps and records: SHA-256 of canonical JSON."""
 
 import hashlib
 import json

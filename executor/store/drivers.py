@@ -1,4 +1,4 @@
-"""Drivers that are running: what their steps wait for, and a way to tell them to stop."""
+"""The registry of running drivers: what their steps wait for, and requests to cancel."""
 
 import contextlib
 import json
@@ -15,7 +15,7 @@ from executor.store.records import Record, new_id
 
 EVERYTHING = "*"
 _REFRESH_SECONDS = 2
-_FORGOTTEN_AFTER_SECONDS = 600  # Only `status` and `cancel` go by this, so a wrong clock can spoil no result.
+_EXPIRY_SECONDS = 600  # Only `status` and `cancel` use this, so a wrong clock cannot affect a result.
 
 
 @dataclass(frozen=True)
@@ -58,9 +58,7 @@ class DriverRegistration:
 def live_drivers(ledger: Ledger) -> list[DriverRecord]:
     names = [name for name in ledger.files.names("drivers") if name.endswith(".json")]
     records = filter(None, (DriverRecord.from_bytes(ledger.files.read(f"drivers/{name}")) for name in names))
-    return [
-        r for r in records if not is_known_dead(r.holder) and time.time() - r.time < _FORGOTTEN_AFTER_SECONDS
-    ]
+    return [r for r in records if not is_known_dead(r.holder) and time.time() - r.time < _EXPIRY_SECONDS]
 
 
 def ask_to_cancel(ledger: Ledger, driver: DriverRecord, hashes: Iterable[str]) -> None:

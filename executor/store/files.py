@@ -24,7 +24,7 @@ class Stat(NamedTuple):
 
 
 def local_path(url: str) -> str | None:
-    """The absolute path that `url` names on this machine, or None if it lies elsewhere."""
+    """The absolute path that `url` names on this machine, or None if it is remote."""
     path = url.removeprefix("file://")
     return None if "://" in path else os.path.abspath(os.path.expanduser(path))
 
@@ -79,7 +79,7 @@ class Files(ABC):
         return None
 
     def each[T, R](self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
-        """Make many requests, side by side where that helps."""
+        """Map `request` over `items`, in parallel where that helps."""
         return list(map(request, items))
 
     def sharded_names(self, folder: str, hashes: Collection[str]) -> Iterable[str]:
@@ -101,7 +101,7 @@ class Files(ABC):
         """Replace a file. Readers see the old content or the new."""
 
     def mark(self, key: str) -> None:
-        """Make an empty file, whose name says it all."""
+        """Create an empty marker file."""
         self.write(key, b"")
 
     @abstractmethod
@@ -117,7 +117,7 @@ class Files(ABC):
 
     @abstractmethod
     def stats(self, folder: str) -> dict[str, Stat]:
-        """The same in more detail, and without following any link."""
+        """The size and times of each file below `folder`. No link is followed."""
 
     @abstractmethod
     def unlink(self, key: str) -> None:
@@ -129,7 +129,7 @@ class Files(ABC):
 
     @abstractmethod
     def publish(self, source: Path, folder: str, names: Iterable[str], durable: bool = True) -> None:
-        """Make sure that these files of `source` are safe in `folder`."""
+        """Put these files of `source` into `folder`. With `durable`, they survive a power cut."""
 
     @abstractmethod
     def fetch(self, folder: str, names: Iterable[str], target: Path) -> None: ...

@@ -1,4 +1,4 @@
-"""The holder's side of a lease."""
+"""Heartbeats, with which a worker renews its lease and reports its progress."""
 
 import contextlib
 import json
@@ -13,7 +13,7 @@ from executor.errors import StoreError
 from executor.store.ledger import Ledger
 from executor.store.records import Claim
 
-_LONGEST_INTERVAL = 5
+_MAX_INTERVAL = 5
 _BRIEF_SECONDS = 0.05
 # A step that has never asked whether a checkpoint is due has no use for a long grace.
 _SHORT_GRACE_SECONDS = 5
@@ -21,7 +21,7 @@ _SHORT_GRACE_SECONDS = 5
 
 @dataclass(frozen=True)
 class Status:
-    """How a running step is getting on."""
+    """A running step's progress. The field names are stored in heartbeats."""
 
     phase: str = ""
     done: int = 0
@@ -29,7 +29,7 @@ class Status:
     loss: float | None = None
     advanced: bool = False  # It has finished real work in this attempt,
     checkpointed: bool = False  # and has saved some.
-    heeds_notice: bool = False  # It has shown that it checkpoints.
+    heeds_notice: bool = False  # It has asked whether a checkpoint is due.
 
     @classmethod
     def in_heartbeat(cls, heartbeat: bytes | None) -> "Status":
@@ -59,7 +59,7 @@ class Heartbeat:
         heartbeat_thread: "HeartbeatThread | None" = None,
     ) -> None:
         self._ledger, self._claim, self._each_beat, self._lost = ledger, claim, each_beat, lost
-        self._interval = min(claim.lease_seconds / 6, _LONGEST_INTERVAL)
+        self._interval = min(claim.lease_seconds / 6, _MAX_INTERVAL)
         self._renewed = time.monotonic()
         self.stopped = threading.Event()
         self._deciding = threading.Lock()
@@ -105,7 +105,7 @@ class Heartbeat:
 
 
 class HeartbeatThread:
-    """One thread for a holder's heartbeats, one after another. A brief attempt does not even wake it."""
+    """Runs a worker's successive heartbeats on one thread, so that a short attempt starts none."""
 
     def __init__(self) -> None:
         self.queue = queue.SimpleQueue[Heartbeat]()

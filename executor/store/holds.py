@@ -1,9 +1,9 @@
-"""How launches and `stepwell gc` keep out of each other's way, with no lock and no waiting.
+"""Holds, which stop `stepwell gc` from deleting what a launch relies on, with no lock and no waiting.
 
-A launch writes a hold on its steps. gc opens a round, reads the holds, and then creates the round's retirement,
-which lists the attempts that no longer count. A launch that finds a round open after writing its hold races
-gc to create that retirement, empty. So either gc saw the hold, or gc loses and must look again, or the launch
-sees the retirement, carries it out itself, and plans again. Files go only after their attempt is retired.
+A launch writes a hold on its steps. gc opens a round, reads the holds, and then creates a retirement: the
+list of attempts that no longer count. A launch that finds a round open after writing its hold races gc to
+create that record, empty. So either gc saw the hold, or gc loses and must look again, or the launch sees the
+retirement, applies it itself, and plans again. Files are deleted only after their attempt is retired.
 """
 
 import contextlib
@@ -42,14 +42,14 @@ class Retirement(Record):
 
 
 class Hold:
-    """Make one before reading the store, and `take` it before relying on what was read."""
+    """A launch's hold. Create it before reading the store, and `take` it before relying on what was read."""
 
     def __init__(self, ledger: Ledger) -> None:
         self._ledger, self._rounds = ledger, set(ledger.files.names("gc"))
         self._key: str | None = None
 
     def take(self, id: str, launch: str, steps: Iterable[str], sources: Iterable[str] = ()) -> bool:
-        """Keep gc from `steps` and their inputs. Returns whether what was read before still stands.
+        """Protect `steps` and their inputs from gc. Returns whether what was read before is still valid.
 
         `id` is the driver's, if there is one: its entry shows other machines that the hold is alive.
         """
@@ -90,12 +90,11 @@ def open_round(ledger: Ledger) -> str:
 
 
 def close_round(ledger: Ledger, round: str, retirement: Retirement) -> bool:
-    """Try to close a round with `retirement`, and carry out the one that wins. Returns whether this one did."""
+    """Race to close a round with `retirement`, and apply the winner. Returns whether this one won."""
     key = f"gc/{round}.json"
     won = ledger.files.create(key, retirement.to_bytes(), durable=True)
-    apply_retirement(
-        ledger, retirement if won else Retirement.from_bytes(ledger.files.read(key)) or Retirement()
-    )
+    winner = retirement if won else Retirement.from_bytes(ledger.files.read(key))
+    apply_retirement(ledger, winner or Retirement())
     drop_round(ledger, round)
     return won
 
@@ -114,12 +113,8 @@ def apply_retirement(ledger: Ledger, retirement: Retirement) -> None:
 
 
 def collected(ledger: Ledger) -> set[tuple[str, int]]:
-    """The attempts that gc retired, as against those that were forced out."""
-    return {
-        (hash, number)
-        for retirement in _read_all(ledger, "gc", Retirement)
-        for hash, number in retirement.steps
-    }
+    """The attempts that gc retired, as opposed to those that were forced out."""
+    return {(hash, number) for each in _read_all(ledger, "gc", Retirement) for hash, number in each.steps}
 
 
 def _read_all[R: Record](ledger: Ledger, folder: str, kind: type[R]) -> list[R]:

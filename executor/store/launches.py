@@ -1,4 +1,4 @@
-"""What was asked for, and under which names. Results are keyed by hash, so this is how people find them."""
+"""Records of launches, which give names to hashes. Results are keyed by hash, so lookups start here."""
 
 import contextlib
 import dataclasses
@@ -58,19 +58,19 @@ def record_launch(ledger: Ledger, launch: Launch) -> bool:
         ledger.files.write(f"launches/{time.time_ns()}{suffix}", data)
         for name in (name for name in earlier if name.endswith(suffix)):
             ledger.files.remove(f"launches/{name}")
-        return not _are_shown(ledger, launch.members)
+        return not _are_published(ledger, launch.members)
     return False
 
 
-def _are_shown(ledger: Ledger, members: list[Member]) -> bool:
-    """Publishing reads every step's records, which is too much just to rename a script's many runs."""
+def _are_published(ledger: Ledger, members: list[Member]) -> bool:
+    """Whether a script's many runs all exist. Publishing reads every record: too much for a mere rename."""
     if len(members) <= _FEW_RUNS or any(member.group for member in members):
         return False
     return {member.id for member in members} <= set(ledger.files.names("runs"))
 
 
 def read_launches(ledger: Ledger) -> Iterator[Launch]:
-    """Newest first."""
+    """Every launch in the store, newest first."""
     keys, count = [f"launches/{name}" for name in sorted(ledger.files.names("launches"), reverse=True)], 1
     while keys:  # Most readers stop early, and the rest should not wait for one request at a time.
         yield from filter(None, map(Launch.from_bytes, ledger.files.each(ledger.files.read, keys[:count])))

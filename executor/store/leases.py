@@ -1,4 +1,4 @@
-"""Telling whether the holder of a claim is still there, without trusting anyone's clock but one's own."""
+"""Detect dead workers and expired leases, without trusting another machine's clock."""
 
 import contextlib
 import functools
@@ -16,13 +16,13 @@ from executor.store.records import Claim, Ending, Outcome
 
 @functools.cache
 def _process_space() -> str:
-    """Equal for two processes only if a process id means the same to both."""
+    """Identify this boot and PID namespace, within which process ids can be compared."""
     with contextlib.suppress(OSError):
         return Path("/proc/sys/kernel/random/boot_id").read_text().strip() + os.readlink("/proc/self/ns/pid")
     return f"{socket.gethostname()} {psutil.boot_time()}"
 
 
-def _birth(process: psutil.Process) -> float:
+def _start_time(process: psutil.Process) -> float:
     # Since boot, so that a step of the wall clock changes nothing.
     return process.create_time() - psutil.boot_time()
 
@@ -30,12 +30,8 @@ def _birth(process: psutil.Process) -> float:
 @functools.cache
 def this_holder() -> dict[str, Any]:
     process = psutil.Process()
-    return {
-        "host": socket.gethostname(),
-        "space": _process_space(),
-        "pid": process.pid,
-        "born": _birth(process),
-    }
+    host = socket.gethostname()
+    return {"host": host, "space": _process_space(), "pid": process.pid, "born": _start_time(process)}
 
 
 def is_known_dead(holder: dict[str, Any]) -> bool:
@@ -48,7 +44,7 @@ def _cpu_seconds(holder: dict[str, Any]) -> float | None:
         return None
     try:
         process = psutil.Process(holder["pid"])
-        if process.status() == psutil.STATUS_ZOMBIE or abs(_birth(process) - holder["born"]) > 2:
+        if process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - holder["born"]) > 2:
             return None
         return sum(process.cpu_times()[:2])
     except psutil.NoSuchProcess:
@@ -59,7 +55,7 @@ def _cpu_seconds(holder: dict[str, Any]) -> float | None:
 
 @dataclass
 class LeaseWatch:
-    """One observer's view of one claim. The lease expires when its activity has stood still for too long."""
+    """One observer's view of one claim. The lease expires when no new activity is seen for too long."""
 
     claim: Claim
     heartbeat: bytes | None = None

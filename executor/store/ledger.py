@@ -43,29 +43,29 @@ class Head:
 
     def commit(self, inputs: dict[str, str]) -> Commit | None:
         """The commit, if the attempt is done and was built on exactly these commits."""
-        return (
-            Commit(self.attempt, self.commit_id)
-            if self.commit_id and self.built_on == _seal(inputs)
-            else None
-        )
+        if self.commit_id and self.built_on == _inputs_digest(inputs):
+            return Commit(self.attempt, self.commit_id)
+        return None
 
     @classmethod
     def after(cls, ending: Ending) -> "Head":
         if ending.outcome is Outcome.DONE:
-            return cls(ending.attempt, True, ending.id, _seal(ending.inputs))
+            return cls(ending.attempt, True, ending.id, _inputs_digest(ending.inputs))
         return cls(ending.attempt)
 
 
-def _seal(inputs: dict[str, str]) -> str:
+def _inputs_digest(inputs: dict[str, str]) -> str:
     return digest(inputs)[:16]
 
 
 class Ledger:
+    """Reads and writes a store's records."""
+
     def __init__(self, files: Files, folder: str = "records") -> None:
         self.files, self._folder = files, folder
 
     def home(self, store: str | None) -> Files:
-        """Where the files lie that a record places in `store`. None is this one, wherever it is now."""
+        """Open the store that a record names for its files. None means this one, even if it has moved."""
         return open_files(store) if store else self.files
 
     @classmethod
@@ -83,12 +83,11 @@ class Ledger:
         return self.files.exists(_ROOT_RECORD)
 
     def prepare(self) -> None:
-        """Create the store if it is new, and make sure that it can settle a race."""
+        """Create the store if it is new, and check that it honours create-if-absent."""
 
         def create() -> bool:
-            return self.files.create(
-                _ROOT_RECORD, json.dumps({"format": FORMAT, "id": new_id()}).encode(), True
-            )
+            record = json.dumps({"format": FORMAT, "id": new_id()}).encode()
+            return self.files.create(_ROOT_RECORD, record, durable=True)
 
         try:
             if not self.exists():
@@ -109,7 +108,7 @@ class Ledger:
             )
 
     def region_root(self, store: str) -> str:
-        """Where this store's steps may write in a region's store.
+        """The URL under which this store's steps write in a region's store.
 
         Folders are named by hash and attempt, which only one set of records can keep apart. So the first
         set to come gets the store itself, and any other a folder of its own there.
@@ -148,7 +147,7 @@ class Ledger:
         }
 
     def retire(self, hash: str, attempt: int) -> None:
-        """Neither the attempt's output nor its checkpoints count from now on."""
+        """Invalidate an attempt's output and checkpoints."""
         self.files.mark(self._key(hash, attempt, "retired"))
 
     def is_retired(self, hash: str, attempt: int) -> bool:
@@ -160,9 +159,8 @@ class Ledger:
         return at_least
 
     def is_current(self, hash: str, commit: Commit) -> bool:
-        return self.latest_attempt(hash, commit.attempt) == commit.attempt and not self.is_retired(
-            hash, commit.attempt
-        )
+        is_latest = self.latest_attempt(hash, commit.attempt) == commit.attempt
+        return is_latest and not self.is_retired(hash, commit.attempt)
 
     def claim(self, hash: str, attempt: int) -> Claim | None:
         return Claim.from_bytes(self.files.read(self._key(hash, attempt, "claim")))
@@ -189,13 +187,12 @@ class Ledger:
         if not self.files.create(self._key(ending.hash, ending.attempt, "end"), ending.to_bytes(), durable):
             return self.ending(ending.hash, ending.attempt) or ending
         if ending.outcome is Outcome.DONE:
-            self.files.mark(
-                self._key(ending.hash, ending.attempt, f"made.{ending.id}.{_seal(ending.inputs)}")
-            )
+            marker = f"made.{ending.id}.{_inputs_digest(ending.inputs)}"
+            self.files.mark(self._key(ending.hash, ending.attempt, marker))
         return ending
 
     def write_shared(self, kind: str, value: Any) -> str:
-        """Keep a JSON value that many records share. Returns its key."""
+        """Write a JSON value that many records refer to, once. Returns its key."""
         key = f"{kind}/{digest(value)[:16]}.json"
         if not self.files.exists(key):
             self.files.write(key, json.dumps(value).encode())

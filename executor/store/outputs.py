@@ -1,4 +1,4 @@
-"""Reading what a finished step made."""
+"""`Output`: read a finished step's result and files."""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -63,7 +63,7 @@ class Output(Artifact):
         return damage(self.ledger.home(made.store), made.folder, made.files)
 
     def check_nothing_lost(self) -> None:
-        """Raise if the files that a reader was pointed to have gone since, for it may have seen only some."""
+        """Raise if files have gone since a reader was given their path, as it may have seen only some."""
         if "path" in vars(self):
             problem = damage(Disk(str(self.path.parent)), self.path.name, self.ending.files, may_grow=True)
         else:

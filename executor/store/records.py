@@ -1,4 +1,4 @@
-"""What the store remembers. Every record is a JSON object that is written once and carries its format."""
+"""The store's record types. Each is a JSON object that is written once and carries its format."""
 
 import functools
 import json
@@ -20,8 +20,8 @@ class Outcome(StrEnum):
     OUT_OF_MEMORY = "out of memory"
     LOST = "lost"  # The holder died or fell silent, and an observer said so.
     UNSTARTED = "unstarted"  # The worker never got as far as a claim, so the store has no record of it.
-    STOPPED = "stopped"  # It was given notice.
-    PAUSED = "paused"  # It reached the point where a sweep wanted to judge it.
+    STOPPED = "stopped"  # It was told to stop.
+    PAUSED = "paused"  # It reached the point where a sweep compares it.
     SUPERSEDED = "superseded"  # One of its inputs was replaced.
 
 
@@ -32,7 +32,7 @@ class Record:
 
     @classmethod
     def from_bytes(cls, data: bytes | None) -> Self | None:
-        """None for a file that is missing, or that a power cut left incomplete."""
+        """Parse a record. None if the file is missing, or if a power cut left it incomplete."""
         try:
             values = json.loads(data or b"")
         except ValueError:
@@ -130,7 +130,7 @@ class Claim(Record):
 
     @property
     def cancel(self) -> str:
-        """The holder stops once this file exists."""
+        """The cancel marker. The holder stops once it exists."""
         return f"{self.work}/cancel"
 
     @property
@@ -142,22 +142,13 @@ class Claim(Record):
         return f"{self.work}/heartbeat.json"
 
     def ending(self, outcome: Outcome, **details: Any) -> "Ending":
-        return Ending(
-            self.hash,
-            self.attempt,
-            outcome,
-            self.id,
-            self.inputs,
-            self.folder,
-            self.region,
-            self.store,
-            **details,
-        )
+        place = self.folder, self.region, self.store
+        return Ending(self.hash, self.attempt, outcome, self.id, self.inputs, *place, **details)
 
 
 @dataclass(frozen=True)
 class Usage(Record):
-    """What an attempt took, as its holder measured it."""
+    """The time and memory that an attempt took, as its holder measured it."""
 
     seconds: float  # Less set-up, if that is known.
     setup_seconds: float | None = None  # It is known for a step that reported progress twice.

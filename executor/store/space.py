@@ -1,4 +1,4 @@
-"""Recognising a full disk, whichever write met it."""
+"""Detect and report a full disk."""
 
 import contextlib
 import errno
@@ -11,8 +11,8 @@ from pathlib import Path
 from executor.errors import StoreError
 
 _FULL = (errno.ENOSPC, errno.EDQUOT)
-_NEARLY_NOTHING = 2**20
-_MORE_THAN_A_BLOCK = 8192
+_LOW_SPACE_BYTES = 2**20
+_PROBE_BYTES = 8192  # More than one block.
 
 
 def is_full(error: BaseException) -> bool:
@@ -31,9 +31,9 @@ def check_room(folder: Path) -> None:
     A write that failed there may have told nobody: Python drops the error of a file that is never closed.
     """
     # The figure is only a hint: root has a reserve, and some mounts report nothing.
-    if shutil.disk_usage(folder.parent).free < _NEARLY_NOTHING:
+    if shutil.disk_usage(folder.parent).free < _LOW_SPACE_BYTES:
         with tempfile.TemporaryFile(dir=folder.parent) as probe:
-            probe.write(bytes(_MORE_THAN_A_BLOCK))
+            probe.write(bytes(_PROBE_BYTES))
 
 
 def has_room(folder: Path) -> bool:
@@ -56,7 +56,7 @@ def reporting_full_disk() -> Iterator[None]:
 
 @contextlib.contextmanager
 def unless_full() -> Iterator[None]:
-    """For writes that can be done without."""
+    """Ignore a full disk, for writes that are optional."""
     try:
         yield
     except OSError as error:

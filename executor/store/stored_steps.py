@@ -1,8 +1,8 @@
-"""How steps stand, told from the store alone, for those who have no graph at hand."""
+"""Read steps' states from the store alone, with no graph."""
 
 from collections import defaultdict
-from collections.abc import Iterable
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, replace
 
 from executor.store.leases import is_known_dead
 from executor.store.ledger import Head, Ledger
@@ -21,25 +21,22 @@ class StoredStep:
     def state(self) -> str:
         if self.ending is None:
             return "lost" if is_known_dead(self.claim.holder) else "running"
-        return (
-            "stale" if self.stale or self.ending.outcome is Outcome.SUPERSEDED else str(self.ending.outcome)
-        )
+        is_stale = self.stale or self.ending.outcome is Outcome.SUPERSEDED
+        return "stale" if is_stale else str(self.ending.outcome)
 
 
 def read_steps(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, StoredStep]:
-    """An entry for each of `hashes` that was ever attempted, and for all that those were built on."""
+    """Read each of `hashes` that was ever attempted (by default, all), and everything upstream of them."""
     found: dict[str, StoredStep] = {}
     asked: set[str] = set()
     wanted = None if hashes is None else set(hashes)
     while wanted is None or wanted:
         heads = ledger.heads(wanted)
-        entries = ledger.files.each(lambda item: _read(ledger, *item), heads.items())
-        found |= {entry.claim.hash: entry for entry in entries if entry}
+        steps = ledger.files.each(lambda item: _read(ledger, *item), heads.items())
+        found |= {step.claim.hash: step for step in steps if step}
         asked |= heads.keys() | (wanted or set())
-        wanted = {other for entry in entries if entry for other in entry.claim.inputs} - asked
-    return found | {
-        hash: StoredStep(found[hash].claim, found[hash].ending, stale=True) for hash in _stale(found)
-    }
+        wanted = {other for step in steps if step for other in step.claim.inputs} - asked
+    return found | {hash: replace(found[hash], stale=True) for hash in _stale(found)}
 
 
 def _read(ledger: Ledger, hash: str, head: Head) -> StoredStep | None:
@@ -47,16 +44,21 @@ def _read(ledger: Ledger, hash: str, head: Head) -> StoredStep | None:
     return StoredStep(claim, ledger.ending(hash, head.attempt), stale=head.retired) if claim else None
 
 
-def _stale(entries: dict[str, StoredStep]) -> set[str]:
-    dependents, stack = defaultdict(list), [hash for hash, entry in entries.items() if entry.stale]
-    for hash, entry in entries.items():
-        for other, commit in entry.claim.inputs.items():
+def _stale(steps: dict[str, StoredStep]) -> set[str]:
+    dependents, stack = defaultdict(list), [hash for hash, step in steps.items() if step.stale]
+    for hash, step in steps.items():
+        for other, commit in step.claim.inputs.items():
             dependents[other].append(hash)
-            if other not in entries or entries[other].claim.id != commit:
+            if other not in steps or steps[other].claim.id != commit:
                 stack.append(hash)
-    stale: set[str] = set()
+    return closure(stack, dependents)
+
+
+def closure[T](roots: Iterable[T], neighbours: Mapping[T, Iterable[T]]) -> set[T]:
+    """`roots`, and everything that is reachable from them."""
+    found, stack = set(), list(roots)
     while stack:
-        if (hash := stack.pop()) not in stale:
-            stale.add(hash)
-            stack += dependents[hash]
-    return stale
+        if (item := stack.pop()) not in found:
+            found.add(item)
+            stack += neighbours.get(item, ())
+    return found

@@ -1,1 +1,1 @@
-"""Publishing steps' metrics: as runs in the store, and to W&B."""
+"""Publish steps' metrics: as runs in the store, and to W&B."""

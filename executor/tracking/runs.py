@@ -1,11 +1,11 @@
-"""The store's runs, shown in the archive format under `runs/`. All of it is derived from the records."""
+"""Publish a store's runs under `runs/`, in the archive format. All of it is derived from the records."""
 
-import datetime
 import functools
 import gzip
 import json
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator, Mapping
+from datetime import UTC, datetime
 from typing import Any
 
 from executor.store.digests import digest
@@ -32,12 +32,12 @@ class RunReader:
 
     def __init__(self, ledger: Ledger, members: Iterable[Member]) -> None:
         self._ledger = ledger
-        self.entries = read_steps(ledger, {hash for member in members for hash in member.steps})
-        self.rows_of = functools.lru_cache(maxsize=32)(self._read_rows)
+        self._steps = read_steps(ledger, {hash for member in members for hash in member.steps})
+        self._rows_of = functools.lru_cache(maxsize=32)(self._read_rows)
 
     def state(self, member: Member) -> str:
         needed = [hash for hash in member.steps if hash not in member.optional]
-        states = {self.entries[hash].state if hash in self.entries else "planned" for hash in needed}
+        states = {self._steps[hash].state if hash in self._steps else "planned" for hash in needed}
         if states == {"done"}:
             return "finished"
         return next((run_state for state, run_state in _RUN_STATES.items() if state in states), "stopped")
@@ -46,7 +46,7 @@ class RunReader:
         rows: History = []
         for hash, names in self._logged_names(member).items():
             rows += (
-                {names.get(name, name): value for name, value in row.items()} for row in self.rows_of(hash)
+                {names.get(name, name): value for name, value in row.items()} for row in self._rows_of(hash)
             )
         return sorted(rows, key=lambda row: row["_step"])
 
@@ -54,56 +54,53 @@ class RunReader:
         """The last value of each metric, and each step's numeric results."""
         summary = {name: value for row in history for name, value in row.items() if name.startswith("_")}
         finals = {}
-        for entry in self._entries_of(member):
-            logged = {name: value for row in self.rows_of(entry.claim.hash) for name, value in row.items()}
-            result = entry.ending.result if entry.ending and entry.state == "done" else {}
-            returned = _flat(result if isinstance(result, dict) else {entry.claim.function: result})
-            finals[entry.claim.hash] = {
-                name: value for name, value in logged.items() if name[:1] != "_"
-            } | returned
-        for hash, names in _Naming(self._entries_of(member)).published(finals).items():
+        for step in self._steps_of(member):
+            logged = {name: value for row in self._rows_of(step.claim.hash) for name, value in row.items()}
+            result = step.ending.result if step.ending and step.state == "done" else {}
+            returned = _flat(result if isinstance(result, dict) else {step.claim.function: result})
+            metrics = {name: value for name, value in logged.items() if name[:1] != "_"}
+            finals[step.claim.hash] = metrics | returned
+        for hash, names in _MetricNames(self._steps_of(member)).published(finals).items():
             summary |= {names[name]: value for name, value in finals[hash].items()}
         return summary
 
     def _logged_names(self, member: Member) -> dict[str, dict[str, str]]:
-        """A single value that a later step logs gives way to an earlier step's curve."""
-        entries = self._entries_of(member)
+        """Each metric's name in the history, by step. A curve wins the bare name over a single value."""
+        steps = self._steps_of(member)
         points = {
-            entry.claim.hash: Counter(name for row in rows for name in row if name[:1] != "_")
-            for entry in entries
-            if (rows := self.rows_of(entry.claim.hash))
+            step.claim.hash: Counter(name for row in rows for name in row if name[:1] != "_")
+            for step in steps
+            if (rows := self._rows_of(step.claim.hash))
         }
         curves = {name for counts in points.values() for name, count in counts.items() if count > 1}
-        rivals = {
+        conflicts = {
             hash: {n: hash for n, count in counts.items() if count > 1 or n not in curves}
             for hash, counts in points.items()
         }
-        naming = _Naming(entries)
-        published = naming.published(rivals)
+        naming = _MetricNames(steps)
+        published = naming.published(conflicts)
         return {
-            hash: {name: published[hash].get(name) or naming.own(hash, name) for name in points[hash]}
+            hash: {name: published[hash].get(name) or naming.prefixed(hash, name) for name in points[hash]}
             for hash in points
         }
 
     def samples(self, member: Member) -> bytes | None:
-        for entry in reversed(self._entries_of(member)):
-            if entry.ending and _SAMPLES in entry.ending.files:
-                return self._ledger.home(entry.ending.store).read(f"{entry.ending.folder}/{_SAMPLES}")
+        for step in reversed(self._steps_of(member)):
+            if step.ending and _SAMPLES in step.ending.files:
+                return self._ledger.home(step.ending.store).read(f"{step.ending.folder}/{_SAMPLES}")
         return None
 
     def metadata(self, member: Member) -> dict[str, Any]:
-        claims = [entry.claim for entry in self._entries_of(member)]
+        claims = [step.claim for step in self._steps_of(member)]
         needed = [claim for claim in claims if claim.hash not in member.optional]
-        started = max((claim.started for claim in claims), default=0)
+        started = datetime.fromtimestamp(max((claim.started for claim in claims), default=0), UTC)
         return {
             "id": member.id,
             "name": member.name,
             "state": self.state(member),
             "group": member.group,
             "tags": sorted({claim.region for claim in claims}),
-            "created_at": datetime.datetime.fromtimestamp(started, datetime.UTC).isoformat(
-                timespec="seconds"
-            ),
+            "created_at": started.isoformat(timespec="seconds"),
             "steps": [
                 {"name": claim.name, "function": claim.function, "hash": claim.hash}
                 | ({"made_by": claim.kept.maker} if claim.kept else {})
@@ -113,28 +110,28 @@ class RunReader:
                 [claim.identity.get(key) for key in ("function", "version", "code")] for claim in needed
             ),
             "inputs": _distinct(pin for claim in needed for pin in claim.provenance["sources"].values()),
-            "revision": digest([(entry.claim.id, entry.state) for entry in self._entries_of(member)])[:16],
+            "revision": digest([(step.claim.id, step.state) for step in self._steps_of(member)])[:16],
         }
 
-    def _entries_of(self, member: Member) -> list[StoredStep]:
-        return [self.entries[hash] for hash in member.steps if hash in self.entries]
+    def _steps_of(self, member: Member) -> list[StoredStep]:
+        return [self._steps[hash] for hash in member.steps if hash in self._steps]
 
     def _read_rows(self, hash: str) -> History:
-        return history_rows(self._ledger.files.read(self.entries[hash].claim.history))
+        return history_rows(self._ledger.files.read(self._steps[hash].claim.history))
 
 
-class _Naming:
-    """What the metrics of one member's steps are called in its run.
+class _MetricNames:
+    """Names the metrics of one member's steps, so that they do not collide in its run.
 
-    A set of steps is a number with a bit for each, which keeps a run of thousands of steps quick.
+    A set of steps is a bit mask, which keeps a run of thousands of steps quick.
     """
 
-    def __init__(self, entries: list[StoredStep]) -> None:
-        self._claims = [entry.claim for entry in entries]  # Each after its inputs.
+    def __init__(self, steps: list[StoredStep]) -> None:
+        self._claims = [step.claim for step in steps]  # Each after its inputs.
         self._bits = {claim.hash: 1 << index for index, claim in enumerate(self._claims)}
 
     def published(self, values: dict[str, dict[str, Any]]) -> dict[str, dict[str, str]]:
-        """Where steps differ about a name, each gets its own in front.
+        """Each value's name in the run. Where steps disagree about one, each step's name becomes a prefix.
 
         The last keeps the bare name only if it was built on the others, since between two siblings there is
         no telling which one is meant.
@@ -146,12 +143,12 @@ class _Naming:
                 agreeing[name, value] |= self._bits[hash]
 
         def published(hash: str, name: str) -> str:
-            rivals = holders[name] & ~agreeing[name, values[hash][name]]
-            return self.own(hash, name) if rivals and rivals & ~self._lineages[hash] else name
+            conflicts = holders[name] & ~agreeing[name, values[hash][name]]
+            return self.prefixed(hash, name) if conflicts and conflicts & ~self._lineages[hash] else name
 
         return {hash: {name: published(hash, name) for name in named} for hash, named in values.items()}
 
-    def own(self, hash: str, name: str) -> str:
+    def prefixed(self, hash: str, name: str) -> str:
         return f"{self._labels[hash]}/{name}"
 
     @functools.cached_property
@@ -200,9 +197,7 @@ def publish_runs(ledger: Ledger, members: list[Member]) -> None:
             return
         history = reader.history(member)
         lines = "".join(json.dumps(row) + "\n" for row in history)
-        ledger.files.write(
-            f"{folder}/history.jsonl.gz", gzip.compress(lines.encode(), compresslevel=1, mtime=0)
-        )
+        ledger.files.write(f"{folder}/history.jsonl.gz", gzip.compress(lines.encode(), 1, mtime=0))
         if samples := reader.samples(member):
             ledger.files.write(f"{folder}/{_SAMPLES}", samples)
         # The metadata comes last: it marks the folder as a run, and says that the rest is up to date.
@@ -224,12 +219,12 @@ def refresh_runs(ledger: Ledger) -> None:
         for member in launch.members:
             if member.id not in members or (member.group and not members[member.id].group):
                 members[member.id] = member
-    for member in list(_parts_of_others(members.values())):
+    for member in list(_contained_runs(members.values())):
         ledger.files.remove(f"runs/{members.pop(member.id).id}")
     publish_runs(ledger, list(members.values()))
 
 
-def _parts_of_others(members: Iterable[Member]) -> Iterator[Member]:
+def _contained_runs(members: Iterable[Member]) -> Iterator[Member]:
     """Runs that a longer one contains, such as a training that was later given an evaluation."""
     containing = defaultdict(list)
     for member in members:

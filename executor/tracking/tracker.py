@@ -1,4 +1,4 @@
-"""Mirroring steps' histories to W&B.
+"""Mirror steps' histories to W&B.
 
 Workers know nothing of this. A process beside the driver reads the histories from the store and uploads
 them, so an outage cannot touch training, no key has to reach a cluster, and whatever was missed is sent

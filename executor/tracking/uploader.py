@@ -19,17 +19,17 @@ from executor.store.records import Claim, Outcome, history_rows
 from executor.tracking.tracker import SECONDS_TO_FINISH
 from stepwell_common import secrets
 
-_SECONDS_TO_CONNECT = 15
+_CONNECT_TIMEOUT_SECONDS = 15
 _STEP = "global_step"
 
 
 @dataclass
-class _Mirror:
+class _OpenRun:
     """One open W&B run."""
 
     run: Any
     origin: str
-    note: str  # Where the store remembers how far this run has got.
+    cursor: str  # The key under which the store records how much has been uploaded.
     next_step: int
 
 
@@ -40,18 +40,17 @@ class Uploader:
         entity, _, self._project = project.rpartition("/")
         self._entity = entity or None
         self._destination = [project, *map(os.environ.get, ("WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE"))]
-        self._open: dict[str, _Mirror] = {}
+        self._open: dict[str, _OpenRun] = {}
         self._up_to_date: set[tuple[str, int]] = set()
 
     @property
-    def seconds_between_passes(self) -> float:
+    def poll_seconds(self) -> float:
         return 2 if self._ledger.files.local("") else 20
 
-    def make_pass(self, last: bool) -> None:
+    def sync(self, last: bool) -> None:
         for hash, head in self._ledger.heads(self.steps.copy()).items():
-            if (hash, head.attempt) not in self._up_to_date and (
-                claim := self._ledger.claim(hash, head.attempt)
-            ):
+            is_due = (hash, head.attempt) not in self._up_to_date
+            if is_due and (claim := self._ledger.claim(hash, head.attempt)):
                 self._upload(claim)
         for hash in list(self._open) if last else ():
             self._finish(hash, None)
@@ -61,22 +60,20 @@ class Uploader:
             self._finish(claim.hash, None)
         ending = self._ledger.ending(claim.hash, claim.attempt)
         data = self._ledger.files.read(claim.history) or b""
-        note = f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
-        sent = (self._ledger.read_json(note) or {}) if data else {}
+        cursor = f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
+        sent = (self._ledger.read_json(cursor) or {}) if data else {}
         if data and sent.get("attempt") != claim.attempt:
             is_done = ending is not None and ending.outcome is Outcome.DONE
-            mirror = self._open.get(claim.hash) or self._connect(claim, note, sent.get("next_step", 0))
-            mirror.run.tags = sorted(
-                {*mirror.run.tags, claim.region, claim.provenance["accelerator"] or "cpu"}
+            opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
+            opened.run.tags = sorted(
+                {*opened.run.tags, claim.region, claim.provenance["accelerator"] or "cpu"}
             )
-            for step, row in merged_by_step(data if is_done else self._settled(claim))[
-                : None if is_done else -1
-            ]:
-                if step >= mirror.next_step:
-                    mirror.run.log(row, step=step, commit=True)
-                    mirror.next_step = step + 1
+            for step, row in merged_by_step(data) if is_done else merged_by_step(self._settled(claim))[:-1]:
+                if step >= opened.next_step:
+                    opened.run.log(row, step=step, commit=True)
+                    opened.next_step = step + 1
             if not is_done:
-                mirror.run.summary.update(
+                opened.run.summary.update(
                     {name: value for _, row in merged_by_step(data) for name, value in row.items()}
                 )
             if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
@@ -89,7 +86,7 @@ class Uploader:
             return (self._ledger.files.read(last.history) or b"")[: last.history_bytes]
         return b""
 
-    def _connect(self, claim: Claim, note: str, next_step: int) -> _Mirror:
+    def _connect(self, claim: Claim, cursor: str, next_step: int) -> _OpenRun:
         import wandb
 
         name, group = self.steps[claim.hash]
@@ -105,7 +102,7 @@ class Uploader:
             reinit="create_new",
             # This machine and this process are not the ones that ran the step.
             settings=wandb.Settings(
-                init_timeout=_SECONDS_TO_CONNECT,
+                init_timeout=_CONNECT_TIMEOUT_SECONDS,
                 console="off",
                 silent=True,
                 disable_git=True,
@@ -116,24 +113,24 @@ class Uploader:
             ),
         )
         run.define_metric("*", step_metric=_STEP)
-        self._open[claim.hash] = _Mirror(run, claim.origin, note, next_step if run.offline else run.step)
+        self._open[claim.hash] = _OpenRun(run, claim.origin, cursor, next_step if run.offline else run.step)
         return self._open[claim.hash]
 
     def _finish(self, hash: str, attempt: int | None, succeeded: bool = False) -> None:
-        mirror = self._open.pop(hash)
-        mirror.run.finish(exit_code=0 if succeeded else 1)  # Only a step that is done may count as finished.
+        opened = self._open.pop(hash)
+        opened.run.finish(exit_code=0 if succeeded else 1)  # Only a step that is done may count as finished.
         self._ledger.files.write(
-            mirror.note, json.dumps({"attempt": attempt, "next_step": mirror.next_step}).encode()
+            opened.cursor, json.dumps({"attempt": attempt, "next_step": opened.next_step}).encode()
         )
 
 
 def run_id(claim: Claim) -> str:
-    """The same across preemptions, regions and `stepwell keep`, and new after --force."""
+    """The W&B run's id: the same across preemptions, regions and `stepwell keep`, and new after --force."""
     return f"{(claim.kept.maker if claim.kept else claim.hash)[:32]}-{claim.origin}"
 
 
 def merged_by_step(history: bytes) -> list[tuple[int, dict[str, Any]]]:
-    """One row for each stretch of one step. W&B's own step must rise, so the true one is a metric as well."""
+    """Merge adjacent rows of one step. W&B's own step must rise, so the true one is a metric as well."""
     rows: list[tuple[int, dict[str, Any]]] = []
     for row in history_rows(history):
         step = row[_STEP] = row.pop("_step")
@@ -145,7 +142,7 @@ def merged_by_step(history: bytes) -> list[tuple[int, dict[str, Any]]]:
 
 
 def _serve(uploader: Uploader) -> str | None:
-    """Returns what went wrong in the last pass, if anything did."""
+    """Upload until standard input closes. Returns the last sync's error, if any."""
     closed = threading.Event()
 
     def listen() -> None:
@@ -157,9 +154,9 @@ def _serve(uploader: Uploader) -> str | None:
     signal.signal(signal.SIGALRM, lambda *_: os.killpg(0, signal.SIGKILL))
     threading.Thread(target=listen, daemon=True).start()
     while True:
-        last = closed.wait(uploader.seconds_between_passes)
+        last = closed.wait(uploader.poll_seconds)
         try:
-            uploader.make_pass(last)
+            uploader.sync(last)
             problem = None
         except Exception as error:
             problem = secrets.mask(str(error).partition("\n")[0], secrets.apparent_values())

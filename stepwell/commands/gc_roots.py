@@ -6,16 +6,20 @@ from pathlib import Path
 
 from executor import UsageError
 from executor.api import Roots, Store
-from stepwell.commands.launching import everything_in
+from stepwell.commands.plans import Request, get_plan, is_cut_short
 from stepwell_common.text import count, printable
-from stepwell_common.yaml_file import Entry
+from stepwell_common.yaml_file import read_yaml
 
 
 def roots_of(store: Store, words: list[str]) -> Roots:
     steps: set[str] = set()
     sources: set[str] = set()
     for file, *arguments in _launches(words):
-        found = everything_in(file, arguments, store.url)
+        found = get_plan(Request(file, [], arguments), store.url)
+        if is_cut_short(found):
+            raise UsageError(
+                f"{file} calls run() on unfinished steps, so what it needs later is unknown. Finish it first."
+            )
         hashes = {step["hash"] for step in found}
         # A search can be replayed only up to its first unfinished trial, but its launch may have gone on
         # past a failure, or to a larger `--trials`.
@@ -54,7 +58,7 @@ def _launches(words: list[str]) -> list[list[str]]:
 
 
 def _is_a_search(file: str) -> bool:
-    fields = {} if file.endswith(".py") else Entry.read(Path(file)).fields()
+    fields = {} if file.endswith(".py") else read_yaml(Path(file), UsageError).fields()
     if "method" in fields:  # A W&B sweep file.
         return fields["method"].text().lower() != "grid"
     return "search" in fields and fields["search"].raw is not None

@@ -1,4 +1,4 @@
-"""`stepwell init`: a copy of the project in `starter/`, which runs as it is on the base install."""
+"""`stepwell init`: copy the project in `starter/`, which runs as it is on the base install."""
 
 import os
 import shlex
@@ -12,7 +12,7 @@ from stepwell_common.text import printable
 
 _STARTER = Path(__file__).parents[1] / "starter"
 _RENAMED = {"gitignore": ".gitignore"}  # Under its own name, git and build tools would obey it.
-_DISPENSABLE = {"README.md", ".gitignore"}  # The project runs with any version of these.
+_OPTIONAL = {"README.md", ".gitignore"}  # The project runs with any version of these.
 
 
 def add_arguments(parser: ArgumentParser) -> None:
@@ -39,7 +39,7 @@ def _copy(files: dict[str, bytes], folder: Path) -> list[str]:
     """Write the files that are missing, or none if one of the user's is in the way. Returns those kept."""
     present = [name for name in files if os.path.lexists(folder / name)]
     theirs = [n for n in present if not ((folder / n).is_file() and (folder / n).read_bytes() == files[n])]
-    if in_the_way := [name for name in theirs if name not in _DISPENSABLE]:
+    if in_the_way := [name for name in theirs if name not in _OPTIONAL]:
         raise UsageError(
             f"{folder} has its own {', '.join(in_the_way)}, so nothing was written. Name another folder."
         )
@@ -51,7 +51,7 @@ def _copy(files: dict[str, bytes], folder: Path) -> list[str]:
 
 
 def _next_steps(folder: Path) -> list[str]:
-    """Spelt so that they reach this environment, whether or not it is activated."""
+    """The commands to try next, spelt to use this environment whether or not it is activated."""
 
     def is_ours(program: str) -> bool:
         return os.path.dirname(shutil.which(program) or "") == os.path.dirname(sys.executable)

@@ -1,12 +1,12 @@
-"""`stepwell keep`: carry results over an edit to code that the user knows to be harmless."""
+"""`stepwell keep`: reuse results across an edit to code that the user knows to be harmless."""
 
 import argparse
 from typing import Any
 
 from executor import UsageError
-from executor.driver.reruns.prompt import by_reason
+from executor.api.plans import by_reason
 from stepwell.commands.arguments import add_store_arguments
-from stepwell.commands.launching import add_words, note_if_cut_short, read_request, send
+from stepwell.commands.plans import add_words, get_plan, note_if_cut_short, read_request
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import count, duration
 
@@ -22,7 +22,7 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    steps = send(read_request(args, _add_flags), args.store, keep=True, dry_run=args.dry_run)
+    steps = get_plan(read_request(args, _add_flags), args.store, keep=True, dry_run=args.dry_run)
     note_if_cut_short(steps)
     kept, refused = ([step for step in steps if key in step] for key in ("kept", "refused"))
     refused = [step for step in refused if step["state"] != "pruned"]

@@ -1,4 +1,4 @@
-"""`stepwell why`: what makes a step run, from an experiment as it is now or from the store."""
+"""`stepwell why`: explain why steps run, from an experiment as it is now or from the store."""
 
 import argparse
 import sys
@@ -6,11 +6,10 @@ from collections import Counter
 from typing import Any
 
 from executor.api import Store, aliases, load_settings, match_steps
+from executor.api.plans import LastLaunch, draw_plan
 from executor.cli import flags
-from executor.driver.display.graph import GraphStep, draw_steps
-from executor.driver.reruns.last_launch import LastLaunch
 from stepwell.commands.arguments import add_store_arguments
-from stepwell.commands.launching import Request, add_words, note_if_cut_short, read_request, send
+from stepwell.commands.plans import Request, add_words, get_plan, note_if_cut_short, read_request
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import count, printable, table
 
@@ -27,8 +26,8 @@ def _add_flags(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     request = read_request(args, _add_flags)
-    if request.file or request.passed_on or args.graph or not request.steps:
-        planned = send(request, args.store, keep=False, dry_run=True)
+    if request.file or request.launch_args or args.graph or not request.steps:
+        planned = get_plan(request, args.store)
         note_if_cut_short(planned)
         steps = [step for step in planned if step.get("named") or not request.steps]
     else:
@@ -37,8 +36,7 @@ def run(args: argparse.Namespace) -> int:
         keys = ("name", "function", "hash", "state", "why", "earlier", "changes", "kept")
         print(strict_json({"steps": [{key: step[key] for key in keys if key in step} for step in steps]}))
     elif args.graph:
-        drawn = [GraphStep._make(step.get(key) for key in GraphStep._fields) for step in planned]
-        print(draw_steps(drawn, args.graph))
+        print(draw_plan(planned, args.graph))
     elif request.steps:
         print(printable("\n".join(map(_in_full, steps))))
     else:
@@ -47,18 +45,16 @@ def run(args: argparse.Namespace) -> int:
 
 
 def _named(words: list[str], store: str | None) -> list[dict[str, Any]]:
-    """A launch that stopped at its question has left nothing in the store, so it is asked first."""
+    """Explain these steps. A launch stopped at the rerun prompt recorded nothing, so it is asked first."""
     last = LastLaunch.load()
     is_pending = last and last.was_stopped and (not store or load_settings(store=store).store == last.store)
-    pending = send(Request(None, [], []), store, keep=False, dry_run=True) if is_pending else []
+    pending = get_plan(Request(None, [], []), store) if is_pending else []
     planned = {step["hash"]: step for step in pending if step["state"] == "planned"}
     names = {hash: aliases(step["name"], step["function"]) for hash, step in planned.items()}
     store = store or (last.store if last and is_pending else None)
     steps = []
     for word in words:
-        steps += [planned[hash] for hash in match_steps(word, names, min_digits=4)] or [
-            Store(store).why(word)
-        ]
+        steps += [planned[h] for h in match_steps(word, names, min_digits=4)] or [Store(store).why(word)]
     if last and not is_pending:
         print("From the store. For what would run after your edits: stepwell why", file=sys.stderr)
     return steps
