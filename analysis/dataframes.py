@@ -16,7 +16,7 @@ class Frames(NamedTuple):
 
 
 def load(*sources: str | os.PathLike[str]) -> Frames:
-    """Every run of these archives, stores and report files.
+    """Load every run of these archives, stores and report files as two DataFrames.
 
     `runs` has a row for each run: id, name, state, group, tags, source, `config.<key>` and each final
     value. `history` has a row for each logged value: run (its row in `runs`), name, metric, step, time
@@ -33,16 +33,7 @@ def load(*sources: str | os.PathLike[str]) -> Frames:
     columns = {"run": "int64", "name": "category", "metric": "category"}
     columns |= dict.fromkeys(("step", "time", "value"), "float64")
     parts = [
-        pandas.DataFrame(
-            {
-                "run": row,
-                "name": run.name,
-                "metric": metric,
-                "step": c.steps,
-                "time": c.times,
-                "value": c.values,
-            }
-        )
+        pandas.DataFrame(dict(zip(columns, (row, run.name, metric, c.steps, c.times, c.values), strict=True)))
         for row, run in enumerate(runs)
         for metric, c in run.curves().items()
     ]

@@ -1,4 +1,4 @@
-"""Numbers as people read them."""
+"""Formats metrics, and the ranking table, for people to read."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ def format_number(value: float, digits: int = 4) -> str:
 
 
 def format_means(scores: Sequence[GroupScore[Any]], metric: str) -> list[tuple[str, str]]:
-    """Each group's mean and standard deviation, with the same decimals so that they line up in a column."""
+    """Format each group's mean and standard deviation, with equal decimals so that they line up."""
     means = [score.metrics.get(metric) for score in scores]
     finite = [mean for mean in means if mean is not None and math.isfinite(mean)]
     sizes = [abs(mean) for mean in finite if mean] or [1]

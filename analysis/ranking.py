@@ -1,11 +1,11 @@
-"""Ranks groups of runs by the mean of a final metric. Sweeps, `rank` and reports all come here.
+"""Ranks groups of runs by the mean of a final metric, for sweeps, `rank` and reports.
 
     rule = Rule.of(maximize="eval/val/dpo_accuracy", then_minimize="eval/val/loss")
     best = rank([(1e-5, final_of_seed_0), (1e-5, final_of_seed_2), (2e-5, ...)], rule)[0].key
 
 A metric's mean is over the group's runs that have it. One non-finite value makes the mean
 non-finite, since a setting that diverges on one seed in two has not won. Such groups come after all
-others, and groups with no value at all come last. Groups that the rule cannot part keep their order.
+others, and groups with no value at all come last. Groups that the rule cannot separate keep their order.
 Likewise a setting that failed on one seed has not won, however well the others did: it comes after the
 complete groups that have a finite mean.
 """
@@ -67,7 +67,7 @@ class Rule:
         return [self.goal, self.tie_break] if self.tie_break else [self.goal]
 
     def as_dict(self) -> dict[str, str]:
-        """The arguments of `Rule.of` that give this rule."""
+        """Return the arguments of `Rule.of` that give this rule."""
         return {
             prefix + ("maximize" if goal.maximize else "minimize"): goal.metric
             for prefix, goal in zip(("", "then_"), self.goals, strict=False)
@@ -93,7 +93,7 @@ def _goal(maximize: str | None, minimize: str | None, choice: str) -> Goal | Non
 
 @dataclass(frozen=True)
 class GroupScore[Key]:
-    """One group: how many runs it has, and each metric's final values and their mean."""
+    """A group's number of runs, and each metric's final `values` and their mean (`metrics`)."""
 
     key: Key
     runs: int
@@ -101,7 +101,7 @@ class GroupScore[Key]:
     metrics: dict[str, float]
 
     def signed_mean(self, goal: Goal) -> float | None:
-        """The mean, signed so that more is better. None if it is missing or not finite."""
+        """Return the mean, signed so that higher is better. None if it is missing or not finite."""
         value = self.metrics.get(goal.metric, math.nan)
         return (value if goal.maximize else -value) if math.isfinite(value) else None
 
@@ -153,7 +153,7 @@ def _order[Key](groups: list[GroupScore[Key]], goals: list[Goal]) -> list[GroupS
     scores = {i: score for i, group in enumerate(groups) if (score := group.signed_mean(goal)) is not None}
     ties: list[list[int]] = []
     for i in sorted(scores, key=lambda i: -scores[i]):
-        # Held against the tie's best member, so that a chain of near-equal means cannot grow without end.
+        # Compared with the tie's best member, so that a chain of near-equal means cannot grow without end.
         if ties and nearly_equal(scores[ties[-1][0]], scores[i]):
             ties[-1].append(i)
         else:

@@ -1,11 +1,10 @@
-"""Rankings and comparisons as plain text."""
+"""Formats rankings and comparisons for the terminal."""
 
 from collections.abc import Sequence
 
 from analysis.compare.diff import Comparison
 from analysis.compare.gates import GateResult, overall_status
-from analysis.formatting import RankingRow, format_number, ranking_table
-from analysis.runs.config import format_value
+from analysis.formatting import RankingRow, ranking_table
 from analysis.study.groups import Group, Study
 from analysis.study.notices import Notice, data_notices
 from analysis.study.significance import Verdict
@@ -34,21 +33,12 @@ def comparison_text(found: Comparison, outcomes: Sequence[GateResult]) -> str:
     parts = [f"A: {found.a.name} ({found.a.state})\nB: {found.b.name} ({found.b.state})"]
     parts += [f"! {notice}" for notice in data_notices([found.a, found.b])]
     parts.append(f"{found.headline}.")
-    config = [[key, format_value(a), format_value(b)] for key, (a, b) in found.config.items()]
+    config = found.config_rows
     parts.append(table([["config", "A", "B"], *config]) if config else "The configs are the same.")
-    if diverged := [
-        [name, f"{p.step:,.0f}", *_format_distinctly(p.a, p.b), format_number(p.largest, 2)]
-        for name, p in found.diverged.items()
-    ]:
-        parts.append(table([["metric", "parts at step", "A", "B", "largest difference"], *diverged]))
+    if diverged := found.divergence_rows:
+        parts.append(table([["metric", "diverges at step", "A", "B", "largest difference"], *diverged]))
     parts += [f"{title}: {', '.join(names)}" for title, names in found.other_metrics.items()]
     if outcomes:
         parts.append(table([[outcome.status, str(outcome.gate), outcome.reason] for outcome in outcomes]))
         parts.append(f"Gates: {overall_status(outcomes)}")
     return printable("\n\n".join(parts))
-
-
-def _format_distinctly(a: float, b: float) -> tuple[str, str]:
-    """Two values, with enough digits to tell them apart."""
-    digits = next((digits for digits in (5, 9) if format_number(a, digits) != format_number(b, digits)), 17)
-    return format_number(a, digits), format_number(b, digits)

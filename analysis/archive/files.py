@@ -1,4 +1,4 @@
-"""Writes local files whole or not at all, so that a kill never leaves half of one."""
+"""Atomic writes of local files, so that a kill never leaves half of one."""
 
 import json
 import os
@@ -10,7 +10,7 @@ from analysis.errors import AnalysisError
 
 
 def write_bytes(path: Path, content: bytes) -> None:
-    """A file that already has this content is left untouched."""
+    """Write a file atomically. One that already has this content is left untouched."""
     temporary = path.with_name(f".{uuid.uuid4().hex}.tmp")
     try:
         if path.is_file() and path.stat().st_size == len(content) and path.read_bytes() == content:
@@ -30,7 +30,7 @@ def write_json(path: Path, value: Any) -> None:
 
 
 def read_json(path: Path) -> Any:
-    """One of our own notes, or None if it is absent or damaged, in which case the work is done again."""
+    """Read one of our own files. None if it is absent or damaged, so that the work is redone."""
     try:
         return json.loads(path.read_bytes())
     except (OSError, ValueError):

@@ -32,7 +32,7 @@ FINISHED = ("finished", "completed", "complete", "done", "succeeded", "success")
 
 
 def read_archive(source: str | os.PathLike[str]) -> list[Run]:
-    """The runs of an archive, a store or one run's folder, in order of folder name."""
+    """Read the runs of an archive, a store or one run's folder, in order of folder name."""
     source = os.fspath(source)
     fs, root = _open(source)
     if not fs.isdir(root):
@@ -51,7 +51,7 @@ def run_folders(source: str | os.PathLike[str]) -> list[str]:
 
 
 def read_samples(run: Run) -> list[dict[str, str]]:
-    """The answers that the base and the tuned model gave, if the run has any."""
+    """Read the base and the tuned model's sampled answers, if the run has any."""
     if not run.folder:
         return []
     fs, folder = _open(run.folder)
@@ -72,7 +72,7 @@ def _open(url: str) -> tuple[Any, str]:
 
 
 def _search(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[str]]:
-    """Each run's folder and the names in it. The search does not go into a run, or a hidden folder."""
+    """Find each run's folder and the names in it, without entering runs or hidden folders."""
     if fs.isdir(f"{root}/runs") and not fs.exists(f"{root}/{METADATA}"):
         root = f"{root}/runs"
     found, level = {}, [root]
@@ -121,7 +121,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
 
 
 def unwrap_wandb_config(config: dict[str, Any]) -> dict[str, Any]:
-    """Undo W&B's own form of a config, where each value is wrapped as {"value": ...}."""
+    """Unwrap a config in W&B's format, where each value is {"value": ...}."""
     config = {key: value for key, value in config.items() if key not in ("_wandb", "wandb_version")}
     if all(isinstance(v, dict) and set(v) - {"desc"} == {"value"} for v in config.values()):
         return {key: wrapped["value"] for key, wrapped in config.items()}
@@ -143,7 +143,7 @@ def _read_json(fs: Any, path: str) -> Any:
     try:
         return json.loads(fs.cat_file(path))
     except (ValueError, RecursionError, OSError) as error:
-        raise AnalysisError(f"Cannot read {path} as JSON: {error}. Mend it, or fetch it again.") from error
+        raise AnalysisError(f"Cannot read {path} as JSON: {error}. Fix it, or fetch it again.") from error
 
 
 def _read_object(fs: Any, path: str) -> dict[str, Any]:
@@ -155,7 +155,7 @@ def _read_object(fs: Any, path: str) -> dict[str, Any]:
 
 @cache
 def _row_parser() -> Callable[[str], Any]:
-    """Parsing is most of a report's time. The extra brings a parser that is four times as fast as `json`."""
+    """Pick the JSON parser. Parsing is most of a report's time, and pydantic's is four times as fast."""
     if find_spec("pydantic_core") is None:
         return json.loads
     from pydantic_core import from_json
@@ -164,7 +164,7 @@ def _row_parser() -> Callable[[str], Any]:
 
 
 def read_rows(fs: Any, path: str, complete: bool) -> Iterator[Row]:
-    """A history's rows. Only that of an unfinished run may end in the middle of one."""
+    """Read a JSON Lines history. Unless it must be `complete`, its last line may be cut off."""
     line_number, parse = 0, _row_parser()
     try:
         with fs.open(path, "rt", compression="infer", encoding="utf-8-sig") as lines:
@@ -184,5 +184,5 @@ def read_rows(fs: Any, path: str, complete: bool) -> Iterator[Row]:
         if complete or not isinstance(error, EOFError):
             reason = re.sub(r"(:| at) line \d+ column.*", "", str(error))  # the parser saw only one line
             raise AnalysisError(
-                f"{path} is damaged at line {max(line_number, 1)}: {reason}. Mend it, or fetch it again."
+                f"{path} is damaged at line {max(line_number, 1)}: {reason}. Fix it, or fetch it again."
             ) from error

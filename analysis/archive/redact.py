@@ -25,7 +25,7 @@ def redact_text(text: str, secrets: Collection[str] = ()) -> str:
 
 
 def redact(value: Any, secrets: Collection[str] = ()) -> Any:
-    """A copy of a JSON value without its secrets."""
+    """Copy a JSON value without its secrets."""
     if isinstance(value, str):
         return redact_text(value, secrets)
     if isinstance(value, list):
@@ -36,7 +36,7 @@ def redact(value: Any, secrets: Collection[str] = ()) -> Any:
 
 
 def secret_values(value: Any) -> Iterator[str]:
-    """The values that a config keeps under secret names, to be taken out of the run's files too."""
+    """Find a config's values under secret names, so that the run's files can be redacted too."""
     if isinstance(value, dict):
         for key, item in value.items():
             if _is_secret(key, item) and len(item) >= 6:

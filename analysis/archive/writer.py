@@ -36,7 +36,7 @@ class ArchiveWriter:
     folders: dict[str, Path]  # of the runs that were there when it was opened, by id
 
     def folder(self, run_id: str) -> Path:
-        """An id that is not a safe and portable name gets a digest, so that no two share a folder."""
+        """Choose a run's folder. An id that is not a portable name gets a digest, to avoid collisions."""
         if run_id in self.folders:
             return self.folders[run_id]
         parent = self.root / "runs" if (self.root / "runs").is_dir() else self.root
@@ -47,7 +47,7 @@ class ArchiveWriter:
         return parent / f"{slug(run_id)}.{digest(run_id)}"
 
     def rows(self, run_id: str) -> list[Row]:
-        """The history that is there already. A damaged one is no good copy, and counts as none."""
+        """Read the history that is already archived. A damaged one counts as none."""
         try:
             return [row for run in read_archive(self.folder(run_id)) for row in run.rows()]
         except AnalysisError:
@@ -76,7 +76,7 @@ class ArchiveWriter:
         return final
 
     def update_manifest(self, entries: Iterable[dict[str, Any]], **about: Any) -> None:
-        """Entries of runs that this call did not touch stay, and so does another tool's manifest."""
+        """Merge entries into the manifest. Another tool's manifest is left alone."""
         path, old = self._manifest()
         runs = {entry["id"]: entry for entry in [*old.get("runs", []), *entries]}
         totals = {

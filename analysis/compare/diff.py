@@ -1,4 +1,4 @@
-"""Holds two runs against each other, step by step and bit for bit."""
+"""Finds where two runs' configs and metrics differ, step by step and bit for bit."""
 
 import math
 from collections.abc import Sequence
@@ -6,7 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from analysis.errors import AnalysisError
-from analysis.runs.config import differing_keys, versions
+from analysis.formatting import format_number
+from analysis.runs.config import differing_keys, format_value, versions
 from analysis.runs.metric_names import is_timing_or_system
 from analysis.runs.run import Curve, Run, last_step
 from stepwell_common.text import count, listed, suggest
@@ -21,10 +22,16 @@ class Divergence:
     b: float
     largest: float
 
+    def cells(self) -> list[str]:
+        """Format the four numbers, with enough digits to tell the two values apart."""
+        digits = next((n for n in (5, 9) if format_number(self.a, n) != format_number(self.b, n)), 17)
+        values = (format_number(value, digits) for value in (self.a, self.b))
+        return [f"{self.step:,.0f}", *values, format_number(self.largest, 2)]
+
 
 @dataclass
 class Comparison:
-    """Each metric of either run is in exactly one of `parted` (earliest first) and the lists."""
+    """The differences between two runs. A metric is in `diverged` (earliest first) or in one list."""
 
     a: Run
     b: Run
@@ -36,6 +43,14 @@ class Comparison:
     no_shared_step: list[str] = field(default_factory=list)
     only_a: list[str] = field(default_factory=list)
     only_b: list[str] = field(default_factory=list)
+
+    @property
+    def config_rows(self) -> list[list[str]]:
+        return [[key, *map(format_value, values)] for key, values in self.config.items()]
+
+    @property
+    def divergence_rows(self) -> list[list[str]]:
+        return [[name, *divergence.cells()] for name, divergence in self.diverged.items()]
 
     @property
     def other_metrics(self) -> dict[str, list[str]]:
@@ -53,7 +68,7 @@ class Comparison:
         if diverged := [name for name in self.diverged if not is_timing_or_system(name)]:
             step = self.diverged[diverged[0]].step
             first = [name for name in diverged if self.diverged[name].step == step]
-            return f"The runs first part at step {step:,.0f}, in {listed(first, 3)}"
+            return f"The runs first diverge at step {step:,.0f}, in {listed(first, 3)}"
         same = [
             name for name in self.identical + self.identical_where_shared if not is_timing_or_system(name)
         ]
@@ -107,7 +122,7 @@ def compare(a: Run, b: Run) -> Comparison:
 
 
 def _curves_and_results(run: Run) -> dict[str, Curve]:
-    """The run's curves. A value that is only in the summary counts as logged at the last step."""
+    """Get a run's curves. A value that is only in the summary counts as logged at the last step."""
     curves = run.curves()
     end = last_step(curves) or 0
     results = {name: Curve([end], [value], [math.nan]) for name, value in run.final.items()}
@@ -115,13 +130,13 @@ def _curves_and_results(run: Run) -> dict[str, Curve]:
 
 
 def pair_by_step(a: Curve, b: Curve) -> list[tuple[float, float, float]]:
-    """The steps that both curves have, each with its two values."""
+    """List (step, a's value, b's value) for the steps that both curves have."""
     ours, theirs = (dict(zip(curve.steps, curve.values, strict=True)) for curve in (a, b))
     return [(step, value, theirs[step]) for step, value in ours.items() if step in theirs]
 
 
 def pick_run(runs: Sequence[Run], name: str | None, source: str) -> Run:
-    """The run with this name or id, or the only run there is."""
+    """Find the run with this name or id, or the only run if `name` is None."""
     matching = [run for run in runs if name in (None, run.id)] or [run for run in runs if run.name == name]
     matching = [run for run in matching if run.state != "stale"] or matching
     if len(matching) == 1:

@@ -1,4 +1,4 @@
-"""Gates: limits, fixed beforehand, on how run B may differ from run A.
+"""Regression gates: limits, fixed beforehand, on how run B may differ from run A.
 
     gates:
       - {metric: throughput/tokens_per_second, take: mean, up_at_least: 10%, from_step: 5}
@@ -156,7 +156,7 @@ def _why_inconclusive(gate: Gate, found: Comparison, a: Curve, b: Curve) -> str 
 
 
 def _on_shared_range(curve: Curve, other: Curve) -> Curve:
-    """The part of a curve that the other also covers, with its ends interpolated."""
+    """Crop a curve to the steps that the other covers, interpolating its ends."""
     start, end = max(curve.steps[0], other.steps[0]), min(curve.steps[-1], other.steps[-1])
     points: dict[float, float] = {}
     for (x0, y0), (x1, y1) in pairwise(zip(curve.steps, curve.values, strict=True)):
@@ -166,7 +166,7 @@ def _on_shared_range(curve: Curve, other: Curve) -> Curve:
 
 
 def _confidence_margin(a: Curve, b: Curve) -> float:
-    """Half the 95% interval of the difference between the means. Pairing by step takes a trend out of it."""
+    """Compute half the 95% interval of the difference in means. Pairing by step removes any trend."""
     if a.steps == b.steps:
         samples: list[Sequence[float]] = [[y - x for _, x, y in pair_by_step(a, b)]]
     else:

@@ -69,7 +69,7 @@ def csv_columns(path: Path) -> Columns:
 def _parse_column(
     cells: list[str], decimal_comma: bool, name: str, lines: list[int], path: Path
 ) -> list[Any]:
-    """A column of numbers, or else of text. One that mixes them is refused: its text would vanish unseen."""
+    """Parse a column as numbers, or else as text. A mix is refused, or its text would be lost silently."""
     swap = str.maketrans({"−": "-"} | ({",": ".", ".": ","} if decimal_comma else {}))
     plain = [None if cell.lower() in MISSING else cell.translate(swap) for cell in cells]
     non_numeric = [i for i, cell in enumerate(plain) if cell is not None and not NUMBER.fullmatch(cell)]

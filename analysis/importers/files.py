@@ -1,4 +1,4 @@
-"""Makes archive runs of files: `.wandb` logs, W&B's chart exports, history tables and `trainer_state.json`.
+"""Imports `.wandb` logs, W&B's chart exports, history tables and `trainer_state.json` into an archive.
 
 Every file is read before anything is written, so one bad file changes nothing. Importing a file again
 updates its run, but never with a shorter history.
@@ -42,19 +42,14 @@ def import_files(paths: Iterable[str | os.PathLike[str]], out: str | os.PathLike
             folder = archive.save(
                 metadata, run.config, summary, run.rows, run.system or None, [*secret_values(run.config)]
             )
-            entry = {
-                "id": run.id,
-                "name": redact_text(run.name),
-                "state": run.state,
-                "history_rows": len(run.rows),
-            }
-            entries.append(entry | {"folder": str(folder.relative_to(archive.root))})
+            saved = {"name": redact_text(run.name), "folder": str(folder.relative_to(archive.root))}
+            entries.append(run.as_dict() | saved)
         archive.update_manifest(entries)
     return runs
 
 
 def read_files(paths: Iterable[str | os.PathLike[str]]) -> list[ImportedRun]:
-    """The runs in these files. A folder stands for the `.wandb` and `trainer_state.json` files under it."""
+    """Read the runs in these files. A folder is searched for `.wandb` and `trainer_state.json` files."""
     files = dict.fromkeys(file.resolve() for path in paths for file in _files(Path(path)))
     parts = [run for file in files for run in _read(file)]
     runs: dict[str, ImportedRun] = {}

@@ -64,7 +64,7 @@ def read_json_history(path: Path, suffix: str) -> list[ImportedRun]:
 
 
 def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
-    """One run, or one for each value of a column such as `run_id`."""
+    """Split rows into runs by a column such as `run_id`. Without one, they are a single run."""
     rows = [
         parse_non_finite({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows
     ]
@@ -87,7 +87,7 @@ def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
 
 
 def _pivot_long_format(rows: list[Row]) -> None:
-    """MLflow's and TensorBoard's tables have a row for each value, with its metric's name beside it."""
+    """Turn (metric, value) rows, as MLflow and TensorBoard export them, into a column per metric."""
     names = {name.lower(): name for row in rows for name in row}
     key = next((names[name] for name in METRIC_COLUMNS if name in names), None)
     if key is None or "value" not in names:
@@ -100,7 +100,7 @@ def _pivot_long_format(rows: list[Row]) -> None:
 
 
 def _with_steps(rows: list[Row], path: Path) -> list[Row]:
-    """Give every row a `_step`: its own, else its training step, else its place in the file."""
+    """Give every row a `_step`: its own, else its training step, else its row number."""
     key = next((key for key in ("_step", *STEP_KEYS) if any(key in row for row in rows)), None)
     for index, row in enumerate(rows):
         step = as_number(row.get(key)) if key else index
@@ -108,14 +108,14 @@ def _with_steps(rows: list[Row], path: Path) -> list[Row]:
             step = rows[index - 1]["_step"]
         if step is None or not math.isfinite(step):
             raise AnalysisError(
-                f"{path}: row {index + 1} of the data has no number as its step. Mend or remove it."
+                f"{path}: row {index + 1} of the data has no number as its step. Fix or remove it."
             )
         row["_step"] = int(step) if step == int(step) else step
     return rows
 
 
 def _read_chart_export(columns: Columns, path: Path) -> list[ImportedRun]:
-    """Columns are called "RUN - METRIC", each with a __MIN and a __MAX. A group stands in for a run."""
+    """Read a W&B chart export, whose columns are "RUN - METRIC". A group counts as a run."""
     plain = [column for column in columns if " - " not in column[0]]
     axis, xs = min(plain, key=lambda column: column[0].lower() not in AXES and column[0] not in STEP_KEYS)
     axis = AXES.get(axis.lower(), axis)
@@ -159,7 +159,7 @@ def _read_chart_export(columns: Columns, path: Path) -> list[ImportedRun]:
 
 
 def _read_trainer_state(state: dict[str, Any], path: Path) -> list[ImportedRun]:
-    """Metrics get the names that the Trainer gives them in W&B. The file has too little for a config."""
+    """Read a Hugging Face Trainer's log, naming metrics as it does in W&B. It holds no config."""
     rows = [
         {"_step": entry.get("step")}
         | {

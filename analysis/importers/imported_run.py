@@ -1,4 +1,4 @@
-"""A run as it was read from one or more files, on its way into an archive."""
+"""A run that was read from one or more files, and is not yet in an archive."""
 
 import re
 from dataclasses import dataclass, field, replace
@@ -25,7 +25,7 @@ class ImportedRun:
     is_segment: bool = False  # it holds one stretch of the run, and a resume starts another file
 
     def merged_with(self, later: "ImportedRun") -> "ImportedRun":
-        """The run that two files describe between them."""
+        """Merge two files' versions of the same run."""
         if self.from_chart:
             return replace(later, rows=merged_by_step(self.rows, later.rows))
         if self.is_segment and self.metadata.get("created_at") != later.metadata.get("created_at"):
@@ -38,6 +38,9 @@ class ImportedRun:
             )
         return max(later, self, key=lambda run: len(run.rows))
 
+    def as_dict(self) -> dict[str, Any]:
+        return {"id": self.id, "name": self.name, "state": self.state, "history_rows": len(self.rows)}
+
     def as_run(self, source: str) -> Run:
         rows = [flatten_metrics(row) for row in self.rows]
         summary = last_values(rows) | flatten_metrics(self.summary)
@@ -46,7 +49,7 @@ class ImportedRun:
 
 
 def run_from_file(path: Path, rows: list[Row], part: str | None = None) -> ImportedRun:
-    """A run from a file that gives no name, id or state. Its id comes from where the file lies."""
+    """Make a run from a file that gives no name, id or state. Its id is derived from the path."""
     stem = Path(path.name.removesuffix(".gz")).stem
     folder = path.parent.parent if re.fullmatch(r"checkpoint-\d+", path.parent.name) else path.parent
     name = part or (folder.name if stem.lower() in GENERIC_NAMES else stem)

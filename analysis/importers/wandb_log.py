@@ -1,7 +1,7 @@
 """Reads the `.wandb` file that the W&B client keeps beside every run, through the client's own decoder.
 
 Only the run's own fields, config, history, summary and system samples are taken. The file also holds
-its author's e-mail address, machine and console output, which stay behind.
+its author's e-mail address, machine and console output, which are left out.
 """
 
 import json
@@ -18,6 +18,8 @@ from analysis.errors import AnalysisError, require
 from analysis.importers.imported_run import ImportedRun
 from analysis.runs.run import flatten, parse_non_finite
 
+FIELDS = {"group": "run_group", "created_at": "start_time", "tags": "tags", "job_type": "job_type"}
+
 
 def read_wandb_log(path: Path, suffix: str) -> list[ImportedRun]:
     # Without an exit record, the run was killed or is still going.
@@ -28,13 +30,7 @@ def read_wandb_log(path: Path, suffix: str) -> list[ImportedRun]:
             case "run":
                 run.id = body.get("run_id", run.id)
                 run.name = body.get("display_name") or run.name or run.id
-                fields = {
-                    "group": "run_group",
-                    "created_at": "start_time",
-                    "tags": "tags",
-                    "job_type": "job_type",
-                }
-                run.metadata |= {ours: body[theirs] for ours, theirs in fields.items() if theirs in body}
+                run.metadata |= {ours: body[theirs] for ours, theirs in FIELDS.items() if theirs in body}
                 run.config |= body.get("config", {}).get("update", {})
             case "config":
                 run.config |= body.get("update", {})

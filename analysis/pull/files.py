@@ -15,16 +15,13 @@ from analysis.errors import AnalysisError
 def pull_files(
     remote: Any, folder: Path, scratch: Path, secrets: Sequence[str], download: bool
 ) -> tuple[int, dict[str, Exception]]:
-    """How many files were fetched, and the error of each that could not be."""
+    """Download new and changed files. Returns how many were fetched, and each failure by name."""
     listed = list(remote.files(per_page=200))
     about = [{"name": f.name, "size": f.size, "md5": f.md5, "updated_at": f.updated_at} for f in listed]
     write_json(folder / "files_manifest.json", about)
     notes = read_json(folder / "downloaded_files.json")
-    have = (
-        {n["name"]: n for n in notes if isinstance(n, dict) and "name" in n}
-        if isinstance(notes, list)
-        else {}
-    )
+    notes = notes if isinstance(notes, list) else []
+    have = {note["name"]: note for note in notes if isinstance(note, dict) and "name" in note}
     fetched, errors = 0, {}
     for file, entry in zip(listed, about, strict=True) if download else ():
         try:
@@ -50,7 +47,7 @@ def pull_files(
 
 
 def checksum(path: Path) -> str | None:
-    """In W&B's form: MD5, in base64."""
+    """Compute a file's checksum as W&B does: MD5, in base64."""
     if not path.is_file():
         return None
     with path.open("rb") as file:
@@ -79,7 +76,7 @@ def _fetch(file: Any, target: Path, scratch: Path, secrets: Sequence[str]) -> bo
 
 
 def _redact(path: Path, secrets: Sequence[str]) -> bool:
-    """Take the secrets out of a text file, and say whether it had any. Binary files stay as they are."""
+    """Redact a text file in place, and return whether it changed. Binary files are skipped."""
     changed = False
     with path.open("rb") as file, tempfile.TemporaryDirectory(dir=path.parent) as folder:
         if b"\0" in file.read(8192):

@@ -19,11 +19,13 @@ from analysis.archive.redact import redact, redact_text, secret_values
 from analysis.archive.writer import ArchiveWriter, open_archive
 from analysis.errors import AnalysisError, require
 from analysis.pull.files import checksum, pull_files
-from analysis.runs.filters import Condition, Filter, check_keys
+from analysis.runs.filters import NULLS, Filter, check_keys
 from analysis.runs.run import Row, Run, flatten, parse_non_finite
 
 PAGE_ROWS, SYSTEM_SAMPLES, TIMEOUT = 1000, 1000, 60
 LIVE_STATES = ("running", "pending", "preempting")
+FIELDS = ("id", "state", "group", "job_type", "tags", "notes", "commit", "created_at", "heartbeat_at", "url")
+ARTIFACT_FIELDS = ("name", "type", "size", "digest", "aliases", "created_at")
 
 
 @dataclass
@@ -83,12 +85,12 @@ def pull(
 
 @contextmanager
 def _client(scratch: Path) -> Iterator[Any]:
-    """The wandb module, set to keep its logs and caches in `scratch` and to send no error reports."""
+    """Import wandb, set to keep its logs and caches in `scratch` and to send no error reports."""
     settings = {"WANDB_DIR": str(scratch), "WANDB_CACHE_DIR": str(scratch), "WANDB_ERROR_REPORTING": "false"}
     # The client's own 20 retries would hold a pull for a quarter of an hour on one broken run.
     settings |= {"WANDB_X_GRAPHQL_RETRY_MAX": "6", "WANDB_X_FILE_TRANSFER_RETRY_MAX": "3"}
     settings |= {"WANDB_SILENT": "true"}
-    before = {name: os.environ.get(name) for name in settings}
+    before = {name: os.environ[name] for name in settings if name in os.environ}
     os.environ.update(settings)
     try:
         wandb = require("wandb")
@@ -98,25 +100,19 @@ def _client(scratch: Path) -> Iterator[Any]:
             if wandb.run is None:  # a run that the caller has open must go on
                 wandb.teardown()
     finally:
-        for name, value in before.items():
-            if value is None:
-                os.environ.pop(name, None)
-            else:
-                os.environ[name] = value
+        for name in settings:
+            os.environ.pop(name, None)
+        os.environ.update(before)
 
 
 def _server_filters(where: Filter) -> dict[str, Any]:
-    """The part of the filter that the server can apply. It only shortens the listing: `_matching` decides."""
-
-    def values(condition: Condition) -> list[str]:
-        return sorted({part.strip() for text in condition.values for part in (text, *text.split(","))})
-
+    """Translate what the server can filter by. It only shortens the listing: `_matching` decides."""
     return {
-        c.key.removeprefix("run."): {"$in": values(c)}
+        c.key.removeprefix("run."): {"$in": sorted(c.alternatives)}
         for c in where
         if c.key in ("run.tags", "run.group", "run.state")
         and c.relation == "="
-        and not any(set(text) & set("*?[") or text.lower() in ("null", "none", "~", "") for text in values(c))
+        and not any(set(text) & set("*?[") or text.lower() in NULLS for text in c.alternatives)
     }
 
 
@@ -131,19 +127,7 @@ def _matching(remotes: Sequence[Any], where: Filter) -> list[Any]:
 
 
 def _metadata(remote: Any) -> dict[str, Any]:
-    fields = (
-        "id",
-        "state",
-        "group",
-        "job_type",
-        "tags",
-        "notes",
-        "commit",
-        "created_at",
-        "heartbeat_at",
-        "url",
-    )
-    about = {name: getattr(remote, name) for name in fields}
+    about = {name: getattr(remote, name) for name in FIELDS}
     return about | {"name": remote.name or remote.id, "sweep": remote.sweep_name}
 
 
@@ -155,13 +139,7 @@ def _pull_run(
     try:
         folder = _pull_history(remote, archive, project, secrets, pulled)
         pulled.folder = str(folder.relative_to(archive.root))
-        artifacts = [
-            {
-                name: getattr(artifact, name)
-                for name in ("name", "type", "size", "digest", "aliases", "created_at")
-            }
-            for artifact in remote.logged_artifacts()
-        ]
+        artifacts = [{key: getattr(a, key) for key in ARTIFACT_FIELDS} for a in remote.logged_artifacts()]
         write_json(folder / "logged_artifacts.json", redact(artifacts, secrets))
         fetched, errors = pull_files(remote, folder, archive.scratch, secrets, download=files)
         pulled.file_errors = [
@@ -214,10 +192,8 @@ def _pull_history(
     )
     folder = archive.save(metadata, remote.config, summary, rows, system, secrets)
     if rows is not None:
-        write_json(
-            folder / METADATA,
-            read_json(folder / METADATA) | {"stamp": stamp, "md5": checksum(folder / HISTORY)},
-        )
+        fetched = {"stamp": stamp, "md5": checksum(folder / HISTORY)}
+        write_json(folder / METADATA, read_json(folder / METADATA) | fetched)
     return folder
 
 

@@ -1,4 +1,4 @@
-"""The data that the page's script draws from: groups and their colours, runs, sweeps and curves."""
+"""Builds the data for the page's charts: groups and their colours, runs, sweeps and curves."""
 
 import math
 import re
@@ -8,7 +8,7 @@ from typing import Any
 
 from plotly.colors import sample_colorscale
 
-from analysis.report.downsampling import Curves
+from analysis.report.downsampling import Curves, EncodedCurve
 from analysis.runs.config import canonical, distinguishing_keys, format_value
 from analysis.runs.metric_names import is_evaluation, is_loss
 from analysis.runs.run import Run
@@ -34,7 +34,7 @@ def _is_number(value: Any) -> bool:
 
 
 def colours(study: Study) -> dict[Group, str]:
-    """In the order of the legend. One swept number gets a ramp, so that its trend shows in the curves."""
+    """Assign colours, in legend order. A single swept number gets a ramp, so that its trend shows."""
     groups, keys = study.groups, swept_keys(study)
     values = {group: group.settings.get(keys[0]) for group in groups} if len(keys) == 1 else {}
     if len(groups) > 3 and values and all(map(_is_number, values.values())):
@@ -58,7 +58,7 @@ def page_data(study: Study, curves: Curves) -> dict[str, Any]:
 
 
 def _planned_steps(run: Run, group: Group, study: Study, curves: Curves) -> float:
-    """The step that is 100% of the run. For one that stopped early, that is where it was meant to end."""
+    """Find the step that is 100% of a run. For one that stopped early, that is its planned end."""
     own = curves.lengths[run] or 1
     if run.finished:
         return own
@@ -78,7 +78,7 @@ def _planned_steps(run: Run, group: Group, study: Study, curves: Curves) -> floa
 
 
 def _sweep_charts(study: Study) -> list[dict[str, Any]]:
-    """Charts of a final metric: against each swept value, and by group where the groups have names."""
+    """Chart the final metrics against each swept key, and by group where groups are named."""
     if study.rule is None:
         return []
     keys: list[str | None] = [*swept_keys(study)]
@@ -115,7 +115,7 @@ def _sweep_chart(study: Study, metric: str, key: str | None) -> dict[str, Any]:
 
 
 def _scale(values: Sequence[float]) -> str:
-    """Linear or log, whichever leaves more room between the closest two values."""
+    """Choose linear or log, whichever leaves more room between the closest two values."""
 
     def min_gap(xs: list[float]) -> float:
         return min(b - a for a, b in pairwise(xs)) / (xs[-1] - xs[0])
@@ -127,24 +127,17 @@ def _scale(values: Sequence[float]) -> str:
 
 
 def tab_data(names: Sequence[str], runs: Sequence[Run], curves: Curves) -> dict[str, Any]:
-    """Each series is [run, steps, times, values], where steps and times are places in `axes`."""
+    """Build one tab's charts. A series is [run, steps, times, values]; steps and times index `axes`."""
     run_index = {run: index for index, run in enumerate(runs)}
     axes: dict[str, int] = {}
+
+    def series(run: Run, curve: EncodedCurve) -> list[int | str]:
+        steps, times = (axes.setdefault(axis, len(axes)) for axis in (curve.steps, curve.times))
+        return [run_index[run], steps, times, curve.values]
+
     charts = [
-        {
-            "metric": name,
-            "log": is_loss(name),
-            "evaluation": is_evaluation(name),
-            "series": [
-                [
-                    run_index[run],
-                    axes.setdefault(c.steps, len(axes)),
-                    axes.setdefault(c.times, len(axes)),
-                    c.values,
-                ]
-                for run, c in curves.metrics[name].items()
-            ],
-        }
+        {"metric": name, "log": is_loss(name), "evaluation": is_evaluation(name)}
+        | {"series": [series(run, curve) for run, curve in curves.metrics[name].items()]}
         for name in names
     ]
     return {"axes": list(axes), "charts": charts}

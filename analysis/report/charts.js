@@ -63,7 +63,7 @@ function line(series, name, colour, { markers, dashed, width }) {
   };
 }
 
-// Smoothing and thinning flatten a spike, and a band is too faint to show one, so each gets a stem.
+// Smoothing and downsampling flatten a spike, and a band is too faint to show one, so each gets a stem.
 function stems(found, colour, name) {
   return {
     x: found.flatMap(([x]) => [x, x, null]), y: found.flatMap(([, from, to]) => [from, to, null]),

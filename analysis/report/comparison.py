@@ -1,4 +1,4 @@
-"""The page of `stepwell compare`: the two runs' curves overlaid, under what was found."""
+"""Writes the page of `stepwell compare`: the differences, then the two runs' curves overlaid."""
 
 import os
 from collections.abc import Sequence
@@ -6,11 +6,10 @@ from dataclasses import replace
 
 from analysis.compare.diff import Comparison
 from analysis.compare.gates import GateResult, overall_status
-from analysis.formatting import format_number
-from analysis.report.markup import Html, join, table, tag
+from analysis.report.markup import Html, card, join, table, tag
 from analysis.report.page import TONES, banner
 from analysis.report.write import Report, write_study
-from analysis.runs.config import format_value, settings
+from analysis.runs.config import settings
 from analysis.study.groups import Group, Study
 from analysis.study.question import Question
 
@@ -18,22 +17,19 @@ from analysis.study.question import Question
 def write_comparison(
     found: Comparison, outcomes: Sequence[GateResult], out: str | os.PathLike[str]
 ) -> Report:
-    runs = {"A": found.a, "B": replace(found.b)}  # a copy, since a run may be held against itself
+    runs = {"A": found.a, "B": replace(found.b)}  # a copy, since a run may be compared with itself
     groups = [Group(f"{side}: {run.name}", {"run": side}, settings(run), [run]) for side, run in runs.items()]
     study = Study(Question(title=f"{found.a.name} against {found.b.name}"), groups=groups)
     status = overall_status(outcomes) if outcomes else "none"
     headline = f"Gates: {status}" if outcomes else found.headline
     gates = [(o.gate, tag(f"span.badge.{TONES[o.status]}", o.status), o.reason) for o in outcomes]
-    config = [(key, format_value(a), format_value(b)) for key, (a, b) in found.config.items()]
-    diverged = [
-        (name, f"{p.step:,.0f}", format_number(p.a, 9), format_number(p.b, 9), format_number(p.largest, 2))
-        for name, p in found.diverged.items()
-    ]
     intro = [
         banner(status, headline, found.headline if outcomes else ""),
         _card("Gates", ("Gate", "Outcome", "Why"), gates),
-        _card("Config", ("Key", "A", "B"), config),
-        _card("Where metrics first part", ("Metric", "Step", "A", "B", "Largest difference"), diverged),
+        _card("Config", ("Key", "A", "B"), found.config_rows),
+        _card(
+            "Where metrics diverge", ("Metric", "Step", "A", "B", "Largest difference"), found.divergence_rows
+        ),
         _card(
             "Other metrics",
             ("Finding", "Metrics"),
@@ -45,8 +41,4 @@ def write_comparison(
 
 def _card(title: str, head: Sequence[str], rows: Sequence[Sequence[object]]) -> Html | None:
     body = [tag("tr", *(tag("td", cell) for cell in row)) for row in rows]
-    return (
-        tag("div.card", tag("h3", title), table((tag("th", h) for h in head), body, ".ranking"))
-        if rows
-        else None
-    )
+    return card(title, table(head, body, ".ranking") if rows else None)

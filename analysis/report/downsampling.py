@@ -1,4 +1,4 @@
-"""Thins histories for the page, one run at a time, so that memory holds a single full history.
+"""Downsamples curves for the page, one run at a time, so that only one full history is in memory.
 
 A long curve is cut into buckets of consecutive points. Each bucket keeps its mean, which stays fair to
 average over seeds, and its lowest and highest value, so no spike is lost. A bucket that holds NaN or
@@ -21,11 +21,11 @@ FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class EncodedCurve:
-    """Little-endian arrays in base64. Steps and times are float64; `values` is float32."""
+    """A curve as little-endian arrays in base64: float64 steps and times, and float32 values."""
 
     steps: str
     times: str
-    values: str  # the means; then, for a curve that was thinned, the lows and the highs
+    values: str  # the means; then, for a downsampled curve, the lows and the highs
 
 
 @dataclass

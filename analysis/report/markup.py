@@ -1,4 +1,4 @@
-"""Builds HTML in which every string is text unless it came from `tag`."""
+"""Builds HTML, escaping every string that did not come from `tag`."""
 
 from collections.abc import Iterable
 from html import escape
@@ -16,7 +16,7 @@ def join(children: Iterable[Any]) -> Html:
 
 
 def tag(name: str, *children: Any, **attributes: Any) -> Html:
-    """`name` may carry classes, as in "td.number". In an attribute's name, `_` stands for `-`."""
+    """Build an element. `name` may carry classes, as in "td.number"; in attributes, `_` means `-`."""
     name, *classes = name.split(".")
     attributes = {"class": " ".join(classes) or None} | attributes
     written = "".join(
@@ -27,8 +27,13 @@ def tag(name: str, *children: Any, **attributes: Any) -> Html:
     return Html(f"<{name}{written}>{join(children)}</{name}>")
 
 
-def table(head: Iterable[Html], rows: Iterable[Html], classes: str = "") -> Html:
-    return tag(f"div.scroll{classes}", tag("table", tag("thead", tag("tr", *head)), tag("tbody", *rows)))
+def table(head: Iterable[str], rows: Iterable[Html], classes: str = "") -> Html:
+    cells = (cell if isinstance(cell, Html) else tag("th", cell) for cell in head)
+    return tag(f"div.scroll{classes}", tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *rows)))
+
+
+def card(title: str, body: Html | None, *more: Html) -> Html | None:
+    return None if body is None else tag("div.card", tag("h3", title), body, *more)
 
 
 def data_block(name: str, value: Any) -> Html:

@@ -8,7 +8,7 @@ from plotly.offline import get_plotlyjs
 from analysis.report import tables
 from analysis.report.chart_data import colours, page_data, swept_keys, tab_data
 from analysis.report.downsampling import Curves
-from analysis.report.markup import Html, data_block, join, tag
+from analysis.report.markup import Html, card, data_block, join, tag
 from analysis.runs.config import differing_keys
 from analysis.runs.metric_names import assign_tabs
 from analysis.study.groups import Study
@@ -29,7 +29,7 @@ TONES |= {"pass": "good", "inconclusive": "unsure", "fail": "bad"}
 def render(
     study: Study, curves: Curves, verdict: Verdict, notices: Sequence[Notice], intro: str | None
 ) -> tuple[str, dict[str, list[str]]]:
-    """The page, and the metrics that each of its tabs draws."""
+    """Render the page. Returns its HTML, and the metrics of each tab."""
     colour = colours(study)
     metric_tabs = assign_tabs(curves.metrics)
     ranked_by = (
@@ -41,10 +41,10 @@ def render(
     panels: list[tuple[str, Html | None, list[str]]] = [
         ("Overview", Html(intro) if intro else _overview(study, verdict, colour), overview),
         *((title, Html(), names) for title, names in metric_tabs.items()),
-        ("Samples", _card("Answers before and after training", tables.samples(study)), []),
+        ("Samples", card("Answers before and after training", tables.samples(study)), []),
         (
             "Final values",
-            _card("Mean ± standard deviation over finished runs", tables.final_values(study, colour)),
+            card("Mean ± standard deviation over finished runs", tables.final_values(study, colour)),
             [],
         ),
         ("Runs", _runs(study, curves, colour), []),
@@ -117,19 +117,15 @@ def _subtitle(study: Study) -> str:
     return " · ".join(parts)
 
 
-def _card(title: str, *content: Html | None) -> Html | None:
-    return tag("div.card", tag("h3", title), *content) if content[0] is not None else None
-
-
 def _overview(study: Study, verdict: Verdict, colour: tables.Colours) -> Html:
     keys = differing_keys([group.settings for group in study.groups])
     note = "Means of final values ± standard deviation over seeds."
     if keys:
         note += f" The groups' settings differ {'only ' if len(keys) == 1 else ''}in {listed(keys, 8)}."
-    ranking = _card("Ranking", tables.ranking(study, verdict, colour), tag("p.note", note))
+    ranking = card("Ranking", tables.ranking(study, verdict, colour), tag("p.note", note))
     labels_say_it = all(f"{key}=" in group.label for key in keys for group in study.groups)
     settings = (
-        None if labels_say_it else _card("Settings that differ", tables.different_settings(study, colour))
+        None if labels_say_it else card("Settings that differ", tables.different_settings(study, colour))
     )
     lead = tag("div.lead", tag("div.stack", ranking, settings), tag("div.stack", id="first-sweep"))
     return join([lead, tag("div.charts", id="sweeps")])
@@ -138,10 +134,10 @@ def _overview(study: Study, verdict: Verdict, colour: tables.Colours) -> Html:
 def _runs(study: Study, curves: Curves, colour: tables.Colours) -> Html:
     return join(
         [
-            _card("Runs", tables.runs(study, curves.lengths, colour)),
-            _card("Left out", tables.left_out(study)),
-            _card("Settings that differ", tables.different_settings(study, colour)),
-            _card("Settings that all groups share", tables.shared_settings(study)),
+            card("Runs", tables.runs(study, curves.lengths, colour)),
+            card("Left out", tables.left_out(study)),
+            card("Settings that differ", tables.different_settings(study, colour)),
+            card("Settings that all groups share", tables.shared_settings(study)),
         ]
     )
 

@@ -1,4 +1,4 @@
-// Turns the thinned curves of runs into what is drawn. A series is {x, y, low, high}, rising in x.
+// Turns the downsampled curves of runs into what is drawn. A series is {x, y, low, high}, rising in x.
 "use strict";
 
 function decode(text, Kind) {

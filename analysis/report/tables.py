@@ -62,7 +62,7 @@ def _gap_to_first(group: Group, verdict: Verdict) -> Html | None:
         return tag("span.badge", listed(dict.fromkeys(run.state for run in group.runs)))
     if (lead := verdict.leads.get(group)) is None:
         return None
-    gap = tag("span.gap", format_number(lead.size, 2) if lead.size else "level")
+    gap = tag("span.gap", format_number(lead.size, 2) if lead.size else "tied")
     if lead.noise is None:
         return join([gap, tag("span.badge", "noise unknown")])
     badge, words = (
@@ -105,7 +105,7 @@ def _pairs(values: Mapping[str, Any]) -> Html:
 
 def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) -> Html:
     metrics = [goal.metric for goal in study.rule.goals] if study.rule else []
-    head = [tag("th", title) for title in ("Run", "Group", "State", "Seeds", "Tags", "Source")]
+    head = ["Run", "Group", "State", "Seeds", "Tags", "Source"]
     rows = [
         tag(
             "tr",
@@ -138,11 +138,11 @@ def left_out(study: Study) -> Html | None:
         tag("tr", tag("td.name", run.name), tag("td.faint", run.source), tag("td", why))
         for run, why in study.left_out.items()
     ]
-    return table([tag("th", title) for title in ("Run", "Source", "Why")], rows) if rows else None
+    return table(["Run", "Source", "Why"], rows) if rows else None
 
 
 def samples(study: Study) -> Html | None:
-    """One run's answers at a time, the best group's first."""
+    """Show sampled answers with a menu of runs, the best group's first."""
     options: list[Html] = []
     tables = []
     for run in study.runs:
@@ -150,7 +150,7 @@ def samples(study: Study) -> Html | None:
             break
         if found := read_samples(run):
             rows = (tag("tr", *(tag("td", text) for text in row.values())) for row in found[:MAX_SAMPLES])
-            head = [tag("th", title) for title in ("Prompt", "Base model", "Tuned model")]
+            head = ["Prompt", "Base model", "Tuned model"]
             more = (
                 tag("p.note", f"The first {MAX_SAMPLES} of {len(found):,}.") if found[MAX_SAMPLES:] else None
             )

@@ -1,7 +1,7 @@
 """Writes a study as one HTML file that works offline, and a record of how its runs were chosen.
 
 Python decides everything that is a claim (ranking, verdict, notices) and writes it as plain HTML. The
-page's script only draws: it gets each run's thinned curves, one block of data for each tab, and
+page's script only draws: it gets each run's downsampled curves, one block of data for each tab, and
 averages them along whichever x axis the reader picks.
 """
 
@@ -38,7 +38,7 @@ def write_report(
 
 
 def write_study(study: Study, out: str | os.PathLike[str], intro: str | None = None) -> Report:
-    """`opening` is HTML that takes the place of the verdict and the ranking."""
+    """Write a study's page and selection file. `intro` is HTML that replaces the verdict and ranking."""
     page = Path(out)
     if page.suffix.lower() not in (".html", ".htm") or "://" in os.fspath(out):
         raise AnalysisError(f"A report is written to a local file that ends in .html, which {out} is not.")
@@ -64,7 +64,7 @@ def write_study(study: Study, out: str | os.PathLike[str], intro: str | None = N
 
 
 def ranking_as_json(study: Study, verdict: Verdict, found: Sequence[Notice]) -> dict[str, Any]:
-    """What `rank --json` prints, and the start of a selection file."""
+    """Build the document that `rank --json` prints, and that a selection file starts with."""
 
     def about(run: Run) -> dict[str, Any]:
         return {"id": run.id, "name": run.name, "state": run.state, "source": run.source}

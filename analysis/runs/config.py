@@ -1,4 +1,4 @@
-"""Tells a run's settings from its seeds, its labels and its ways of running.
+"""Separates a config's settings (its hyperparameters) from its seeds, labels and resources.
 
 Runs may be averaged only if their settings agree. A key that is wrongly taken for a setting splits a
 group in plain sight, whereas one wrongly ignored mixes experiments unseen. So the lists here are
@@ -30,7 +30,7 @@ VERSIONS = ("code", "inputs")
 
 
 def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
-    """A key that is null counts as absent."""
+    """Get the config without seeds, labels, resources, `ignore` and null values."""
     return {
         key: value
         for key, value in run.config.items()
@@ -50,7 +50,7 @@ def seeds(run: Run) -> Settings:
 
 
 def canonical(value: Any) -> str:
-    """Equal for equal values, whatever the order of their keys, and for 1 and 1.0."""
+    """Serialize a value for comparison, ignoring key order and treating 1 and 1.0 as equal."""
     return json.dumps(_normalized(value), sort_keys=True)
 
 
@@ -70,7 +70,7 @@ def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def distinguishing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
-    """Few keys that still tell the configs apart, for labels."""
+    """Choose, greedily, a few keys that are enough to tell the configs apart in labels."""
     columns = {key: [canonical(config.get(key)) for config in configs] for key in differing_keys(configs)}
     chosen: list[str] = []
 
@@ -86,7 +86,7 @@ def distinguishing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
 
 
 def format_value(value: Any) -> str:
-    """A config value as people write it: `2.5e-6`, `64`, `none`."""
+    """Format a config value as people write it: `2.5e-6`, `64`, `none`."""
     if value is None:
         return "none"
     if isinstance(value, float):

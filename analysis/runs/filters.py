@@ -1,4 +1,4 @@
-"""Conditions that pick runs: `lr=1e-5`, `seed=0,2`, `steps>=100`, `tags!=debug`, `name=lora_*`.
+"""Filters runs by conditions: `lr=1e-5`, `seed=0,2`, `steps>=100`, `tags!=debug`, `name=lora_*`.
 
 The text is read by the kind of value that the run has, so `1e-5` equals `0.00001` for a number while
 `007` stays `007` for a name. A bare pattern is a condition on the run's name.
@@ -18,6 +18,7 @@ from analysis.runs.run import FIELDS, Run
 from stepwell_common.text import suggest
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
+NULLS = ("null", "none", "~", "")
 
 
 @dataclass(frozen=True)
@@ -36,6 +37,11 @@ class Condition:
             raise AnalysisError(f"In {text!r}, {relation} needs a number after it.")
         return cls("tags" if key == "tag" else key, relation.replace("==", "="), (value,))
 
+    @property
+    def alternatives(self) -> set[str]:
+        """Each value, both whole and split at its commas."""
+        return {part.strip() for text in self.values for part in (text, *text.split(","))}
+
     def matches(self, run: Run) -> bool:
         if (value := run.get(self.key)) is None and self.key not in run.config:
             value = run.final.get(self.key)
@@ -43,7 +49,7 @@ class Condition:
             value = _float(value) if isinstance(value, str | int | float) else None
             return value is not None and COMPARISONS[self.relation](value, float(self.values[0]))
         candidates = [value, *value] if isinstance(value, list) else [value]
-        texts = {part.strip() for text in self.values for part in (text, *text.split(","))}
+        texts = self.alternatives
         return any(_matches(item, text) for item in candidates for text in texts) == (self.relation == "=")
 
     def __str__(self) -> str:
@@ -55,7 +61,7 @@ type Filter = tuple[Condition, ...]  # all must hold
 
 def _matches(value: Any, text: str) -> bool:
     if value is None:
-        return text.lower() in ("null", "none", "~", "")
+        return text.lower() in NULLS
     if isinstance(value, bool):
         return text.lower() in (("true", "yes") if value else ("false", "no"))
     if isinstance(value, int | float):
@@ -73,7 +79,7 @@ def _float(value: str | float) -> float | None:
 
 
 def check_keys(runs: Sequence[Run], conditions: Iterable[Condition], by: Iterable[str] = ()) -> None:
-    """Refuse a key that no run has: a typing slip would otherwise pick all runs, or none."""
+    """Refuse a key that no run has, since a typo would otherwise match all runs, or none."""
     known = {key for run in runs for key in run.config} | {*FIELDS, *(f"run.{name}" for name in FIELDS)}
     metrics = {name for run in runs for name in run.final}
     for key in [*by, *(condition.key for condition in conditions if condition.key not in metrics)]:

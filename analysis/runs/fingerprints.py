@@ -1,4 +1,4 @@
-"""Whether runs were evaluated on the same data.
+"""Checks whether runs were evaluated on the same data.
 
 A fingerprint (`fingerprints/<set>` in the summary) settles it. Without one, two different sizes
 (`eval/<set>/pairs`) still show that the sets differ, but nothing shows that they are the same.
@@ -26,7 +26,7 @@ def _sizes(run: Run) -> dict[str, str]:
 
 
 def mismatched_eval_sets(runs: Sequence[Run], metric: str | None = None) -> dict[str, dict[str, list[Run]]]:
-    """For each set that is known to differ (or only that of `metric`): its versions, and the runs of each."""
+    """Map each evaluation set that differs (or only `metric`'s) to its versions and their runs."""
     found: dict[str, dict[str, list[Run]]] = {}
     for read_versions in (_sizes, fingerprints):
         sets: dict[str, dict[str, list[Run]]] = {}

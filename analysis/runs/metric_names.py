@@ -1,4 +1,4 @@
-"""What a metric's name says about it: its tab, how to draw it, and whether it could pick a winner.
+"""Classifies metrics by name: which tab they go in, how to draw them, and which to rank by.
 
 No metric is listed here, only patterns, and a name that fits none gets a tab after its prefix.
 """
@@ -42,12 +42,12 @@ def is_system(name: str) -> bool:
 
 
 def is_timing_or_system(name: str) -> bool:
-    """It measures the machine and not the model, so it differs between two runs of the same work."""
+    """Whether a metric measures the machine, and so differs between two runs of the same work."""
     return is_system(name) or _has(name, "time|timers?|timing|throughput|runtime|duration|seconds?|mfu")
 
 
 def assign_tabs(names: Collection[str]) -> dict[str, list[str]]:
-    """Every name, in exactly one tab. Tabs and names are in reading order."""
+    """Put each metric in exactly one tab. Tabs and metrics are in reading order."""
     suites = {name.removesuffix("/bpb") for name in names if name.endswith("/bpb")}
     suites |= {name.rpartition("/")[0] for name in names if name.startswith("lm_eval/")}
     placed = {name: _tab(name, suites) for name in sorted(names, key=_reading_order)}
@@ -96,7 +96,7 @@ def _reading_order(name: str) -> tuple[bool, str, bool, bool, str]:
 
 
 def guess_rule(names: Collection[str]) -> Rule | None:
-    """A validation accuracy, else a validation loss, else any loss. A test set is the last resort."""
+    """Guess what to rank by: a validation accuracy, else a validation loss, else any loss. Test is last."""
     usable = sorted(
         (name for name in names if not name.startswith("before/") and not name.endswith(("__MIN", "__MAX"))),
         key=lambda name: (

@@ -1,4 +1,4 @@
-"""A run: its config, its final values and the way to its history.
+"""A run: its config, its summary and its lazily read history.
 
 Nested configs and metrics are flattened to dotted keys. A history can be large, so it is read on
 demand and not kept: `rows` gives it as it was logged, `curves` as one series for each metric.
@@ -34,7 +34,7 @@ class Curve(NamedTuple):
 
 
 class _Segment(NamedTuple):
-    """A metric's raw values in the rows of one shape."""
+    """A metric's raw values in the rows that share one set of keys."""
 
     rows: list[int]
     curve: Curve
@@ -75,8 +75,14 @@ class Run:
         steps = (as_number(self.summary.get(key)) for key in (self.step_key or "", *STEP_KEYS, "_step"))
         return next((step + self.step_offset for step in steps if step is not None), None)
 
+    @property
+    def pipeline(self) -> list[dict[str, Any]]:
+        """The executor's steps behind a run from a store: each one's name, function and hash."""
+        steps = self.metadata.get("steps")
+        return [step for step in steps if isinstance(step, dict)] if isinstance(steps, list) else []
+
     def get(self, key: str) -> Any:
-        """A config value or section, else one of `FIELDS`. `run.name` always means the field."""
+        """Look up a config value or section, else one of `FIELDS`. `run.name` always means the field."""
         if key in self.config:
             return self.config[key]
         prefix = f"{key}."
@@ -86,7 +92,7 @@ class Run:
         return getattr(self, name, self.metadata.get(name)) if name in FIELDS else None
 
     def curves(self) -> dict[str, Curve]:
-        """Every numeric metric of the history. Of values logged at the same step, the last counts."""
+        """Read every numeric metric of the history. Of values logged at one step, the last counts."""
         rows = list(self.rows())
         step_key = self.step_key or next((k for k in STEP_KEYS if any(k in row for row in rows)), "_step")
         steps, times = _steps(rows, step_key, self.step_offset), _times(rows)
@@ -109,7 +115,7 @@ class Run:
 
 
 def _steps(rows: list[Row], key: str, offset: float) -> list[float]:
-    """Each row's step. A row that names none was logged at the step of the row before."""
+    """Get each row's step. A row without one has the step of the row before."""
     if not any(key in row for row in rows):
         return [index + offset for index in range(len(rows))]
     steps, step = [], 0.0
@@ -138,7 +144,7 @@ def _join(segments: list[_Segment]) -> Curve:
 
 
 def _system_curves(samples: Iterable[Row], steps: list[float], times: list[float]) -> dict[str, Curve]:
-    """W&B samples the machine by the clock. Each sample is placed between the steps logged around it."""
+    """Interpolate a step for each system sample, since W&B logs those by the clock."""
     clock = sorted((time, step) for time, step in zip(times, steps, strict=True) if math.isfinite(time))
     points: dict[str, list[tuple[float, float, float]]] = {}
     for sample in samples if clock else ():
@@ -160,14 +166,14 @@ def last_step(curves: Mapping[str, Curve]) -> float | None:
 
 
 def as_number(value: Any) -> float | None:
-    """A logged value as a number, or None. W&B sends NaN as text, and so does a script's `default=str`."""
+    """Convert a logged value to a float, or None. W&B sends NaN as text, and so does `default=str`."""
     if isinstance(value, int | float) or (isinstance(value, str) and NUMBER.fullmatch(value)):
         return float(value)
     return None
 
 
 def parse_non_finite(row: Row) -> Row:
-    """The row, with NaN and infinity as numbers."""
+    """Convert a row's "NaN" and "Infinity" strings to floats."""
     return {k: float(v) if isinstance(v, str) and v.lower() in NON_FINITE else v for k, v in row.items()}
 
 
@@ -182,14 +188,14 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 
 def flatten_metrics(row: Row) -> Row:
-    """Flatten a row or a summary. The sizes of W&B's images and tables, marked by `_type`, are no metrics."""
+    """Flatten a row or a summary, dropping W&B's images and tables, which `_type` marks."""
     flat = flatten(row)
     media = tuple(key.removesuffix("_type") for key in flat if key.endswith("._type"))
     return {key: value for key, value in flat.items() if not key.startswith((*media, "_wandb"))}
 
 
 def last_values(rows: Iterable[Row]) -> Row:
-    """The summary that a history implies."""
+    """Build a summary from the last value of each key in a history."""
     last: Row = {}
     for row in rows:
         last |= {key: value for key, value in row.items() if value is not None}

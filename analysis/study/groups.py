@@ -1,4 +1,4 @@
-"""Answers a question about runs: picks them, groups them and ranks the groups.
+"""Filters runs, groups those that differ only in seeds, and ranks the groups.
 
 A group holds only runs that differ in seeds and labels. Where the question would put others together,
 the group is split. Only finished runs are ranked; the rest stay in their group for their curves.
@@ -48,7 +48,7 @@ class Group:
 
 @dataclass
 class Study:
-    """Groups are best first, and those with no finished run last."""
+    """The answer to a `Question`. Groups are best first, and those with no finished run last."""
 
     question: Question
     rule: Rule | None = None
@@ -117,7 +117,7 @@ def _exclusion_reason(run: Run, where: Filter, exclude: Iterable[Filter]) -> str
 
 
 def _with_final_values(run: Run, rule: Rule) -> Run:
-    """A summary can lack a metric that was logged: W&B may have been told to keep only its minimum."""
+    """Fill in the rule's metrics from the history, since W&B may summarize only a minimum."""
     if all(goal.metric in run.final for goal in rule.goals):
         return run
     return replace(run, summary=last_values(run.rows()) | run.summary)
@@ -131,7 +131,9 @@ def _named_groups(named: NamedGroup, runs: list[Run], study: Study) -> list[Grou
     if not named.best:
         return _group_runs(named.name, members, study)
     if study.rule is None:
-        raise AnalysisError(f"To find {named.name!r}, say what is best: add `select: {{maximize: METRIC}}`.")
+        raise AnalysisError(
+            f"To find {named.name!r}, name a metric to rank by: add `select: {{maximize: METRIC}}`."
+        )
     candidates = Study(study.question, left_out=study.left_out)  # its splits are what `best` asks for
     best, *others = _in_rank_order(_group_runs("", members, candidates), study.rule)
     study.left_out |= {run: f"not the best of {named.name!r}" for group in others for run in group.runs}
@@ -139,13 +141,14 @@ def _named_groups(named: NamedGroup, runs: list[Run], study: Study) -> list[Grou
 
 
 def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
-    """The groups that `by` asks for among these runs, each split until its runs are alike."""
+    """Group runs by the question's `by`, then split each group until its runs' settings agree."""
     by, ignore = study.question.by, study.question.ignore
 
     def add(runs: list[Run], label: str, key: dict[str, Any]) -> None:
         key = ({"group": name} if name else {}) | key
+        label = label or listed(dict.fromkeys(run.name for run in runs), 2)
         incomplete = any(_sweep_group_key(run, ignore) in unfinished for run in runs)
-        groups.append(Group(label or _shared_name(runs), key, settings(runs[0], ignore), runs, incomplete))
+        groups.append(Group(label, key, settings(runs[0], ignore), runs, incomplete))
 
     groups: list[Group] = []
     unfinished = {_sweep_group_key(run, ignore) for run in _unfinished_members(runs)}
@@ -177,7 +180,7 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
 
 
 def _unfinished_members(runs: list[Run]) -> list[Run]:
-    """Only of Stepwell's sweeps: a crash that W&B has recorded may say nothing about the settings."""
+    """Find sweep members that never finished. A crash in W&B may be unrelated to the settings."""
     members = [run for run in runs if _hashes(run) and run.metadata.get("group")]
     attempts = _partition(members, lambda run: [settings(run), seeds(run)])
     return [run for alike in attempts if not any(run.finished for run in alike) for run in alike]
@@ -186,10 +189,6 @@ def _unfinished_members(runs: list[Run]) -> list[Run]:
 def _sweep_group_key(run: Run, ignore: Sequence[str]) -> str:
     # Not its group here, since a run that stopped early has fewer steps, and so another version of the code.
     return canonical([run.metadata.get("group"), settings(run, ignore)])
-
-
-def _shared_name(runs: list[Run]) -> str:
-    return listed(dict.fromkeys(run.name for run in runs), 2)
 
 
 def _older_suffix(part: list[Run], everyone: list[Run], shown: list[str]) -> str:
@@ -207,7 +206,7 @@ def _partition(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]
 
 
 def _deduplicate(runs: list[Run], study: Study) -> list[Run]:
-    """Drop a run that is another one again: it would count as a second seed that agrees perfectly."""
+    """Drop duplicate runs, which would count as further seeds that agree perfectly."""
     # Of two copies, the one whose code most runs share is kept, so that it stays with its other seeds.
     codes = Counter(canonical(versions(run)) for run in runs)
 
@@ -228,26 +227,18 @@ def _deduplicate(runs: list[Run], study: Study) -> list[Run]:
 
 
 def _hashes(run: Run) -> set[str]:
-    steps = run.metadata.get("steps")
-    return (
-        {str(step.get("made_by") or step.get("hash")) for step in steps if isinstance(step, dict)}
-        if isinstance(steps, list)
-        else set()
-    )
+    return {str(step.get("made_by") or step.get("hash")) for step in run.pipeline}
 
 
 def _is_duplicate(run: Run, other: Run) -> bool:
-    """The same steps of a store under another name, or one W&B run in two archives."""
+    """Whether these are the same steps of a store under two names, or one W&B run in two archives."""
     if (ours := _hashes(run)) and (theirs := _hashes(other)):
         return ours <= theirs or (bool(run.config) and theirs <= ours)
     if run.id != other.id:
         return False
-    created = run.metadata.get("created_at")
-    return (
-        created == other.metadata.get("created_at")
-        if created
-        else canonical(run.final) == canonical(other.final)
-    )
+    if created := run.metadata.get("created_at"):
+        return created == other.metadata.get("created_at")
+    return canonical(run.final) == canonical(other.final)
 
 
 def _in_rank_order(groups: list[Group], rule: Rule | None) -> list[Group]:

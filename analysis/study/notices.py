@@ -1,4 +1,4 @@
-"""What a reader must know before trusting a ranking. Reports and `rank` print these first."""
+"""Finds the warnings that a reader needs before trusting a ranking."""
 
 import math
 import re
@@ -28,7 +28,7 @@ class Notice:
 
 
 def find_notices(study: Study, lengths: Mapping[Run, float | None]) -> list[Notice]:
-    """`lengths` gives each run's last step, where it is known."""
+    """List a study's warnings. `lengths` gives each run's last step, where it is known."""
     return [*data_notices(study.runs), *_completeness(study, lengths), *_seeds(study), *_grouping(study)]
 
 
@@ -129,7 +129,7 @@ def _grouping(study: Study) -> Iterator[Notice]:
 def _mixes_code(study: Study) -> bool:
     codes: dict[str, set[str]] = {}
     for run in study.runs:
-        if run.metadata.get("code") and isinstance(steps := run.metadata.get("steps"), list):
-            functions = sorted({str(step.get("function")) for step in steps if isinstance(step, dict)})
+        if run.metadata.get("code") and run.pipeline:
+            functions = sorted({str(step.get("function")) for step in run.pipeline})
             codes.setdefault(canonical(functions), set()).add(str(run.metadata["code"]))
     return any(len(found) > 1 for found in codes.values())

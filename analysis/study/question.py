@@ -1,4 +1,4 @@
-"""What is asked of a set of runs, from the command line or from a report file.
+"""Says how to filter, group and rank runs, and reads that from a report file:
 
 title: LoRA against full DPO
 sources:
@@ -37,7 +37,7 @@ class NamedGroup:
 
 @dataclass(frozen=True)
 class Question:
-    """Without `by` or `groups`, runs are grouped by their settings. Without `rule`, one is guessed."""
+    """How to filter, group and rank. By default, groups go by all settings and the rule is guessed."""
 
     by: tuple[str, ...] = ()
     rule: Rule | None = None
@@ -48,7 +48,7 @@ class Question:
     title: str = ""
 
     def merged_with(self, other: "Question") -> "Question":
-        """Filters add up; for the rest, `other` has the last word."""
+        """Merge two questions. Filters add up; otherwise `other` takes precedence."""
         return Question(
             by=other.by or self.by,
             rule=other.rule or self.rule,
@@ -63,7 +63,7 @@ class Question:
 def read_sources(
     sources: Iterable[str | os.PathLike[str]], refresh: Refresh = lambda source: None
 ) -> tuple[list[Run], Question]:
-    """The runs of archives, stores and report files, and what the report files ask.
+    """Read the runs of archives, stores and report files, and the report files' question.
 
     `refresh` is called with each archive or store before it is read.
     """
@@ -91,7 +91,9 @@ def _read_report_file(path: Path, refresh: Refresh) -> tuple[list[Run], Question
     if (declared := fields.get("sources")) is None:
         raise top.error("a report file needs `sources:`, with the archives or stores to read.")
     sources = (
-        declared.fields() if declared.is_mapping else {_location(item): item for item in declared.items()}
+        declared.fields()
+        if declared.is_mapping
+        else {_source_fields(item)["path"].text(): item for item in declared.items()}
     )
     groups = fields["groups"].fields() if "groups" in fields else {}
     question = Question(
@@ -142,12 +144,9 @@ def _source_fields(entry: Entry) -> dict[str, Entry]:
     return fields or {"path": entry}
 
 
-def _location(entry: Entry) -> str:
-    return _source_fields(entry)["path"].text()
-
-
 def _source(name: str, entry: Entry, refresh: Refresh) -> list[Run]:
-    fields, location = _source_fields(entry), _location(entry)
+    fields = _source_fields(entry)
+    location = fields["path"].text()
     if "://" not in location:
         location = str(entry.file.parent / Path(location).expanduser())
     try:
@@ -174,7 +173,7 @@ def _source(name: str, entry: Entry, refresh: Refresh) -> list[Run]:
 
 
 def _renamer(entry: Entry | None, noun: str, known: set[str]) -> Callable[[str], str]:
-    """From `old: new` lines. A name that ends in `*` stands for all that begin with the rest of it."""
+    """Build a function from `old: new` lines. A name that ends in `*` renames a prefix."""
     exact, prefixes = {}, {}
     for old, value in entry.fields().items() if entry else ():
         new = value.text()
@@ -198,7 +197,7 @@ def _renamer(entry: Entry | None, noun: str, known: set[str]) -> Callable[[str],
 
 
 def _renamed(row: Row, rename: Callable[[str], str]) -> Row:
-    """A value that is renamed on purpose takes the place of one that had that name already."""
+    """Rename a row's keys. A renamed value replaces one that already had the new name."""
     return {rename(key): row[key] for key in sorted(row, key=lambda key: rename(key) != key)}
 
 

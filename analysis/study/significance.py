@@ -1,4 +1,4 @@
-"""Whether the first group's lead is more than noise.
+"""Tests whether the best group's lead is statistically significant.
 
 Noise has two parts, each taken at 95% and added in quadrature. Seeds: Student's t on the spread of the
 two groups' runs. Sampling: how much the metric would move on another validation set of the same size,
@@ -21,7 +21,7 @@ _T_TABLE = (12.706, 4.303, 3.182, 2.776, 2.571)
 
 
 def t_critical(dof: int) -> float:
-    """The two-sided 95% point of Student's t: tabled, then by its series in 1/freedom."""
+    """Get the two-sided 95% critical value of Student's t, from a table or its series in 1/dof."""
     return _T_TABLE[dof - 1] if dof <= len(_T_TABLE) else Z + 2.372 / dof + 3.2 / dof**2
 
 
@@ -42,7 +42,7 @@ def sampling_error(group: Group, metric: str) -> float | None:
 
 @dataclass(frozen=True)
 class Lead:
-    """The first group's lead over another, and the two parts of the noise where they are known."""
+    """The best group's lead over another, and the noise from seeds and from sampling, if known."""
 
     size: float
     seeds: float | None
@@ -55,13 +55,13 @@ class Lead:
 
     @property
     def within_noise(self) -> bool | None:
-        """None if nothing is known of the noise."""
+        """Whether the lead is insignificant. None if the noise is unknown."""
         return None if self.noise is None else self.size <= self.noise
 
 
 @dataclass(frozen=True)
 class Verdict:
-    """`status` is decided, likely (something is not recorded), undecided, incomparable or none."""
+    """The conclusion. `status` is decided, likely (noise partly unknown), undecided, incomparable or none."""
 
     status: str
     headline: str
@@ -78,12 +78,15 @@ def make_verdict(study: Study) -> Verdict:
         return Verdict("none", "No winner", f"No group has finished with a finite {goal.metric}.", {})
     first = scored[0]
     scored = [group for group in scored if group.incomplete == first.incomplete]
-    # Named groups can overlap, and "best LoRA" is no rival to the same runs under another name.
+    # Named groups can overlap, and "best LoRA" must not be tested against the same runs under another name.
     rivals = [group for group in scored if set(group.finished) != set(first.finished)]
     value = f"{goal.metric} is {format_number(first.score.metrics[goal.metric])}"
     if not rivals:
         return Verdict(
-            "none", f"{first.label} has no rival", f"Its {value}. No other group has a full result.", {}
+            "none",
+            f"{first.label} is the only ranked group",
+            f"Its {value}. No other group has a full result.",
+            {},
         )
     pooled = _pooled_variance(scored, goal.metric)
     leads = {rival: _lead(first, rival, goal, pooled) for rival in rivals}
@@ -92,7 +95,7 @@ def make_verdict(study: Study) -> Verdict:
     lead = leads[rival]
     if lead.size == 0:
         detail = (
-            f"Its {value}, level with {rival.label}{_describe_tie_break(first, rival, study.rule.tie_break)}."
+            f"Its {value}, tied with {rival.label}{_describe_tie_break(first, rival, study.rule.tie_break)}."
         )
     else:
         detail = f"Its {value}, {format_number(lead.size, 2)} ahead of {rival.label}."
@@ -120,7 +123,7 @@ def make_verdict(study: Study) -> Verdict:
 
 
 def _pooled_variance(groups: list[Group], metric: str) -> tuple[float, int]:
-    """The variance between seeds over all these groups, and its degrees of freedom."""
+    """Pool the variance between seeds over these groups. Returns it and its degrees of freedom."""
     dofs = {group: len(group.score.values[metric]) - 1 for group in groups}
     total = sum(dofs.values())
     squares = sum(dof * (group.score.stdev(metric) or 0) ** 2 for group, dof in dofs.items())

@@ -1,4 +1,4 @@
-"""`stepwell compare`: one run held against another."""
+"""`stepwell compare`: find where two runs diverge, and check gates."""
 
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
@@ -29,7 +29,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     limits = gates.read_gates(args.gates) if args.gates else []
     found = compare(_find_run(args.a, args.store), _find_run(args.b, args.store))
     outcomes = [gates.apply_gate(gate, found) for gate in limits]
@@ -45,7 +44,6 @@ def run(args: Namespace) -> int:
 
 
 def _find_run(reference: str, store: str | None) -> Run:
-
     name: str | None
     source, _, name = reference.rpartition(":")
     if Path(reference).exists() or name.startswith("//"):

@@ -15,11 +15,8 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     runs = import_files(args.files, args.out)
-    document = [
-        {"id": run.id, "name": run.name, "state": run.state, "history_rows": len(run.rows)} for run in runs
-    ]
+    document = [run.as_dict() for run in runs]
     listing = table([[run.name, run.state, count(len(run.rows), "row")] for run in runs])
     print_result(args, {"runs": document}, f"{listing}\nImported {count(len(runs), 'run')} into {args.out}")
     return 0

@@ -26,7 +26,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     if args.workers < 1:
         raise AnalysisError("--workers must be at least 1.")
     fields = {"name": args.name, "tags": args.tag, "group": args.group, "state": args.state}

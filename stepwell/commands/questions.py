@@ -1,4 +1,4 @@
-"""What the commands over archives share: the flags that pose a question, and the printing of its answer."""
+"""What the analysis commands share: the flags that filter, group and rank runs, and printing."""
 
 import sys
 from argparse import ArgumentParser, Namespace
@@ -32,7 +32,6 @@ def add_question_flags(parser: ArgumentParser) -> None:
 
 
 def load_study(args: Namespace) -> Study:
-
     def keys(values: list[str]) -> tuple[str, ...]:
         return tuple(key.strip() for value in values for key in value.split(",") if key.strip())
 
@@ -50,7 +49,6 @@ def load_study(args: Namespace) -> Study:
 
 
 def print_result(args: Namespace, document: Any, text: str) -> None:
-
     encoding = sys.stdout.encoding or "utf-8"
     print(
         strict_json(document) if args.json else printable(text).encode(encoding, "replace").decode(encoding)

@@ -1,4 +1,4 @@
-"""`stepwell rank`: groups of runs, best first."""
+"""`stepwell rank`: rank groups of runs by a final metric."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -18,7 +18,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     study = load_study(args)
     if study.rule is None:
         raise AnalysisError("Name the metric to rank by, with --maximize or --minimize.")

@@ -1,4 +1,4 @@
-"""`stepwell report`: an HTML page that compares runs."""
+"""`stepwell report`: write an HTML page that compares runs."""
 
 from argparse import ArgumentParser, Namespace
 
@@ -17,7 +17,6 @@ def add_arguments(parser: ArgumentParser) -> None:
 
 
 def run(args: Namespace) -> int:
-
     written = write_study(load_study(args), args.out)
     lines = [*(f"! {notice}" for notice in written.notices), f"{written.verdict.headline}."]
     lines.append(f"Wrote {written.page} and {written.selection}")

@@ -1,6 +1,6 @@
-"""What is left of a sweep, and what that will cost once halving and `winner_only` have had their say.
+"""Estimates the remaining cost of a sweep, allowing for halving and `winner_only`.
 
-Nobody knows yet who will go on, so each group is quoted for its even share.
+Which groups will survive is unknown, so each is charged an equal share.
 """
 
 from collections import Counter
@@ -33,7 +33,7 @@ def estimate_cost(driver: SweepDriver, session: Session, as_asked: bool = False)
 def _halving_shares(
     session: Session, groups: Sequence[Group], scored: ExpectedFraction, survivors: ExpectedFraction
 ) -> dict[str, ExpectedFraction]:
-    """A member's longest step is taken to be the one that is judged. Only survivors run what follows it."""
+    """Scale each step's cost, assuming that a member's longest step is the one that halving pauses."""
     rows, shares = session.rows, dict[str, ExpectedFraction]()
     users = Counter(hash for group in groups for hash in required_steps(group.members))
     for member in (member for group in groups for member in group.members):
@@ -56,9 +56,9 @@ def _halving_shares(
 def _expected_shares(
     halving: HalvingSpec, rungs_passed: int, groups: int
 ) -> tuple[ExpectedFraction, ExpectedFraction]:
-    """Of what these groups have left: for a step that is judged, and for one that comes after it.
+    """Compute the expected share of the work, for a step that is paused and for one that follows it.
 
-    A rung that is no share counts as coming at once.
+    A rung that is given as a step is assumed to come at once.
     """
     start = position = max((rung.fraction or 0 for rung in halving.rungs[:rungs_passed]), default=0)
     running, starts, work = groups, groups, 0.0

@@ -1,6 +1,6 @@
-"""Runs a sweep: halve, finish those that are left, ask the search for more, rank, and reward the winner.
+"""Runs a sweep: successive halving, the survivors, further search trials, and the winner's steps.
 
-A dry run goes the same way, as far as the store already has the answers.
+A dry run follows the same path, as far as the store already has results.
 """
 
 import contextlib
@@ -23,15 +23,15 @@ _FINISHED = (State.CACHED, State.DONE)
 
 
 class _Stop(Exception):
-    """The canaries have failed, or a dry run has come to work that is not done."""
+    """The canaries have failed, or a dry run has reached work that is not done."""
 
 
 class _Restart(Exception):
-    """An output that is needed was damaged, so what was built on it, and judged by it, no longer counts."""
+    """A needed output was damaged, so the steps and decisions that depend on it must be redone."""
 
 
 class SweepDriver:
-    """The roster has its first members as soon as this is made, so that a session can be opened on them."""
+    """Runs a sweep. Its first members are built on construction, so that a session can open on them."""
 
     def __init__(self, sweep: Sweep, only: Sequence[str] = ()) -> None:
         self.sweep, self.members = sweep, Members(sweep)

@@ -1,6 +1,6 @@
-"""Successive halving, in rounds: all groups run to a rung, and the best of them go on to the next.
+"""Successive halving: all groups train up to a rung, and the best of them continue to the next.
 
-A member is judged on the first value of the metric at or after the rung, which is read from the store.
+A member is scored on the first value of the metric at or after the rung, which is read from the store.
 That value is the same whether the member paused there a moment ago, ran past it last week or has finished,
 so a driver that is killed and replaced reaches the same decisions, and starts nothing for it.
 """
@@ -27,7 +27,7 @@ type Execute = Callable[[Sequence[str], Mapping[str, Pause]], None]
 
 @dataclass(frozen=True)
 class RungResult:
-    """Standings are best first. A group that could not be judged has none, and goes on."""
+    """The groups that were kept and pruned at a rung, best first, and those that had no score."""
 
     rung: Rung
     kept: list[GroupScore[Group]]
@@ -61,12 +61,12 @@ class SuccessiveHalving:
             groups = [group for group in groups if group in kept]
 
     def _member_metrics(self, member: Member, rung: Rung) -> Metrics:
-        """Empty if there is nothing to judge by. A member that failed on its way here counts as diverged."""
+        """Get a member's metrics at a rung: empty if it has none, and NaN if it failed before."""
         failed = any(self._session.rows[hash].state is State.FAILED for hash in member.steps)
         return self._metrics.get((member.id, rung)) or ({self._metric: math.nan} if failed else {})
 
     def _run_to(self, rung: Rung, members: list[Member], own: set[str]) -> None:
-        """One layer of steps at a time, since the judged step may finish, and what follows it must wait."""
+        """Run members up to a rung, one layer at a time: if the scored step ends, later ones must wait."""
         started: set[str] = set()
         while members := [member for member in members if (member.id, rung) not in self._metrics]:
             plan, layer = self._session.plan(required_steps(members), check_files=False), []
@@ -89,7 +89,7 @@ class SuccessiveHalving:
         return row.state is State.PLANNED and not waits
 
     def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Metrics | None:
-        """From the first of `steps` that logs the metric as a curve."""
+        """Read the metrics at a rung from the first of `steps` that logs the metric as a curve."""
         for hash in steps:
             attempts = [each for each in self._attempts(hash, plan) if each.has_curve(self._metric)]
             if attempts:
@@ -97,7 +97,7 @@ class SuccessiveHalving:
         return None
 
     def _attempts(self, hash: str, plan: Plan) -> list["_Attempt"]:
-        """Those that paused or finished on today's inputs, since the last rerun.
+        """List the attempts that paused or finished on the current inputs, since the last rerun.
 
         Oldest first: a program without checkpoints starts again after a pause, and may not repeat itself.
         """
@@ -123,12 +123,12 @@ class _Attempt:
     rows: list[dict[str, Any]]
 
     def has_curve(self, metric: str) -> bool:
-        """A lone value, such as a baseline's score, is no curve."""
+        """Whether it logged `metric` over time. A lone value, such as a baseline's score, does not count."""
         is_training = self.ending.progress or self.ending.outcome is Outcome.PAUSED
         return len(self._curve(metric)) >= (1 if is_training else 2)
 
     def metrics_at(self, metric: str, rung: Rung) -> Metrics | None:
-        """The latest value of everything, at the step that is judged. A run too short has its last values."""
+        """Get each metric's latest value at the rung. A run that ended before it gives its final values."""
         curve, finished = self._curve(metric), self.ending.outcome is Outcome.DONE
         if rung.fraction and not (self.ending.progress or finished):
             return None  # It does not say how long it is.

@@ -1,4 +1,4 @@
-"""The command from end to end: read the file, apply the flags, run, and say how it went."""
+"""Runs `stepwell sweep` from end to end: reads the file, applies the flags, runs, and prints results."""
 
 import contextlib
 import functools
@@ -61,11 +61,8 @@ def launch(args: Namespace) -> int:
                     costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
                     status = _dry_run(driver, session, costs) if costs else _run(driver, session)
                 project.close()
-                report = (
-                    None
-                    if args.dry_run
-                    else write_sweep_report(driver, settings.store, _report_name(sweep, args))
-                )
+                if not args.dry_run:
+                    report = write_sweep_report(driver, settings.store, _report_name(sweep, args))
             finally:
                 if args.json:
                     document = _as_json(driver, session) | {"report": report and str(report)}
@@ -97,7 +94,7 @@ def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
             raise UsageError(f"--halving needs brackets. Add early_terminate to {sweep.file}.")
         if not sweep.selection:
             raise UsageError(
-                f"--halving must know what is best. Add `select: {{maximize: X}}` to {sweep.file}."
+                f"--halving needs a metric to rank by. Add `select: {{maximize: X}}` to {sweep.file}."
             )
         sweep = replace(sweep, halving=HalvingSpec(sweep.selection.rule))
     if args.trials is not None:
@@ -110,7 +107,7 @@ def _with_flags(sweep: Sweep, args: Namespace) -> Sweep:
 
 
 def _freeze_search(sweep: Sweep, settings: Settings) -> Sweep:
-    """Members must be known to be picked or forced, so a search becomes the list of its trials."""
+    """Replace an adaptive search by its trials so far, since --only and --force need known members."""
     if not (sweep.search and sweep.search.is_adaptive):
         return sweep
     driver = SweepDriver(sweep)
@@ -120,14 +117,14 @@ def _freeze_search(sweep: Sweep, settings: Settings) -> Sweep:
 
 
 def _quote(sweep: Sweep, settings: Settings, args: Namespace) -> CostReport:
-    """By a dry run of its own, since only that tells which members are pruned already."""
+    """Estimate the cost by a separate dry run, since only that shows which members are already pruned."""
     driver = SweepDriver(sweep, args.only)
     with Session(driver.members.graph, settings, args.force) as session:
         return estimate_cost(driver, session)
 
 
 def _report_name(sweep: Sweep, args: Namespace) -> str:
-    """A part of a sweep, or a rehearsal of it, must not replace the report of the whole."""
+    """Name the report, so that a partial or smoke run does not overwrite the full sweep's."""
     is_smoke = args.smoke or untyped(parse_assignments(args.overrides).get("smoke")) not in (None, False, 0)
     return sweep.name + ".smoke" * is_smoke + ".only" * bool(args.only)
 

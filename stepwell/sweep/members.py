@@ -1,4 +1,4 @@
-"""The members of a sweep: named, in one graph, and in groups that differ only in their seeds."""
+"""Builds a sweep's members into one graph, names them, and groups those that differ only in seeds."""
 
 import fnmatch
 import re
@@ -32,23 +32,24 @@ class Group:
 
 
 def required_steps(members: Iterable[Member]) -> list[str]:
-    """The steps that these members run whether or not they win."""
+    """List the steps that these members run whether or not they win."""
     hashes = (hash for member in members for hash in member.steps if hash not in member.optional)
     return list(dict.fromkeys(hashes))
 
 
 class Members:
-    """Grows as a search proposes more cells."""
+    """A sweep's members, groups and graph. A search adds to them as it goes."""
 
     def __init__(self, sweep: Sweep) -> None:
         self.graph = Graph()
         self.points: list[Point] = []
         self.all: list[Member] = []
-        self.duplicates: Counter[str] = Counter()  # How many more cells made the very config of this member.
+        self.duplicates: Counter[str] = Counter()  # How many more points gave this member's config.
         self.same_as: dict[str, str] = {}  # Members whose configs differ, but in nothing that is hashed.
         self.keys = sweep.keys
         self.mean_over: tuple[str, ...] = ()
         self._sweep, self._namer = sweep, Namer(sweep.template, self.keys, sweep.name)
+        self._winner_only = sweep.selection.winner_only if sweep.selection else ()
         self._by_config: dict[str, Member] = {}
         self._by_id: dict[str, Member] = {}
         self._groups: dict[str, Group] = {}
@@ -60,7 +61,7 @@ class Members:
 
     @property
     def groups(self) -> list[Group]:
-        """Without those that are another one again, and in an order that owes nothing to the file's."""
+        """The groups without duplicates, in an order that does not depend on the file's."""
         found: dict[frozenset[str], Group] = {}
         for group in sorted(self._groups.values(), key=lambda group: _sort_key(group.key)):
             found.setdefault(frozenset(member.id for member in group.members), group)
@@ -116,9 +117,7 @@ class Members:
         return self._groups.setdefault(canonical(key), Group(key))
 
     def _optional(self, steps: list[str]) -> list[str]:
-        patterns = (
-            [entry.text() for entry in self._sweep.selection.winner_only] if self._sweep.selection else []
-        )
+        patterns = [entry.text() for entry in self._winner_only]
         optional: list[str] = []
         for node in (self.graph.nodes[hash] for hash in steps) if patterns else ():
             named = any(fnmatch.filter([node.step.name, node.function], pattern) for pattern in patterns)
@@ -128,14 +127,14 @@ class Members:
 
     def _check_winner_only(self) -> None:
         names = {name for node in self.graph.nodes.values() for name in (node.step.name, node.function)}
-        for entry in self._sweep.selection.winner_only if self._sweep.selection else ():
+        for entry in self._winner_only:
             if not fnmatch.filter(names, entry.text()):
                 raise entry.error(f"no step is called {entry.text()!r}. {suggest(entry.text(), names)}")
             if not all(required_steps([member]) for member in self.all):
                 raise entry.error("this leaves no step to find the winner with. Name a later step.")
 
     def _name_steps(self, members: list[Member], known: set[str]) -> None:
-        """A step of one member is `member/step`. A shared one keeps its name, unless another has that too."""
+        """Name a member's own steps `member/step`. A shared step keeps its name, unless that collides."""
         owners: dict[str, list[Member]] = defaultdict(list)
         for member in members:
             for hash in (hash for hash in member.steps if hash not in known):
@@ -158,7 +157,7 @@ def _sort_key(key: dict[str, Any]) -> list[tuple[float, str]]:
 
 
 def _select_only(configs: dict[str, dict[str, Any]], only: Sequence[str]) -> set[str]:
-    """Each `--only` adds members, except that conditions on different keys narrow each other."""
+    """Apply `--only`. Each adds members, except that conditions on different keys narrow each other."""
     named = {text for text in only if text in configs}
     runs = [Run(name, name, config=flatten(config)) for name, config in configs.items()] if only else []
     by_keys: dict[frozenset[tuple[str, str]], set[str]] = defaultdict(set)

@@ -1,4 +1,4 @@
-"""Names for members, made from their values: `lora_lr2p5e6_seed0`."""
+"""Names members after their swept values, as in `lora_lr2p5e6_seed0`."""
 
 import re
 from collections import Counter, defaultdict
@@ -19,7 +19,7 @@ _MAX_VALUE_LENGTH = 40
 
 
 def value_at(config: Any, key: str) -> Any:
-    """The value of a dotted key, or None. A W&B config can have dots inside its own keys."""
+    """Look up a dotted key, or return None. A W&B config can have dots inside its own keys."""
     if not isinstance(config, Mapping):
         return None
     if key in config:
@@ -51,14 +51,14 @@ def slug(value: Any) -> str:
 
 
 def _distinguishing_folders(values: Sequence[Any]) -> list[list[str]]:
-    """What parts `data/en/train.jsonl` from `data/de/train.jsonl`, both of which have one slug."""
+    """Find the folders that tell `data/en/train.jsonl` from `data/de/train.jsonl`."""
     folders = [value.rstrip("/").split("/")[:-1] if isinstance(value, str) else [] for value in values]
     shared = set(folders[0]).intersection(*folders)
     return [[folder for folder in own if folder not in shared] for own in folders]
 
 
 def _number(value: float) -> str:
-    """Small numbers are the common case, so `1e5` is 1e-5. The large one is `100000`."""
+    """Write a number for a name. Small ones are the common case, so 1e-5 is `1e5` and 1e5 is `100000`."""
     exact = Decimal(repr(value))
     if not exact.is_finite():
         return repr(value).replace("-", "m")
@@ -76,7 +76,7 @@ class Namer:
         self._taken: set[str] = set()
 
     def names(self, configs: Sequence[Config]) -> list[str]:
-        """For distinct configs. Namesakes get the keys or folders that part them, or else a digest."""
+        """Name distinct configs. Colliding names get distinguishing keys or folders, or else a digest."""
         if self._template:
             for key, _ in _FIELD.findall(self._template.text()):
                 check_key(key, configs, self._template)

@@ -1,4 +1,4 @@
-"""The report that ends every sweep."""
+"""Writes the HTML report at the end of a sweep."""
 
 import sys
 from pathlib import Path
@@ -10,7 +10,7 @@ from stepwell_common.text import printable, short_path
 
 
 def write_sweep_report(driver: SweepDriver, store: str, name: str) -> Path | None:
-    """Into the store's `reports/`, or the working directory's if the store is a bucket. It never raises."""
+    """Write into the store's `reports/`, or the working directory's for a bucket. Never raises."""
     from analysis import AnalysisError, Question, read_archive, write_report
 
     members, selection = driver.members, driver.sweep.selection
@@ -24,7 +24,6 @@ def write_sweep_report(driver: SweepDriver, store: str, name: str) -> Path | Non
         by = [key for key in members.groups[0].key if any(run.get(key) is not None for run in runs)]
         rule = selection.rule if selection and not driver.selection_error else None
         question = Question(tuple(by), rule, ignore=members.mean_over, title=name)
-        page.parent.mkdir(parents=True, exist_ok=True)
         write_report(runs, page, question)
     except Exception as error:  # Days of training have succeeded, and the exit status must say so.
         cause = error if isinstance(error, AnalysisError | OSError) else repr(error)

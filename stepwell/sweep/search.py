@@ -35,7 +35,7 @@ class Sampler:
         self._pending: list[Any] = []
 
     def ask(self) -> list[Point]:
-        """The next batch of settings, none of them tried before. Empty when the search is over."""
+        """Sample the next batch of untried points. Empty when the search is over."""
         left = self._search.trials - len(self._tried)
         points: list[Point] = []
         repeats = 0
@@ -55,7 +55,7 @@ class Sampler:
         return points
 
     def tell(self, scores: Sequence[float | None]) -> None:
-        """One for each of the last batch, where more is better. None for what failed or was pruned."""
+        """Report a score for each point of the last batch: higher is better, None if failed or pruned."""
         for trial, score in zip(self._pending, scores, strict=True):
             self._study.tell(trial, score, self._worst if score is None else None)
         self._pending = []

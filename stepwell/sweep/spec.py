@@ -1,4 +1,4 @@
-"""A sweep as its file describes it, whichever format that was in."""
+"""The definition of a sweep, independent of its file's format."""
 
 import math
 from collections.abc import Callable
@@ -12,15 +12,15 @@ from stepwell_common.yaml_file import Entry
 
 MAX_MEMBERS = 100_000
 
-type Point = dict[str, Entry]  # What sets one member apart: a value for each dotted key, as it was written.
+type Point = dict[str, Entry]  # One member's swept values, by dotted key, as they were written.
 
 
 class Experiment(Protocol):
     def configure(self, point: Point) -> Any:
-        """The member's config: a dataclass or a dict."""
+        """Build a member's config: a dataclass or a dict."""
 
     def build(self, config: Any, point: Point) -> Any:
-        """The member's steps. `cell` is for pointing at the line that an error comes from."""
+        """Build a member's steps. `point` is only for locating an error in the file."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ class Selection:
 
 @dataclass(frozen=True)
 class Rung:
-    """A point at which groups are judged: a share of the work, a step, or an iteration.
+    """Where groups are scored for halving: a fraction of training, a step, or an iteration.
 
     Iterations are W&B's unit. They count the times that the metric was logged.
     """
@@ -59,13 +59,13 @@ class HalvingSpec:
     keep: float = 1 / 3
 
     def num_kept(self, groups: int) -> int:
-        """How many of them go on from a rung."""
+        """Count how many of `groups` continue from a rung."""
         return math.ceil(groups * self.keep - 1e-9)
 
 
 @dataclass(frozen=True)
 class Range:
-    """What a search may try for one key: one of `choices`, or else the `quantile` of a number in (0, 1)."""
+    """One key's search space: one of `choices`, or else the `quantile` of a number in (0, 1)."""
 
     where: Entry
     choices: tuple[Entry, ...] = ()
@@ -89,7 +89,7 @@ class SearchSpec:
 
 @dataclass(frozen=True)
 class Sweep:
-    """With a `search`, each of its trials is run with each of the `cells`."""
+    """An experiment and the grid `points` to run it at. With a `search`, every trial runs at each."""
 
     file: Path
     experiment: Experiment

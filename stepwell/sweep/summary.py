@@ -1,4 +1,4 @@
-"""What a sweep says about its members, for people and as JSON."""
+"""Formats a sweep's members, halving rounds and ranking, as text and as JSON."""
 
 from collections.abc import Mapping, Sequence
 from typing import Any
@@ -54,9 +54,11 @@ def round_text(result: RungResult, rule: Rule, rows: Mapping[str, StepState]) ->
         states = {rows[hash].state for hash in required_steps(group.members)}
         return _TOO_LATE if states <= {State.DONE, State.CACHED} else "pruned"
 
-    lines, outcomes = [], ["goes on"] * len(result.kept) + [outcome(each.key) for each in result.pruned]
+    lines, outcomes = [], ["continues"] * len(result.kept) + [outcome(each.key) for each in result.pruned]
     if scores := result.kept + result.pruned:
-        lines.append(f"Halving at {result.rung}: {len(result.kept)} of {count(len(scores), 'group')} go on.")
+        lines.append(
+            f"Halving at {result.rung}: {len(result.kept)} of {count(len(scores), 'group')} continue."
+        )
         lines.append(ranking_table(rule, list(map(_row, scores, outcomes))))
     if _TOO_LATE in outcomes:
         lines.append(
@@ -65,12 +67,12 @@ def round_text(result: RungResult, rule: Rule, rows: Mapping[str, StepState]) ->
         )
     if result.pruned and _are_tied(result.kept[-1], result.pruned[0], rule):
         lines.append(
-            "The cut fell inside a tie, which the lower setting won. Add a tie-break, or judge later."
+            "The cut fell inside a tie, which the lower setting won. Add a tie-break, or a later rung."
         )
     if result.unscored:
         lines.append(
-            f"Halving cannot judge {listed((group.label for group in result.unscored), 3)} at {result.rung}"
-            f", so they go on. A step must log {rule.goal.metric} as it trains, and report its progress."
+            f"Halving cannot score {listed((group.label for group in result.unscored), 3)} at {result.rung}"
+            f", so they continue. A step must log {rule.goal.metric} as it trains, and report its progress."
         )
     return "\n".join(lines)
 
@@ -85,7 +87,7 @@ def _row(score: GroupScore[Group], note: str = "") -> RankingRow:
 
 
 def ranking_text(driver: SweepDriver, rule: Rule) -> str:
-    """Groups that did not finish come last, and have no figures: theirs are not final."""
+    """Format the final ranking. Unfinished groups come last, without values, as theirs are not final."""
     ranked = {each.key for each in driver.ranking}
     outcomes = {s.key: f"pruned at {each.rung}" for each in reversed(driver.rounds) for s in each.pruned}
     outcomes |= {group: "failed" for group in driver.members.groups if group not in outcomes}

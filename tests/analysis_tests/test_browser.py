@@ -120,7 +120,7 @@ def test_compare_overlays_the_two_runs(tmp_path, cli, opened):
     report.chart("train/loss").scroll_into_view_if_needed()
     report.chart("train/loss").evaluate("plot => Plotly.Fx.hover(plot, [{curveNumber: 1, pointNumber: 1}])")
     assert report.page.locator(".hovertext").text_content() == "B: b1.5 at 1"
-    assert "first part at step 1" in report.page.locator(".verdict").inner_text()
+    assert "first diverge at step 1" in report.page.locator(".verdict").inner_text()
     assert {trace["name"]: trace["y"] for trace in report.traces("train/loss")} == {
         "A: a": [2, 1],
         "B: b": [2, 1.5],

@@ -45,7 +45,7 @@ def test_compare_says_what_is_identical_and_where_the_rest_first_parts(tmp_path,
     assert list(found["parted"]) == ["drifts", "words"]
     assert found["config"] == {"opt.b": {"a": 1, "b": 2}}
     text = cli("compare", "outputs/a", "outputs:b").out
-    assert "first part at step 1, in drifts" in text
+    assert "first diverge at step 1, in drifts" in text
     assert "0.30000000000000004" in text
 
 

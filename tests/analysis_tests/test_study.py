@@ -279,7 +279,7 @@ def test_a_report_file_lines_old_runs_up_with_new_ones(report_file, cli, encodin
     ranking = cli("rank", report_file, "--json").json
     found = [(group["label"], group["metrics"][ACCURACY]) for group in ranking["groups"]]
     assert found == [("LoRA at 10× the rate", 0.905), ("best LoRA", 0.905), ("Full DPO", 0.6)]
-    assert "ahead of Full DPO" in ranking["verdict"]["detail"]  # and not level with itself
+    assert "ahead of Full DPO" in ranking["verdict"]["detail"]  # and not tied with itself
     assert [run["why"] for run in ranking["left_out"]] == [
         "not the best of 'best LoRA'",
         "excluded by lr=3e-6 and seed=1",

@@ -1,10 +1,9 @@
-"""Distributions as quantile functions. A sampler then works in (0, 1) whatever the shape of a range."""
+"""Search distributions as quantile functions, so that a sampler always works in (0, 1)."""
 
 import bisect
 import itertools
 import math
 from collections.abc import Callable, Sequence
-from statistics import NormalDist
 
 from executor.errors import require
 from stepwell_common.yaml_file import Entry, required
@@ -35,10 +34,6 @@ def log_uniform(low: float, high: float) -> Quantile:
     return exp(uniform(math.log(low), math.log(high)))
 
 
-def normal(mu: float, sigma: float) -> Quantile:
-    return NormalDist(mu, sigma).inv_cdf
-
-
 def beta(a: float, b: float) -> Quantile:
     require("search", "scipy")
     from scipy.special import betaincinv
@@ -51,7 +46,7 @@ def exp(quantile: Quantile) -> Quantile:
 
 
 def discrete_uniform(low: float, high: float, step: float) -> Quantile:
-    """Each of low, low + step, ... up to high is as likely as the next."""
+    """Draw uniformly from low, low + step, ... up to high."""
     count = math.floor((high - low) / step + 1e-9) + 1
     return lambda p: round_portably(low + step * int(p * count), integer=low % 1 == step % 1 == 0)
 
@@ -64,7 +59,7 @@ def weighted[T](values: Sequence[T], weights: Sequence[float]) -> Callable[[floa
 def quantize(
     quantile: Quantile, step: float | None, low: float = -math.inf, high: float = math.inf
 ) -> Quantile:
-    """To a multiple of `step`, if there is one, and within the bounds."""
+    """Round to a multiple of `step`, if there is one, and clip to the bounds."""
 
     def value(p: float) -> float:
         number = round(quantile(p) / step) * step if step else round_portably(quantile(p))
@@ -74,5 +69,5 @@ def quantize(
 
 
 def round_portably(number: float, integer: bool = False) -> float:
-    """The last bits of exp and log differ between machines, and must not reach a hash."""
+    """Round to nine digits: the last bits of exp and log vary by machine, and must not reach a hash."""
     return round(number) if integer else float(f"{number:.9g}")

@@ -1,4 +1,4 @@
-"""The Python experiment that a matrix file names: importing it, and making a config and steps for a cell."""
+"""Imports the Python experiment that a matrix file names, and builds configs and steps from it."""
 
 import contextlib
 import importlib
@@ -50,7 +50,7 @@ class PythonExperiment:
             raise self._locate_error(f"building a member failed:\n{_traceback(error)}", "", point) from None
 
     def _locate_error(self, problem: str, key: str, point: Point) -> Exception:
-        """Blame the latest setting of `key`, or else of a key that the problem names."""
+        """Point an error at the last setting of `key`, or else of a key that the message names."""
         layers: list[Mapping[str, Entry | None]] = [dict.fromkeys(self.overrides), point, self.base]
         settings = [(name, entry) for layer in layers for name, entry in layer.items()]
         words = set(re.findall(r"\w+", problem.splitlines()[-1]))
@@ -75,7 +75,7 @@ def _raw(point: Point) -> dict[str, Any]:
 
 
 def load_experiment(entry: Entry, base: Point, overrides: Mapping[str, str]) -> PythonExperiment:
-    """From `path/to/file.py:function` or `installed.module:function`. The function defaults to `build`."""
+    """Load `path/to/file.py:function` or `installed.module:function`. The default function is `build`."""
     location, _, name = (part.strip() for part in entry.text().replace("\\", "/").partition(":"))
     is_file = location.endswith(".py") or "/" in location
     path = (entry.file.parent / Path(location).expanduser()).resolve()
@@ -104,7 +104,7 @@ def load_experiment(entry: Entry, base: Point, overrides: Mapping[str, str]) -> 
 
 @contextlib.contextmanager
 def project_imports() -> Iterator[None]:
-    """Inside, a project's modules may take the place of our `analysis`. Afterwards, that is ours again."""
+    """Let a project's own `analysis` module shadow ours, and restore ours afterwards."""
     path, ours = list(sys.path), _analysis_modules()
     try:
         yield
@@ -116,7 +116,7 @@ def project_imports() -> Iterator[None]:
 
 
 def _put_on_path(folder: Path) -> None:
-    """As for a script: from here on, `analysis` is the first on the path."""
+    """Put a folder first on `sys.path`, as for a script, and unload our `analysis` if it has one."""
     sys.path.insert(0, str(folder))
     first = PathFinder.find_spec("analysis")
     if first and first.origin and in_project(first.origin):
@@ -133,7 +133,7 @@ def _forget_analysis() -> None:
 
 
 def _import_file(path: Path) -> ModuleType:
-    """Under its own name if that is free, so that a neighbour which imports it gets the same module."""
+    """Import a file, under its own name if that is free, so that its neighbours get the same module."""
     name = path.stem.replace(".", "_")
     if name in sys.modules or name in sys.stdlib_module_names:
         name = f"_experiment_{name}"
@@ -146,7 +146,7 @@ def _import_file(path: Path) -> ModuleType:
 
 
 def _traceback(error: Exception) -> str:
-    """From the user's first frame on."""
+    """Format a traceback, starting at the user's first frame."""
     if isinstance(error, UsageError):
         return str(error)
     frames = error.__traceback__

@@ -1,4 +1,4 @@
-"""From axes to cells: `matrix`, `zip`, `exclude` and `include`."""
+"""Expands `matrix`, `zip` and `exclude` into the points of a grid."""
 
 import itertools
 import math
@@ -31,7 +31,7 @@ def read_axes(matrix: Entry | None, zipped: Entry | None) -> list[Axis]:
 
 
 def _pop_zipped(names: Entry, columns: list[tuple[str, Entry]]) -> list[tuple[str, Entry]]:
-    """Removes from `columns` those that a zip such as `[lr, beta]` names."""
+    """Remove and return the columns that a zip such as `[lr, beta]` names."""
     taken = []
     for name in names.items():
         keys = [key for key, _ in columns]
@@ -73,7 +73,7 @@ def product(axes: list[Axis], limit: int | None = None) -> list[Point]:
 def apply_excludes(
     points: list[Point], exclusions: list[Entry], base: Point, experiment: Experiment
 ) -> list[Point]:
-    """Cells are matched before they are configs, since one may be excluded for making no valid config."""
+    """Drop excluded points before they become configs, since they need not make valid ones."""
     matcher = _Matcher(points[0], experiment)
     excluded: set[int] = set()
     for exclusion in exclusions:
@@ -90,7 +90,7 @@ def apply_excludes(
 
 def _alternatives(key: str, points: list[Point]) -> str:
     if key not in points[0]:
-        return f"{key} is no axis. {suggest(key, points[0])}"
+        return f"{key} is not an axis. {suggest(key, points[0])}"
     values = list(dict.fromkeys(str(point[key].raw) for point in points))
     return f"Correct or remove it: {key} takes {', '.join(values[:12])}{', ...' if values[12:] else ''}."
 
@@ -120,7 +120,7 @@ class _Matcher:
 
 
 def _lookup(point: Point, key: str) -> Entry | None:
-    """The entry for a dotted key, which may lie inside a mapping."""
+    """Find the entry for a dotted key, which may lie inside a mapping."""
     if key in point:
         return point[key]
     for name, entry in point.items():

@@ -74,16 +74,14 @@ def _halving(entry: Entry, selection: Selection | None) -> HalvingSpec | None:
     if not entry.is_mapping and not entry.boolean():
         return None
     if selection is None:
-        raise entry.error("halving must know what is best. Add `select: {maximize: METRIC}`.")
+        raise entry.error("halving needs a metric to rank by. Add `select: {maximize: METRIC}`.")
     fields = entry.fields(["at", "keep", *RULE_OPTIONS]) if entry.is_mapping else {}
     halving = HalvingSpec(
         Rule.from_yaml(entry, ["at", "keep"]) if fields.keys() & RULE_OPTIONS else selection.rule
     )
     if "keep" in fields:
         if not 0 < (keep := fields["keep"].number()) < 1:
-            raise fields["keep"].error(
-                "keep is the share of the groups that go on. Write it like 1/3 or 0.5."
-            )
+            raise fields["keep"].error("keep is the share of the groups to keep. Write it like 1/3 or 0.5.")
         halving = replace(halving, keep=keep)
     return replace(halving, rungs=_rungs(fields["at"])) if "at" in fields else halving
 
@@ -121,7 +119,7 @@ def _search(
         target=fields["target"].number() if "target" in fields else None,
     )
     if search.is_adaptive and selection is None:
-        raise entry.error("this search must know what is best. Add `select: {maximize: METRIC}`.")
+        raise entry.error("this search needs a metric to rank by. Add `select: {maximize: METRIC}`.")
     return search
 
 
@@ -134,7 +132,7 @@ def _lowest(entry: Entry) -> Entry:
 
 
 def _range(entry: Entry, integer: bool) -> Range:
-    """The field's type says whether it is `whole`, so `{min: 0, max: 1}` can be a range of floats."""
+    """Read a search range. `integer` comes from the field's type, so `{min: 0, max: 1}` can be floats."""
     if not entry.is_mapping:
         return Range(entry, choices=tuple(entry.items()))
     fields = entry.fields(_RANGE_KEYS)

@@ -95,7 +95,7 @@ def _expand_macros(entry: Entry, macros: dict[str, list[str]]) -> list[str]:
     if not (macro := re.fullmatch(r"\$\{(\w+)\}", word)):
         return [re.sub(r"\$\{envvar:(\w+)\}", variable, word)]
     if macro[1] not in macros:
-        raise entry.error(f"{word} is no macro. {suggest(macro[1], macros)}")
+        raise entry.error(f"{word} is not a macro. {suggest(macro[1], macros)}")
     return macros[macro[1]]
 
 
@@ -120,7 +120,7 @@ def read_wandb(top: Entry, overrides: Mapping[str, str], code: Sequence[str], dr
     selection, target = _metric(fields["metric"], method, notes) if "metric" in fields else (None, None)
     if selection is None and (method == "bayes" or "early_terminate" in fields):
         needy = fields.get("early_terminate", fields["method"])
-        raise needy.error("this must know what is best. Add `metric: {name: loss, goal: minimize}`.")
+        raise needy.error("this needs a metric to rank by. Add `metric: {name: loss, goal: minimize}`.")
     halving = None
     if selection and "early_terminate" in fields:
         halving = _hyperband(fields["early_terminate"], selection.rule, notes)
@@ -161,7 +161,7 @@ def _command(top: Entry, fields: dict[str, Entry]) -> list[Entry]:
 
 
 def _program(top: Entry, fields: dict[str, Entry], notes: list[str] | None) -> str:
-    """Relative to the working directory, as for W&B's agent, or else to the file."""
+    """Find the program: in the working directory, as W&B's agent does, or else beside the file."""
     entry = required(fields, "program", top, "train.py")
     name = entry.text()
     if os.path.isfile(name) or not name.endswith((".py", ".sh")):
@@ -197,7 +197,7 @@ def _hyperband(entry: Entry, rule: Rule, notes: list[str]) -> HalvingSpec:
         raise fields["eta"].error("eta must be above 1, and at most 1000.")
     if "strict" in fields and not fields["strict"].boolean():
         notes.append(
-            fields["strict"].locate("strict: false is not honoured: 1 in eta go on at each bracket.")
+            fields["strict"].locate("strict: false is not honoured: 1 in eta is kept at each bracket.")
         )
     if "max_iter" in fields:
         if "min_iter" in fields:

@@ -1,8 +1,9 @@
-"""The `parameters` of a W&B sweep file, with the meaning that W&B's documentation gives them."""
+"""Reads the `parameters` of a W&B sweep file, as W&B's documentation defines them."""
 
 import math
 import re
 from collections.abc import Iterator
+from statistics import NormalDist
 from typing import Any
 
 from executor.config.overrides import untyped
@@ -32,7 +33,7 @@ _KEYS = {"distribution", "q", "parameters", "desc", "description"}.union(*_DISTR
 
 
 def wandb_value(raw: Any) -> Any:
-    """A value as it reaches a program from W&B, which reads YAML 1.1 and makes 3e6 a whole number."""
+    """Type a value as W&B does, which reads YAML 1.1 and makes 3e6 an integer."""
     if isinstance(raw, dict):
         return {str(key): wandb_value(raw[key]) for key in sorted(raw)}
     if isinstance(raw, list):
@@ -118,9 +119,8 @@ def _continuous(shape: str, entry: Entry, fields: dict[str, Entry]) -> Quantile:
     if shape == "beta":
         return distributions.beta(_number(fields, "a", 1), _number(fields, "b", 1))
     if shape.endswith("normal"):
-        normal = distributions.normal(
-            fields["mu"].number() if "mu" in fields else 0, _number(fields, "sigma", 1)
-        )
+        mu = fields["mu"].number() if "mu" in fields else 0
+        normal = NormalDist(mu, _number(fields, "sigma", 1)).inv_cdf
         return _exp(normal, entry) if shape == "log_normal" else normal
     low, high = distributions.bounds(entry, fields, positive=shape.endswith("_values"))
     if shape.endswith("_values"):  # If log(1/x) is uniform, so is log(x).
