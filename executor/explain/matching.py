@@ -107,12 +107,11 @@ class VersionMatcher:
             name, function = ("name", new.name), ("function", new.function)
             for required in ([name, function], [name], [function]):
                 position = index.best(required, features)
-                if position is not None and self._compare.are_same_step(
-                    self._known(unmatched[position]), new
-                ):
-                    difference = self._compare(unmatched[position], new.hash)
+                old = None if position is None else self._known(unmatched[position])
+                if old and self._compare.are_same_step(old, new):
+                    difference = self._compare(old.hash, new.hash)
                     # A code-only match with our key was already rejected as ambiguous.
-                    was_rejected = self._key(unmatched[position]).nameless == self._key(new.hash).nameless
+                    was_rejected = self._key(old.hash).nameless == self._key(new.hash).nameless
                     if not (was_rejected and difference.is_code_only):
                         found[new.hash] = difference
                     break

@@ -29,6 +29,8 @@ class Kind(Enum):
 
 @dataclass(frozen=True, slots=True)
 class Term:
+    """One value in a step's identity, with the values and the code inside it."""
+
     kind: Kind
     label: str  # A value as it may be printed, a location, a pair of brackets, or a definition's name.
     exact: str = ""  # A value as it was given, a source's pin, or a step's hash. Never printed.
@@ -43,6 +45,8 @@ class Term:
 
 @dataclass(frozen=True, eq=False)
 class Version:
+    """A step at one hash, from the current graph or from the store."""
+
     hash: str
     name: str
     identity: dict[str, Any]

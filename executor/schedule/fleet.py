@@ -10,6 +10,7 @@ import time
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from executor.config.settings import Region, Settings
 from executor.cost.selection import HardwareSelector, QuoteFunction
@@ -20,7 +21,10 @@ from executor.hardware.places import Place
 from executor.schedule.capacity import Task
 from stepwell_common.text import size, suggest
 
-type _Option = tuple[str, Demand]  # A region, and the hardware to ask for there.
+
+class _Option(NamedTuple):
+    region: str
+    demand: Demand
 
 
 @dataclass(frozen=True)
@@ -157,11 +161,11 @@ class Fleet:
 
     def release(self, hash: str) -> None:
         if option := self._held.pop(hash, None):
-            self._regions[option[0]].used[option[1].kind] -= option[1].units
+            self._regions[option.region].used[option.demand.kind] -= option.demand.units
 
     def avoid_region(self, hash: str) -> None:
         if option := self._held.get(hash):
-            self._avoided.setdefault(hash, {})[option[0]] = self._clock()
+            self._avoided.setdefault(hash, {})[option.region] = self._clock()
 
     def out_of_memory(self, task: Task, move_up: bool) -> bool:
         places = [self._place(*option) for option in self._options(task.resources)]
@@ -173,7 +177,7 @@ class Fleet:
     def note_contention(self, hash: str) -> None:
         """Record that other jobs are using the hardware that the task was sent to."""
         if option := self._held.get(hash):
-            self._regions[option[0]].contended[option[1].kind] = self._clock()
+            self._regions[option.region].contended[option.demand.kind] = self._clock()
 
     def has_better(self, task: Task, immediately: bool) -> bool:
         others = [option for option in self._open_options(task) if option != self._held[task.hash]]
@@ -196,8 +200,9 @@ class Fleet:
 
         def options(accelerators: Callable[[_Region], list[str | None]]) -> Iterator[_Option]:
             for name in resources.regions or self._regions:
-                wanted = [demand(resources, choice) for choice in accelerators(self._regions[name])]
-                yield from ((name, each) for each in wanted if self._regions[name].could_ever_fit(each))
+                region = self._regions[name]
+                wanted = [demand(resources, choice) for choice in accelerators(region)]
+                yield from (_Option(name, each) for each in wanted if region.could_ever_fit(each))
 
         def any_accelerator(region: _Region) -> list[str | None]:
             kinds = sorted({*region.quota, *(host.kind for host in region.ever_seen)} - {CPU})
@@ -228,7 +233,7 @@ class Fleet:
 
     def _options_within_cap(self, task: Task) -> list[_Option]:
         options = self._costs(task)
-        within_cap = [option for option in options if self._within_cap(task, option[0])]
+        within_cap = [option for option in options if self._within_cap(task, option.region)]
         if options and not within_cap:
             least = min(self._bytes_to_move(task, name) for name, _ in options)
             raise UsageError(
@@ -242,31 +247,27 @@ class Fleet:
         if not any(self._regions[name].has_room(wanted) for name, wanted in self._options(task.resources)):
             return []  # Fast path for a long queue: no need to look at the task's inputs.
         reachable = [
-            option for option in self._options_within_cap(task) if not self._regions[option[0]].problem
+            each for each in self._options_within_cap(task) if not self._regions[each.region].problem
         ]
         avoided = self._avoided.get(task.hash, {})
-        not_avoided = [option for option in reachable if not self._is_recent(avoided.get(option[0]))]
-        return [
-            (name, wanted)
-            for name, wanted in not_avoided or reachable
-            if self._regions[name].has_room(wanted)
-        ]
+        not_avoided = [option for option in reachable if not self._is_recent(avoided.get(option.region))]
+        return [each for each in not_avoided or reachable if self._regions[each.region].has_room(each.demand)]
 
     def _best(self, task: Task, options: list[_Option]) -> _Option:
         costs, avoided = self._costs(task), self._avoided.get(task.hash, {})
 
+        def cost_with_transfer(option: _Option) -> float:
+            return costs[option] + self._bytes_to_move(task, option.region) * self._usd_per_byte
+
         def rank(option: _Option) -> tuple[float, ...]:
-            (name, wanted), missing = option, self._missing(task.hash, option[0])
-            same_hardware = (other for other in options if other[1] == wanted)
+            (name, wanted), missing = option, self._missing(task.hash, option.region)
+            same_hardware = (other for other in options if other.demand == wanted)
             return (
                 not self._is_ready(*option),
                 avoided.get(name, -math.inf) if not self._is_ready(*option) else 0,
                 self._is_recent(self._regions[name].last_unreachable),
                 any(data.is_checkpoint for data in missing),
-                min(
-                    costs[other] + self._bytes_to_move(task, other[0]) * self._usd_per_byte
-                    for other in same_hardware
-                ),
+                min(map(cost_with_transfer, same_hardware)),
                 self._bytes_to_move(task, name),
                 len(missing),
                 costs[option],

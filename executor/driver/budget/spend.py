@@ -51,7 +51,7 @@ class SpendTracker:
     def pause_message(self) -> str:
         return (
             f"Paused: the budget of {dollars(self._quoter.settings.budget or 0)} is spent. Finished steps "
-            "and checkpoints are kept. To continue, rerun with a budget for what is left, or with none."
+            "and checkpoints are kept. To continue, run it again with a budget for the rest, or with none."
         )
 
     def around(self, backend: Backend) -> Backend:
