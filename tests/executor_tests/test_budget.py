@@ -103,7 +103,7 @@ def test_a_spent_budget_stops_a_job_that_the_backend_has_lost(tmp_path, monkeypa
     try:
         assert until(lambda: Ledger.open("outputs").ending(hash, 1), 30).outcome is Outcome.STOPPED
     finally:
-        worker.end()
+        worker.stop()
 
 
 def test_a_launch_that_may_keep_results_is_held_to_its_budget_too(tmp_path, monkeypatch):
