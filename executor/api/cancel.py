@@ -22,9 +22,7 @@ def cancel(ledger: Ledger, name: str, timeout: float, on_wait: Callable[[int], o
     # Drivers are told first, so that none takes the stop for a preemption and starts the step again.
     for driver in drivers:
         ask_to_cancel(ledger, driver, [EVERYTHING] if launches else hashes)
-    running = [
-        it.claim for hash, it in read_steps(ledger, hashes).items() if hash in hashes and not it.ending
-    ]
+    running = [it.claim for h, it in read_steps(ledger, hashes).items() if h in hashes and not it.ending]
     for claim in running:
         ledger.files.mark(claim.cancel)
     if running:

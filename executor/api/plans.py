@@ -17,7 +17,6 @@ from executor.errors import StoreError, UsageError
 from stepwell_common import secrets
 from stepwell_common.text import printable
 
-__all__ = ["LastLaunch", "Steps", "by_reason", "command_text", "draw_plan", "request_plan"]
 type Steps = list[dict[str, Any]]
 
 

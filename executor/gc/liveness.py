@@ -49,11 +49,9 @@ class Liveness:
         urls.update(*(hold.sources for hold in holds), roots.sources if roots else ())
         folders = {top(each.claim.folder) for each in self.attempts}
         sourced = sourced_folders(urls, [ledger.files.root, *self._stores], folders)
-        self._used_as_source = {
-            each.claim.hash for each in self.attempts if top(each.claim.folder) in sourced
-        }
-        self.busy |= self._used_as_source
-        self._wanted = wanted | closure(self._used_as_source, inputs)
+        self._sourced = {each.claim.hash for each in self.attempts if top(each.claim.folder) in sourced}
+        self.busy |= self._sourced
+        self._wanted = wanted | closure(self._sourced, inputs)
 
     def folders(self) -> Iterator[Folder]:
         lasts = {(each.claim.hash, each.claim.origin): each for each in self.attempts}
@@ -65,7 +63,7 @@ class Liveness:
 
     def _own_folders(self, attempt: Attempt) -> Iterator[Folder]:
         claim, home = attempt.claim, self._ledger.home(attempt.claim.store)
-        if attempt.stopped is None or claim.hash in self._used_as_source:
+        if attempt.stopped is None or claim.hash in self._sourced:
             for files in (home, self._ledger.files):
                 yield from (Folder(Kind.IN_USE, claim.name, files, key) for key in (claim.folder, claim.work))
             return
@@ -84,13 +82,11 @@ class Liveness:
 
     def _checkpoint_folders(self, attempt: Attempt, is_last_resume: bool) -> Iterator[Folder]:
         claim, kind, retires = attempt.claim, Kind.SPENT, None
-        if attempt.stopped is None or claim.hash in self._used_as_source:
+        if attempt.stopped is None or claim.hash in self._sourced:
             kind = Kind.IN_USE
         elif attempt.is_current and not attempt.commit:
-            kind, retires = (
-                Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED,
-                _retirement(attempt),
-            )
+            kind = Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED
+            retires = _retirement(attempt)
         labelled = checkpoints.labelled(attempt.checkpoints) if is_last_resume else []
         for saved in attempt.checkpoints:
             its = Kind.LABELLED if saved in labelled and kind.is_garbage else kind

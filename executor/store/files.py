@@ -208,9 +208,8 @@ class Disk(Files):
             for path in (parent / name for name in names):
                 with contextlib.suppress(FileNotFoundError):
                     it = path.lstat()
-                    found[str(path.relative_to(top))] = Stat(
-                        it.st_size, it.st_mtime, it.st_ctime, stat.S_ISLNK(it.st_mode)
-                    )
+                    is_link = stat.S_ISLNK(it.st_mode)
+                    found[str(path.relative_to(top))] = Stat(it.st_size, it.st_mtime, it.st_ctime, is_link)
         return found
 
     def unlink(self, key: str) -> None:

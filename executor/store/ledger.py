@@ -98,9 +98,8 @@ class Ledger:
         except OSError as error:
             if space.is_full(error):
                 raise StoreError(space.full_message(self.files.root)) from None
-            raise UsageError(
-                f"Cannot write to the store {self.files.root}: {error}. Choose another."
-            ) from None
+            problem = f"Cannot write to the store {self.files.root}: {error}."
+            raise UsageError(f"{problem} Choose another.") from None
         if overwritten:
             raise UsageError(
                 f"The store {self.files.root} does not honour create-if-absent, so two workers could both "

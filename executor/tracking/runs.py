@@ -33,7 +33,7 @@ class RunReader:
     def __init__(self, ledger: Ledger, members: Iterable[Member]) -> None:
         self._ledger = ledger
         self._steps = read_steps(ledger, {hash for member in members for hash in member.steps})
-        self._rows_of = functools.lru_cache(maxsize=32)(self._read_rows)
+        self._rows = functools.lru_cache(maxsize=32)(self._read_rows)
 
     def state(self, member: Member) -> str:
         needed = [hash for hash in member.steps if hash not in member.optional]
@@ -45,9 +45,7 @@ class RunReader:
     def history(self, member: Member) -> History:
         rows: History = []
         for hash, names in self._logged_names(member).items():
-            rows += (
-                {names.get(name, name): value for name, value in row.items()} for row in self._rows_of(hash)
-            )
+            rows += ({names.get(key, key): value for key, value in row.items()} for row in self._rows(hash))
         return sorted(rows, key=lambda row: row["_step"])
 
     def summary(self, member: Member, history: History) -> dict[str, Any]:
@@ -55,7 +53,7 @@ class RunReader:
         summary = {name: value for row in history for name, value in row.items() if name.startswith("_")}
         finals = {}
         for step in self._steps_of(member):
-            logged = {name: value for row in self._rows_of(step.claim.hash) for name, value in row.items()}
+            logged = {name: value for row in self._rows(step.claim.hash) for name, value in row.items()}
             result = step.ending.result if step.ending and step.state == "done" else {}
             returned = _flat(result if isinstance(result, dict) else {step.claim.function: result})
             metrics = {name: value for name, value in logged.items() if name[:1] != "_"}
@@ -70,7 +68,7 @@ class RunReader:
         points = {
             step.claim.hash: Counter(name for row in rows for name in row if name[:1] != "_")
             for step in steps
-            if (rows := self._rows_of(step.claim.hash))
+            if (rows := self._rows(step.claim.hash))
         }
         curves = {name for counts in points.values() for name, count in counts.items() if count > 1}
         conflicts = {
@@ -201,11 +199,8 @@ def publish_runs(ledger: Ledger, members: list[Member]) -> None:
         if samples := reader.samples(member):
             ledger.files.write(f"{folder}/{_SAMPLES}", samples)
         # The metadata comes last: it marks the folder as a run, and says that the rest is up to date.
-        parts = {
-            "config": member.config,
-            "summary": reader.summary(member, history),
-            "run_metadata": metadata,
-        }
+        summary = reader.summary(member, history)
+        parts = {"config": member.config, "summary": summary, "run_metadata": metadata}
         for name, value in parts.items():
             ledger.files.write(f"{folder}/{name}.json", json.dumps(value).encode())
 

@@ -65,17 +65,14 @@ class Uploader:
         if data and sent.get("attempt") != claim.attempt:
             is_done = ending is not None and ending.outcome is Outcome.DONE
             opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
-            opened.run.tags = sorted(
-                {*opened.run.tags, claim.region, claim.provenance["accelerator"] or "cpu"}
-            )
+            hardware = claim.provenance["accelerator"] or "cpu"
+            opened.run.tags = sorted({*opened.run.tags, claim.region, hardware})
             for step, row in merged_by_step(data) if is_done else merged_by_step(self._settled(claim))[:-1]:
                 if step >= opened.next_step:
                     opened.run.log(row, step=step, commit=True)
                     opened.next_step = step + 1
             if not is_done:
-                opened.run.summary.update(
-                    {name: value for _, row in merged_by_step(data) for name, value in row.items()}
-                )
+                opened.run.summary.update({k: v for _, row in merged_by_step(data) for k, v in row.items()})
             if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
                 self._finish(claim.hash, claim.attempt, succeeded=is_done)
         if ending:
@@ -119,9 +116,8 @@ class Uploader:
     def _finish(self, hash: str, attempt: int | None, succeeded: bool = False) -> None:
         opened = self._open.pop(hash)
         opened.run.finish(exit_code=0 if succeeded else 1)  # Only a step that is done may count as finished.
-        self._ledger.files.write(
-            opened.cursor, json.dumps({"attempt": attempt, "next_step": opened.next_step}).encode()
-        )
+        sent = {"attempt": attempt, "next_step": opened.next_step}
+        self._ledger.files.write(opened.cursor, json.dumps(sent).encode())
 
 
 def run_id(claim: Claim) -> str:

@@ -6,10 +6,7 @@ Which groups will survive is unknown, so each is charged an equal share.
 from collections import Counter
 from collections.abc import Sequence
 
-from executor.cost.quotes import ExpectedFraction
-from executor.driver.budget.report import CostReport
-from executor.driver.session import Session
-from executor.plan.state import State
+from executor.api.session import CostReport, ExpectedFraction, Session, State
 from stepwell.sweep.driver import SweepDriver
 from stepwell.sweep.members import Group, required_steps
 from stepwell.sweep.spec import HalvingSpec

@@ -9,11 +9,7 @@ from typing import Any
 
 from analysis.errors import AnalysisError
 from analysis.ranking import GroupScore, rank
-from executor.driver.session import Session
-from executor.plan.state import State
-from executor.store.launches import Member
-from executor.tracking.runs import RunReader
-from executor.worker.jobs import Pause
+from executor.api.session import Member, Pause, Session, State, summaries
 from stepwell.sweep.halving import RungResult, SuccessiveHalving
 from stepwell.sweep.members import Group, Members, required_steps
 from stepwell.sweep.search import Sampler
@@ -119,8 +115,7 @@ class SweepDriver:
             for member in self.members.unique
             if member.id not in self._finals and self.is_finished(member)
         }
-        reader = RunReader(self._session.ledger, unread.values())
-        self._finals |= {id: reader.summary(member, reader.history(member)) for id, member in unread.items()}
+        self._finals |= zip(unread, summaries(self._session, unread.values()), strict=True)
         finals = [
             (g, self._finals[m.id]) for g in self.members.groups for m in g.members if m.id in self._finals
         ]

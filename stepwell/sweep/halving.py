@@ -12,12 +12,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from analysis.ranking import GroupScore, rank
-from executor.driver.session import Session
-from executor.plan.planner import Plan
-from executor.plan.state import State
-from executor.store.launches import Member
-from executor.store.records import Ending, Outcome, history_rows
-from executor.worker.jobs import Pause
+from executor.api.session import History, Member, Pause, Plan, Session, State, histories
 from stepwell.sweep.members import Group, required_steps
 from stepwell.sweep.spec import HalvingSpec, Rung
 
@@ -91,48 +86,28 @@ class SuccessiveHalving:
     def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Metrics | None:
         """Read the metrics at a rung from the first of `steps` that logs the metric as a curve."""
         for hash in steps:
-            attempts = [each for each in self._attempts(hash, plan) if each.has_curve(self._metric)]
+            logged = map(_Attempt, histories(self._session, plan, hash))
+            attempts = [each for each in logged if each.has_curve(self._metric)]
             if attempts:
                 return next(filter(None, (each.metrics_at(self._metric, rung) for each in attempts)), None)
         return None
 
-    def _attempts(self, hash: str, plan: Plan) -> list["_Attempt"]:
-        """List the attempts that paused or finished on the current inputs, since the last rerun.
-
-        Oldest first: a program without checkpoints starts again after a pause, and may not repeat itself.
-        """
-        ledger, node = self._session.ledger, self._session.graph.nodes[hash]
-        inputs = {other: plan.commits[other].id for other in node.inputs if other in plan.commits}
-        latest = plan.heads[hash].attempt if hash in plan.heads and len(inputs) == len(node.inputs) else 0
-        found = []
-        for attempt in range(latest, plan.replacing.get(hash, 0), -1):
-            if ledger.is_retired(hash, attempt):
-                break
-            claim, ending = ledger.claim(hash, attempt), ledger.ending(hash, attempt)
-            if not (claim and ending and ending.outcome in (Outcome.PAUSED, Outcome.DONE)):
-                continue
-            if claim.inputs != inputs or (ending.outcome is Outcome.DONE and attempt < latest):
-                break
-            found.append(_Attempt(ending, history_rows(ledger.files.read(claim.history))))
-        return found[::-1]
-
 
 @dataclass(frozen=True)
 class _Attempt:
-    ending: Ending
-    rows: list[dict[str, Any]]
+    history: History
 
     def has_curve(self, metric: str) -> bool:
         """Whether it logged `metric` over time. A lone value, such as a baseline's score, does not count."""
-        is_training = self.ending.progress or self.ending.outcome is Outcome.PAUSED
+        is_training = self.history.progress or not self.history.finished
         return len(self._curve(metric)) >= (1 if is_training else 2)
 
     def metrics_at(self, metric: str, rung: Rung) -> Metrics | None:
         """Get each metric's latest value at the rung. A run that ended before it gives its final values."""
-        curve, finished = self._curve(metric), self.ending.outcome is Outcome.DONE
-        if rung.fraction and not (self.ending.progress or finished):
+        curve, finished = self._curve(metric), self.history.finished
+        if rung.fraction and not (self.history.progress or finished):
             return None  # It does not say how long it is.
-        total = self.ending.progress[1] if self.ending.progress else curve[-1]["_step"]
+        total = self.history.progress[1] if self.history.progress else curve[-1]["_step"]
         if rung.iteration:
             reached = curve[rung.iteration - 1 :]
         else:
@@ -140,8 +115,8 @@ class _Attempt:
         if not (reached or finished):
             return None
         scored = reached[0] if reached else curve[-1]
-        earlier = (row for row in self.rows if row["_step"] <= scored["_step"])
+        earlier = (row for row in self.history.rows if row["_step"] <= scored["_step"])
         return {name: value for row in [*earlier, scored] for name, value in row.items()}
 
     def _curve(self, metric: str) -> list[dict[str, Any]]:
-        return [row for row in self.rows if isinstance(row.get(metric), int | float)]
+        return [row for row in self.history.rows if isinstance(row.get(metric), int | float)]

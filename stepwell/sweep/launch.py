@@ -7,18 +7,22 @@ from argparse import Namespace
 from dataclasses import replace
 from typing import Any
 
+from executor import UsageError
+from executor.api import Settings
+from executor.api.config import parse_assignments, restart_if_stale, untyped
+from executor.api.session import (
+    CostReport,
+    RerunChoice,
+    Session,
+    State,
+    draw,
+    open_session,
+    plan_table,
+    results,
+    steps_as_json,
+    tally,
+)
 from executor.cli.command_line import conclude, cost_as_json, json_output, settings_from
-from executor.config.overrides import parse_assignments, untyped
-from executor.config.settings import Settings
-from executor.driver.budget.report import CostReport
-from executor.driver.display.graph import draw
-from executor.driver.display.summary import plan_table, results, steps_as_json, tally
-from executor.driver.inspection import open_session
-from executor.driver.reruns.prompt import RerunChoice
-from executor.driver.session import Session
-from executor.errors import UsageError
-from executor.identity.snapshot import restart_if_stale
-from executor.plan.state import State
 from stepwell.sweep import summary
 from stepwell.sweep.cost import estimate_cost
 from stepwell.sweep.driver import SweepDriver

@@ -1,6 +1,5 @@
 """Builds a sweep's members into one graph, names them, and groups those that differ only in seeds."""
 
-import fnmatch
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -10,11 +9,10 @@ from typing import Any
 from analysis.runs.config import format_value
 from analysis.runs.filters import Condition
 from analysis.runs.run import Run, flatten
-from executor.declare.arguments import plain
-from executor.errors import UsageError
-from executor.identity.graph import Graph
-from executor.store.digests import canonical
-from executor.store.launches import Member
+from executor import UsageError
+from executor.api import is_match
+from executor.api.config import canonical, plain
+from executor.api.session import Graph, Member
 from stepwell.sweep.names import Namer, check_key, value_at
 from stepwell.sweep.spec import Point, Sweep
 from stepwell_common.seeds import is_seed
@@ -120,7 +118,7 @@ class Members:
         patterns = [entry.text() for entry in self._winner_only]
         optional: list[str] = []
         for node in (self.graph.nodes[hash] for hash in steps) if patterns else ():
-            named = any(fnmatch.filter([node.step.name, node.function], pattern) for pattern in patterns)
+            named = any(is_match(pattern, [node.step.name, node.function]) for pattern in patterns)
             if named or any(other in optional for other in node.inputs):
                 optional.append(node.hash)
         return optional
@@ -128,7 +126,7 @@ class Members:
     def _check_winner_only(self) -> None:
         names = {name for node in self.graph.nodes.values() for name in (node.step.name, node.function)}
         for entry in self._winner_only:
-            if not fnmatch.filter(names, entry.text()):
+            if not is_match(entry.text(), names):
                 raise entry.error(f"no step is called {entry.text()!r}. {suggest(entry.text(), names)}")
             if not all(required_steps([member]) for member in self.all):
                 raise entry.error("this leaves no step to find the winner with. Name a later step.")

@@ -8,7 +8,7 @@ from pathlib import PurePosixPath
 from typing import Any
 
 from analysis.runs.run import flatten
-from executor.store.digests import canonical, digest
+from executor.api.config import canonical, digest
 from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry
 

@@ -3,8 +3,7 @@
 import sys
 from pathlib import Path
 
-from executor.api import refresh_runs
-from executor.store.files import local_path
+from executor.api import local_path, refresh_runs
 from stepwell.sweep.driver import SweepDriver
 from stepwell_common.text import printable, short_path
 

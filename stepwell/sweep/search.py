@@ -8,8 +8,8 @@ import warnings
 from collections.abc import Sequence
 from typing import Any
 
-from executor.errors import require
-from executor.store.digests import canonical
+from executor import require
+from executor.api.config import canonical
 from stepwell.sweep.spec import Point, Range, SearchSpec
 
 _STARTUP_TRIALS = 8

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from analysis.ranking import Rule
-from executor.worker.jobs import Pause
+from executor.api.session import Pause
 from stepwell_common.yaml_file import Entry
 
 MAX_MEMBERS = 100_000

@@ -6,8 +6,7 @@ from typing import Any
 from analysis.formatting import RankingRow, ranking_table
 from analysis.ranking import GroupScore, Rule, nearly_equal, score_group
 from analysis.runs.config import format_value
-from executor.plan.state import State, StepState
-from executor.store.launches import Member
+from executor.api.session import Member, State, StepState
 from stepwell.sweep.driver import SweepDriver
 from stepwell.sweep.halving import RungResult
 from stepwell.sweep.members import Group, Members, required_steps

@@ -100,7 +100,7 @@ def test_nothing_is_pruned_without_a_curve_to_judge_by(lab):
     lab.write("matrix: {lr: [3, 5]}\nselect: {maximize: weight}")
     finished = lab.sweep("--halving")
     assert set(states(finished).values()) == {"done"}
-    assert "cannot judge" in finished.err
+    assert "cannot score" in finished.err
 
 
 def test_history_from_replaced_inputs_decides_nothing(lab):

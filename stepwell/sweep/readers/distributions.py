@@ -5,7 +5,7 @@ import itertools
 import math
 from collections.abc import Callable, Sequence
 
-from executor.errors import require
+from executor import require
 from stepwell_common.yaml_file import Entry, required
 
 type Quantile = Callable[[float], float]

@@ -13,11 +13,9 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
+from executor import UsageError
+from executor.api.config import OverrideError, in_project, override, steps_in
 from executor.cli.script import default_config
-from executor.config.overrides import OverrideError, override
-from executor.errors import UsageError
-from executor.identity.graph import steps_in
-from executor.identity.snapshot import in_project
 from stepwell.sweep.spec import Point
 from stepwell_common.raw_yaml import is_null
 from stepwell_common.text import suggest

@@ -5,9 +5,8 @@ import math
 from collections.abc import Iterator
 from typing import Any
 
-from executor.config.overrides import untyped
-from executor.declare.arguments import plain
-from executor.errors import UsageError
+from executor import UsageError
+from executor.api.config import plain, untyped
 from stepwell.sweep.names import value_at
 from stepwell.sweep.spec import Experiment, Point
 from stepwell_common.text import suggest

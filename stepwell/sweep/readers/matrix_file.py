@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 
 from analysis.ranking import RULE_OPTIONS, Rule
-from executor.declare.arguments import plain
+from executor.api.config import plain
 from stepwell.sweep.names import value_at
 from stepwell.sweep.readers import distributions, grid
 from stepwell.sweep.readers.experiment import load_experiment

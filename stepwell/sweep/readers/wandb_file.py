@@ -10,8 +10,7 @@ from typing import Any
 
 from analysis.ranking import Goal, Rule
 from executor import Step, command
-from executor.config.overrides import parse_value
-from executor.external.metrics_file import ITERATIONS_VARIABLE
+from executor.api.config import ITERATIONS_VARIABLE, parse_value
 from stepwell.sweep.readers import grid
 from stepwell.sweep.readers.wandb_parameters import flatten_parameters, grid_values, search_range, wandb_value
 from stepwell.sweep.spec import HalvingSpec, Point, Rung, SearchSpec, Selection, Sweep, check_size

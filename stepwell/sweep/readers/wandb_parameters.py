@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from statistics import NormalDist
 from typing import Any
 
-from executor.config.overrides import untyped
+from executor.api.config import untyped
 from stepwell.sweep.readers import distributions
 from stepwell.sweep.readers.distributions import Quantile
 from stepwell.sweep.spec import Range, check_size
