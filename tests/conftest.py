@@ -1,4 +1,4 @@
-"""Keeps every test, and every process that a test starts, away from outside hosts."""
+"""Shared fixtures, the list of fast tests, and settings that keep every test away from outside hosts."""
 
 import contextlib
 import fcntl
@@ -16,6 +16,18 @@ import pytest
 from tests.project import Project
 
 NOWHERE = "http://127.0.0.1:9"
+# What `pytest -m fast` runs: some of every package, in under two minutes on two cores.
+FAST = {
+    ".": ["common"],
+    "analysis_tests": ["archive", "compare", "ranking", "report", "study"],
+    "executor_tests": ["identity_of_values", "overrides", "quote", "running", "scheduler", "store"],
+    "explain_tests": ["keep", "why"],
+    "posttrain_tests": ["data", "graph", "packing", "readers", "schedule"],
+    "released_tests": ["hashes", "training"],
+    "store_tests": ["format_1", "gc"],
+    "sweep_tests": ["halving", "matrix"],
+}
+FAST_FILES = {Path(__file__).parent / folder / f"test_{name}.py" for folder in FAST for name in FAST[folder]}
 
 
 def leave_the_network():
@@ -42,6 +54,18 @@ os.environ.update(
     WANDB_ERROR_REPORTING="false",
     WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL=NOWHERE,
 )
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "fast: in one of the files that tests/conftest.py lists")
+    for file in FAST_FILES:
+        if not file.exists():
+            raise pytest.UsageError(f"{file} is gone. Update FAST in tests/conftest.py.")
+
+
+def pytest_itemcollected(item):
+    if item.path in FAST_FILES and not item.get_closest_marker("slow"):
+        item.add_marker("fast")
 
 
 @pytest.fixture(scope="session", autouse=True)
