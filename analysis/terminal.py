@@ -8,7 +8,7 @@ from analysis.formatting import RankingRow, ranking_table
 from analysis.study.groups import Group, Study
 from analysis.study.notices import Notice, data_notices
 from analysis.study.significance import Verdict
-from stepwell_common.text import listed, printable, table
+from stepwell_common.text import listed, table
 
 
 def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> str:
@@ -26,7 +26,7 @@ def ranking_text(study: Study, verdict: Verdict, notices: Sequence[Notice]) -> s
         f"Ranked by {study.rule}{guessed}.\n{ranking_table(study.rule, rows)}",
         f"{verdict.headline}.\n{verdict.detail}",
     ]
-    return printable("\n\n".join(filter(None, parts)))
+    return "\n\n".join(filter(None, parts))
 
 
 def comparison_text(found: Comparison, outcomes: Sequence[GateResult]) -> str:
@@ -41,4 +41,4 @@ def comparison_text(found: Comparison, outcomes: Sequence[GateResult]) -> str:
     if outcomes:
         parts.append(table([[outcome.status, str(outcome.gate), outcome.reason] for outcome in outcomes]))
         parts.append(f"Gates: {overall_status(outcomes)}")
-    return printable("\n\n".join(parts))
+    return "\n\n".join(parts)

@@ -28,7 +28,7 @@ _SECRET_VALUE = re.compile(VALUE_PATTERN, re.ASCII)
 # The values of these variables are left out of hashes, so a change here reruns finished steps.
 _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
 _SECRET_ARGUMENT = re.compile(r"^(-*[\w.-]+)=.+", re.DOTALL)
-_SHORTEST_GUESSED = 8  # Masking a short value that only looks secret would mangle ordinary words.
+_MIN_GUESSED_LENGTH = 8  # Masking a short value that only looks secret would mangle ordinary words.
 
 
 def declared_values(names: Iterable[str]) -> list[str]:
@@ -38,7 +38,7 @@ def declared_values(names: Iterable[str]) -> list[str]:
 def apparent_values() -> list[str]:
     """The values of the environment variables that are named like secrets."""
     names = [name for name in os.environ if _SECRET_VARIABLE.search(name)]
-    return [value for value in declared_values(names) if len(value) >= _SHORTEST_GUESSED]
+    return [value for value in declared_values(names) if len(value) >= _MIN_GUESSED_LENGTH]
 
 
 def mask(value: Any, secrets: list[str]) -> Any:

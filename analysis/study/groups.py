@@ -1,7 +1,6 @@
 """Filters runs, groups those that differ only in seeds, and ranks the groups.
 
-A group holds only runs that differ in seeds and labels. Where the question would put others together,
-the group is split. Only finished runs are ranked; the rest stay in their group for their curves.
+A group whose runs' settings differ is split. Unfinished runs are not ranked, but stay for their curves.
 """
 
 from collections import Counter
@@ -134,7 +133,7 @@ def _named_groups(named: NamedGroup, runs: list[Run], study: Study) -> list[Grou
         raise AnalysisError(
             f"To find {named.name!r}, name a metric to rank by: add `select: {{maximize: METRIC}}`."
         )
-    candidates = Study(study.question, left_out=study.left_out)  # its splits are what `best` asks for
+    candidates = Study(study.question, left_out=study.left_out)  # Its splits are expected, so not reported.
     best, *others = _in_rank_order(_group_runs("", members, candidates), study.rule)
     study.left_out |= {run: f"not the best of {named.name!r}" for group in others for run in group.runs}
     return [replace(best, label=named.name, key={"group": named.name} | best.key)]
@@ -187,7 +186,7 @@ def _unfinished_members(runs: list[Run]) -> list[Run]:
 
 
 def _sweep_group_key(run: Run, ignore: Sequence[str]) -> str:
-    # Not its group here, since a run that stopped early has fewer steps, and so another version of the code.
+    # Without the code version: a run that stopped early has fewer steps, so its version differs.
     return canonical([run.metadata.get("group"), settings(run, ignore)])
 
 

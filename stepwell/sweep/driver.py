@@ -34,9 +34,7 @@ class SweepDriver:
         self.rounds: list[RungResult] = []
         self.ranking: list[GroupScore[Group]] = []
         self.winner: Group | None = None
-        self.selection_error: Exception | None = (
-            None  # Found only once steps have run, which are not lost for it.
-        )
+        self.selection_error: Exception | None = None  # Such as a mistyped metric, found after steps ran.
         self._sampler = Sampler(sweep.search) if sweep.search else None
         self._trials = self._sampler.ask() if self._sampler else [{}]
         self._finals: dict[str, dict[str, Any]] = {}
@@ -109,7 +107,7 @@ class SweepDriver:
     def _rank(self) -> None:
         assert self.sweep.selection
         rule = self.sweep.selection.rule
-        # What only a winner runs cannot count towards winning.
+        # `winner_only` steps must not affect the ranking.
         unread = {
             member.id: Member(member.name, member.config, required_steps([member]))
             for member in self.members.unique
@@ -139,7 +137,7 @@ class SweepDriver:
         if not (self._sampler and search and search.is_adaptive and selection):
             return False
         goal, pruned = selection.rule.goal, self.pruned
-        # Not those that were pruned here and finished by someone else: that would depend on the day.
+        # Leave out pruned groups even if someone else finished them, so that the search is reproducible.
         scores = {
             frozenset(member.id for member in each.key.members): score
             for each in self.ranking

@@ -106,7 +106,7 @@ class _Attempt:
         """Get each metric's latest value at the rung. A run that ended before it gives its final values."""
         curve, finished = self._curve(metric), self.history.finished
         if rung.fraction and not (self.history.progress or finished):
-            return None  # It does not say how long it is.
+            return None  # Its total number of steps is unknown.
         total = self.history.progress[1] if self.history.progress else curve[-1]["_step"]
         if rung.iteration:
             reached = curve[rung.iteration - 1 :]

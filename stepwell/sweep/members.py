@@ -106,7 +106,7 @@ class Members:
         if (original := self._by_id.setdefault(member.id, member)) is not member:
             self.same_as[member.name] = original.name
         group = self._group(member.config)
-        # The same work must not count as a second seed that agrees perfectly.
+        # A duplicate must not count as a second seed.
         if original is member or original not in group.members:
             group.members.append(original)
 

@@ -1,6 +1,6 @@
 """Random and Bayesian search, by Optuna's samplers.
 
-The study lives in memory. It is seeded and is told results in fixed batches, so a new driver is asked for
+The study lives in memory. It is seeded and is told results in fixed batches, so a new driver samples
 the same trials again, finds them finished in the store, and goes on from where the last one stopped.
 """
 
@@ -13,7 +13,7 @@ from executor.api.config import canonical
 from stepwell.sweep.spec import Point, Range, SearchSpec
 
 _STARTUP_TRIALS = 8
-_MAX_REPEATS = 200  # After which a space of few choices is taken to be used up.
+_MAX_REPEATS = 200  # After this many in a row, the search space counts as exhausted.
 _MARGIN = 1e-9  # Some quantiles are infinite at 0 and 1.
 
 

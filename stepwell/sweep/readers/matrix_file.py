@@ -43,7 +43,7 @@ def read_matrix(top: Entry, overrides: Mapping[str, str]) -> Sweep:
     halving = _halving(fields["halving"], selection) if "halving" in fields else None
 
     experiment = load_experiment(source, base, overrides)
-    # What an exclude matches is a matter of the file alone.
+    # Command-line overrides must not change what is excluded.
     points = grid.apply_excludes(
         grid.product(axes), items("exclude"), base, replace(experiment, overrides={})
     )
