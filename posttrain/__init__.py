@@ -4,12 +4,14 @@ Importing this package and building a graph load no numerical library; see docs/
 """
 
 from posttrain.config import DpoConfig, SftConfig
-from posttrain.hub import HubModel, download
+from posttrain.hub import HubModel
 from posttrain.pipeline import Pipeline, dpo, sft
 from posttrain.settings import Compute, Holdout, Lora, Reading, Sampling, Training
-from posttrain.steps.finishing import evaluate, export, generate
-from posttrain.steps.tokenizing import cache_stats, tokenize, tokenize_evals, tokenize_suites
-from posttrain.steps.training import reference_logprobs, train_dpo, train_sft
+from posttrain.steps.evaluate import evaluate
+from posttrain.steps.generate import generate
+from posttrain.steps.models import download, export
+from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
+from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
 __all__ = [
     "Compute",

@@ -1,4 +1,4 @@
-"""What a user sets. A config is flat for the command line; docs/post-training.md describes every field."""
+"""The configs that users fill in. They are flat, for the command line; see docs/post-training.md."""
 
 import re
 from collections import Counter
@@ -13,7 +13,7 @@ _SUITES: dict[str, str | Artifact] | None = {"general": BUILT_IN}
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig:
-    """What DPO and supervised fine-tuning have in common."""
+    """The settings that DPO and supervised fine-tuning share."""
 
     # A model is a Hub name ("org/name" or "org/name@revision"), a folder, a URL or an upstream step.
     model: str | Artifact = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -47,7 +47,7 @@ class RunConfig:
     keep_every: int | None = None
     keep_best: str | None = None
 
-    # These come after training, and so lie outside its hash.
+    # These apply after training, so they are not in its hash.
     checkpoint: str | None = None
     final_evals: dict[str, str | Artifact] | None = None
     prompts: str | Artifact | tuple[str, ...] | None = None
@@ -60,10 +60,10 @@ class RunConfig:
     def __post_init__(self) -> None:
         positive(self, "keep_every")
         self._check_names()
-        watched = self._watched_metrics()
-        check(self.keep_best in (None, *watched), "keep_best", self.keep_best, f"one of {', '.join(watched)}")
+        choices = self._keep_best_choices()
+        check(self.keep_best in (None, *choices), "keep_best", self.keep_best, f"one of {', '.join(choices)}")
         check(
-            self.checkpoint is None or self._keeps(str(self.checkpoint)),
+            self.checkpoint is None or self._keeps_checkpoint(str(self.checkpoint)),
             "checkpoint",
             self.checkpoint,
             "best, with keep_best set, or step-N, with N a multiple of keep_every within the run",
@@ -73,18 +73,18 @@ class RunConfig:
     def _validation_names(self) -> list[str]:
         return list(self.val_data) if isinstance(self.val_data, dict) and self.val_data else ["val"]
 
-    def _watched_metrics(self) -> list[str]:
-        """Those of which one direction is plainly better."""
+    def _keep_best_choices(self) -> list[str]:
+        """Return the metrics for which one direction is plainly better."""
         groups = [f"lm_eval/{name}/" for name in self.lm_eval or ()]
         groups += ["lm_eval/macro_"] if groups else []
-        of_suites = [group + metric for group in groups for metric in ("loss", "bpb")]
-        return [*(f"eval/{name}/loss" for name in self._validation_names), *of_suites]
+        suite_metrics = [group + metric for group in groups for metric in ("loss", "bpb")]
+        return [*(f"eval/{name}/loss" for name in self._validation_names), *suite_metrics]
 
     def _check_names(self) -> None:
         for key, sets in [("lm_eval", self.lm_eval), ("final_evals", self.final_evals)]:
             check(isinstance(sets, dict | None), key, sets, 'a dict of names, such as {"test": "test.jsonl"}')
         names = [*self._validation_names, *(self.lm_eval or ()), *(self.final_evals or ())]
-        # In lower case, as the names become those of files, which some systems tell apart no better.
+        # In lower case, because the names become file names, and some file systems ignore case.
         counts = Counter(name.lower() for name in names)
         for name in names:
             usable = bool(re.fullmatch(r"\w[\w.-]*", name)) and name.lower() != "train"
@@ -92,7 +92,7 @@ class RunConfig:
             if counts[name.lower()] > 1:
                 raise UsageError(f"Two of val_data, lm_eval and final_evals are called {name!r}. Rename one.")
 
-    def _keeps(self, label: str) -> bool:
+    def _keeps_checkpoint(self, label: str) -> bool:
         if self.keep_every and (numbered := re.fullmatch(r"step-([1-9]\d*)", label)):
             step = int(numbered[1])
             return step % self.keep_every == 0 and step <= (self.steps or step)
@@ -110,10 +110,10 @@ class DpoConfig(RunConfig):
         super().__post_init__()
         positive(self, "beta")
 
-    def _watched_metrics(self) -> list[str]:
+    def _keep_best_choices(self) -> list[str]:
         return [
             *(f"eval/{name}/dpo_accuracy" for name in self._validation_names),
-            *super()._watched_metrics(),
+            *super()._keep_best_choices(),
         ]
 
 

@@ -1,24 +1,19 @@
-"""Models by name: a Hub name is pinned to its commit when the graph is planned, and a step downloads it."""
+"""The Hugging Face Hub: pins a model's name to a commit, and fetches its config.json."""
 
 import functools
 import json
 import os
 import re
-import shutil
 import tempfile
 import threading
 from concurrent.futures import Future
 from pathlib import Path
 from urllib.parse import quote
 
-from executor import Artifact, Context, Source, UsageError, step
-from posttrain import estimates
-from posttrain.families import check_family
+from executor import Source, UsageError
 
 TIMEOUT_SECONDS = 3.0
-_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _COMMIT = re.compile(r"[0-9a-f]{40}")
-_SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 
 
 def cache_folder() -> Path:
@@ -30,42 +25,17 @@ class HubModel(Source):
 
     def pin(self) -> str:
         repo, _, revision = self.location.partition("@")
-        return f"{repo}@{revision if _COMMIT.fullmatch(revision) else _commit(repo, revision or 'main')}"
-
-
-@step(version="1", estimate=estimates.of_download)
-def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
-    """Fetches configuration, tokenizer and safetensors weights. Code and pickles are never fetched."""
-    from huggingface_hub import snapshot_download
-
-    from posttrain import folders
-    from posttrain.weights import weight_files
-
-    repo, commit = model.pinned.split("@")
-
-    def fetch(patterns: list[str]) -> None:
-        snapshot = snapshot_download(
-            repo, revision=commit, allow_patterns=patterns, ignore_patterns=["*/*"], etag_timeout=10
-        )
-        for file in {file for pattern in patterns for file in Path(snapshot).glob(pattern)}:
-            shutil.copyfile(file, ctx.out / file.name)
-
-    fetch(_SMALL_FILES)
-    if weights:
-        check_family(folders.read_json(folders.model_folder(ctx.out) / "config.json"))
-        fetch(["model*.safetensors"])
-        weight_files(ctx.out)
-    return {"repo": repo, "commit": commit}
+        return f"{repo}@{revision if _COMMIT.fullmatch(revision) else _resolve(repo, revision or 'main')}"
 
 
 def hub_config(model: str) -> dict:
-    """The config.json of a pinned model, without its weights."""
+    """Fetch the config.json of a pinned model, without its weights."""
     if isinstance(found := _config_or_error(model), Exception):
         raise UsageError(f"Cannot fetch the config.json of {model}: {found}")
     return found
 
 
-@functools.cache  # A failure too, or each step of a sweep would wait for it again.
+@functools.cache  # Errors are cached too, or each step of a sweep would wait for the time-out.
 def _config_or_error(model: str) -> dict | Exception:
     from huggingface_hub import hf_hub_download
 
@@ -77,25 +47,16 @@ def _config_or_error(model: str) -> dict | Exception:
     return json.loads(Path(file).read_bytes())
 
 
-def model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -> Artifact:
-    """A Hub name becomes its download step. As in transformers, a folder of that name comes first."""
-    if not isinstance(model, str | os.PathLike):
-        return model
-    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not os.path.exists(model):
-        return download(model=HubModel(model), weights=weights)
-    return Source(os.fspath(model))
-
-
-def _commit(repo: str, revision: str) -> str:
-    """Asks the Hub, and falls back on the last answer that Stepwell or the Hub's own client was given."""
+def _resolve(repo: str, revision: str) -> str:
+    """Return a revision's commit: from the Hub, or else the last that Stepwell or the Hub's client saw."""
     from huggingface_hub import constants
 
-    remembered = cache_folder() / "hub" / quote(f"{repo}@{revision}", safe="")
+    cached = cache_folder() / "hub" / quote(f"{repo}@{revision}", safe="")
     hub_ref = Path(constants.HF_HUB_CACHE) / f"models--{repo.replace('/', '--')}" / "refs" / revision
     try:
-        commit = _ask_hub(repo, revision)
+        commit = _fetch_commit(repo, revision)
     except OSError as error:
-        for file in (remembered, hub_ref):
+        for file in (cached, hub_ref):
             if file.is_file():
                 return file.read_text().strip()
         raise UsageError(
@@ -103,14 +64,14 @@ def _commit(repo: str, revision: str) -> str:
             f"and the Hub did not give it ({error}). Check the name and the network; for a private or "
             "gated model, set HF_TOKEN."
         ) from None
-    remembered.parent.mkdir(parents=True, exist_ok=True)
-    with tempfile.NamedTemporaryFile("w", dir=remembered.parent, delete=False) as draft:
+    cached.parent.mkdir(parents=True, exist_ok=True)
+    with tempfile.NamedTemporaryFile("w", dir=cached.parent, delete=False) as draft:
         draft.write(commit)
-    os.replace(draft.name, remembered)
+    os.replace(draft.name, cached)
     return commit
 
 
-def _ask_hub(repo: str, revision: str) -> str:
+def _fetch_commit(repo: str, revision: str) -> str:
     import httpx
     from huggingface_hub import constants
     from huggingface_hub.utils import build_hf_headers

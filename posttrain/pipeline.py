@@ -1,19 +1,23 @@
-"""The graphs: download → tokenize → stats and reference log-probs → train → evaluate, export and generate."""
+"""The recipes: download → tokenize → stats and reference log-probs → train → evaluate, export, generate."""
 
 import os
+import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
 from executor import Artifact, Source, Step, UsageError, require
 from posttrain.config import BUILT_IN, DpoConfig, RunConfig, SftConfig
-from posttrain.hub import model_artifact
+from posttrain.data.templates import template_text
+from posttrain.hub import HubModel
 from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Reading, Training
-from posttrain.steps.finishing import evaluate, export, generate
-from posttrain.steps.tokenizing import cache_stats, tokenize, tokenize_evals, tokenize_suites
-from posttrain.steps.training import reference_logprobs, train_dpo, train_sft
-from posttrain.templates import template_text
+from posttrain.steps.evaluate import evaluate
+from posttrain.steps.generate import generate
+from posttrain.steps.models import download, export
+from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
+from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
 SMOKE_STEPS = 5
+_HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
 _BUILT_IN_SUITE = Path(__file__).with_name("data") / "general_text.jsonl"
 
 
@@ -29,53 +33,48 @@ class Pipeline:
 
 
 def dpo(config: DpoConfig) -> Pipeline:
-    parts = _Parts(config, pairs=True)
-    reference_model = model_artifact(config.reference or config.model)
+    """Build the graph of a direct preference optimization (DPO) run."""
+    shared = _SharedSteps(config, pairs=True)
+    reference_model = _model_artifact(config.reference or config.model)
     model_is_reference = config.reference in (None, config.model)
     references = [
-        parts.placed(reference_logprobs(model=reference_model, data=data, compute=parts.compute))
-        for data in (parts.data, parts.final_data)
+        shared.with_resources(reference_logprobs(model=reference_model, data=data, compute=shared.compute))
+        for data in (shared.data, shared.final_data)
         if data
     ]
     train = train_dpo(
-        model=parts.model,
-        data=parts.data,
-        stats=parts.stats,
+        model=shared.model,
+        data=shared.data,
+        stats=shared.stats,
         reference=references[0],
-        training=_training(config),
+        training=_training_settings(config),
         beta=config.beta,
-        compute=parts.compute,
+        compute=shared.compute,
         model_is_reference=model_is_reference,
-        suites=parts.suites,
+        suites=shared.suites,
     )
-    return parts.around(train, references, config.beta, model_is_reference)
+    return shared.pipeline(train, references, config.beta, model_is_reference)
 
 
 def sft(config: SftConfig) -> Pipeline:
-    """Its `.export` can be the `model` of `dpo`."""
-    parts = _Parts(config, pairs=False)
-    train = train_sft(
-        model=parts.model,
-        data=parts.data,
-        stats=parts.stats,
-        training=_training(config),
-        compute=parts.compute,
-        suites=parts.suites,
-    )
-    return parts.around(train, references=[])
+    """Build the graph of a supervised fine-tuning (SFT) run. Its `.export` can be the `model` of `dpo`."""
+    shared = _SharedSteps(config, pairs=False)
+    training = _training_settings(config)
+    train = train_sft(shared.model, shared.data, shared.stats, training, shared.compute, shared.suites)
+    return shared.pipeline(train, references=[])
 
 
-class _Parts:
-    """The steps before and after training, which do not depend on its loss."""
+class _SharedSteps:
+    """Builds the steps before and after training, which do not depend on the loss."""
 
     def __init__(self, config: RunConfig, pairs: bool) -> None:
         require("train", "levanter", "transformers", "huggingface_hub")
         if config.train_data is None:
             raise UsageError("train_data is not set. Give a file, folder or glob of examples.")
         self.config, self.pairs = config, pairs
-        self.model = self.tokenizer = model_artifact(config.model)
+        self.model = self.tokenizer = _model_artifact(config.model)
         if config.tokenizer is not None and config.tokenizer != config.model:
-            self.tokenizer = model_artifact(config.tokenizer, weights=False)
+            self.tokenizer = _model_artifact(config.tokenizer, weights=False)
         self.compute = Compute(config.precision, config.micro_batch, config.profile_steps)
         self.template = template_text(config.chat_template)
         reading = Reading(
@@ -83,34 +82,32 @@ class _Parts:
         )
 
         given = config.val_data
-        validation = _sets(given if isinstance(given, dict | None) else {"val": given})
+        validation = _data_artifacts(given if isinstance(given, dict | None) else {"val": given})
         # Where nothing is split off, the size of a split must not reach the hash.
-        cleaning = replace(config.holdout, fraction=Holdout.fraction, max_pairs=Holdout.max_pairs)
-        self.data = self.named(
-            tokenize(
-                tokenizer=self.tokenizer,
-                train=_data(config.train_data),
-                validation=validation or None,
-                holdout=cleaning if validation else config.holdout,
-                reading=reading,
-                pairs=pairs,
-                smoke=config.smoke,
-            )
+        filters = replace(config.holdout, fraction=Holdout.fraction, max_pairs=Holdout.max_pairs)
+        data = tokenize(
+            tokenizer=self.tokenizer,
+            train=_data_artifact(config.train_data),
+            validation=validation or None,
+            holdout=filters if validation else config.holdout,
+            reading=reading,
+            pairs=pairs,
+            smoke=config.smoke,
         )
-        self.stats = self.named(cache_stats(data=self.data))
+        self.data = self.with_name(data)
+        self.stats = self.with_name(cache_stats(data=self.data))
         self.suites = self.final_data = None
-        if suites := _sets(config.lm_eval):
+        if suites := _data_artifacts(config.lm_eval):
             column = reading.columns.get("text", "text")
             self.suites = tokenize_suites(self.tokenizer, suites, config.max_length, column, config.smoke)
-        if final := _sets(config.final_evals):
-            self.final_data = self.named(
-                tokenize_evals(self.tokenizer, final, self.data, cleaning, reading, pairs, config.smoke)
-            )
+        if final := _data_artifacts(config.final_evals):
+            data = tokenize_evals(self.tokenizer, final, self.data, filters, reading, pairs, config.smoke)
+            self.final_data = self.with_name(data)
 
-    def around(
+    def pipeline(
         self, train: Step, references: list[Step], beta: float = 0.1, model_is_reference: bool = False
     ) -> Pipeline:
-        config, train = self.config, self.placed(train)
+        config, train = self.config, self.with_resources(train)
         checkpoint = None if config.smoke and config.checkpoint != "best" else config.checkpoint
         evaluation = evaluate(
             model=self.model,
@@ -122,9 +119,9 @@ class _Parts:
             compute=self.compute,
             model_is_reference=model_is_reference,
         )
-        # Otherwise training has scored every set, and evaluating needs no accelerator.
+        # In any other case training has scored every set, so evaluation needs no accelerator.
         if self.final_data or checkpoint not in (None, "best"):
-            evaluation = self.placed(evaluation)
+            evaluation = self.with_resources(evaluation)
         exported = export(self.model, train, checkpoint, self.tokenizer, self.template)
         samples = None
         if config.prompts:
@@ -132,39 +129,47 @@ class _Parts:
             samples = generate(
                 model=self.model,
                 run=train,
-                prompts=list(prompts) if isinstance(prompts, tuple | list) else _data(prompts),
+                prompts=list(prompts) if isinstance(prompts, tuple | list) else _data_artifact(prompts),
                 checkpoint=checkpoint,
                 sampling=config.sampling,
                 tokenizer=self.tokenizer,
                 chat_template=self.template,
                 compute=self.compute,
             )
-            samples = self.named(self.placed(samples))
+            samples = self.with_name(self.with_resources(samples))
         reference = references[0] if references else None
-        return Pipeline(
-            self.data, self.stats, reference, train, self.named(evaluation), self.named(exported), samples
-        )
+        evaluation, exported = self.with_name(evaluation), self.with_name(exported)
+        return Pipeline(self.data, self.stats, reference, train, evaluation, exported, samples)
 
-    def placed(self, step: Step) -> Step:
+    def with_resources(self, step: Step) -> Step:
         return step.options(resources=self.config.resources)
 
-    def named(self, step: Step) -> Step:
-        """Tells the steps of fine-tuning from those of a DPO run that follows it."""
+    def with_name(self, step: Step) -> Step:
+        """Add `_sft` to an SFT step's name, to tell it from that of a DPO run in the same graph."""
         return step if self.pairs else step.options(name=f"{step.name}_sft")
 
 
-def _data(data: str | os.PathLike | Artifact) -> Artifact:
+def _model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -> Artifact:
+    """Turn a Hub name into its download step. As in transformers, a folder of that name comes first."""
+    if not isinstance(model, str | os.PathLike):
+        return model
+    if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not os.path.exists(model):
+        return download(model=HubModel(model), weights=weights)
+    return Source(os.fspath(model))
+
+
+def _data_artifact(data: str | os.PathLike | Artifact) -> Artifact:
     if data == BUILT_IN:
         return Source(_BUILT_IN_SUITE)
     return Source(data) if isinstance(data, str | os.PathLike) else data
 
 
-def _sets(named: dict[str, str | Artifact] | None) -> dict[str, Artifact]:
-    return {name: _data(data) for name, data in (named or {}).items()}
+def _data_artifacts(with_name: dict[str, str | Artifact] | None) -> dict[str, Artifact]:
+    return {name: _data_artifact(data) for name, data in (with_name or {}).items()}
 
 
-def _training(config: RunConfig) -> Training:
-    """Fills in defaults and blanks what is overridden, so that two spellings of one run hash alike."""
+def _training_settings(config: RunConfig) -> Training:
+    """Normalize the training settings, so that two spellings of one run hash alike."""
     steps = SMOKE_STEPS if config.smoke else config.steps
     return Training(
         lr=config.lr,
@@ -173,7 +178,7 @@ def _training(config: RunConfig) -> Training:
         steps=steps,
         seed=config.seed,
         data_seed=config.seed if config.data_seed is None else config.data_seed,
-        adapter=config.adapter and _spelled_out(config.adapter),
+        adapter=config.adapter and _normalized(config.adapter),
         warmup=config.warmup,
         decay=config.decay,
         max_grad_norm=config.max_grad_norm,
@@ -184,6 +189,6 @@ def _training(config: RunConfig) -> Training:
     )
 
 
-def _spelled_out(adapter: Lora) -> Lora:
+def _normalized(adapter: Lora) -> Lora:
     targets = tuple(name for name in LINEAR_LAYERS if name in adapter.target_modules)
     return replace(adapter, alpha=float(adapter.alpha or adapter.rank), target_modules=targets)

@@ -1,4 +1,4 @@
-"""The groups of settings that steps take. Each step is handed only those that it needs, and hashes those."""
+"""The groups of settings that steps take. A step is given only the groups that it needs, and hashes those."""
 
 import math
 from dataclasses import dataclass, field
@@ -14,9 +14,9 @@ LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
 MAPPED_COLUMNS = ("prompt", "system", "chosen", "rejected", "completion", "messages", "text")
 
 
-def check(holds: bool, name: str, value: object, wanted: str) -> None:
-    if not holds:
-        raise UsageError(f"{name} must be {wanted}, not {value!r}.")
+def check(condition: bool, name: str, value: object, expected: str) -> None:
+    if not condition:
+        raise UsageError(f"{name} must be {expected}, not {value!r}.")
 
 
 def positive(owner: object, *names: str) -> None:
@@ -25,7 +25,7 @@ def positive(owner: object, *names: str) -> None:
         check(value is None or 0 < value < math.inf, name, value, "above 0")
 
 
-def _one_of(name: str, value: object, choices: tuple[str, ...]) -> None:
+def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
     check(value in choices, name, value, f"{', '.join(choices[:-1])} or {choices[-1]}")
 
 
@@ -44,12 +44,12 @@ class Lora:
         listed = bool(self.target_modules) and not isinstance(self.target_modules, str)
         check(listed, "target_modules", self.target_modules, "a list of at least one layer")
         for name in self.target_modules:
-            _one_of("Each of target_modules", name, LINEAR_LAYERS)
+            _check_choice("Each of target_modules", name, LINEAR_LAYERS)
 
 
 @dataclass(frozen=True)
 class Reading:
-    """How rows become tokens. `columns` gives the file's own name for a column, as in {"chosen": "good"}."""
+    """How data rows are tokenized. `columns` maps a usual name to the file's, as in {"chosen": "good"}."""
 
     max_length: int = 4096
     overlong: Overlong = "drop"
@@ -59,15 +59,15 @@ class Reading:
 
     def __post_init__(self) -> None:
         check(self.max_length >= 2, "max_length", self.max_length, "at least 2")
-        check(0 <= self.max_dropped <= 1, "max_dropped", self.max_dropped, "a share, from 0 to 1")
-        _one_of("overlong", self.overlong, get_args(Overlong))
+        check(0 <= self.max_dropped <= 1, "max_dropped", self.max_dropped, "a fraction from 0 to 1")
+        _check_choice("overlong", self.overlong, get_args(Overlong))
         for name in self.columns:
-            _one_of("Each key of columns", name, MAPPED_COLUMNS)
+            _check_choice("Each key of columns", name, MAPPED_COLUMNS)
 
 
 @dataclass(frozen=True)
 class Holdout:
-    """What validation is made of. `fraction` and `max_pairs` apply when it is split off the training data."""
+    """How validation sets are filtered. `fraction` and `max_pairs` size a split of the training data."""
 
     fraction: float = 0.1
     max_pairs: int = 2000
@@ -81,14 +81,14 @@ class Holdout:
 
 @dataclass(frozen=True)
 class Compute:
-    """How a model is run. `micro_batch` is the most tokens that one device takes in one pass."""
+    """How a model is run. `micro_batch` is the most tokens that one device takes in one forward pass."""
 
     precision: Precision = "float32"
     micro_batch: int | None = setting(None, identity=False)
     profile_steps: tuple[int, int] | None = setting(None, identity=False)
 
     def __post_init__(self) -> None:
-        _one_of("precision", self.precision, get_args(Precision))
+        _check_choice("precision", self.precision, get_args(Precision))
         positive(self, "micro_batch")
         span = self.profile_steps
         ordered = span is None or (len(span) == 2 and 1 <= span[0] <= span[1])
@@ -117,8 +117,8 @@ class Training:
     def __post_init__(self) -> None:
         positive(self, "batch_size", "epochs", "steps", "max_grad_norm", "eval_every", "keep_every")
         check((self.epochs is None) != (self.steps is None), "one of epochs and steps", self.epochs, "given")
-        check(0 <= self.warmup <= 1, "warmup", self.warmup, "a share of the run, from 0 to 1")
-        _one_of("decay", self.decay, get_args(Decay))
+        check(0 <= self.warmup <= 1, "warmup", self.warmup, "a fraction of the run, from 0 to 1")
+        _check_choice("decay", self.decay, get_args(Decay))
         for name in ("lr", "weight_decay"):
             check(0 <= getattr(self, name) < math.inf, name, getattr(self, name), "0 or more")
         shrinks = self.lr * self.weight_decay < 1
@@ -129,7 +129,7 @@ class Training:
 
 @dataclass(frozen=True)
 class Sampling:
-    """How `generate` draws answers. A temperature of 0 always takes the likeliest token."""
+    """How `generate` samples answers. A temperature of 0 is greedy decoding."""
 
     max_tokens: int = 128
     temperature: float = 0.7

@@ -25,21 +25,21 @@ from pathlib import Path
 import numpy as np
 
 from posttrain import DpoConfig, Holdout, Reading
-from posttrain.data import build, shapes
-from posttrain.data.chat import Chat, load_tokenizer
-from posttrain.data.encoding import Encoder
+from posttrain.data import cache_writer, formats
+from posttrain.data.chat import ChatTemplate, load_tokenizer
+from posttrain.data.messages import BadRow
 from posttrain.data.readers import read_rows
-from posttrain.data.turns import Unusable
+from posttrain.data.tokenization import RowEncoder
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "experiments" / "tune_lora" / "friendly_answers.jsonl"
 SIZE = 108_765
 
 
-def exchanges(file: str) -> Iterator[shapes.Exchange]:
-    for row in read_rows([file], shapes.COLUMNS):
+def exchanges(file: str) -> Iterator[formats.ChatExample]:
+    for row in read_rows([file], formats.COLUMNS):
         try:
-            yield from shapes.pair(shapes.named(row.value, {}))
-        except Unusable:
+            yield from formats.parse_pair(formats.map_columns(row.value, {}))
+        except BadRow:
             continue
 
 
@@ -59,15 +59,15 @@ def timed(seconds: np.ndarray) -> Iterator[None]:
 
 
 def stepwell(model: Path, file: Path) -> tuple[np.ndarray, float]:
-    encoder, seconds = Encoder(load_tokenizer(model), Reading()), np.zeros(2)
+    encoder, seconds = RowEncoder(load_tokenizer(model), Reading()), np.zeros(2)
     with tempfile.TemporaryDirectory(dir=file.parent) as out, timed(seconds):
-        build.training_cache(Path(out), encoder, [str(file)], {}, Holdout())
+        cache_writer.write_training_cache(Path(out), encoder, [str(file)], {}, Holdout())
     megabyte = 2**20 if sys.platform == "darwin" else 2**10
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
 
 
 def peer(model: Path, file: Path) -> np.ndarray:
-    chat, seconds = Chat(load_tokenizer(model)), np.zeros(2)
+    chat, seconds = ChatTemplate(load_tokenizer(model)), np.zeros(2)
     for texts in batched((text for each in exchanges(str(file)) for text in chat.render(each)[1:]), 1024):
         with timed(seconds):
             chat.tokenizer(list(texts), add_special_tokens=False, verbose=False)

@@ -21,14 +21,16 @@ from pathlib import Path
 
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
-from posttrain.compute import attention, devices, logprobs, models, sampling  # isort: skip  (keeps JAX offline)
+from posttrain.nn import attention, devices, logprobs, models  # isort: skip  (keeps JAX offline)
+from posttrain.sampling import sampler  # isort: skip  (keeps JAX offline)
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from executor import Source
-from posttrain import Compute, Lora, Sampling, export, folders
+from posttrain import Compute, Lora, Sampling, export
+from posttrain.hf import folders
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.stand_in import Bench, Context
 
@@ -78,26 +80,28 @@ json.dump(found, sys.stdout)
 
 
 @eqx.filter_jit
-def logits_of(frozen: models.Tree, trained: models.Tree) -> jax.Array:
+def logits_of(frozen: models.PyTree, trained: models.PyTree) -> jax.Array:
     model, positions = models.assemble(frozen, trained, "float32"), np.arange(len(TEXT))[None]
-    view = attention.explicit(positions, positions, np.tri(len(TEXT), dtype=bool)[None], model.architecture)
-    return model.logits(model(np.array([TEXT]), view)[0])[0]
+    context = attention.explicit(
+        positions, positions, np.tri(len(TEXT), dtype=bool)[None], model.architecture
+    )
+    return model.logits(model(np.array([TEXT]), context)[0])[0]
 
 
 def ours(folder: Path, bench: Bench) -> tuple[dict, dict[str, str]]:
     """What Stepwell computes, and the folders that it exports."""
     found, exports, rng = {}, {}, np.random.RandomState(0)
     greedy, prompts = Sampling(tiny.GREEDY_TOKENS, temperature=0), [prompt for prompt, _ in PROBES]
-    found["greedy"] = sampling.sample_both(Context(None), folder, None, prompts, [], greedy, Compute())[0]
-    with devices.on_devices():
-        base = models.resident(folder, "float32")
-        found["logprobs"] = logprobs.score_set(None, base, PAIRS, tiny.profile())
+    found["greedy"] = sampler.sample_answers(Context(None), folder, None, prompts, [], greedy, Compute())[0]
+    with devices.use_mesh():
+        base = models.load_cached(folder, "float32")
+        found["logprobs"] = logprobs.score_set(None, base, PAIRS, tiny.execution_plan())
         for kind, adapter in [("LoRA", Lora(rank=6, alpha=9)), ("full", None)]:
             frozen = base if adapter else None
-            start = models.new_adapters(base, adapter, np.asarray(0, np.uint32)) if adapter else base
+            start = models.init_adapters(base, adapter, np.asarray(0, np.uint32)) if adapter else base
             trained = jax.tree.map(lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), start)
             run = Path(tempfile.mkdtemp(dir=bench.folder))
-            folders.write_trained(run, models.to_weights(trained), adapter)
+            folders.write_trained(run, models.to_hf_weights(trained), adapter)
             for written in sorted(bench(export(Source(folder), Source(run))).path.iterdir()):
                 exports[f"{kind} {written.name}"] = str(written)
                 found[f"{kind} {written.name}"] = logits_of(frozen, trained)

@@ -19,7 +19,7 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 import tests.conftest  # noqa: F401  (keeps this process and the peers away from outside hosts)
 from posttrain import DpoConfig, dpo
 from posttrain.data.chat import load_tokenizer
-from posttrain.schedule import Schedule
+from posttrain.planning.schedule import Schedule
 from scripts.trainers import Job, marked_template, peer_command, run_peer
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.histories import curve

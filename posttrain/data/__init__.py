@@ -1,4 +1,4 @@
-"""From users' files to token arrays: `readers` → `shapes` → `chat` → `encoding` → `build` → `cache`.
+"""From users' files to tokens: `readers` → `formats` → `chat` → `tokenization` → `cache_writer`.
 
-There is no JAX here, and memory does not grow with the training data.
+Nothing here imports JAX, and memory does not grow with the training data.
 """

@@ -1,9 +1,9 @@
-"""Turns exchanges into tokens through the model's own chat template.
+"""Applies a model's chat template, and finds where each answer starts.
 
-Each side is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. The template
-needs no `{% generation %}` block: an answer starts where its text does, or, if the template changes that
-text, where a marker in its place does. The prompt is the run of tokens that the text up to there and all
-sides have in common, so a token that straddles the boundary on one side is scored on both.
+Each chat is rendered and tokenized whole, so its tokens are those of `apply_chat_template`. The template
+needs no `{% generation %}` block: an answer starts where its text does or, if the template changes that text,
+where a marker in its place does. The prompt is the token prefix that the text up to there shares with every
+chat, so a token that straddles the boundary in one chat is scored in all.
 """
 
 import os
@@ -15,10 +15,10 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from executor import UsageError
-from posttrain import folders
-from posttrain.data.shapes import Exchange
-from posttrain.data.turns import Message, Unusable
-from posttrain.templates import HOW_TO_NAME_ONE, STYLES
+from posttrain.data.formats import ChatExample
+from posttrain.data.messages import BadRow, Message
+from posttrain.data.templates import NAMED_TEMPLATES, TEMPLATE_CHOICES
+from posttrain.hf import folders
 
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # or it warns that PyTorch is missing
 
@@ -40,7 +40,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
 
 
 def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
-    """Adds no BOS or EOS: a template writes its own, and the tokenizer would add a second of each."""
+    """Tokenize without adding BOS or EOS, since a chat template writes its own."""
     if not tokenizer.is_fast:
         return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
     backend = tokenizer.backend_tokenizer
@@ -49,54 +49,50 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
 
 
-class Chat:
+class ChatTemplate:
     def __init__(self, tokenizer: Tokenizer, template: str | None = None):
         if not (template or tokenizer.chat_template):
             raise UsageError(
                 "The tokenizer has no chat template, as is usual for a base model. Set `chat_template=` to "
-                f"{HOW_TO_NAME_ONE}, or `tokenizer=` to the model's instruction-tuned sibling."
+                f"{TEMPLATE_CHOICES}, or `tokenizer=` to the model's instruction-tuned sibling."
             )
         self.tokenizer = tokenizer
         self.template: str = tokenizer.get_chat_template(template)
         self._variables = tokenizer.special_tokens_map | {"strftime_now": _TEMPLATE_DATE.strftime}
-        self._check_style()
+        self._check_special_tokens()
         try:
-            opening, found, self._ending = self._render(
-                [_turn("user", "Hello"), _turn("assistant", _MARKER)]
-            ).rpartition(_MARKER)
-        except Unusable as why:
-            raise UsageError(f"A question with an answer cannot be written out: {why}.") from None
+            probe = self._render([_turn("user", "Hello"), _turn("assistant", _MARKER)])
+        except BadRow as error:
+            raise UsageError(f"The chat template cannot render a question and its answer: {error}.") from None
+        opening, found, self._ending = probe.rpartition(_MARKER)
         if not found:
             raise UsageError("The chat template does not print the assistant's answer.")
-        self._openers = tuple(map(tokenizer.convert_ids_to_tokens, self._control_tokens(opening)))
-        self._closers = tuple(map(tokenizer.convert_ids_to_tokens, self.stop_tokens()))
+        self._start_texts = tuple(map(tokenizer.convert_ids_to_tokens, self._control_tokens(opening)))
+        self._stop_texts = tuple(map(tokenizer.convert_ids_to_tokens, self.stop_tokens()))
 
-    def render(self, exchange: Exchange) -> list[str]:
-        """The text before the answer, then the whole chat for each answer."""
-        if any(message["content"].startswith(self._openers) for message in exchange.prompt[:2]):
-            raise Unusable("already_templated", "the prompt begins with a token that the chat template adds")
-        answers = list(map(self._unclosed, exchange.answers))
-        chats = [self._render([*exchange.prompt, _turn("assistant", answer)]) for answer in answers]
+    def render(self, example: ChatExample) -> list[str]:
+        """Return the text before the answer, followed by the whole chat for each answer."""
+        if any(message["content"].startswith(self._start_texts) for message in example.prompt[:2]):
+            raise BadRow("already_templated", "the prompt begins with a token that the chat template adds")
+        answers = list(map(self._strip_stop_tokens, example.answers))
+        chats = [self._render([*example.prompt, _turn("assistant", answer)]) for answer in answers]
         prompt = chats[0].removesuffix(answers[0] + self._ending)
         if any(chat != prompt + answer + self._ending for chat, answer in zip(chats, answers, strict=True)):
-            marked = self._render([*exchange.prompt, _turn("assistant", _MARKER)])
+            marked = self._render([*example.prompt, _turn("assistant", _MARKER)])
             prompt, found, _ = marked.rpartition(_MARKER)
             if not found:
-                raise Unusable("template_error", "the chat template does not print the assistant's answer")
+                raise BadRow("template_error", "the chat template does not print the assistant's answer")
         return [prompt, *chats]
 
-    def question(self, prompt: list[Message]) -> list[int]:
-        """The tokens after which the model starts to answer."""
+    def encode_prompt(self, prompt: list[Message]) -> list[int]:
+        """Tokenize a prompt for generation, up to where the model starts to answer."""
         try:
             return encode(self.tokenizer, [self._render(prompt, add_generation_prompt=True)])[0]
-        except Unusable as why:
-            raise UsageError(f"The prompt {prompt[-1]['content'][:60]!r} cannot be used: {why}.") from None
-
-    def decode(self, tokens: list[int]) -> str:
-        return self.tokenizer.decode(tokens)
+        except BadRow as error:
+            raise UsageError(f"The prompt {prompt[-1]['content'][:60]!r} cannot be used: {error}.") from None
 
     def stop_tokens(self) -> list[int]:
-        """The token that closes an assistant's turn, and the tokenizer's own end of text."""
+        """Return the token that ends an assistant's turn, and the tokenizer's EOS."""
         tokens = (*self._control_tokens(self._ending)[:1], self.tokenizer.eos_token_id)
         return [token for token in dict.fromkeys(tokens) if token is not None]
 
@@ -104,37 +100,30 @@ class Chat:
         added = self.tokenizer.added_tokens_decoder
         return [token for token in encode(self.tokenizer, [text])[0] if str(added.get(token, "")).strip()]
 
-    def _unclosed(self, answer: str) -> str:
-        """Some files end each answer with the token that the template is about to add."""
-        while (closed := answer.rstrip()).endswith(self._closers):
-            answer = next(closed.removesuffix(each) for each in self._closers if closed.endswith(each))
+    def _strip_stop_tokens(self, answer: str) -> str:
+        """Remove stop tokens from the end of an answer, since the template adds its own."""
+        while (closed := answer.rstrip()).endswith(self._stop_texts):
+            answer = next(closed.removesuffix(each) for each in self._stop_texts if closed.endswith(each))
         if not answer.strip():
-            raise Unusable("empty_answer", "an answer is blank")
+            raise BadRow("empty_answer", "an answer is blank")
         return answer
 
     def _render(self, chat: list[Message], add_generation_prompt: bool = False) -> str:
-        """What `apply_chat_template` calls, less its checks of the arguments, which take longer."""
+        """Render as `apply_chat_template` does, but without its slow checks of the arguments."""
         try:
-            return render_jinja_template(
-                [chat],
-                chat_template=self.template,
-                add_generation_prompt=add_generation_prompt,
-                **self._variables,
-            )[0][0]
+            variables = self._variables | {"add_generation_prompt": add_generation_prompt}
+            return render_jinja_template([chat], chat_template=self.template, **variables)[0][0]
         except TemplateSyntaxError as error:
-            raise UsageError(
-                f"The chat template is not valid Jinja: {error}, on line {error.lineno}."
-            ) from None
+            raise UsageError(f"The chat template is not valid Jinja (line {error.lineno}): {error}") from None
         except TemplateError as error:
-            raise Unusable("template_error", f"the chat template says: {error}") from None
+            raise BadRow("template_error", f"the chat template says: {error}") from None
 
-    def _check_style(self) -> None:
-        for name, style in STYLES.items():
-            if style.template == self.template and (
-                lacks := set(style.needs) - self.tokenizer.get_vocab().keys()
-            ):
+    def _check_special_tokens(self) -> None:
+        for name, named in NAMED_TEMPLATES.items():
+            needed = set(named.special_tokens) if named.template == self.template else set()
+            if needed and (missing := needed - self.tokenizer.get_vocab().keys()):
                 raise UsageError(
-                    f"The chat template {name} needs the token {min(lacks)}, which this tokenizer lacks. "
+                    f"The chat template {name} needs the token {min(missing)}, which this tokenizer lacks. "
                     "chat_template=plain suits any tokenizer."
                 )
 

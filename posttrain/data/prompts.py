@@ -1,19 +1,19 @@
-"""The prompts that `generate` answers: lines of text, or rows of any shape that training takes."""
+"""Reads the prompts for `generate`: lines of text, or rows in any format that training takes."""
 
 from collections.abc import Iterable, Iterator
 from itertools import islice
 
 from executor import UsageError
-from posttrain.data import shapes
+from posttrain.data import formats
+from posttrain.data.messages import BadRow, Message
 from posttrain.data.readers import read_rows
-from posttrain.data.rows import Prose, Row
-from posttrain.data.turns import Message, Unusable
+from posttrain.data.rows import PlainText, Row
 
 MAX_PROMPTS = 1000
 
 
 def read_prompts(urls: list[str]) -> list[list[Message]]:
-    return _chats(read_rows(urls, shapes.COLUMNS, prose=True))
+    return _chats(read_rows(urls, formats.COLUMNS, allow_text=True))
 
 
 def given_prompts(texts: list[str]) -> list[list[Message]]:
@@ -27,18 +27,19 @@ def as_text(chat: list[Message]) -> str:
 
 
 def _chats(rows: Iterable[Row]) -> list[list[Message]]:
-    chats = list(islice((chat for row in rows for chat in _of_row(row)), MAX_PROMPTS + 1))
+    chats = list(islice((chat for row in rows for chat in _row_prompts(row)), MAX_PROMPTS + 1))
     if not 0 < len(chats) <= MAX_PROMPTS:
         raise UsageError(f"There are {'too many' if chats else 'no'} prompts. Give 1 to {MAX_PROMPTS:,}.")
     return chats
 
 
-def _of_row(row: Row) -> Iterator[list[Message]]:
-    values = (
-        filter(None, map(str.strip, row.value.splitlines())) if isinstance(row.value, Prose) else [row.value]
-    )
+def _row_prompts(row: Row) -> Iterator[list[Message]]:
+    values = [row.value]
+    if isinstance(row.value, PlainText):
+        values = list(filter(None, map(str.strip, row.value.splitlines())))
     try:
         for value in values:
-            yield shapes.question({"prompt": value} if isinstance(value, str) else shapes.named(value, {}))
-    except Unusable as why:
-        raise UsageError(f"{row.place} is no prompt: {why}.") from None
+            fields = {"prompt": value} if isinstance(value, str) else formats.map_columns(value, {})
+            yield formats.parse_prompt(fields)
+    except BadRow as error:
+        raise UsageError(f"{row.where} is not a prompt: {error}.") from None

@@ -1,6 +1,6 @@
-"""Containers: files in, rows out, a few at a time. What the columns mean is the business of `shapes`.
+"""Streams rows from data files: JSON, Parquet, CSV or text, compressed or not.
 
-A single file's name is not part of its identity, so format and compression follow from the content.
+The file type is detected from the content, because a single file's name is not part of its hash.
 """
 
 import io
@@ -15,9 +15,9 @@ import fsspec
 from fsspec.compression import compr
 
 from executor import UsageError
-from posttrain.data import tables
-from posttrain.data.json_stream import json_rows
-from posttrain.data.rows import MAX_ROW_CHARACTERS, Prose, Row
+from posttrain.data import csv_reader
+from posttrain.data.json_reader import json_rows
+from posttrain.data.rows import MAX_ROW_CHARACTERS, PlainText, Row
 
 _COMPRESSIONS = {rb"\x1f\x8b": "gzip", rb"BZh\d1AY": "bz2", rb"\xfd7zXZ": "xz", rb"\x28\xb5\x2f\xfd": "zstd"}
 _JSON = re.compile(r"""\s*[\[{]\s*(["'\[\]{}]|$)""")
@@ -25,23 +25,23 @@ _HEAD = 2**16
 _PARQUET_ROWS = 256
 
 
-def read_rows(urls: Iterable[str], known: Collection[str], prose: bool = False) -> Iterator[Row]:
-    """A table's header is found by the `known` column names. With `prose`, a file may be plain text."""
+def read_rows(urls: Iterable[str], known: Collection[str], allow_text: bool = False) -> Iterator[Row]:
+    """Yield the rows of these files. A CSV's header is found by the `known` column names."""
     for url in urls:
         name = url.removeprefix("file://")
         # A new instance, as one from an earlier step may remember a listing that is out of date.
         fs, path = fsspec.url_to_fs(url, skip_instance_cache=True)
         with fs.open(path, "rb") as file:
             try:
-                for place, member in _unpacked(file, name):
-                    yield from _rows(member, place, known, prose)
+                for where, member in _decompressed(file, name):
+                    yield from _rows(member, where, known, allow_text)
             except UnicodeDecodeError as error:
                 raise UsageError(f"{name} is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
             except (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile) as error:
                 raise _unreadable(name, error) from error
 
 
-def _unpacked(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
+def _decompressed(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
     magic = file.read(8)
     file.seek(0)
     if not magic.startswith(b"PK\x03\x04"):
@@ -57,7 +57,7 @@ def _unpacked(file: IO[bytes], name: str) -> Iterator[tuple[str, Any]]:
                 yield f"{name}, {member}", opened
 
 
-def _rows(file: Any, name: str, known: Collection[str], prose: bool) -> Iterator[Row]:
+def _rows(file: Any, name: str, known: Collection[str], allow_text: bool) -> Iterator[Row]:
     buffered = io.BufferedReader(file, _HEAD)
     head = buffered.peek(_HEAD)
     if head.startswith(b"PAR1"):
@@ -71,24 +71,23 @@ def _rows(file: Any, name: str, known: Collection[str], prose: bool) -> Iterator
     elif _JSON.match(head.decode("utf-8-sig", "ignore")):
         yield from json_rows(io.TextIOWrapper(buffered, "utf-8-sig"), name)
     else:
-        yield from _table_or_prose(io.TextIOWrapper(buffered, "utf-8-sig", newline=""), name, known, prose)
+        text = io.TextIOWrapper(buffered, "utf-8-sig", newline="")
+        yield from _table_or_text(text, name, known, allow_text)
 
 
-def _table_or_prose(text: IO[str], name: str, known: Collection[str], prose: bool) -> Iterator[Row]:
-    lines = [text.readline(MAX_ROW_CHARACTERS) for _ in range(tables.HEADER_WITHIN)]
+def _table_or_text(text: IO[str], name: str, known: Collection[str], allow_text: bool) -> Iterator[Row]:
+    lines = [text.readline(MAX_ROW_CHARACTERS) for _ in range(csv_reader.HEADER_WITHIN)]
     if "\0" in lines[0]:
         raise UsageError(f"{name} is not UTF-8 text (it holds zero bytes). Save it as UTF-8.")
-    header = tables.find_header(lines, known, sure=not prose)
+    header = csv_reader.find_header(lines, known, is_table=not allow_text)
     if header and not header.recognised(known) and any(map(_JSON.match, lines)):
         raise UsageError(f"{name}, line {header.line + 1}: text comes before the JSON. Remove it.")
     if header:
-        yield from tables.table_rows(lines, text, header, name)
+        yield from csv_reader.table_rows(lines, text, header, name)
     elif (whole := "".join(lines) + text.read(MAX_ROW_CHARACTERS)).strip():
         if len(whole) > MAX_ROW_CHARACTERS:
-            raise UsageError(
-                f"{name} has over {MAX_ROW_CHARACTERS:,} characters. Split it into several files."
-            )
-        yield Row(name, Prose(whole))
+            raise UsageError(f"{name} has over {MAX_ROW_CHARACTERS:,} characters. Split the file.")
+        yield Row(name, PlainText(whole))
 
 
 def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
@@ -108,7 +107,7 @@ def _unreadable(name: str, error: Exception) -> UsageError:
 
 
 def _zstandard(file: IO[bytes]) -> Any:
-    """Through Arrow, which needs no further package for it."""
+    """Decompress with Arrow, which needs no further package for Zstandard."""
     import pyarrow
 
     return pyarrow.CompressedInputStream(file, "zstd")

@@ -1,4 +1,4 @@
-"""What every reader yields."""
+"""The row type that every reader yields."""
 
 import re
 from functools import lru_cache
@@ -8,15 +8,15 @@ MAX_ROW_CHARACTERS = 2**25
 
 
 class Row(NamedTuple):
-    place: str  # for messages: the file and line
+    where: str  # for messages: the file and line
     value: Any
 
 
-class Prose(str):
+class PlainText(str):
     """The whole of a file that is plain text."""
 
 
 @lru_cache(maxsize=1024)
 def column_name(typed: str) -> str:
-    """One spelling for "Preferred Output", "preferred-output" and the like."""
+    """Normalize a column's name: "Preferred Output" and "preferred-output" are `preferred_output`."""
     return re.sub(r"[\s-]+", "_", typed.strip().lower())

@@ -6,33 +6,37 @@ Writes the program of one training pass, over rows of 4,096 tokens, as each acce
 import sys
 from pathlib import Path
 
-from posttrain.compute import devices, logprobs, models  # isort: skip  (it keeps JAX off the network)
+from posttrain.nn import devices, logprobs, models  # isort: skip  (it keeps JAX off the network)
 
 import jax
 import numpy as np
 from jax._src.pallas.triton import gpu_info
 
 from posttrain import Lora
-from posttrain.fitting import Shape
-from posttrain.packing import empty_pass
-from posttrain.profile import Kernel
+from posttrain.planning.bin_packing import Shape
+from posttrain.planning.execution_plan import Kernel
+from posttrain.planning.packing import empty_micro_batch
 
 PLATFORMS = {Kernel.SPLASH: "tpu", Kernel.FUSED: "cuda", Kernel.LARGE_BLOCKS: "cuda"}
 
 
 def program(frozen, trained, kernel):
     def loss(trained, frozen, rows):
-        return logprobs.answer_logprobs(frozen, trained, rows, logprobs.Forward("bfloat16", kernel)).sum()
+        return logprobs.answer_logprobs(
+            frozen, trained, rows, logprobs.ForwardConfig("bfloat16", kernel)
+        ).sum()
 
-    rows = devices.by_rows(empty_pass(Shape(jax.device_count(), 4096, 128, kernel.takes_trees)).rows)
+    rows = devices.shard_batch(
+        empty_micro_batch(Shape(jax.device_count(), 4096, 128, kernel.shares_prefixes)).rows
+    )
     traced = jax.jit(jax.grad(loss)).trace(trained, frozen, rows)
     return traced.lower(lowering_platforms=(PLATFORMS[kernel],)).as_text()
 
 
 if __name__ == "__main__":
     gpu_info.get_device_kind = lambda: "NVIDIA H100"  # Triton's lowering asks which GPU it is for.
-    with devices.on_devices():
+    with devices.use_mesh():
         frozen = models.load(Path(sys.argv[1]), "bfloat16")
-        trained = models.new_adapters(frozen, Lora(6, 9), np.asarray(0, np.uint32))
+        trained = models.init_adapters(frozen, Lora(6, 9), np.asarray(0, np.uint32))
         for kernel in PLATFORMS:
             Path(sys.argv[2], kernel).write_text(program(frozen, trained, kernel))

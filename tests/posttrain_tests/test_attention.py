@@ -14,11 +14,11 @@ import numpy as np
 import pytest
 
 from executor import Hardware
-from posttrain.compute import attention, blockwise, devices
-from posttrain.dimensions import Dimensions
-from posttrain.fitting import Shape
-from posttrain.packing import pack
-from posttrain.profile import Kernel, choose_kernel
+from posttrain.hf.dimensions import ModelDims
+from posttrain.nn import attention, blockwise, devices
+from posttrain.planning.bin_packing import Shape
+from posttrain.planning.execution_plan import Kernel, choose_kernel
+from posttrain.planning.packing import pack
 from tests.posttrain_tests.test_packing import random_examples
 
 
@@ -32,7 +32,7 @@ def assert_attends_as_defined(attend, rows, window=None, cap=None):
     rng, places = np.random.RandomState(0), np.arange(length)
     q, weights = rng.normal(size=(2, count, 2, 2, length, 16)).astype(np.float32)
     k, v = rng.normal(size=(2, count, 2, length, 16)).astype(np.float32)
-    visible = (places <= places[:, None]) & (places[:, None] < rows.reach[:, None, :])
+    visible = (places <= places[:, None]) & (places[:, None] < rows.subtree_end[:, None, :])
     if window:
         visible &= rows.positions[:, :, None] - rows.positions[:, None, :] < window
 
@@ -53,7 +53,7 @@ def assert_attends_as_defined(attend, rows, window=None, cap=None):
 @pytest.mark.parametrize(("window", "cap"), [(None, None), (9, 2.0)])
 def test_blocks_give_the_values_and_gradients_of_whole_attention(window, cap):
     rows = rows_of(Shape(2, 150, 150, shared=True))
-    blocks = blockwise.Blocks.of(rows.reach, rows.positions, window, most=32)
+    blocks = blockwise.Blocks.of(rows.subtree_end, rows.positions, window, max_size=32)
     assert_attends_as_defined(lambda q, k, v: blockwise.attend(q, k, v, blocks, cap), rows, window, cap)
 
 
@@ -72,9 +72,9 @@ def test_the_fused_kernel_when_interpreted_gives_them_too(monkeypatch):
     monkeypatch.setattr(triton.pl, "pallas_call", _interpreted(triton.pl.pallas_call))
     rows, model = rows_of(Shape(1, 256, 256, shared=False)), SimpleNamespace(window=None)
     model.attention = SimpleNamespace(logits_soft_cap=None)
-    with devices.on_devices():
-        view = attention.packed(rows.positions, rows.reach, Kernel.FUSED, model)
-        assert_attends_as_defined(view.everything, rows)
+    with devices.use_mesh():
+        context = attention.packed(rows.positions, rows.subtree_end, Kernel.FUSED, model)
+        assert_attends_as_defined(context.full, rows)
 
 
 def _interpreted(pallas_call):
@@ -85,16 +85,16 @@ def _interpreted(pallas_call):
     ("kind", "device", "changes", "kernel"),
     [
         ("cpu", "cpu", {}, Kernel.SMALL_BLOCKS),
-        ("v5p-8", "tpu", {"window": 512, "capped": True}, Kernel.SPLASH),
+        ("v5p-8", "tpu", {"window": 512, "soft_capped": True}, Kernel.SPLASH),
         ("NVIDIA H100 80GB HBM3", "gpu", {}, Kernel.FUSED),
         ("A100", "gpu", {"window": 4096}, Kernel.FUSED),
         ("A100", "gpu", {"window": 512}, Kernel.LARGE_BLOCKS),
-        ("A100", "gpu", {"capped": True}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"soft_capped": True}, Kernel.LARGE_BLOCKS),
         ("Tesla T4", "gpu", {}, Kernel.LARGE_BLOCKS),
     ],
 )
 def test_a_kernel_is_chosen_only_where_it_is_exact(kind, device, changes, kernel):
-    model = replace(Dimensions(32, 4096, 14336, 32, 8, 128, 128256, tied=False), **changes)
+    model = replace(ModelDims(32, 4096, 14336, 32, 8, 128, 128256, tied=False), **changes)
     assert choose_kernel(model, Hardware(kind, device, 1, 1, 10**11, 1, 1), 4096) is kernel
 
 

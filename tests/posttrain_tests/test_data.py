@@ -8,12 +8,11 @@ import pytest
 
 from executor import UsageError
 from posttrain import Holdout, Reading
-from posttrain.data import build as building
-from posttrain.data import encoding, json_stream
-from posttrain.data.cache import describe, open_sets
-from posttrain.data.chat import Chat, load_tokenizer
-from posttrain.data.encoding import Encoder
-from posttrain.templates import STYLES
+from posttrain.data import cache_writer, json_reader, tokenization
+from posttrain.data.chat import ChatTemplate, load_tokenizer
+from posttrain.data.templates import NAMED_TEMPLATES
+from posttrain.data.token_cache import describe, open_datasets
+from posttrain.data.tokenization import RowEncoder
 from tests.posttrain_tests.tiny import BOS, CHATML, EOS, TURN_END, build_tiny_model, tiny_pairs, write_rows
 
 PAIR = {"prompt": "red cat\n\nblue", "chosen": "sun 月 please", "rejected": "moon"}
@@ -29,15 +28,15 @@ THINKING = (
 # Each with its count of BOS tokens, and what ends a turn.
 TEMPLATES = {
     "chatml": (CHATML, 1, "<|im_end|>"),
-    "named chatml": (STYLES["chatml"].template, 0, "<|im_end|>"),
-    "llama3": (STYLES["llama3"].template, 1, "<|eot_id|>"),
+    "named chatml": (NAMED_TEMPLATES["chatml"].template, 0, "<|im_end|>"),
+    "llama3": (NAMED_TEMPLATES["llama3"].template, 1, "<|eot_id|>"),
     "gemma": (
-        STYLES["gemma"].template.replace("message.content", "message.content | trim"),
+        NAMED_TEMPLATES["gemma"].template.replace("message.content", "message.content | trim"),
         1,
         "<end_of_turn>",
     ),
     "qwen": (THINKING, 0, "<|im_end|>"),
-    "named plain": (STYLES["plain"].template, 1, "</s>"),
+    "named plain": (NAMED_TEMPLATES["plain"].template, 1, "</s>"),
     "no markers": (PLAIN, 0, "</s>"),
 }
 
@@ -52,7 +51,7 @@ CHOSEN, REJECTED = turn("assistant", PAIR["chosen"]), turn("assistant", PAIR["re
 
 @pytest.fixture(scope="module")
 def tokenizer(tmp_path_factory):
-    special = [*STYLES["llama3"].needs, *STYLES["gemma"].needs]
+    special = [*NAMED_TEMPLATES["llama3"].special_tokens, *NAMED_TEMPLATES["gemma"].special_tokens]
     return load_tokenizer(Path(build_tiny_model(tmp_path_factory.mktemp("model"), special_tokens=special)))
 
 
@@ -69,9 +68,11 @@ def build(tmp_path, tokenizer):
         else:
             write_rows(out / "data", rows)
         validation = {"val": [write_rows(out / "val", val)]} if val else {}
-        encoder = Encoder(tokenizer, Reading(**reading), pairs)
-        result = building.training_cache(out, encoder, [str(out / "data")], validation, holdout or Holdout())
-        return result, open_sets(out)
+        encoder = RowEncoder(tokenizer, Reading(**reading), pairs)
+        result = cache_writer.write_training_cache(
+            out, encoder, [str(out / "data")], validation, holdout or Holdout()
+        )
+        return result, open_datasets(out)
 
     return build
 
@@ -89,7 +90,7 @@ def test_tokens_are_those_of_the_chat_template_and_only_answers_are_scored(build
         assert [*example.prompt, *answer] == whole
         assert whole.count(BOS) == starts
         assert tokenizer.decode(answer).strip() == message["content"] + ending
-    assert tokenizer.decode(Chat(tokenizer, template).stop_tokens()[0]) == ending
+    assert tokenizer.decode(ChatTemplate(tokenizer, template).stop_tokens()[0]) == ending
 
 
 def test_a_space_that_merges_on_one_side_is_scored_on_both(build, tokenizer):
@@ -266,8 +267,8 @@ def test_unusable_pairs_are_counted_by_reason(build):
     ("data", "message"),
     [
         (b"", "nothing usable"),
-        ([{"question": "a", "good": "b"}], "columns are question, good. The shapes known"),
-        (b"asked;good;bad\na;b;c\n", "line 2: its columns are asked, good, bad. The shapes known"),
+        ([{"question": "a", "good": "b"}], "columns are question, good. The known formats"),
+        (b"asked;good;bad\na;b;c\n", "line 2: its columns are asked, good, bad. The known formats"),
         ([PAIR | {"chosen": "cat " * 5000}], r"line 1: it has \d+ tokens and max_length is 4096"),
     ],
 )
@@ -304,9 +305,11 @@ def test_a_suite_scores_every_token_once_and_counts_its_bytes(tokenizer, tmp_pat
         "prose": [str(tmp_path / "prose")],
         "rows": [write_rows(tmp_path / "rows", [{"Text": text}, {"text": ""}])],
     }
-    result = building.evaluation_cache(tmp_path, Encoder(tokenizer, Reading(50)), {}, suites, Holdout())
+    result = cache_writer.write_eval_cache(
+        tmp_path, RowEncoder(tokenizer, Reading(50)), {}, suites, Holdout()
+    )
     assert result["fingerprints"]["prose"] == result["fingerprints"]["rows"]
-    for windows in open_sets(tmp_path).values():
+    for windows in open_datasets(tmp_path).values():
         assert windows.text_bytes == len(text.encode())
         assert {(*windows[n].prompt,) for n in range(len(windows))} == {(BOS,)}
         assert windows.answer_lengths.max() == 49
@@ -315,18 +318,18 @@ def test_a_suite_scores_every_token_once_and_counts_its_bytes(tokenizer, tmp_pat
 
 def test_memory_does_not_grow_with_the_file(tokenizer, tmp_path, monkeypatch):
     for module, name in [
-        (building, "_ROWS_AT_ONCE"),
-        (encoding, "_CHARACTERS_AT_ONCE"),
-        (json_stream, "_CHUNK"),
+        (cache_writer, "_CHUNK_ROWS"),
+        (tokenization, "_BATCH_CHARACTERS"),
+        (json_reader, "_CHUNK"),
     ]:
         monkeypatch.setattr(module, name, 200)
 
     def peak(size):
-        out, encoder = tmp_path / str(size), Encoder(tokenizer, Reading())
+        out, encoder = tmp_path / str(size), RowEncoder(tokenizer, Reading())
         out.mkdir()
         (out / "data").write_text(json.dumps(tiny_pairs(size)))
         tracemalloc.start()
-        building.training_cache(out, encoder, [str(out / "data")], {}, Holdout(max_pairs=10))
+        cache_writer.write_training_cache(out, encoder, [str(out / "data")], {}, Holdout(max_pairs=10))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most
@@ -336,7 +339,7 @@ def test_memory_does_not_grow_with_the_file(tokenizer, tmp_path, monkeypatch):
 
 
 def test_the_split_keeps_a_prompt_on_one_side_and_ignores_the_order_of_rows(build, monkeypatch):
-    monkeypatch.setattr(building, "_ROWS_AT_ONCE", 7)
+    monkeypatch.setattr(cache_writer, "_CHUNK_ROWS", 7)
     rows = tiny_pairs(50)
     rows += [row | {"chosen": "star"} for row in rows]
     result, sets = build(rows, val=None)
@@ -379,21 +382,21 @@ def test_stats_count_the_tokens_of_the_cache(build):
 
 
 def test_the_end_of_a_turn_is_a_stop_token(tokenizer):
-    assert Chat(tokenizer).stop_tokens() == [TURN_END, EOS]
+    assert ChatTemplate(tokenizer).stop_tokens() == [TURN_END, EOS]
 
 
 @pytest.mark.parametrize(
     ("template", "message"),
     [
         (None, "chat_template=` to chatml"),
-        (STYLES["gemma"].template, "lacks"),
+        (NAMED_TEMPLATES["gemma"].template, "lacks"),
         ("{{ a }}{% if %}", "not valid Jinja"),
     ],
     ids=["none", "foreign", "broken"],
 )
 def test_a_base_model_is_told_which_templates_it_can_have(tmp_path, template, message):
     with pytest.raises(UsageError, match=message):
-        Chat(load_tokenizer(Path(build_tiny_model(tmp_path, template=None))), template)
+        ChatTemplate(load_tokenizer(Path(build_tiny_model(tmp_path, template=None))), template)
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,11 @@ import fsspec
 import pytest
 
 from executor import Hardware, Source, UsageError
-from posttrain import dpo, estimates, foresight
-from posttrain.compute.architecture import architecture
-from posttrain.dimensions import Dimensions
+from posttrain import dpo
+from posttrain.hf.dimensions import ModelDims
+from posttrain.nn.architecture import architecture
+from posttrain.steps.tokenize import expected_sets
+from posttrain.steps.train import estimate_training
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.stand_in import Context, Finished
 
@@ -29,14 +31,17 @@ LLAMA_8B = {
 @pytest.mark.parametrize("family", tiny.FAMILIES)
 def test_dimensions_read_without_transformers_are_those_that_it_reads(family, tmp_path):
     folder = Path(tiny.build_tiny_model(tmp_path, **tiny.FAMILIES[family]))
-    ours, theirs = Dimensions.of(json.loads((folder / "config.json").read_text())), architecture(folder)
+    ours, theirs = (
+        ModelDims.from_config(json.loads((folder / "config.json").read_text())),
+        architecture(folder),
+    )
     assert ours.window == (theirs.window if any(theirs.windowed) else None)
-    assert (ours.tied, ours.capped) == (theirs.tied, bool(theirs.attention.logits_soft_cap))
+    assert (ours.tied, ours.soft_capped) == (theirs.tied, bool(theirs.attention.logits_soft_cap))
     assert (ours.layers, ours.head_size) == (len(theirs.windowed), theirs.attention.head_size)
 
 
 def test_an_8b_model_has_8b_parameters():
-    assert Dimensions.of(LLAMA_8B).parameters == pytest.approx(8.03e9, rel=1e-3)
+    assert ModelDims.from_config(LLAMA_8B).parameters == pytest.approx(8.03e9, rel=1e-3)
 
 
 @pytest.fixture
@@ -48,7 +53,7 @@ def estimate(config, bench, tmp_path):
 
     def of(hardware, data=tokens, **changes):
         given = dpo(replace(config, precision="bfloat16", **changes)).train.arguments
-        return estimates.of_training(hardware, model, data, given["training"], given["compute"], None)
+        return estimate_training(hardware, model, data, given["training"], given["compute"], None)
 
     of.tokens = tokens
     return of
@@ -64,7 +69,7 @@ def test_time_follows_the_steps_and_the_chips_and_memory_what_is_trained(estimat
 
 
 def test_a_quote_says_that_the_chips_do_not_divide_the_model(estimate):
-    with pytest.raises(UsageError, match=r"4096, cannot be cut over 6 chips.*such as 4"):
+    with pytest.raises(UsageError, match=r"4096, cannot be sharded over 6 chips.*such as 4"):
         estimate(Hardware("H100", "gpu", 6, 1, 80 * 10**9, 4e14, 2e14))
 
 
@@ -78,7 +83,7 @@ def test_tokens_in_a_bucket_give_the_quote_that_they_give_here(estimate, tmp_pat
 
 
 def test_before_tokenizing_the_size_of_the_data_is_guessed_from_its_rows(config, estimate):
-    guessed, real = foresight.sets(dpo(config).tokenize), foresight.sets(estimate.tokens)
+    guessed, real = expected_sets(dpo(config).tokenize), expected_sets(estimate.tokens)
     assert {name: each.size for name, each in guessed.items()} == {"train": 32, "val": 8}
     assert {name: each.size for name, each in real.items()} == {"train": 32, "val": 8}
     rough = estimate(Context.hardware, dpo(config).tokenize)

@@ -7,18 +7,19 @@ import numpy as np
 import pytest
 
 from posttrain import Compute, Sampling
-from posttrain.compute import devices, logprobs, models, sampling
+from posttrain.nn import devices, logprobs, models
+from posttrain.sampling import sampler
 from tests.posttrain_tests.stand_in import Context
-from tests.posttrain_tests.tiny import FAMILIES, GREEDY_TOKENS, build_tiny_model, probe_pairs, profile
+from tests.posttrain_tests.tiny import FAMILIES, GREEDY_TOKENS, build_tiny_model, execution_plan, probe_pairs
 
 RECORDED = json.loads(Path(__file__).with_name("transformers.json").read_text())
 
 
 @pytest.mark.parametrize("family", FAMILIES)
 def test_logprobs_are_those_of_transformers(family, tmp_path):
-    with devices.on_devices():
+    with devices.use_mesh():
         model = models.load(Path(build_tiny_model(tmp_path, **FAMILIES[family])), "float32")
-        found = logprobs.score_set(None, model, probe_pairs(), profile())
+        found = logprobs.score_set(None, model, probe_pairs(), execution_plan())
     np.testing.assert_allclose(found, RECORDED[family]["logprobs"], atol=1e-3)
 
 
@@ -26,7 +27,7 @@ def test_greedy_answers_are_those_of_transformers_and_end_at_a_stop_token(tmp_pa
     folder, pairs = Path(build_tiny_model(tmp_path, **FAMILIES["gemma3"])), probe_pairs()
     prompts, expected = [pairs[n].prompt.tolist() for n in range(len(pairs))], RECORDED["gemma3"]["greedy"]
     stop = expected[0][3]
-    answers, _ = sampling.sample_both(
+    answers, _ = sampler.sample_answers(
         Context(tmp_path), folder, None, prompts, [stop], Sampling(GREEDY_TOKENS, temperature=0), Compute()
     )
     assert answers == [tokens[: tokens.index(stop)] if stop in tokens else tokens for tokens in expected]

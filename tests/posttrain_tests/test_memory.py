@@ -12,37 +12,40 @@ import pytest
 from safetensors.numpy import load_file
 
 from executor import Hardware, UsageError
-from posttrain import Lora, SftConfig, folders, sft
-from posttrain.compute import devices, models, update
-from posttrain.compute.choosing import choose_profile
-from posttrain.data.cache import Examples
-from posttrain.dimensions import Dimensions, Work
-from posttrain.fitting import Shape
-from posttrain.objectives import Dpo
-from posttrain.profile import Load, Profile, profiles, with_overhead
+from posttrain import Lora, SftConfig, sft
+from posttrain.data.token_cache import TokenDataset
+from posttrain.hf import folders
+from posttrain.hf.dimensions import ModelDims
+from posttrain.nn import devices, models
+from posttrain.objectives.losses import Dpo
+from posttrain.planning.bin_packing import Shape
+from posttrain.planning.cost_model import CostModel
+from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans, with_overhead
+from posttrain.train import update
+from posttrain.train.plan_selection import select_plan
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.stand_in import Context
 
-LLAMA_8B = Dimensions(32, 4096, 14336, 32, 8, 128, 128256, tied=False)
-LORA_8B = Work(LLAMA_8B, "bfloat16", trains=True, adapter=Lora(64))
+LLAMA_8B = ModelDims(32, 4096, 14336, 32, 8, 128, 128256, tied=False)
+LORA_8B = CostModel(LLAMA_8B, "bfloat16", trains=True, adapter=Lora(64))
 V5P_8 = Hardware("v5p-8", "tpu", 4, 1, int(95.7e9), 1e14, 1e14)
 
 
 def pairs(count, prompt, answer):
     size = prompt + 2 * answer
-    return Examples(
+    return TokenDataset(
         np.arange(count * size), np.array([[n * size, prompt, answer, answer] for n in range(count)])
     )
 
 
 def load_of(examples, batch_size):
-    return Load((examples,), examples, batch_size, steps=100)
+    return Workload((examples,), examples, batch_size, steps=100)
 
 
 def test_the_reckoning_agrees_with_a_published_run_that_did_not_fit_and_one_that_did():
     def needed(padded_pairs):
         tokens = 2 * padded_pairs * 4096 // V5P_8.chips
-        return LORA_8B.resting_bytes(V5P_8) + LORA_8B.pass_bytes(V5P_8, Shape(4, tokens, tokens, False))
+        return LORA_8B.state_bytes(V5P_8) + LORA_8B.micro_batch_bytes(V5P_8, Shape(4, tokens, tokens, False))
 
     assert needed(128) == pytest.approx(111e9, rel=0.2)
     assert with_overhead(needed(64), V5P_8) < V5P_8.memory < needed(128)
@@ -53,10 +56,10 @@ def test_less_memory_first_costs_recomputation_and_then_shorter_rows():
 
     def chosen(memory):
         hardware = replace(V5P_8, memory=memory)
-        profile = next(profiles(LORA_8B, load, hardware, micro_batch=None))
-        needed = profile.memory(LORA_8B, hardware)
+        plan = next(candidate_plans(LORA_8B, load, hardware, micro_batch=None))
+        needed = plan.memory(LORA_8B, hardware)
         assert needed <= memory
-        return profile.recomputes, max(shape.length for shape in profile.training), needed
+        return plan.recomputes, max(shape.length for shape in plan.training), needed
 
     roomy = chosen(V5P_8.memory)
     tight = chosen(roomy[2] - 1)
@@ -66,7 +69,7 @@ def test_less_memory_first_costs_recomputation_and_then_shorter_rows():
 
 
 def test_where_nothing_fits_the_leanest_profile_is_the_one_that_is_quoted():
-    [only] = profiles(LORA_8B, load_of(pairs(64, 300, 200), 32), replace(V5P_8, memory=10**9), None)
+    [only] = candidate_plans(LORA_8B, load_of(pairs(64, 300, 200), 32), replace(V5P_8, memory=10**9), None)
     assert (only.recomputes, [shape.length for shape in only.training]) == (True, [1024])
 
 
@@ -74,32 +77,32 @@ def test_where_nothing_fits_the_leanest_profile_is_the_one_that_is_quoted():
 def test_the_reckoning_is_a_little_above_the_compilers_own(adapter, recomputes, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "head_dim": 32}
     folder = Path(tiny.build_tiny_model(tmp_path, **sizes, vocab_size=8192))
-    work = Work(Dimensions.of(folders.read_json(folder / "config.json")), "float32", True, adapter)
+    costs = CostModel(
+        ModelDims.from_config(folders.read_json(folder / "config.json")), "float32", True, adapter
+    )
     shape, objective = Shape(1, 1024, 512, shared=True), Dpo(np.zeros((2, 2)), 0.1)
-    with devices.on_devices():
+    with devices.use_mesh():
         model = models.load(folder, "float32")
-        policy = (model, models.new_adapters(model, adapter, np.uint32(0))) if adapter else (None, model)
-        like = update.Batch([], objective.loss, objective.terms(np.arange(2)), answers=2)
-        analysed = update.prepare(*policy, like, tiny.profile(shape, recomputes=recomputes))
-    assert analysed <= work.pass_bytes(Context.hardware, shape, recomputes) <= 1.4 * analysed
+        policy = (model, models.init_adapters(model, adapter, np.uint32(0))) if adapter else (None, model)
+        like = update.Batch([], objective.loss, objective.loss_inputs(np.arange(2)), answers=2)
+        analysed = update.precompile(*policy, like, tiny.execution_plan(shape, recomputes=recomputes))
+    assert analysed <= costs.micro_batch_bytes(Context.hardware, shape, recomputes) <= 1.4 * analysed
 
 
 def test_a_profile_that_the_compiler_finds_too_large_gives_way_to_the_next():
-    work, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(64, 20, 10), 32)
-    chosen = choose_profile(
-        Context(None), work, load, None, lambda profile: 0 if profile.recomputes else 10**12
-    )
+    costs, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(64, 20, 10), 32)
+    chosen = select_plan(Context(None), costs, load, None, lambda plan: 0 if plan.recomputes else 10**12)
     assert chosen.recomputes
 
 
 def test_each_retry_halves_the_rows_once_however_often_the_step_resumes(tmp_path):
-    work, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(256, 8, 4), 256)
+    costs, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(256, 8, 4), 256)
 
     def length_after(retries, resuming):
         ctx = Context(tmp_path)
         ctx.oom_retries, ctx.last_checkpoint = retries, resuming and type("Saved", (), {"path": tmp_path})
-        (profile := choose_profile(ctx, work, load, 512)).save(tmp_path)
-        return max(shape.length for shape in profile.training)
+        (plan := select_plan(ctx, costs, load, 512)).save(tmp_path)
+        return max(shape.length for shape in plan.training)
 
     first, second = length_after(0, resuming=None), length_after(1, resuming=True)
     assert first // 4 < second <= first // 2
@@ -113,7 +116,7 @@ def test_a_step_that_was_given_an_accelerator_does_not_use_the_cpu_unasked(monke
     ctx.hardware = V5P_8
     monkeypatch.setattr(type(jax.config), "jax_platforms", None)
     with pytest.raises(UsageError, match=r"given v5p-8, but JAX sees only the CPU.*jax\[tpu\]"):
-        choose_profile(ctx, LORA_8B, load_of(pairs(8, 8, 4), 8), None)
+        select_plan(ctx, LORA_8B, load_of(pairs(8, 8, 4), 8), None)
 
 
 SQUEEZED = """
@@ -162,7 +165,7 @@ def test_under_a_real_memory_cap_a_job_halves_its_micro_batch_and_ends_the_same(
     capped, free = json.loads(done.stdout)["steps"][-1], bench(sft(config).train)
 
     assert (capped["state"], capped["attempts"]) == ("done", 2)
-    halved, whole = Profile.load(Path(capped["path"])), Profile.load(free.path)
+    halved, whole = ExecutionPlan.load(Path(capped["path"])), ExecutionPlan.load(free.path)
     assert (halved.oom_retries, whole.oom_retries) == (1, 0)
     assert halved.training[0].length <= whole.training[0].length // 2
     ours, theirs = (load_file(Path(each) / folders.ADAPTER_WEIGHTS) for each in (capped["path"], free.path))

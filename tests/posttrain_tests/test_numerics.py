@@ -12,31 +12,32 @@ import pytest
 from safetensors.numpy import load_file
 
 from posttrain import Lora, dpo
-from posttrain.compute import attention, devices, logprobs, models, update
-from posttrain.data.cache import open_sets
-from posttrain.fitting import Shape
-from posttrain.objectives import Dpo, Likelihood
-from posttrain.packing import pack
-from tests.posttrain_tests.tiny import profile
+from posttrain.data.token_cache import open_datasets
+from posttrain.nn import attention, devices, logprobs, models
+from posttrain.objectives.losses import CrossEntropy, Dpo
+from posttrain.planning.bin_packing import Shape
+from posttrain.planning.packing import pack
+from posttrain.train import update
+from tests.posttrain_tests.tiny import execution_plan
 
-MEMBERS = np.arange(6)
+INDICES = np.arange(6)
 OBJECTIVE = Dpo(np.random.RandomState(0).normal(-40, 3, (6, 2)), beta=0.2)
 
 
 @pytest.fixture(scope="module", autouse=True)
 def mesh():
-    with devices.on_devices():
+    with devices.use_mesh():
         yield
 
 
 @pytest.fixture(scope="module")
 def examples(config, bench):
-    return open_sets(bench(dpo(config).tokenize).path)["train"]
+    return open_datasets(bench(dpo(config).tokenize).path)["train"]
 
 
 @pytest.fixture(scope="module")
 def batch(examples):
-    return [examples[member] for member in MEMBERS]
+    return [examples[member] for member in INDICES]
 
 
 def policy(config, lora):
@@ -44,7 +45,7 @@ def policy(config, lora):
     if not lora:
         return None, model
     rng = np.random.RandomState(0)
-    adapters = models.new_adapters(model, Lora(6, 9), np.asarray(0, np.uint32))
+    adapters = models.init_adapters(model, Lora(6, 9), np.asarray(0, np.uint32))
     return model, jax.tree.map(lambda x: x + rng.normal(0, 0.05, x.shape).astype(np.float32), adapters)
 
 
@@ -62,8 +63,8 @@ def plain(request, config, batch):
     def loss(trained):
         model = models.assemble(frozen, trained, "float32")
         positions, causal = np.indices(tokens.shape)[1], np.tri(64, dtype=bool)[None].repeat(12, axis=0)
-        view = attention.explicit(positions, positions, jnp.asarray(causal), model.architecture)
-        logits = model.logits(model(tokens, view)[0])
+        context = attention.explicit(positions, positions, jnp.asarray(causal), model.architecture)
+        logits = model.logits(model(tokens, context)[0])
         each = jnp.take_along_axis(jax.nn.log_softmax(logits[:, :-1]), tokens[:, 1:, None], axis=-1)[..., 0]
         sums = (each * scored[:, 1:]).sum(axis=1).reshape(6, 2)
         gain = sums - OBJECTIVE.reference
@@ -73,36 +74,41 @@ def plain(request, config, batch):
     return request.param, value, sums, grads
 
 
-def gradient(frozen, trained, batch, how, order=MEMBERS, noise=None):
-    passes = pack([batch[n] for n in order], how.training)
-    return update.gradient(
-        frozen, trained, update.Batch(passes, OBJECTIVE.loss, OBJECTIVE.terms(order), 2, noise), how
+def gradient(frozen, trained, batch, how, order=INDICES, dropout_seed=None):
+    micro_batches = pack([batch[n] for n in order], how.training)
+    return update.accumulate_gradients(
+        frozen,
+        trained,
+        update.Batch(micro_batches, OBJECTIVE.loss, OBJECTIVE.loss_inputs(order), 2, dropout_seed),
+        how,
     )
 
 
 @pytest.mark.parametrize(
     "how",
-    [profile(lanes=2, recomputes=False), profile(Shape(2, 304, 97, shared=False))],
+    [execution_plan(lanes=2, recomputes=False), execution_plan(Shape(2, 304, 97, shared=False))],
     ids=["trees in two lanes", "segments, recomputed"],
 )
 def test_packed_logprobs_loss_and_gradients_match_the_plain_ones(config, batch, plain, how, monkeypatch):
-    monkeypatch.setattr(logprobs, "LOGITS_AT_ONCE", 80 * 330)  # one chunk for the tree, two for segments
+    monkeypatch.setattr(logprobs, "LOGITS_PER_CHUNK", 80 * 330)  # one chunk for the tree, two for segments
     lora, loss, sums, grads = plain
     packed = gradient(*policy(config, lora), batch, how)
     np.testing.assert_allclose(packed.logprobs, sums, atol=1e-4)
-    assert OBJECTIVE.metrics(MEMBERS, packed.logprobs)["loss"] == pytest.approx(float(loss), abs=1e-5)
-    for ours, theirs in zip(jax.tree.leaves(packed.total), jax.tree.leaves(grads), strict=True):
+    assert OBJECTIVE.metrics(INDICES, packed.logprobs)["loss"] == pytest.approx(float(loss), abs=1e-5)
+    for ours, theirs in zip(jax.tree.leaves(packed.grads), jax.tree.leaves(grads), strict=True):
         assert np.abs(theirs).max() > 0
         np.testing.assert_allclose(ours, theirs, atol=1e-4 * np.abs(theirs).max())
 
 
 def test_dropout_follows_the_seed_and_step_and_not_the_packing(config, batch):
-    def found(rate=0.3, seed=0, step=1, order=MEMBERS):
-        return gradient(frozen, trained, batch, profile(), order, update.Noise.of(rate, seed, step)).logprobs
+    def found(rate=0.3, seed=0, step=1, order=INDICES):
+        return gradient(
+            frozen, trained, batch, execution_plan(), order, update.DropoutSeed.of(rate, seed, step)
+        ).logprobs
 
     frozen, trained = policy(config, lora=True)
     together = found()
-    np.testing.assert_allclose([found(order=MEMBERS[n : n + 1])[0] for n in MEMBERS], together, atol=1e-4)
+    np.testing.assert_allclose([found(order=INDICES[n : n + 1])[0] for n in INDICES], together, atol=1e-4)
     for other in (found(rate=0), found(seed=1), found(step=2)):
         assert np.abs(other - together).min() > 1e-4
 
@@ -110,7 +116,7 @@ def test_dropout_follows_the_seed_and_step_and_not_the_packing(config, batch):
 def test_bfloat16_stays_close_and_gives_float32_logprobs(config, examples):
     frozen, trained = policy(config, lora=True)
     full, half = (
-        logprobs.score_set(frozen, trained, examples, profile(precision=dtype))
+        logprobs.score_set(frozen, trained, examples, execution_plan(precision=dtype))
         for dtype in ("float32", "bfloat16")
     )
     assert 0 < np.abs(full - half).max() < 0.3
@@ -121,12 +127,12 @@ def test_scoring_resumes_after_any_pass_with_the_same_bits_and_no_pass_repeated(
     config, examples, monkeypatch
 ):
     monkeypatch.setattr(logprobs, "SCORING_BATCH", 16)
-    job = *policy(config, lora=True), examples, profile(lanes=2)
+    job = *policy(config, lora=True), examples, execution_plan(lanes=2)
     whole, pieced = logprobs.unscored(examples), logprobs.unscored(examples)
-    passes = len(list(logprobs.score_into(whole, *job)))
-    for _ in range(passes):
+    micro_batches = len(list(logprobs.score_into(whole, *job)))
+    for _ in range(micro_batches):
         next(logprobs.score_into(pieced, *job))
-    assert passes > 3
+    assert micro_batches > 3
     assert (whole < 0).all()
     np.testing.assert_array_equal(pieced, whole)
 
@@ -141,9 +147,9 @@ def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_and_biases_
         optax.clip_by_global_norm(2), optax.adamw(0.1, weight_decay=0.5, mask=[True, False, False])
     )
     weights = jax.tree.leaves(tree(0))
-    state, their_state = update.start(tree(0)), theirs.init(weights)
+    state, their_state = update.init_state(tree(0)), theirs.init(weights)
     for seed in (1, 2, 3):
-        state, norm = update.apply(
+        state, norm = update.apply_adamw(
             (tree(seed), devices.scalars(lr=0.1, max_grad_norm=2, weight_decay=0.5)), state
         )
         changes, their_state = theirs.update(jax.tree.leaves(tree(seed)), their_state, weights)
@@ -155,7 +161,7 @@ def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_and_biases_
 
 def test_adapters_start_as_in_peft_on_all_linear_layers(config):
     base = models.load(Path(config.model), "float32")
-    weights = models.to_weights(models.new_adapters(base, Lora(6, 9), np.asarray(0, np.uint32)))
+    weights = models.to_hf_weights(models.init_adapters(base, Lora(6, 9), np.asarray(0, np.uint32)))
     tensors = {name: weights.read(name) for name in weights.shapes}
     assert len(tensors) == 2 * 7 * 2
     for name, tensor in tensors.items():
@@ -165,8 +171,8 @@ def test_adapters_start_as_in_peft_on_all_linear_layers(config):
 
 @pytest.mark.parametrize("at_once", [0, 2**27], ids=["a layer at a time", "whole stacks"])
 def test_a_loaded_model_gives_back_the_tensors_of_its_file(config, at_once, monkeypatch):
-    monkeypatch.setattr(models, "_GATHERED_AT_ONCE", at_once)
-    weights = models.to_weights(models.load(Path(config.model), "float32"))
+    monkeypatch.setattr(models, "_MAX_GATHER_BYTES", at_once)
+    weights = models.to_hf_weights(models.load(Path(config.model), "float32"))
     found = {name: weights.read(name) for name in weights.shapes}
     np.testing.assert_equal(found, load_file(Path(config.model) / "model.safetensors"))
 
@@ -174,7 +180,7 @@ def test_a_loaded_model_gives_back_the_tensors_of_its_file(config, at_once, monk
 def test_metrics_follow_their_definitions():
     objective = Dpo(np.array([[-10.0, -12.0], [-5.0, -5.0]]), beta=0.5)
     losses = np.log1p(np.exp([-2.0, 1.0]))
-    assert objective.evaluation(np.array([[-9.0, -15.0], [-7.0, -5.0]])) == pytest.approx(
+    assert objective.eval_metrics(np.array([[-9.0, -15.0], [-7.0, -5.0]])) == pytest.approx(
         {
             "loss": losses.mean(),
             "loss_stderr": np.ptp(losses) / 2,
@@ -189,6 +195,6 @@ def test_metrics_follow_their_definitions():
 
 
 def test_likelihood_is_a_mean_over_tokens_and_bits_per_byte_one_over_bytes():
-    objective, found = Likelihood(np.array([1, 3]), text_bytes=10), np.array([[-2.0], [-4.0]])
-    assert objective.evaluation(found) == pytest.approx({"loss": 1.5, "bpb": 0.6 / np.log(2)})
-    assert objective.loss(found, objective.terms(np.arange(2))).sum() == 1.5
+    objective, found = CrossEntropy(np.array([1, 3]), text_bytes=10), np.array([[-2.0], [-4.0]])
+    assert objective.eval_metrics(found) == pytest.approx({"loss": 1.5, "bpb": 0.6 / np.log(2)})
+    assert objective.loss(found, objective.loss_inputs(np.arange(2))).sum() == 1.5

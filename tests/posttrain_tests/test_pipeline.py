@@ -9,8 +9,9 @@ import pytest
 from safetensors.numpy import load_file
 
 from executor import Source, UsageError
-from posttrain import Lora, Sampling, SftConfig, dpo, evaluate, export, folders, generate, sft, weights
-from posttrain.data.cache import open_sets
+from posttrain import Lora, Sampling, SftConfig, dpo, evaluate, export, generate, sft
+from posttrain.data.token_cache import open_datasets, read_metadata
+from posttrain.hf import folders, weights
 from tests.posttrain_tests.histories import curve
 from tests.posttrain_tests.stand_in import Context, Finished
 from tests.posttrain_tests.tiny import CHATML, EOS, TURN_END, build_tiny_model, tiny_pairs, write_rows
@@ -195,7 +196,7 @@ def test_fine_tuning_raises_the_likelihood_of_answers_and_dpo_starts_from_its_ex
     assert result["eval/val/loss"] < result["before"]["eval/val/loss"] - 0.3
 
     # The chosen side is what was imitated, so DPO's reference must give it the loss that SFT ended with.
-    val = open_sets(second.tokenize.path)["val"]
+    val = open_datasets(second.tokenize.path)["val"]
     logprobs = np.load(second.reference.path / "scores" / f"reference-{val.digest[:32]}.npy")
     assert -logprobs[:, 0].sum() / val.answer_lengths[:, 0].sum() == pytest.approx(
         result["eval/val/loss"], abs=1e-4
@@ -232,7 +233,7 @@ def test_large_models_are_written_in_shards_that_read_back(config, tmp_path, mon
     monkeypatch.setattr(weights, "_SHARD_BYTES", 30_000)
     folders.write_merged(tmp_path, Path(config.model), None)
     assert len(weights.weight_files(tmp_path)) > 1
-    with weights.opened_weights(tmp_path) as written:
+    with weights.open_weights(tmp_path) as written:
         found = {name: written.read(name) for name in written.shapes}
     np.testing.assert_equal(found, load_file(Path(config.model) / "model.safetensors"))
 
@@ -243,7 +244,7 @@ def test_large_models_are_written_in_shards_that_read_back(config, tmp_path, mon
         ({"model_type": "mamba"}, "'mamba' is not supported"),
         ({"rope_scaling": {"type": "dynamic"}}, "'dynamic' is not supported"),
         ({"quantization_config": {"bits": 4}}, "quantized"),
-        ({"vocab_size": 50}, "another vocabulary"),
+        ({"vocab_size": 50}, "different vocabulary"),
         ({"max_position_embeddings": 16}, "Set max_length=16"),
     ],
 )
@@ -251,7 +252,7 @@ def test_a_model_that_would_give_wrong_results_is_refused(bench, config, tmp_pat
     folder = shutil.copytree(config.model, tmp_path / "model")
     folders.write_json(folder / "config.json", read(folder / "config.json") | change)
     with pytest.raises(UsageError, match=message):
-        folders.check_model(folder, bench(dpo(config).tokenize).path)
+        folders.check_model(folder, read_metadata(bench(dpo(config).tokenize).path))
 
 
 def test_an_adapter_that_is_not_plain_lora_or_is_for_another_model_is_refused(

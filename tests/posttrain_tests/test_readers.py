@@ -15,10 +15,10 @@ import pyarrow
 import pytest
 
 from executor import Source, UsageError
-from posttrain.data import json_stream, shapes
+from posttrain.data import formats, json_reader
+from posttrain.data.files import data_files
+from posttrain.data.messages import BadRow
 from posttrain.data.readers import read_rows
-from posttrain.data.turns import Unusable
-from posttrain.steps.inputs import data_files
 
 ROWS = [
     {"prompt": 'Say "red, cat";\n\tblue', "chosen": "NA", "rejected": "月\u2028亮"},
@@ -53,7 +53,9 @@ def zipped(**members):
 
 def pairs_in(urls):
     return [
-        pair for row in read_rows(urls, shapes.COLUMNS) for pair in shapes.pair(shapes.named(row.value, {}))
+        pair
+        for row in read_rows(urls, formats.COLUMNS)
+        for pair in formats.parse_pair(formats.map_columns(row.value, {}))
     ]
 
 
@@ -67,7 +69,8 @@ def read(tmp_path):
 
 
 EXPECTED = [
-    shapes.Exchange([{"role": "user", "content": r["prompt"]}], (r["chosen"], r["rejected"])) for r in ROWS
+    formats.ChatExample([{"role": "user", "content": r["prompt"]}], (r["chosen"], r["rejected"]))
+    for r in ROWS
 ]
 SAVED = {
     "lines": LINES,
@@ -127,14 +130,16 @@ def test_a_table_gives_the_pairs_of_the_nested_rows_that_it_was_saved_from(read,
     "turn", [{"role": "critic", "content": "a"}, {"role": "assistant", "tool_calls": [{"id": 1}]}]
 )
 def test_messages_in_a_cell_that_cannot_be_used_are_not_taken_for_text(read, turn):
-    with pytest.raises(Unusable, match="a turn"):
+    with pytest.raises(BadRow, match="a turn"):
         read(table([ROWS[0] | {"chosen": json.dumps([turn])}]))
 
 
 def test_prose_that_begins_with_the_name_of_a_column_is_no_table(tmp_path):
     text = "Answer, in one word, this: why?\nAnd, if so, when, and how?\n"
     (tmp_path / "prose").write_text(text)
-    assert [row.value for row in read_rows([str(tmp_path / "prose")], shapes.COLUMNS, prose=True)] == [text]
+    assert [row.value for row in read_rows([str(tmp_path / "prose")], formats.COLUMNS, allow_text=True)] == [
+        text
+    ]
 
 
 def test_a_glob_passes_over_hidden_folders_as_its_copy_in_a_region_does(tmp_path):
@@ -147,7 +152,7 @@ def test_a_glob_passes_over_hidden_folders_as_its_copy_in_a_region_does(tmp_path
 
 @pytest.mark.parametrize("chunk", [1, 7, 50])
 def test_json_is_read_alike_wherever_a_chunk_ends(read, monkeypatch, chunk):
-    monkeypatch.setattr(json_stream, "_CHUNK", chunk)
+    monkeypatch.setattr(json_reader, "_CHUNK", chunk)
     assert read(json.dumps(ROWS)) == read(SAVED["indented array"]) == read(LINES) == EXPECTED
 
 
@@ -181,7 +186,7 @@ def test_a_broken_file_is_refused_with_its_place_and_cause(read, message):
 
 
 def test_a_row_past_the_limit_is_refused(read, monkeypatch):
-    monkeypatch.setattr(json_stream, "MAX_ROW_CHARACTERS", 1000)
+    monkeypatch.setattr(json_reader, "MAX_ROW_CHARACTERS", 1000)
     with pytest.raises(UsageError, match="line 1: the row has over 1,000"):
         read(json.dumps({"prompt": "a" * 10**6}))
 
@@ -206,5 +211,5 @@ def test_a_folder_or_glob_gives_its_data_files_in_order(place, tmp_path, request
 def test_a_folder_of_notes_and_code_is_all_text(tmp_path):
     for name in ("a.md", "b.py", "c.txt"):
         (tmp_path / name).write_text(f"In {name}, prose.")
-    rows = read_rows(data_files(Source(tmp_path)), shapes.COLUMNS, prose=True)
+    rows = read_rows(data_files(Source(tmp_path)), formats.COLUMNS, allow_text=True)
     assert [row.value for row in rows] == ["In a.md, prose.", "In b.py, prose.", "In c.txt, prose."]

@@ -50,7 +50,7 @@ def test_a_killed_run_ends_like_one_left_alone(finished, variants, tmp_path):
             time.sleep(0.02)
         driver.send_signal(signal.SIGKILL)
 
-    # A new micro-batch would change the last bits, were the checkpoint's numeric profile not reused.
+    # A new micro-batch would change the last bits, were the checkpoint's execution plan not reused.
     steps = json.loads(subprocess.run([*command, "micro_batch=32"], check=True, **how).stdout)["steps"]
     [train] = [step for step in steps if step["function"] == "train_dpo"]
     assert (train["hash"], train["state"]) == (alone.hash, "done")

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 
 from posttrain import DpoConfig, dpo
-from posttrain.schedule import Schedule
+from posttrain.planning.schedule import Schedule
 
 
 def schedule(pairs, **settings):

@@ -12,9 +12,9 @@ from safetensors.numpy import save_file
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, trainers
 
 from posttrain import DpoConfig, Holdout, Lora
-from posttrain.data.cache import Examples
-from posttrain.fitting import Shape
-from posttrain.profile import Kernel, Profile
+from posttrain.data.token_cache import TokenDataset
+from posttrain.planning.bin_packing import Shape
+from posttrain.planning.execution_plan import ExecutionPlan, Kernel
 
 CHATML = (
     "{{ bos_token }}{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -57,8 +57,8 @@ GREEDY_TOKENS = 8
 TREE = Shape(1, 96, 64, shared=True)
 
 
-def profile(shape=TREE, kernel=Kernel.SMALL_BLOCKS, precision="float32", lanes=1, recomputes=True):
-    return Profile("1 x cpu", 0, precision, kernel, lanes, recomputes, shape, shape, (shape,))
+def execution_plan(shape=TREE, kernel=Kernel.SMALL_BLOCKS, precision="float32", lanes=1, recomputes=True):
+    return ExecutionPlan("1 x cpu", 0, precision, kernel, lanes, recomputes, shape, shape, (shape,))
 
 
 def probe_pairs():
@@ -67,7 +67,7 @@ def probe_pairs():
     offsets = np.cumsum(lengths.sum(axis=1)) - lengths.sum(axis=1)
     tokens = np.random.RandomState(0).randint(4, 300, lengths.sum())
     tokens[offsets], tokens[offsets + 1] = BOS, TURN_START
-    return Examples(tokens, np.column_stack([offsets, lengths]))
+    return TokenDataset(tokens, np.column_stack([offsets, lengths]))
 
 
 def tiny_pairs(count=40, seed=0):

@@ -1,0 +1,190 @@
+"""Writes a token cache, and splits off and deduplicates the validation sets.
+
+Tokens go straight to disk. So does a table with one row per training example, which is then read in chunks.
+Only the tables of held-out sets are kept in memory.
+"""
+
+import hashlib
+import json
+import tempfile
+from array import array
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator
+from functools import partial
+from itertools import batched
+from pathlib import Path
+from typing import IO
+
+import numpy as np
+from numpy.lib.format import write_array_header_1_0
+
+from executor import UsageError
+from posttrain.data import token_cache
+from posttrain.data.tokenization import RowEncoder, RowStats, Tokenized
+from posttrain.settings import Holdout
+
+SMOKE_VALIDATION = 8
+_CHUNK_ROWS = 2**14
+# A table has a row for each example: these two digests, then the columns of the cache's index.
+_PROMPT, _DIGEST, _INDEX = 0, 1, slice(2, None)
+
+type Files = dict[str, list[str]]  # by the name of the set
+
+
+def write_training_cache(
+    out: Path, encoder: RowEncoder, train: list[str], validation: Files, holdout: Holdout
+) -> dict:
+    """Write a cache with a training set and validation sets. Returns the result of `tokenize`."""
+    stats = RowStats(token_cache.TRAIN)
+    with _Writer(out, encoder) as writer, tempfile.TemporaryFile(dir=out) as spool:
+        for part in writer.parts(encoder.encode_chats(train, stats, training=True)):
+            spool.write(part.tobytes())
+        parts = partial(_read_chunks, spool, width=6 if encoder.pairs else 5)
+        last = None if validation else _split_threshold(parts, stats.kept, holdout)
+        held = _write_training_set(out, parts, stats.kept, last)
+        if not validation:
+            writer.hold_out(RowStats("val"), held, holdout, out)
+        for name, urls in validation.items():
+            writer.add_chats(name, urls, holdout, out)
+    return {
+        "pairs" if encoder.pairs else "examples": stats.kept,
+        "dropped": dict(stats.dropped),
+        "truncated": stats.truncated,
+        **writer.result,
+    }
+
+
+def write_eval_cache(
+    out: Path, encoder: RowEncoder, chats: Files, suites: Files, holdout: Holdout, exclude: Path | None = None
+) -> dict:
+    """Write a cache with no training set, leaving out the training prompts of the cache `exclude`."""
+    with _Writer(out, encoder) as writer:
+        for name, urls in chats.items():
+            writer.add_chats(name, urls, holdout, exclude)
+        for name, urls in suites.items():
+            writer.add_suite(name, urls)
+    return writer.result
+
+
+class _Writer:
+    def __init__(self, out: Path, encoder: RowEncoder) -> None:
+        self.out, self.encoder = out, encoder
+        self.result: dict = {"val_dropped": {}, "fingerprints": {}}
+        self._text_bytes: dict[str, int] = {}
+        self._written = self._largest = self._longest = 0
+        self._sample: set[int] = set()
+
+    def __enter__(self) -> "_Writer":
+        (self.out / token_cache.SETS).mkdir()
+        self._file = (self.out / token_cache.TOKENS).open("wb")
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._file.close()
+        # A sample of the vocabulary lets later steps detect a model with a different one.
+        ids = sorted(self._sample)
+        metadata = {
+            "largest": self._largest,
+            "sample": dict(zip(self.encoder.tokenizer.convert_ids_to_tokens(ids), ids, strict=True)),
+            "longest": self._longest,
+            "text_bytes": self._text_bytes,
+        }
+        (self.out / token_cache.METADATA).write_text(json.dumps(metadata))
+
+    def parts(self, examples: Iterable[Tokenized]) -> Iterator[np.ndarray]:
+        """Write the examples' tokens, and yield their table in chunks."""
+        for batch in batched(examples, 64):
+            rows, tokens = [], array("i")
+            for prompt_digest, digest, parts in batch:
+                rows.append([prompt_digest, digest, self._written + len(tokens), *map(len, parts)])
+                for part in parts:
+                    tokens.fromlist(part)
+            table = np.array(rows, np.int64)
+            self._file.write(tokens)
+            self._written += len(tokens)
+            self._sample = self._sample or set(tokens[:4096])
+            self._largest = max(self._largest, int(np.frombuffer(tokens, np.int32).max()))
+            self._longest = max(self._longest, int((table[:, 3] + table[:, 4:].max(axis=1)).max()))
+            yield table
+
+    def add_chats(self, name: str, urls: list[str], holdout: Holdout, training: Path | None) -> None:
+        stats = RowStats(name)
+        table = np.concatenate(list(self.parts(self.encoder.encode_chats(urls, stats))))
+        self.hold_out(stats, table, holdout, training)
+
+    def add_suite(self, name: str, urls: list[str]) -> None:
+        stats = RowStats(name)
+        self._save(stats, np.concatenate(list(self.parts(self.encoder.encode_documents(urls, stats)))))
+        self._text_bytes[name] = stats.text_bytes
+
+    def hold_out(self, stats: RowStats, table: np.ndarray, holdout: Holdout, training: Path | None) -> None:
+        if holdout.drop_duplicates:
+            firsts = np.sort(np.unique(table[:, _DIGEST], return_index=True)[1])
+            stats.dropped += Counter(duplicate=len(table) - len(firsts))
+            table = table[firsts]
+        if holdout.drop_seen_prompts and training:
+            seen = _in_training(table[:, _PROMPT], training)
+            stats.dropped += Counter(prompt_in_training=int(seen.sum()))
+            table = table[~seen]
+        if not len(table):
+            raise UsageError(
+                f"Every prompt of the set {stats.name!r} is also in train_data. Give other data, leave "
+                "val_data out to split train_data, or set holdout.drop_seen_prompts=false."
+            )
+        self._save(stats, table[: SMOKE_VALIDATION if self.encoder.smoke else None])
+
+    def _save(self, stats: RowStats, table: np.ndarray) -> None:
+        np.save(self.out / token_cache.SETS / f"{stats.name}.npy", table[:, _INDEX])
+        digests = np.sort(table[:, _DIGEST]).astype("<i8")
+        self.result["fingerprints"][stats.name] = hashlib.sha256(digests.tobytes()).hexdigest()
+        self.result["val_dropped"][stats.name] = dict(stats.dropped)
+
+
+def _read_chunks(file: IO[bytes], width: int) -> Iterator[np.ndarray]:
+    file.seek(0)
+    while data := file.read(_CHUNK_ROWS * width * 8):
+        yield np.frombuffer(data, np.int64).reshape(-1, width)
+
+
+def _split_threshold(parts: Callable[[], Iterator[np.ndarray]], size: int, holdout: Holdout) -> int:
+    """Return the highest prompt digest to hold out. Splitting by digest ignores seeds and file order."""
+    wanted = min(round(holdout.fraction * size), holdout.max_pairs)
+    lowest = np.empty(0, np.int64)
+    for part in parts():
+        lowest = np.union1d(lowest, part[:, _PROMPT])[: wanted + 2]
+    if len(lowest) < 2:
+        raise UsageError("train_data has only one prompt, so none can be held out. Give val_data.")
+    up_to = np.zeros(len(lowest), int)  # the examples that each of these would hold out
+    for part in parts():
+        up_to += np.searchsorted(np.sort(part[:, _PROMPT]), lowest, side="right")
+    return int(lowest[min(int(np.searchsorted(up_to, wanted)), len(lowest) - 2)])
+
+
+def _write_training_set(
+    out: Path, parts: Callable[[], Iterator[np.ndarray]], size: int, threshold: int | None
+) -> np.ndarray:
+    """Write the training set's index, and return the table of the examples held out."""
+
+    def is_held(part: np.ndarray) -> np.ndarray:
+        return np.zeros(len(part), bool) if threshold is None else part[:, _PROMPT] <= threshold
+
+    held = np.concatenate([part[is_held(part)] for part in parts()])
+    shape = size - len(held), held[:, _INDEX].shape[1]
+    with (
+        (out / token_cache.SETS / f"{token_cache.TRAIN}.npy").open("wb") as index,
+        (out / token_cache.PROMPTS).open("wb") as prompts,
+    ):
+        write_array_header_1_0(index, {"descr": held.dtype.str, "fortran_order": False, "shape": shape})
+        for part in parts():
+            kept = part[~is_held(part)]
+            index.write(kept[:, _INDEX].tobytes())
+            prompts.write(kept[:, _PROMPT].tobytes())
+    return held
+
+
+def _in_training(prompts: np.ndarray, training: Path) -> np.ndarray:
+    seen = np.zeros(len(prompts), bool)
+    with (training / token_cache.PROMPTS).open("rb") as file:
+        for part in _read_chunks(file, width=1):
+            seen |= np.isin(prompts, part)
+    return seen

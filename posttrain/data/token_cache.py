@@ -1,0 +1,97 @@
+"""The token cache, which `tokenize` writes and every later step memory-maps.
+
+`tokens.bin` holds all tokens as int32. `sets/<name>.npy` has a row for each example of that set: its offset
+in `tokens.bin`, the length of its prompt, and the length of each answer. A preference pair has two answers.
+An SFT example has one, and so has a window of plain text, whose prompt is a single token.
+"""
+
+import hashlib
+import json
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+
+TRAIN = "train"
+TOKENS = "tokens.bin"
+SETS = "sets"
+METADATA = "notes.json"  # on the vocabulary, the longest example, and the bytes in each set of plain text
+PROMPTS = "prompts.bin"  # a digest of each training prompt, as int64
+
+
+@dataclass(frozen=True)
+class Example:
+    prompt: np.ndarray
+    answers: tuple[np.ndarray, ...]
+
+
+@dataclass(frozen=True)
+class TokenDataset:
+    tokens: np.ndarray
+    index: np.ndarray
+    text_bytes: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, TokenDataset):
+            return False
+        return (self.digest, self.text_bytes) == (other.digest, other.text_bytes)
+
+    def __hash__(self) -> int:
+        return hash(self.index.shape)  # The digest takes a pass over all the tokens.
+
+    def __len__(self) -> int:
+        return len(self.index)
+
+    def __getitem__(self, number: int) -> Example:
+        offset, *lengths = self.index[number]
+        prompt, *answers = np.split(self.tokens[offset : offset + sum(lengths)], np.cumsum(lengths[:-1]))
+        return Example(prompt, tuple(answers))
+
+    @property
+    def answers(self) -> int:
+        return self.index.shape[1] - 2
+
+    @property
+    def prompt_lengths(self) -> np.ndarray:
+        return self.index[:, 1]
+
+    @property
+    def answer_lengths(self) -> np.ndarray:
+        return self.index[:, 2:]
+
+    @cached_property
+    def digest(self) -> str:
+        """A hash of these tokens in this order, whichever cache holds them."""
+        digest = hashlib.sha256(self.index[:, 1:].tobytes())
+        for offset, *lengths in self.index:
+            digest.update(self.tokens[offset : offset + sum(lengths)].tobytes())
+        return digest.hexdigest()
+
+
+def read_metadata(folder: Path) -> dict:
+    return json.loads((folder / METADATA).read_bytes())
+
+
+def open_datasets(folder: Path) -> dict[str, TokenDataset]:
+    tokens = np.asarray(np.memmap(folder / TOKENS, np.int32, "r"))
+    sizes = read_metadata(folder)["text_bytes"]
+    indexes = {f.stem: np.asarray(np.load(f, mmap_mode="r")) for f in sorted((folder / SETS).glob("*.npy"))}
+    return {name: TokenDataset(tokens, index, sizes.get(name, 0)) for name, index in indexes.items()}
+
+
+def describe(examples: TokenDataset) -> dict:
+    longer = examples.answer_lengths.max(axis=1)
+    return {
+        "pairs" if examples.answers == 2 else "examples": len(examples),
+        "prompt_tokens": int(examples.prompt_lengths.sum()),
+        "answer_tokens": int(examples.answer_lengths.sum()),
+        "length": _percentiles(examples.prompt_lengths + longer),
+        "prompt_length": _percentiles(examples.prompt_lengths),
+        "answer_length": _percentiles(longer),
+    }
+
+
+def _percentiles(lengths: np.ndarray) -> dict[str, int]:
+    found = np.percentile(lengths, [50, 90, 99, 100], method="inverted_cdf")
+    return dict(zip(("p50", "p90", "p99", "max"), map(int, found), strict=True))

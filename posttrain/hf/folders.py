@@ -1,0 +1,198 @@
+"""Reads and writes Hugging Face model folders and PEFT adapters, one tensor at a time.
+
+A training step saves only what it trained: a PEFT adapter, or all the weights. `write_merged` combines that
+with the base model's folder into a whole model.
+"""
+
+import json
+import shutil
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import numpy as np
+from safetensors import safe_open
+from safetensors.numpy import load_file, save_file
+from threadpoolctl import threadpool_limits
+
+from executor import UsageError
+from posttrain.hf.families import check_family
+from posttrain.hf.weights import Weights, open_weights, weight_files, write_weights
+from posttrain.settings import Lora
+
+type Tensors = dict[str, np.ndarray]
+
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+ADAPTER_CONFIG = "adapter_config.json"
+_PEFT_PREFIX = "base_model.model."
+_LORA_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform")
+_TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
+
+
+def read_json(file: Path) -> dict:
+    return json.loads(file.read_bytes())
+
+
+def write_json(file: Path, value: dict) -> None:
+    file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def model_folder(path: Path) -> Path:
+    """Find the model folder in `path`, which may be the output of `export`."""
+    for folder in (path, path / "merged"):
+        if (folder / "config.json").is_file():
+            return folder
+    raise UsageError(f"{path} is not a Hugging Face model folder: it has no config.json.")
+
+
+def config_folder(base: Path, run: Path | None) -> Path:
+    """Return the folder whose config.json applies. A training step's output has none, and uses its base's."""
+    return run if run and (run / "config.json").is_file() else base
+
+
+def tokenizer_folder(path: Path) -> Path:
+    return path / "merged" if (path / "merged").is_dir() else path
+
+
+def trained_folder(run: Path | None, checkpoint: str | None) -> Path | None:
+    """Find the adapter or weights of `run`, or of a checkpoint that it kept."""
+    if checkpoint is None:
+        return run and next((run / name for name in ("adapter", "merged") if (run / name).is_dir()), run)
+    kept = {folder.name: folder for folder in run.glob("checkpoints/*")} if run else {}
+    if checkpoint not in kept:
+        raise UsageError(
+            f"`run` has no checkpoint {checkpoint!r}. It kept {', '.join(sorted(kept)) or 'none'}; see "
+            "keep_every and keep_best."
+        )
+    return kept[checkpoint]
+
+
+def read_lora_config(folder: Path) -> Lora | None:
+    if not (folder / ADAPTER_CONFIG).exists():
+        return None
+    config = read_json(folder / ADAPTER_CONFIG)
+    variants = [name for name in _LORA_VARIANTS if config.get(name)]
+    if config.get("peft_type") != "LORA" or variants or not (folder / ADAPTER_WEIGHTS).exists():
+        raise UsageError(
+            f"The adapter in {folder} is not plain LoRA in safetensors format "
+            f"({', '.join(variants) or config.get('peft_type')}). Merge it with PEFT, and use that model."
+        )
+    with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as tensors:
+        targets = _target_modules(tensors.keys())
+    alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
+    return Lora(config["r"], alpha, target_modules=tuple(targets))
+
+
+def read_adapter(folder: Path) -> Tensors:
+    """Load an adapter's tensors, named as the model's layers are, without PEFT's prefix."""
+    tensors = load_file(folder / ADAPTER_WEIGHTS)
+    return {name.removeprefix(_PEFT_PREFIX): tensor.astype(np.float32) for name, tensor in tensors.items()}
+
+
+def stop_tokens(base: Path, chat_stops: list[int]) -> list[int]:
+    inherited = _generation_config(base).get("eos_token_id")
+    stops = [*chat_stops, *(inherited if isinstance(inherited, list) else [inherited])]
+    return [token for token in dict.fromkeys(stops) if token is not None]
+
+
+def check_model(folder: Path, metadata: dict) -> None:
+    """Refuse a model that is unsupported, or that does not suit the token cache with this `metadata`."""
+    from tokenizers import Tokenizer
+
+    config = read_json(folder / "config.json")
+    check_family(config)
+    weight_files(folder)
+    if metadata["longest"] > (context := config.get("max_position_embeddings", metadata["longest"])):
+        raise UsageError(
+            f"The model's context is {context} tokens, but one example has {metadata['longest']}. "
+            f"Set max_length={context}."
+        )
+    fits = metadata["largest"] < config["vocab_size"]
+    if fits and (folder / "tokenizer.json").exists():
+        own = Tokenizer.from_file(str(folder / "tokenizer.json"))
+        # Not all need agree: a chat tokenizer may rename some of its base model's spare tokens.
+        fits = np.mean([own.token_to_id(piece) == id for piece, id in metadata["sample"].items()]) > 0.8
+    if not fits:
+        raise UsageError(
+            f"The model in {folder} has a different vocabulary from the tokenizer. "
+            "`model`, `reference` and `tokenizer` must share one."
+        )
+
+
+def write_trained(out: Path, weights: Weights, adapter: Lora | None) -> None:
+    """Save an adapter or all the weights. Each tensor is read once, in order of name."""
+    if adapter is None:
+        write_weights(out, *weights)
+        return
+    # safetensors writes an array's raw buffer, so a transposed view would come back scrambled.
+    named = {_PEFT_PREFIX + name: np.ascontiguousarray(weights.read(name)) for name in sorted(weights.shapes)}
+    save_file(named, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
+    config = {
+        "peft_type": "LORA",
+        "task_type": "CAUSAL_LM",
+        "r": adapter.rank,
+        "lora_alpha": adapter.alpha or adapter.rank,
+        "lora_dropout": adapter.dropout,
+        "bias": "none",
+        "inference_mode": True,
+        "target_modules": _target_modules(weights.shapes),
+    }
+    write_json(out / ADAPTER_CONFIG, config)
+
+
+def write_merged(out: Path, base: Path, run: Path | None) -> None:
+    """Write the merged model, in float32: bfloat16 would round away most of a small update."""
+    out.mkdir(exist_ok=True)
+    adapter = read_lora_config(run) if run else None
+    # BLAS's threads spin between products, which slows any training run on the same machine.
+    with threadpool_limits(1), open_weights(base if adapter else run or base) as weights:
+        read = _merged_reader(weights, run, adapter) if run and adapter else weights.read
+        write_weights(out, weights.shapes, read)
+    config = read_json(config_folder(base, run) / "config.json")
+    config.pop("auto_map", None)
+    write_json(out / "config.json", config | {"torch_dtype": "float32", "dtype": "float32"})
+
+
+def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) -> None:
+    out.mkdir()
+    shutil.copyfile(run / ADAPTER_WEIGHTS, out / ADAPTER_WEIGHTS)
+    origin = {"base_model_name_or_path": base_name, "revision": revision}
+    write_json(out / ADAPTER_CONFIG, read_json(run / ADAPTER_CONFIG) | origin)
+
+
+def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str | None, stops: list[int]) -> None:
+    """Copy the tokenizer, and add the chat template and stop tokens that a server needs."""
+    for file in (file for pattern in _TOKENIZER_FILES for file in tokenizer.glob(pattern)):
+        if file.is_file() and file.suffix != ".py":
+            shutil.copyfile(file, out / file.name)
+    config = read_json(tokenizer / "tokenizer_config.json")
+    config.pop("auto_map", None)
+    write_json(out / "tokenizer_config.json", config | {"chat_template": template})
+    generation = _generation_config(base) | {"eos_token_id": stop_tokens(base, stops)}
+    generation.pop("_from_model_config", None)  # with it, transformers may rebuild the file from config.json
+    write_json(out / "generation_config.json", generation)
+
+
+def _generation_config(base: Path) -> dict:
+    return read_json(base / "generation_config.json") if (base / "generation_config.json").exists() else {}
+
+
+def _target_modules(names: Iterable[str]) -> list[str]:
+    return sorted({name.split(".")[-3] for name in names})
+
+
+def _merged_reader(weights: Weights, run: Path, adapter: Lora) -> Callable[[str], np.ndarray]:
+    tensors, scale = read_adapter(run), np.float32((adapter.alpha or adapter.rank) / adapter.rank)
+    factors = {}
+    for layer in sorted({name.rpartition(".lora_")[0] for name in tensors}):
+        a, b = (tensors.get(f"{layer}.lora_{side}.weight") for side in "AB")
+        if a is None or b is None or weights.shapes.get(f"{layer}.weight") != (len(b), a.shape[1]):
+            raise UsageError(f"The adapter in {run} is for another model: no layer matches {layer}.")
+        factors[f"{layer}.weight"] = b, a
+
+    def merged(name: str) -> np.ndarray:
+        weight = weights.read(name).astype(np.float32)
+        if name in factors:
+            weight += scale * np.matmul(*factors[name])
+        return weight
+
+    return merged

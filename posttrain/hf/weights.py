@@ -1,0 +1,76 @@
+"""Reads and writes safetensors weights one tensor at a time, so that no host holds the whole model."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import NamedTuple
+
+import ml_dtypes  # noqa: F401  (registers bfloat16 with NumPy)
+import numpy as np
+from safetensors import safe_open
+
+from executor import UsageError
+
+type Shapes = Mapping[str, tuple[int, ...]]
+
+_INDEX = "model.safetensors.index.json"
+_SHARD_BYTES = 4 * 2**30
+
+
+class Weights(NamedTuple):
+    shapes: Shapes
+    read: Callable[[str], np.ndarray]
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index = folder / _INDEX
+    names = json.loads(index.read_bytes())["weight_map"].values() if index.exists() else []
+    files = [folder / name for name in sorted(set(names) or {"model.safetensors"})]
+    for file in files:
+        if file.parent != folder or not file.is_file():
+            raise UsageError(f"The model has no {file.name}. Its weights must be in safetensors format.")
+    return files
+
+
+@contextmanager
+def open_weights(folder: Path) -> Iterator[Weights]:
+    with ExitStack() as stack:
+        files = [stack.enter_context(safe_open(file, framework="numpy")) for file in weight_files(folder)]
+        file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118  (not a dict)
+        shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in file_of.items()}
+        yield Weights(shapes, lambda name: file_of[name].get_tensor(name))
+
+
+def write_weights(out: Path, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:
+    """Write weights in float32, split over several files if they are large."""
+    shards: dict[int, dict[str, tuple[int, ...]]] = {}
+    total = 0
+    for name, shape in sorted(shapes.items()):
+        shards.setdefault(total // _SHARD_BYTES, {})[name] = shape
+        total += 4 * math.prod(shape)
+    if len(shards) == 1:
+        _write_file(out / "model.safetensors", shards[0], read)
+        return
+    files = {f"model-{number:05}.safetensors": shard for number, shard in enumerate(shards.values(), 1)}
+    for file, shard in files.items():
+        _write_file(out / file, shard, read)
+    file_of = {name: file for file, shard in files.items() for name in shard}
+    index = {"metadata": {"total_size": total}, "weight_map": file_of}
+    (out / _INDEX).write_text(json.dumps(index, indent=2))
+
+
+def _write_file(file: Path, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:
+    """Stream one safetensors file. The library's own writer needs all tensors at once, and copies them."""
+    entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
+    end = 0
+    for name, shape in shapes.items():
+        start, end = end, end + 4 * math.prod(shape)
+        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    header = json.dumps(entries).encode()
+    header += b" " * (-len(header) % 8)
+    with file.open("wb") as stream:
+        stream.write(len(header).to_bytes(8, "little") + header)
+        for name in shapes:
+            stream.write(np.ascontiguousarray(read(name), "<f4").data)

@@ -1,0 +1,166 @@
+"""Loads Hugging Face weights onto the devices, creates LoRA adapters, and converts both back.
+
+A policy is two pytrees. With LoRA, `frozen` is the base model and `trained` holds the adapters. In full
+fine-tuning, `frozen` is None and `trained` is the model.
+"""
+
+import functools
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import equinox as eqx
+import haliax as hax
+import jax
+import numpy as np
+from jax.experimental.multihost_utils import process_allgather
+from jax.sharding import NamedSharding
+from levanter.adaptor import lora
+
+from executor import UsageError
+from posttrain.hf import folders
+from posttrain.hf.dimensions import check_shardable
+from posttrain.hf.weights import Weights, open_weights
+from posttrain.nn.architecture import architecture
+from posttrain.nn.decoder import Decoder
+from posttrain.nn.devices import FSDP_AXES, mesh
+from posttrain.settings import Lora
+
+type PyTree = Any
+
+_MAX_GATHER_BYTES = 2**27  # bytes; a larger stack of layers might not fit on one chip
+_loaded: dict[tuple, PyTree] = {}
+
+
+def load(folder: Path, dtype: str, run: Path | None = None) -> PyTree:
+    """Load a fresh model, which the caller may donate. With `run`, the weights come from there."""
+    _loaded.clear()
+    described = architecture(folders.config_folder(folder, run))
+    check_shardable(described.attention.Embed.size, jax.device_count())
+    try:
+        with open_weights(run or folder) as weights:
+            return _load_sharded(eqx.filter_eval_shape(Decoder.init, described), weights.read, dtype)
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"The weights in {run or folder} do not match config.json: {error}") from error
+
+
+def load_cached(folder: Path, dtype: str) -> PyTree:
+    """Load a model and keep it for the worker's next step, which in a sweep needs the same one."""
+    files = tuple((file, file.stat().st_ctime_ns) for file in sorted(folder.iterdir()))
+    key = files, dtype
+    if key not in _loaded:
+        _loaded[key] = load(folder, dtype)
+    return _loaded[key]
+
+
+def load_policy(base: Path, run: Path | None, dtype: str) -> tuple[PyTree, PyTree]:
+    """Load `frozen` and `trained`. An adapter stays unmerged, as bfloat16 would round most of it away."""
+    if run and not folders.read_lora_config(run):
+        return None, load(base, dtype, run)
+    model = load_cached(base, dtype)
+    if not (run and (adapter := folders.read_lora_config(run))):
+        return None, model
+    blank, tensors = init_adapters(model, adapter, np.asarray(0, np.uint32)), folders.read_adapter(run)
+    try:
+        adapters = _load_sharded(blank, tensors.__getitem__, "float32")
+        if unexpected := tensors.keys() - to_hf_weights(adapters).shapes.keys():
+            raise ValueError(f"it has no layer for {min(unexpected)}")
+    except (KeyError, ValueError) as error:
+        raise UsageError(f"The adapter in {run} is for another model than {base}: {error}") from error
+    return model, adapters
+
+
+@eqx.filter_jit
+def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> PyTree:
+    """Initialize LoRA as PEFT does, with A uniform and B zero, so that learning rates carry over."""
+    key = jax.random.key(seed)
+    alpha = adapter.alpha or adapter.rank
+    config = lora.LoraConfig(list(adapter.target_modules), adapter.rank, alpha, zero_init_b=True)
+    adapters = lora.filter_lora_params(lora.loraize(base, config, key))
+    nodes, structure = jax.tree.flatten(adapters, is_leaf=lora.is_lora_param)
+
+    def initialized(node: PyTree, key: jax.Array) -> PyTree:
+        bound = hax.axis_size(node.lora_A.In) ** -0.5
+        weight = hax.random.uniform(key, node.lora_A.weight.axes, minval=-bound, maxval=bound)
+        return eqx.tree_at(lambda node: node.lora_A.weight, node, weight)
+
+    nodes = list(map(initialized, nodes, jax.random.split(key, len(nodes))))
+    return hax.shard(eqx.filter(jax.tree.unflatten(structure, nodes), eqx.is_array), FSDP_AXES)
+
+
+def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
+    """Combine `frozen` and `trained` into one model, cast to the compute precision."""
+
+    def attach(layer: PyTree, adapter: PyTree) -> PyTree:
+        return lora.LoraLinear(layer, adapter.lora) if isinstance(adapter, lora.LoraLinear) else layer
+
+    def is_layer(node: PyTree) -> bool:
+        return isinstance(node, hax.nn.Linear | hax.NamedArray)
+
+    model = trained if frozen is None else jax.tree.map(attach, frozen, trained, is_leaf=is_layer)
+    return jax.tree.map(lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf, model)
+
+
+def to_hf_weights(trained: PyTree) -> Weights:
+    """Give weights transformers' names and shapes. All hosts must read them in the same order."""
+    shapes: dict[str, tuple[int, ...]] = {}
+    sources: dict[str, tuple[hax.NamedArray, int]] = {}
+    for path, weight in jax.tree.leaves_with_path(trained, is_leaf=hax.is_named_array):
+        names = _hf_names(path, weight)
+        shapes |= dict.fromkeys(names, _hf_shape(weight, owner=_at(trained, path[:-1])))
+        sources |= {name: (weight, number) for number, name in enumerate(names)}
+    gathered: dict[int, np.ndarray] = {}
+
+    def read(name: str) -> np.ndarray:
+        weight, number = sources[name]
+        if weight.array.nbytes > _MAX_GATHER_BYTES:
+            array = weight.array[number] if weight.has_axis("layer") else weight.array
+            return process_allgather(array, tiled=True).reshape(shapes[name])
+        if id(weight) not in gathered:
+            gathered[id(weight)] = process_allgather(weight.array, tiled=True)
+        return gathered[id(weight)].reshape(-1, *shapes[name])[number]
+
+    return Weights(shapes, read)
+
+
+def _load_sharded(like: PyTree, read: Callable[[str], np.ndarray], dtype: str) -> PyTree:
+    """Load weights shard by shard, so that no host or device holds the whole model.
+
+    Levanter's conversion stacks the layers on the devices, which takes seconds and twice the memory.
+    """
+
+    def load_weight(path: tuple, weight: hax.NamedArray) -> hax.NamedArray:
+        names, shape = _hf_names(path, weight), weight.array.shape
+        inner, hf_shape = shape[weight.has_axis("layer") :], _hf_shape(weight, _at(like, path[:-1]))
+
+        sharding = NamedSharding(mesh(), hax.partitioning.pspec_for_axis(weight.axes, FSDP_AXES))
+        slices = set(sharding.addressable_devices_indices_map(shape).values())
+        shards: dict[Any, np.ndarray] = {at: np.empty(sharding.shard_shape(shape), dtype) for at in slices}
+        for number, name in enumerate(names):
+            if (tensor := read(name)).shape != hf_shape:
+                raise ValueError(f"{name} is {tensor.shape}, not {hf_shape}")
+            for at, shard in shards.items():
+                shard[number if weight.has_axis("layer") else ...] = tensor.reshape(inner)[at[-len(inner) :]]
+        return hax.named(jax.make_array_from_callback(shape, sharding, shards.__getitem__), weight.axes)
+
+    return jax.tree.map_with_path(load_weight, like, is_leaf=hax.is_named_array)
+
+
+def _hf_names(path: tuple, weight: hax.NamedArray) -> list[str]:
+    """Return a weight's names in transformers: one for each layer, if it is a stack of layers."""
+    name = jax.tree_util.keystr(path, simple=True, separator=".").replace(".lora.", ".")
+    layers = weight.axis_size("layer") if weight.has_axis("layer") else 1
+    return [name.replace(".stacked.", f".{number}.") for number in range(layers)]
+
+
+def _hf_shape(weight: hax.NamedArray, owner: PyTree) -> tuple[int, ...]:
+    """Return a weight's shape in transformers, where a linear layer's heads are flattened."""
+    shape = weight.array.shape[weight.has_axis("layer") :]
+    if not isinstance(owner, hax.nn.Linear):
+        return shape
+    outputs = hax.axis_size(owner.Out)
+    return (outputs,) if weight is owner.bias else (outputs, hax.axis_size(owner.In))
+
+
+def _at(tree: PyTree, path: tuple) -> PyTree:
+    return functools.reduce(lambda node, key: getattr(node, key.name), path, tree)

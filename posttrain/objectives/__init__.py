@@ -1,0 +1,1 @@
+"""Losses, and the stored log-probs that metrics are computed from."""

@@ -1,0 +1,86 @@
+"""Saves and finds log-probs in step outputs, so that no later step recomputes them, and gives their metrics.
+
+The files are named by a digest of the scored tokens, so they cannot be read against other data.
+"""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from executor import UsageError
+from posttrain.data import token_cache
+from posttrain.data.token_cache import TokenDataset
+from posttrain.objectives.losses import CrossEntropy, Dpo, Objective
+
+REFERENCE, BEFORE, AFTER = "reference", "before", "after"
+
+type Scores = dict[str, np.ndarray]  # [examples, answers], by the name of the set
+
+
+@dataclass(frozen=True)
+class Task:
+    examples: TokenDataset
+    objective: Objective
+
+
+def open_tasks(
+    caches: Sequence[Path], references: Sequence[Path] = (), beta: float = 0.0, training: bool = True
+) -> dict[str, Task]:
+    """Open every set of these token caches with its objective: DPO for pairs, else cross-entropy."""
+    tasks: dict[str, Task] = {}
+    for folder in caches:
+        for name, examples in token_cache.open_datasets(folder).items():
+            if name == token_cache.TRAIN and not training:
+                continue
+            if name in tasks:
+                raise UsageError(f"Two sets in `data` are called {name!r}. Rename one.")
+            tasks[name] = Task(examples, _objective(name, examples, references, beta))
+    return tasks
+
+
+def sets_of(tasks: dict[str, Task]) -> dict[str, TokenDataset]:
+    return {name: task.examples for name, task in tasks.items()}
+
+
+def save_all(folder: Path, label: str, sets: dict[str, TokenDataset], scores: Scores) -> None:
+    (folder / "scores").mkdir(exist_ok=True)
+    for name, logprobs in scores.items():
+        np.save(_file(folder, label, sets[name]), logprobs)
+
+
+def find(folders: Sequence[Path], label: str, sets: dict[str, TokenDataset]) -> Scores:
+    """Load the scores of those sets that any of the folders has."""
+    files = ((name, _file(folder, label, examples)) for folder in folders for name, examples in sets.items())
+    return {name: np.load(file) for name, file in files if file.exists()}
+
+
+def metrics(tasks: dict[str, Task], scores: Scores) -> dict[str, float]:
+    """Compute evaluation metrics. Text suites go under lm_eval/, and are averaged only with each other."""
+    found: dict[str, float] = {}
+    suites = []
+    for name, logprobs in sorted(scores.items()):
+        values, group = tasks[name].objective.eval_metrics(logprobs), "eval"
+        if tasks[name].examples.text_bytes:
+            suites.append(values)
+            group = "lm_eval"
+        found |= {f"{group}/{name}/{metric}": value for metric, value in values.items()}
+    for metric in ("loss", "bpb") if suites else ():
+        found[f"lm_eval/macro_{metric}"] = float(np.mean([values[metric] for values in suites]))
+    return found
+
+
+def _objective(name: str, examples: TokenDataset, references: Sequence[Path], beta: float) -> Objective:
+    if examples.answers == 1:
+        return CrossEntropy(examples.answer_lengths[:, 0], examples.text_bytes)
+    if found := find(references, REFERENCE, {name: examples}):
+        return Dpo(found[name], beta)
+    raise UsageError(
+        f"There are no reference log-probs for the set {name!r}. Pass as `reference` the output of "
+        "reference_logprobs on the same `data`."
+    )
+
+
+def _file(folder: Path, label: str, examples: TokenDataset) -> Path:
+    return folder / "scores" / f"{label}-{examples.digest[:32]}.npy"

@@ -1,0 +1,107 @@
+"""Estimates the size and sequence lengths of a dataset, for a quote.
+
+A local token cache is read as it is. From one in a bucket only the lengths are read, and from data that is
+not tokenized yet only the first rows.
+"""
+
+import functools
+import io
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from itertools import islice
+from pathlib import Path
+from typing import Any
+
+import fsspec
+import numpy as np
+
+from executor import Artifact, Source
+from posttrain.data import formats, token_cache
+from posttrain.data.files import data_files
+from posttrain.data.readers import read_rows
+from posttrain.data.token_cache import TokenDataset
+from posttrain.settings import Holdout, Reading
+
+_SAMPLE_SIZE = 512
+_CHARACTERS_PER_TOKEN = 4
+_TEMPLATE_TOKENS = 16
+
+
+@dataclass(frozen=True)
+class DataEstimate:
+    """A set of `size` examples. `examples` is the set itself, or a synthetic sample with its lengths."""
+
+    examples: TokenDataset
+    size: int
+
+
+def size_of(data: Artifact) -> int:
+    if isinstance(data, Source):
+        return data.size
+    files, folder = fsspec.url_to_fs(data.url)
+    return files.du(folder)
+
+
+@functools.lru_cache(maxsize=32)
+def from_token_cache(url: str) -> dict[str, DataEstimate]:
+    files, folder = fsspec.url_to_fs(url)
+    if getattr(files, "local_file", False):
+        sets = token_cache.open_datasets(Path(folder))
+        return {name: DataEstimate(each, len(each)) for name, each in sets.items()}
+    texts = json.loads(files.cat_file(f"{folder}/{token_cache.METADATA}"))["text_bytes"]
+    found = {}
+    for file in files.ls(f"{folder}/{token_cache.SETS}", detail=False):
+        name, lengths = Path(file).stem, np.load(io.BytesIO(files.cat_file(file)))[:, 1:]
+        found[name] = DataEstimate(_synthetic_sample(lengths, texts.get(name, 0)), len(lengths))
+    return found
+
+
+def from_raw_data(data: Artifact, reading: Reading, answers: int) -> DataEstimate:
+    """Guess a set's size and lengths from its first rows. With no `answers`, it is plain text."""
+    files, known = tuple(data_files(data, quiet=True)), formats.known_columns(reading.columns)
+    return _from_files(files, size_of(data), known, answers, reading.max_length)
+
+
+def split(whole: DataEstimate, holdout: Holdout) -> dict[str, DataEstimate]:
+    held = max(1, min(holdout.max_pairs, round(holdout.fraction * whole.size)))
+    sizes = {token_cache.TRAIN: max(1, whole.size - held), "val": held}
+    return {name: DataEstimate(whole.examples, size) for name, size in sizes.items()}
+
+
+@functools.lru_cache(maxsize=32)
+def _from_files(
+    files: tuple[str, ...], size: int, known: frozenset[str], answers: int, max_length: int
+) -> DataEstimate:
+    """Sample the first rows. A compressed file has more rows than this estimates."""
+    rows = [row.value for row in islice(read_rows(files, known, allow_text=True), 4 * _SAMPLE_SIZE)]
+    characters = np.array([sum(map(len, _texts(row))) for row in rows] or [1])
+    count = len(characters) if len(rows) < 4 * _SAMPLE_SIZE else max(len(rows), int(size / characters.mean()))
+    tokens = characters // _CHARACTERS_PER_TOKEN + 2
+    if answers:  # A prompt is taken to be as long as its answers together.
+        parts = np.column_stack([tokens // 2 + _TEMPLATE_TOKENS, *[tokens // (2 * answers) + 1] * answers])
+        return DataEstimate(_synthetic_sample(np.minimum(parts, max_length // 2)), count)
+    windows = np.column_stack([np.ones_like(tokens), np.minimum(tokens, max_length - 1)])
+    count = max(count, int(count * tokens.mean() / max_length))
+    return DataEstimate(_synthetic_sample(windows, size), count)
+
+
+def _texts(value: Any) -> Iterator[str]:
+    pending = [value]
+    while pending:
+        match pending.pop():
+            case str(text):
+                yield text
+            case dict(fields):
+                pending += fields.values()
+            case list(items):
+                pending += items
+
+
+def _synthetic_sample(lengths: np.ndarray, text_bytes: int = 0) -> TokenDataset:
+    """Make a sample with these lengths, including the longest, in which no prefix is shared."""
+    drawn = np.random.RandomState(0).permutation(len(lengths))[:_SAMPLE_SIZE]
+    lengths = lengths[np.union1d(drawn, [lengths.sum(axis=1).argmax()])]
+    sizes = lengths.sum(axis=1)
+    index = np.column_stack([np.cumsum(sizes) - sizes, lengths])
+    return TokenDataset(np.arange(sizes.sum(), dtype=np.int32), index, text_bytes)

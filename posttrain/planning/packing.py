@@ -1,0 +1,106 @@
+"""Sequence packing: lays examples out in rows of a few fixed shapes, so that a run compiles few programs.
+
+A row is a prefix tree in depth-first order, so sequences share common prefixes: chosen and rejected share
+their prompt, and all pairs share the chat template's preamble. One number per token describes the tree: token
+q attends to token k when k <= q < subtree_end[k].
+
+Fused attention kernels take only segments. For them nothing is shared, and `subtree_end` is a segment id. A
+sequence's last token is only ever a target, so it takes no position in either layout.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from posttrain.data.token_cache import Example
+from posttrain.planning.bin_packing import SLOTS, Shape, assign_rows, common_prefix, measure
+
+
+class PackedRows(NamedTuple):
+    """The model's input for one micro-batch. The first four are [rows, length], the rest [rows, scored]."""
+
+    tokens: np.ndarray
+    positions: np.ndarray
+    subtree_end: np.ndarray
+    prefix_hashes: np.ndarray  # a hash of the sequence up to each token, which is the same in any layout
+    sources: np.ndarray  # the index in the row that predicts each scored token
+    targets: np.ndarray  # that token
+    answer_ids: np.ndarray  # its answer, as slot * answers + side; -1 for padding
+
+
+class MicroBatch(NamedTuple):
+    shape: Shape
+    rows: PackedRows
+    indices: np.ndarray  # [rows, SLOTS]: which of the packed examples is in each slot, or -1
+    filled: int = 0  # tokens that are not padding
+    repeated: int = 0  # of those, the tokens in further copies of the preamble
+
+    def scatter(self, values: np.ndarray, into: np.ndarray) -> None:
+        """Copy each slot's value to the index of that slot's example."""
+        into[self.indices[self.indices >= 0]] = values[self.indices >= 0]
+
+
+def pack(examples: Sequence[Example], shapes: Sequence[Shape]) -> list[MicroBatch]:
+    sizes, micro_batches = measure(examples, shapes[0].shared), list[MicroBatch]()
+    for shape, groups in assign_rows(sizes, shapes):
+        packed, filled = empty_micro_batch(shape), 0
+        for number, group in enumerate(groups):
+            packed.indices[number, : len(group)] = group
+            row = PackedRows(*(array[number] for array in packed.rows))
+            filled += _lay_out([examples[index] for index in group], row, shape.shared)
+        repeated = sizes.preamble * (len(groups) - (not micro_batches))
+        micro_batches.append(packed._replace(filled=filled, repeated=repeated))
+    return micro_batches
+
+
+def empty_micro_batch(shape: Shape) -> MicroBatch:
+    return MicroBatch(shape, _empty_rows(shape), np.full((shape.rows, SLOTS), -1))
+
+
+def padding_fraction(micro_batches: Sequence[MicroBatch]) -> float:
+    """Return the fraction of positions that hold padding."""
+    return 1 - sum(m.filled for m in micro_batches) / sum(m.rows.tokens.size for m in micro_batches)
+
+
+def useful_work(micro_batches: Sequence[MicroBatch]) -> tuple[int, int, int]:
+    """Count the tokens, scored tokens and attended pairs, without padding or repeated preambles."""
+    tokens = sum(packed.filled - packed.repeated for packed in micro_batches)
+    scored = sum(int((packed.rows.answer_ids >= 0).sum()) for packed in micro_batches)
+    return tokens, scored, tokens + sum(int(packed.rows.positions.sum()) for packed in micro_batches)
+
+
+def _empty_rows(shape: Shape) -> PackedRows:
+    zeros = np.zeros((shape.rows, shape.length), np.int32)
+    scored = np.zeros((shape.rows, shape.scored), np.int32)
+    # Padding is one more sequence, to the end of the row, so that every token has something to attend to.
+    ends, hashes = zeros + shape.length, zeros.astype(np.uint32)
+    return PackedRows(zeros, zeros.copy(), ends, hashes, scored, scored.copy(), scored - 1)
+
+
+def _lay_out(examples: Sequence[Example], row: PackedRows, shared: bool) -> int:
+    answers = [(example.prompt, answer) for example in examples for answer in example.answers]
+    inputs = [np.concatenate([prompt, answer[:-1]]) for prompt, answer in answers]
+    filled = scored = 0
+    path = np.empty(0, int)  # the row indices of the previous sequence's tokens
+    # In sorted order, a sequence shares the most with the one before it.
+    for answer_id in sorted(range(len(inputs)), key=lambda answer_id: inputs[answer_id].tolist()):
+        tokens, answer = inputs[answer_id], answers[answer_id][1]
+        kept = common_prefix(row.tokens[path], tokens) if shared else 0
+        new = np.arange(filled, filled + len(tokens) - kept)
+        filled += len(new)
+        path = np.concatenate([path[:kept], new])
+        row.tokens[new] = tokens[kept:]
+        row.positions[new] = np.arange(kept, len(tokens))
+        row.subtree_end[path] = filled
+        row.prefix_hashes[new] = _prefix_hashes(tokens)[kept:]
+
+        span = slice(scored, scored + len(answer))
+        scored += len(answer)
+        row.sources[span], row.targets[span], row.answer_ids[span] = path[-len(answer) :], answer, answer_id
+    return filled
+
+
+def _prefix_hashes(tokens: np.ndarray) -> np.ndarray:
+    powers = np.cumprod(np.full(len(tokens), 0x9E3779B1, np.uint32), dtype=np.uint32)
+    return np.cumsum((tokens.astype(np.uint32) + 1) * powers, dtype=np.uint32)

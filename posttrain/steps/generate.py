@@ -1,0 +1,44 @@
+"""The `generate` step."""
+
+import json
+
+from executor import Artifact, Context, step
+from posttrain.data.files import data_files
+from posttrain.settings import Compute, Sampling
+
+_COMPUTE, _SAMPLING = Compute(), Sampling()
+
+
+@step(version="1", describe=lambda result: f"{result['samples']} pairs of answers are in samples.json")
+def generate(
+    ctx: Context,
+    model: Artifact,
+    run: Artifact,
+    prompts: Artifact | list[str],
+    checkpoint: str | None = None,
+    sampling: Sampling = _SAMPLING,
+    tokenizer: Artifact | None = None,
+    chat_template: str | None = None,
+    compute: Compute = _COMPUTE,
+) -> dict:
+    """Write `samples.json`, with the answers of `model` and of `run` to each prompt."""
+    from posttrain.data.chat import ChatTemplate, load_tokenizer
+    from posttrain.data.prompts import as_text, given_prompts, read_prompts
+    from posttrain.hf import folders
+    from posttrain.sampling.sampler import sample_answers
+
+    base, trained = folders.model_folder(model.path), folders.trained_folder(run.path, checkpoint)
+    chat = ChatTemplate(load_tokenizer(tokenizer.path if tokenizer else base), chat_template)
+    chats = given_prompts(prompts) if isinstance(prompts, list) else read_prompts(data_files(prompts))
+    stops = folders.stop_tokens(base, chat.stop_tokens())
+    answers = sample_answers(
+        ctx, base, trained, list(map(chat.encode_prompt, chats)), stops, sampling, compute
+    )
+    decode = chat.tokenizer.decode
+    samples = [
+        {"prompt": as_text(prompt), "base": decode(before), "tuned": decode(after)}
+        for prompt, before, after in zip(chats, *answers, strict=True)
+    ]
+    if ctx.rank == 0:
+        (ctx.out / "samples.json").write_text(json.dumps(samples, indent=2, ensure_ascii=False), "utf-8")
+    return {"samples": len(samples)}

@@ -1,0 +1,167 @@
+"""One optimizer update: gradient accumulation over a batch's micro-batches, then AdamW.
+
+Hyperparameters reach the compiled functions as data, so a sweep recompiles nothing.
+"""
+
+import functools
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from itertools import chain
+from typing import NamedTuple
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from levanter.adaptor.lora import LORA_R
+
+from posttrain.nn.decoder import Dropout
+from posttrain.nn.devices import FSDP_AXES, compilations, parallel_map, replicated, shard_batch
+from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot
+from posttrain.nn.models import PyTree
+from posttrain.objectives.losses import Loss, LossInputs
+from posttrain.planning.execution_plan import ExecutionPlan
+from posttrain.planning.packing import MicroBatch, empty_micro_batch
+
+_ADAM = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
+
+
+class TrainState(NamedTuple):
+    """The trained weights and the optimizer's state. The field names are keys in checkpoints."""
+
+    trained: PyTree
+    optimizer: PyTree
+
+
+class DropoutSeed(NamedTuple):
+    """The rate, seed and step that determine an update's dropout masks."""
+
+    rate: np.ndarray
+    seed: np.ndarray
+    step: np.ndarray
+
+    @staticmethod
+    def of(rate: float, seed: int, step: int) -> "DropoutSeed":
+        return DropoutSeed(np.asarray(rate, np.float32), *(np.asarray(n, np.uint32) for n in (seed, step)))
+
+
+class Gradient(NamedTuple):
+    grads: PyTree
+    logprobs: np.ndarray
+
+
+class Batch(NamedTuple):
+    """The inputs of one update, other than the weights."""
+
+    micro_batches: Sequence[MicroBatch]
+    loss: Loss
+    loss_inputs: LossInputs
+    answers: int
+    dropout_seed: DropoutSeed | None = None
+
+
+@eqx.filter_jit(donate="all")
+def init_state(trained: PyTree) -> TrainState:
+    return _sharded(TrainState(trained, _ADAM.init(trained)))
+
+
+def precompile(frozen: PyTree, trained: PyTree, like: Batch, plan: ExecutionPlan) -> int:
+    """Compile each micro-batch shape, and return the most temporary bytes that XLA needs for one."""
+    with ThreadPoolExecutor() as pool:  # One compiles while the next is traced.
+        empty = map(empty_micro_batch, plan.training)
+        calls = (_arguments(frozen, trained, trained, like, each, plan) for each in empty)
+        compiling = [pool.submit(_accumulate.lower(*call).compile) for call in calls]  # type: ignore[attr-defined]
+        return max(each.result().compiled.memory_analysis().temp_size_in_bytes for each in compiling)
+
+
+def compilations_so_far() -> int:
+    return compilations(_accumulate)
+
+
+def accumulate_gradients(frozen: PyTree, trained: PyTree, batch: Batch, plan: ExecutionPlan) -> Gradient:
+    """Accumulate the batch's gradient over its micro-batches, in a fixed order so a resume is exact."""
+
+    def run_lane(micro_batches: list[MicroBatch]) -> tuple[PyTree, list[jax.Array]]:
+        total, found = _zeros(trained), []
+        for each in micro_batches:
+            total, logprobs = _accumulate(*_arguments(frozen, trained, total, batch, each, plan))
+            found.append(logprobs)
+        return total, found
+
+    lanes: list[list[MicroBatch]] = [[] for _ in batch.micro_batches[: plan.lanes]]
+    for each in sorted(batch.micro_batches, key=lambda each: -each.shape.cost):
+        min(lanes, key=lambda lane: sum(other.shape.cost for other in lane)).append(each)
+    totals, found = zip(*parallel_map(run_lane, lanes), strict=True)
+    size = max(each.indices.max() for each in batch.micro_batches) + 1
+    logprobs = np.empty((size, batch.answers), np.float32)
+    for each, values in zip(chain(*lanes), chain(*found), strict=True):
+        each.scatter(np.asarray(values), logprobs)
+    return Gradient(functools.reduce(lambda total, more: _add(more, total), totals), logprobs)
+
+
+@eqx.filter_jit(donate="all-except-first")
+def apply_adamw(fixed: tuple[PyTree, dict], state: TrainState) -> tuple[TrainState, jax.Array]:
+    """Clip the gradient and apply AdamW. Also returns the gradient's norm before clipping."""
+    grads, settings = fixed
+    norm = optax.tree.norm(grads)
+    scale = jnp.minimum(1, settings["max_grad_norm"] / jnp.maximum(norm, 1e-30))
+    directions, optimizer = _ADAM.update(optax.tree.scale(scale, grads), state.optimizer)
+
+    def updated(weight: hax.NamedArray, direction: hax.NamedArray) -> hax.NamedArray:
+        # Only matrices decay. An attention bias has several axes too, but no input axis.
+        axes = {axis.name for axis in weight.axes} - {"layer"}
+        is_matrix = len(axes) > 1 and not axes.isdisjoint({"embed", LORA_R})
+        decay = settings["weight_decay"] if is_matrix else 0
+        change = settings["lr"] * (direction.array + decay * weight.array)
+        return hax.named(weight.array - change, weight.axes)
+
+    trained = jax.tree.map(updated, state.trained, directions, is_leaf=hax.is_named_array)
+    return _sharded(TrainState(trained, optimizer)), replicated(norm)
+
+
+@eqx.filter_jit
+def _zeros(trained: PyTree) -> PyTree:
+    return _sharded(optax.tree.zeros_like(trained))
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _add(more: PyTree, total: PyTree) -> PyTree:
+    return _sharded(optax.tree.add(total, more))
+
+
+def _arguments(
+    frozen: PyTree, trained: PyTree, total: PyTree, batch: Batch, each: MicroBatch, plan: ExecutionPlan
+) -> tuple:
+    """Build the arguments of `_accumulate` for one micro-batch."""
+    # An empty slot has index -1, so it reads the zero that is appended here.
+    loss_inputs = {
+        name: np.concatenate([x, np.zeros_like(x[:1])], dtype=np.float32)[each.indices]
+        for name, x in batch.loss_inputs.items()
+    }
+    forward = ForwardConfig(plan.precision, plan.attention, plan.recomputes)
+    fixed = frozen, trained, *shard_batch((each.rows, loss_inputs)), batch.dropout_seed
+    return fixed, total, batch.loss, forward, batch.answers
+
+
+@eqx.filter_jit(donate="all-except-first")
+def _accumulate(
+    fixed: tuple, total: PyTree, loss: Loss, forward: ForwardConfig, answers: int
+) -> tuple[PyTree, jax.Array]:
+    frozen, trained, rows, loss_inputs, dropout_seed = fixed
+    dropout = None
+    if dropout_seed:
+        key = jax.random.fold_in(jax.random.key(dropout_seed.seed), dropout_seed.step)
+        dropout = Dropout(jnp.asarray(dropout_seed.rate), key, jnp.asarray(rows.prefix_hashes))
+
+    def micro_batch_loss(trained: PyTree) -> tuple[jax.Array, jax.Array]:
+        logprobs = by_slot(answer_logprobs(frozen, trained, rows, forward, dropout), answers)
+        return loss(logprobs, loss_inputs).sum(), logprobs
+
+    grads, logprobs = jax.grad(micro_batch_loss, has_aux=True)(trained)
+    return _sharded(optax.tree.add(total, grads)), replicated(logprobs)
+
+
+def _sharded(tree: PyTree) -> PyTree:
+    return hax.shard(tree, FSDP_AXES)
