@@ -162,11 +162,11 @@ class Decoder(eqx.Module):
     def init(architecture: Architecture) -> "Decoder":
         """Build a decoder for its shapes only; the weights are loaded afterwards."""
         key, embed = jax.random.key(0), architecture.attention.Embed
-        vocab_size, depth = hax.Axis("vocab", architecture.vocab_size), len(architecture.windowed)
+        vocab, depth = hax.Axis("vocab", architecture.vocab_size), len(architecture.windowed)
         stack = nn.Stacked.init(hax.Axis("layer", depth), Layer)
         layers = stack(architecture, key=jax.random.split(key, depth))
-        body = Body(layers, architecture.norm.build(embed), nn.Embedding.init(vocab_size, embed, key=key))
-        head = None if architecture.tied else nn.Linear.init(embed, vocab_size, key=key, use_bias=False)
+        body = Body(layers, architecture.norm.build(embed), nn.Embedding.init(vocab, embed, key=key))
+        head = None if architecture.tied else nn.Linear.init(embed, vocab, key=key, use_bias=False)
         return Decoder(body, head, architecture)
 
     def __call__(
