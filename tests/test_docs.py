@@ -152,7 +152,9 @@ SETTINGS = {
     "compare.md": with_dpo_runs,
     "cost.md": with_prices,
     "outside-programs.md": with_a_wandb_sweep,
+    "post-training-data.md": as_a_dpo_project,
     "post-training-evaluation.md": as_a_dpo_project,
+    "post-training-models.md": as_a_dpo_project,
     "reruns.md": after_a_harmless_edit,
     "store.md": with_its_own_sweeps,
 }
