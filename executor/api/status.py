@@ -1,9 +1,10 @@
-"""List a store's steps, each with its state, progress and cost."""
+"""Report steps' status: their state, progress, cost and checkpoints."""
 
 import time
 from typing import Any
 
 from executor.cost.prices import Cost, charges
+from executor.store import checkpoints
 from executor.store.drivers import live_drivers
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
@@ -71,3 +72,29 @@ def _detail(ledger: Ledger, step: StoredStep) -> str:
         silence > claim.lease_seconds and f"silent for {duration(silence)}",
     ]
     return ", ".join(part for part in parts if isinstance(part, str) and part)
+
+
+def list_checkpoints(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
+    """The labelled checkpoints of any replaced work, then those of the latest attempt."""
+    latest, claims = step.claim, ledger.claims_up_to(step.claim)
+    regions = {claim.store: claim.region for claim in claims}
+    replaced = {claim.origin: claim for claim in claims if claim.origin != latest.origin}.values()
+    earlier = [it for claim in replaced for it in checkpoints.labelled(checkpoints.saved_by(ledger, claim))]
+    resumes = not step.stale and checkpoints.resumable(ledger, latest.hash, latest.attempt, latest.inputs)
+    resume_from = checkpoints.intact(ledger, latest)[-1:] if resumes else []
+    found = [
+        {
+            "step": saved.step,
+            "label": saved.keep,
+            "bytes": sum(saved.files.values()),
+            "region": regions.get(saved.store),
+            "path": ledger.home(saved.store).url(saved.folder),
+            "resume": saved in resume_from,
+            "current": not step.stale and saved not in earlier,
+            "damage": checkpoints.damage_to(ledger, saved),
+        }
+        for saved in [*earlier, *checkpoints.saved_by(ledger, latest)]
+    ]
+    # A missing checkpoint matters only while something would resume from it.
+    found = [each for each in found if not each["damage"] or (resumes and each["current"])]
+    return {"name": latest.name, "hash": latest.hash, "state": step.state, "checkpoints": found}

@@ -4,7 +4,7 @@ import os
 from collections.abc import Callable, Iterator
 from typing import Any
 
-from executor.api import cancel, checkpoints, logs, lookup, provenance, status
+from executor.api import cancel, logs, lookup, provenance, status
 from executor.config.settings import load_settings
 from executor.errors import StoreError, UsageError
 from executor.gc.collect import collect
@@ -63,7 +63,7 @@ class Store:
 
     def checkpoints(self, step: str) -> dict[str, Any]:
         """A step's state and its checkpoints, with the one that a resume would start from."""
-        return checkpoints.list_checkpoints(self._ledger, self._started(step))
+        return status.list_checkpoints(self._ledger, self._started(step))
 
     def logs(self, step: str, follow: bool = False) -> Iterator[logs.LogChunk]:
         """One chunk for each attempt. With `follow`, more come as they are written, until the step ends."""

@@ -14,7 +14,7 @@ from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome, SavedCheckpoint
 from executor.store.stored_steps import closure
 
-_SECONDS_FOR_TWO_BEATS = 10
+_TWO_HEARTBEATS_SECONDS = 10
 
 
 @dataclass(frozen=True)
@@ -60,7 +60,7 @@ def _last_write(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
     if ending and ending.outcome is not Outcome.LOST:
         return ending.ended
     # The loss may have been noticed weeks later.
-    silent = (ledger.read_json(claim.heartbeat) or {}).get("time", claim.started) + _SECONDS_FOR_TWO_BEATS
+    silent = (ledger.read_json(claim.heartbeat) or {}).get("time", claim.started) + _TWO_HEARTBEATS_SECONDS
     return min(silent, ending.ended) if ending else silent
 
 

@@ -3,7 +3,7 @@
 import math
 import os
 import re
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from enum import StrEnum
 
@@ -60,12 +60,7 @@ def top(key: str) -> str:
 
 
 def recorded(
-    kind: Kind,
-    attempt: Attempt,
-    files: Files,
-    key: str,
-    sizes: Mapping[str, int],
-    retires: Retirement | None = None,
+    kind: Kind, attempt: Attempt, files: Files, key: str, sizes: dict[str, int], retires: Retirement | None
 ) -> Folder:
     """A folder whose files are on record. One that has grown or been edited since is somebody else's."""
     path, latest = files.local(key), math.inf

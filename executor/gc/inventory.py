@@ -60,7 +60,10 @@ def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
     by_root: dict[tuple[str, str], dict[str, Folder]] = defaultdict(dict)
     for folder in [*liveness.folders(), *_cache_folders(liveness)]:
         folders = by_root[folder.files.root, top(folder.key)]
-        folders[folder.key] = _merge_folders(folders[folder.key], folder) if folder.key in folders else folder
+        if other := folders.get(folder.key):
+            first = min(other, folder, key=lambda each: each.kind.rank)
+            folder = dataclasses.replace(first, retires=merged([other.retires, folder.retires]))
+        folders[folder.key] = folder
     contents = [item for some in ledger.files.each(_sort_files, by_root.values()) for item in some]
     launches, running = [hold.launch for hold in holds], [claim.name for claim in liveness.running]
     return Inventory(list(map(_mark_if_used, contents)), launches, running, roots)
@@ -70,11 +73,6 @@ def merged(retirements: Iterable[Retirement | None]) -> Retirement | None:
     found = list(filter(None, retirements))
     steps = sorted({step for each in found for step in each.steps})
     return Retirement(steps, sorted({copy for each in found for copy in each.copies})) if found else None
-
-
-def _merge_folders(one: Folder, other: Folder) -> Folder:
-    first = min(one, other, key=lambda folder: folder.kind.rank)
-    return dataclasses.replace(first, retires=merged([one.retires, other.retires]))
 
 
 def _sort_files(folders: dict[str, Folder]) -> list[FolderFiles]:
@@ -106,7 +104,7 @@ def _cache_folders(liveness: Liveness) -> Iterator[Folder]:
         kind = Kind.IN_USE if claim.hash in liveness.busy else Kind.FETCHED
         for name in outputs.get(claim.id, ()):
             if each.commit and name == claim.id:
-                yield recorded(kind, each, _cache("outputs"), name, each.commit.files)
+                yield recorded(kind, each, _cache("outputs"), name, each.commit.files, retires=None)
             elif name != claim.id:
                 yield Folder(kind, claim.name, _cache("outputs"), name)
         for pin in claim.provenance.get("sources", {}).values() if sources else ():

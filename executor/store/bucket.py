@@ -145,9 +145,8 @@ class Bucket(Files):
                     raise
                 problem = f"Cannot use the store {self.root}: {type(error).__name__}: {error}."
                 if _is_permanent(error) or time.monotonic() > deadline:
-                    raise StoreError(
-                        f"{problem} Check its name, your credentials and the network."
-                    ) from error
+                    advice = "Check its name, your credentials and the network."
+                    raise StoreError(f"{problem} {advice}") from error
                 if pause == 2:
                     print(f"{problem} Waiting for it.", file=sys.stderr)
             time.sleep(pause)

@@ -10,7 +10,7 @@ import functools
 import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 from executor.errors import StoreError
@@ -30,9 +30,7 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def cached(
-    kind: str, key: str, fill: Callable[[Path], object], sizes: Mapping[str, int] | None = None
-) -> Path:
+def cached(kind: str, key: str, fill: Callable[[Path], object], sizes: dict[str, int] | None = None) -> Path:
     """Return the cached folder for `key`. `fill` makes it if it, or any of its files, is missing.
 
     Unless the caller knows the files' `sizes`, they are saved beside the folder when it is filled.
@@ -43,11 +41,11 @@ def cached(
         _lock(folder, fcntl.LOCK_SH)
     disk = Disk(str(folder.parent))
     expected = _saved_sizes(folder) if sizes is None else sizes
-    if expected is not None and folder.is_dir() and not damage(disk, key, dict(expected)):
+    if expected is not None and folder.is_dir() and not damage(disk, key, expected):
         return folder
     with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{key}.draft-") as draft:
         fill(Path(draft))
-        if problem := damage(disk, os.path.basename(draft), dict(sizes or {})):
+        if problem := damage(disk, os.path.basename(draft), sizes or {}):
             raise StoreError(f"What was fetched into {folder} is not as it was recorded: {problem}.")
         folder.mkdir(exist_ok=True)
         for name in (found := sizes_in(Path(draft))):  # One by one, since others may be reading the rest.

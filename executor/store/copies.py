@@ -41,9 +41,8 @@ class Copier:
                     if not (local := home.local(folder)):
                         home.fetch(folder, [file], local := Path(scratch))
                     if (local / file).stat().st_size != size:
-                        raise StoreError(
-                            f"{home.url(folder)}/{file} is damaged. Run the command again to rebuild it."
-                        )
+                        url = home.url(f"{folder}/{file}")
+                        raise StoreError(f"{url} is damaged. Run the command again to rebuild it.")
                     send(local, file, target, into)
             return sizes
 
@@ -83,9 +82,8 @@ def send(source: Path, name: str, target: Files, folder: str) -> None:
     target.publish(source, folder, [name])
     with open(source / name, "rb") as file:
         if hashlib.file_digest(file, "sha256").hexdigest() != target.sha256(f"{folder}/{name}"):
-            raise StoreError(
-                f"{target.url(folder)}/{name} differs from what was sent. Run the command again."
-            )
+            url = target.url(f"{folder}/{name}")
+            raise StoreError(f"{url} differs from what was sent. Run the command again.")
 
 
 def existing(store: str, id: str) -> Ending | None:

@@ -56,8 +56,7 @@ class DriverRegistration:
 
 
 def live_drivers(ledger: Ledger) -> list[DriverRecord]:
-    names = [name for name in ledger.files.names("drivers") if name.endswith(".json")]
-    records = filter(None, (DriverRecord.from_bytes(ledger.files.read(f"drivers/{name}")) for name in names))
+    records = ledger.read_all("drivers", DriverRecord)
     return [r for r in records if not is_known_dead(r.holder) and time.time() - r.time < _EXPIRY_SECONDS]
 
 

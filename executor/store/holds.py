@@ -7,7 +7,6 @@ retirement, applies it itself, and plans again. Files are deleted only after the
 """
 
 import contextlib
-import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -21,7 +20,6 @@ from executor.store.records import Record, new_id
 
 # Far longer than a lease, since nothing waits for this, and a laptop that slept should find its inputs.
 _ABANDONED_AFTER_SECONDS = 24 * 3600
-_RECORD_NAME = re.compile(r"[0-9a-f]{16}\.json")
 
 
 @dataclass(frozen=True)
@@ -55,8 +53,10 @@ class Hold:
         """
         record = HoldRecord(id, launch, this_holder(), time.time(), list(steps), sorted(set(sources)))
         self._key = f"holds/{id}.json"
-        with space.reporting_full_disk():
+        try:
             self._ledger.files.write(self._key, record.to_bytes())
+        except OSError as error:
+            raise StoreError(space.full_message(error.filename)) if space.is_full(error) else error from None
         before, self._rounds = self._rounds, set(self._ledger.files.names("gc"))
         undecided = [name.removesuffix(".open") for name in self._rounds if name.endswith(".open")]
         for round in undecided:
@@ -74,11 +74,11 @@ def live_holds(ledger: Ledger) -> list[HoldRecord]:
         heard = max(hold.time, (ledger.read_json(f"drivers/{hold.id}.json") or {}).get("time", 0))
         return not is_known_dead(hold.holder) and time.time() - heard < _ABANDONED_AFTER_SECONDS
 
-    return list(filter(is_live, _read_all(ledger, "holds", HoldRecord)))
+    return list(filter(is_live, ledger.read_all("holds", HoldRecord)))
 
 
 def drop_dead_holds(ledger: Ledger) -> None:
-    for hold in _read_all(ledger, "holds", HoldRecord):
+    for hold in ledger.read_all("holds", HoldRecord):
         if is_known_dead(hold.holder):
             ledger.files.remove(f"holds/{hold.id}.json")
 
@@ -114,9 +114,4 @@ def apply_retirement(ledger: Ledger, retirement: Retirement) -> None:
 
 def collected(ledger: Ledger) -> set[tuple[str, int]]:
     """The attempts that gc retired, as opposed to those that were forced out."""
-    return {(hash, number) for each in _read_all(ledger, "gc", Retirement) for hash, number in each.steps}
-
-
-def _read_all[R: Record](ledger: Ledger, folder: str, kind: type[R]) -> list[R]:
-    keys = [f"{folder}/{name}" for name in ledger.files.names(folder) if _RECORD_NAME.fullmatch(name)]
-    return list(filter(None, map(kind.from_bytes, ledger.files.each(ledger.files.read, keys))))
+    return {(hash, number) for each in ledger.read_all("gc", Retirement) for hash, number in each.steps}

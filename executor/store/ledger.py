@@ -10,6 +10,7 @@ steps. Without the marker, the ending is read. Another marker retires an attempt
 
 import dataclasses
 import json
+import re
 import time
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -19,7 +20,7 @@ from executor.errors import StoreError, UsageError
 from executor.store import space
 from executor.store.digests import digest
 from executor.store.files import Files, open_files
-from executor.store.records import FORMAT, Claim, Ending, Outcome, check_format, new_id
+from executor.store.records import FORMAT, Claim, Ending, Outcome, Record, check_format, new_id
 
 _ROOT_RECORD = "stepwell-store.json"
 _SHARDS = [f"{number:02x}" for number in range(256)]
@@ -140,10 +141,8 @@ class Ledger:
         unmarked = [hash for hash, head in heads.items() if head.ended and not head.commit_id]
         endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
         heads |= {ending.hash: Head.after(ending) for ending in endings if ending}
-        return {
-            h: dataclasses.replace(head, retired=True) if (h, str(head.attempt)) in retired else head
-            for h, head in heads.items()
-        }
+        gone = [hash for hash, head in heads.items() if (hash, str(head.attempt)) in retired]
+        return heads | {hash: dataclasses.replace(heads[hash], retired=True) for hash in gone}
 
     def retire(self, hash: str, attempt: int) -> None:
         """Invalidate an attempt's output and checkpoints."""
@@ -203,6 +202,11 @@ class Ledger:
             return json.loads(self.files.read(key) or b"null")
         except ValueError:
             return None
+
+    def read_all[R: Record](self, folder: str, kind: type[R]) -> list[R]:
+        """Read the records in a folder that are named by an id."""
+        keys = [f"{folder}/{n}" for n in self.files.names(folder) if re.fullmatch(r"[0-9a-f]{16}\.json", n)]
+        return list(filter(None, map(kind.from_bytes, self.files.each(self.files.read, keys))))
 
     def _key(self, hash: str, attempt: int, kind: str) -> str:
         return f"{self._folder}/{hash[:2]}/{hash}.{attempt}.{kind}"

@@ -14,6 +14,10 @@ FORMAT = 1
 _encode = json.JSONEncoder(default=vars).encode
 
 
+def new_id() -> str:
+    return os.urandom(8).hex()
+
+
 class Outcome(StrEnum):
     DONE = "done"
     FAILED = "failed"  # The step raised, ran past its timeout or crashed its process.
@@ -176,7 +180,7 @@ class Ending(Record):
     devices: list[str] = field(default_factory=list)
     moved_bytes: int = 0  # Copied into its region for it.
     ended: float = 0
-    nonce: str = field(default_factory=lambda: new_id())
+    nonce: str = field(default_factory=new_id)
     usage: Usage | None = None
 
     @classmethod
@@ -188,10 +192,6 @@ class Ending(Record):
 def history_rows(data: bytes | None) -> list[dict[str, Any]]:
     """The rows of a history file, less a last line that is still being written or was cut off."""
     return list(map(json.loads, (data or b"").split(b"\n")[:-1]))
-
-
-def new_id() -> str:
-    return os.urandom(8).hex()
 
 
 @functools.lru_cache(maxsize=256)

@@ -8,8 +8,6 @@ import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
-from executor.errors import StoreError
-
 _FULL = (errno.ENOSPC, errno.EDQUOT)
 _LOW_SPACE_BYTES = 2**20
 _PROBE_BYTES = 8192  # More than one block.
@@ -42,16 +40,6 @@ def has_room(folder: Path) -> bool:
     except OSError as error:
         return not is_full(error)
     return True
-
-
-@contextlib.contextmanager
-def reporting_full_disk() -> Iterator[None]:
-    try:
-        yield
-    except OSError as error:
-        if is_full(error):
-            raise StoreError(full_message(error.filename)) from None
-        raise
 
 
 @contextlib.contextmanager

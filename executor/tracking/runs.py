@@ -17,13 +17,8 @@ from executor.store.stored_steps import StoredStep, read_steps
 type History = list[dict[str, Any]]
 
 # The first of these that any of a run's steps is in decides the state of the run.
-_RUN_STATES = {
-    "running": "running",
-    "stale": "stale",
-    "failed": "failed",
-    "out of memory": "failed",
-    "paused": "pruned",
-}
+_RUN_STATES = {state: state for state in ("running", "stale", "failed")}
+_RUN_STATES |= {"out of memory": "failed", "paused": "pruned"}
 _SAMPLES = "samples.json"
 
 
@@ -104,9 +99,7 @@ class RunReader:
                 | ({"made_by": claim.kept.maker} if claim.kept else {})
                 for claim in claims
             ],
-            "code": _distinct(
-                [claim.identity.get(key) for key in ("function", "version", "code")] for claim in needed
-            ),
+            "code": _distinct(list(map(it.identity.get, ("function", "version", "code"))) for it in needed),
             "inputs": _distinct(pin for claim in needed for pin in claim.provenance["sources"].values()),
             "revision": digest([(step.claim.id, step.state) for step in self._steps_of(member)])[:16],
         }
