@@ -39,7 +39,7 @@ class RaySite:
             _, estimate = self._quoter.terms(row.node.hash, row.place)
             return int(estimate.output_bytes) if estimate else 0
 
-        def cargo(hash: str) -> list[InputData]:
+        def input_data(hash: str) -> list[InputData]:
             # An input that is not made yet draws its readers to its region, even if its size is unknown.
             unmade = [
                 self._rows[other] for other in self._rows[hash].node.inputs if not self._rows[other].output
@@ -48,7 +48,7 @@ class RaySite:
                 InputData(row.node.hash, expected_bytes(row), frozenset({row.region or ""})) for row in unmade
             ]
 
-        fleet = self._with_status(Fleet(self._settings, cargo, self._quoter))
+        fleet = self._with_status(Fleet(self._settings, input_data, self._quoter))
         for row in rows:
             fleet.check(row.node.name, row.node.step.how.resources)
         for row in rows:
