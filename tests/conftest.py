@@ -20,9 +20,9 @@ NOWHERE = "http://127.0.0.1:9"
 FAST = {
     ".": ["common"],
     "analysis_tests": ["archive", "compare", "ranking", "report", "study"],
-    "executor_tests": ["identity_of_values", "overrides", "quote", "running", "scheduler", "store"],
+    "executor_tests": ["overrides", "quote", "running", "scheduler", "store"],
     "explain_tests": ["keep", "why"],
-    "posttrain_tests": ["data", "graph", "packing", "readers", "schedule"],
+    "posttrain_tests": ["data", "graph", "readers", "schedule"],
     "released_tests": ["hashes", "training"],
     "store_tests": ["format_1", "gc"],
     "sweep_tests": ["halving", "matrix"],
