@@ -147,23 +147,24 @@ class Simulation:
 
     def _drive(self, until):
         plan = make_plan(self.graph, self.targets, self.ledger, {})
-        rows = StepTable(self.graph, self.ledger)
-        rows.apply(plan)
+        states = StepTable(self.graph, self.ledger)
+        states.apply(plan)
         slice_ = Resources(accelerator="v5p-8")
         tasks = [
-            Task(hash, tuple(i for i in rows[hash].node.inputs if i in plan.why), slice_) for hash in plan.why
+            Task(hash, tuple(i for i in states[hash].node.inputs if i in plan.why), slice_)
+            for hash in plan.why
         ]
         fleet = self.fleet = Fleet(self.settings, self._cargo, prices_alone(self.settings), lambda: self.now)
         for name in self.settings.regions:
             fleet.observe(name, [HostSpec(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
         self.ours, self.heard = {}, []
-        scheduler = Scheduler(tasks, rows, fleet)
-        driver = Driver(rows, {}, scheduler, self.ledger, self, Silence(), self._job, lambda: self.now)
+        scheduler = Scheduler(tasks, states, fleet)
+        driver = Driver(states, {}, scheduler, self.ledger, self, Silence(), self._job, lambda: self.now)
         while driver.start_ready():
             if self.now > until:
                 return False
             driver.poll()
-        assert {step.state for step in rows.values()} <= {State.DONE, State.CACHED}
+        assert {step.state for step in states.values()} <= {State.DONE, State.CACHED}
         return True
 
     def _cargo(self, hash):

@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # Workers import this package too, and need none of these.
     from executor.config.settings import Settings
     from executor.hardware.places import Place
-    from executor.identity.graph import Graph
-    from executor.plan.quoter import Quoter
     from executor.plan.state import StepState
     from executor.schedule.capacity import Capacity
-    from executor.store.ledger import Ledger
     from executor.worker.jobs import Event, Job
 
 
@@ -32,7 +29,7 @@ class Backend(Protocol):
 class Site(Protocol):
     """Where one launch runs: this machine, or a fleet of regions."""
 
-    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
+    def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
         """Yield where each step would run and the bytes to copy there, or refuse. Submits nothing.
 
         The caller records each answer before it takes the next, since a step is drawn to its inputs.
@@ -49,15 +46,3 @@ class Site(Protocol):
         """Run this same command on a cluster. Returns a phrase that says where."""
 
     def close(self) -> None: ...
-
-
-def open_site(
-    settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, StepState], quoter: Quoter
-) -> Site:
-    if settings.regions:
-        from executor.backends.ray.site import RaySite
-
-        return RaySite(settings, graph, ledger, rows, quoter)
-    from executor.backends.local.site import LocalSite
-
-    return LocalSite(settings, graph, quoter)

@@ -79,10 +79,10 @@ def cost_as_json(session: "Session") -> dict[str, Any]:
 
 def conclude(session: "Session") -> int:
     """Print how the launch went. Returns the exit status."""
-    rows = session.rows.values()
-    failed = [row.node.name for row in rows if row.state is State.FAILED]
+    steps = session.steps.values()
+    failed = [step.node.name for step in steps if step.state is State.FAILED]
     spent = session.meter.spent
-    print(tally(rows) + (f". This launch cost {spent}." if spent.known else ""))
+    print(tally(steps) + (f". This launch cost {spent}." if spent.known else ""))
     if session.is_paused:
         print(session.halted, file=sys.stderr)
     elif session.halted:

@@ -52,14 +52,14 @@ def run[T](
         name = graph.nodes[targets[-1]].name
         session.register(name, _members(graph, steps, name, config=None))
         session.execute(targets)
-    if failed := [row for row in session.rows.values() if row.state is State.FAILED]:
+    if failed := [each for each in session.steps.values() if each.state is State.FAILED]:
         raise RunFailed(
-            "\n\n".join(f"{row.node.name} failed:\n{row.error}\nLog: {row.log}" for row in failed)
+            "\n\n".join(f"{each.node.name} failed:\n{each.error}\nLog: {each.log}" for each in failed)
         )
     if session.is_paused:
         raise RunFailed(session.halted)
     return map_steps(
-        steps, lambda step: dataclasses.replace(step, output=session.rows[graph.hashes[step]].output)
+        steps, lambda step: dataclasses.replace(step, output=session.steps[graph.hashes[step]].output)
     )
 
 
@@ -107,28 +107,28 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         targets = _targets(graph, shape)
         with open_session(graph, settings, args.force, answer=RerunChoice(args.yes)) as session:
             session.plan(targets)
-            rows, name, costs = session.rows.values(), Path(sys.argv[0]).stem, None
+            states, name, costs = session.steps.values(), Path(sys.argv[0]).stem, None
             members = _members(graph, shape, " ".join([name, *args.overrides]), config)
             try:
                 if args.graph:
-                    print(draw(rows, args.graph))
+                    print(draw(states, args.graph))
                     return 0
                 if args.dry_run:
                     members = [member.scrubbed(secrets.apparent_values()) for member in members]
-                    costs = CostReport(session.quoter, session.rows, members, as_asked=not args.local)
-                    print(plan_table(rows), costs.text(), tally(rows), sep="\n\n")
+                    costs = CostReport(session.quoter, session.steps, members, as_asked=not args.local)
+                    print(plan_table(states), costs.text(), tally(states), sep="\n\n")
                     costs.check()
                     return 0
                 session.register(name, members)
-                if any(row.state is State.PLANNED for row in rows):
-                    print(tally(rows), flush=True)
+                if any(each.state is State.PLANNED for each in states):
+                    print(tally(states), flush=True)
                 session.execute(targets)
-                if shown := results(rows):
+                if shown := results(states):
                     print(f"\n{shown}\n")
                 return conclude(session)
             finally:
                 if args.json:
-                    document = {"steps": steps_as_json(rows, session.ledger.files)}
+                    document = {"steps": steps_as_json(states, session.ledger.files)}
                     emit(costs.add_to(document) if costs else document | cost_as_json(session))
 
 

@@ -24,7 +24,7 @@ class InspectionSession(Session):
 
     def __exit__(self, kind: object, *_: object) -> None:
         if self._facts:  # Last of all, when a sweep has pruned what it will not run.
-            self._request.reply([self._describe(s) | self._facts.get(h, {}) for h, s in self.rows.items()])
+            self._request.reply([self._describe(s) | self._facts.get(h, {}) for h, s in self.steps.items()])
         super().__exit__(kind)
 
     def plan(self, targets: Sequence[str], check_files: bool = True) -> Plan:
@@ -32,7 +32,7 @@ class InspectionSession(Session):
 
     def register(self, name: str, members: Iterable[Member]) -> None:
         named = matching(self.graph, self._request.steps, flag="")
-        for hash in self.rows:
+        for hash in self.steps:
             self._facts.setdefault(hash, {})["named"] = hash in named
         if self._request.keep:
             dry_run = self._request.dry_run
@@ -52,7 +52,7 @@ class InspectionSession(Session):
         secrets = secret_values(self.graph)
         members = [member.scrubbed(secrets) for member in members]
         in_a_run = {hash for member in members for hash in member.steps}
-        nodes = (step.node for hash, step in self.rows.items() if step.attempts or hash in in_a_run)
+        nodes = (step.node for hash, step in self.steps.items() if step.attempts or hash in in_a_run)
         record_launch(self.ledger, Launch(name, {n.hash: [n.name, n.function] for n in nodes}, members))
         publish_runs(self.ledger, members)
         self._guard.save_command(was_stopped=False)

@@ -5,7 +5,8 @@ import signal
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
-from executor.backends import Site, open_site
+from executor.backends import Site
+from executor.backends.sites import open_site
 from executor.config.settings import Settings
 from executor.driver import background
 from executor.driver.budget.report import CostReport
@@ -52,16 +53,16 @@ class Session:
         forecast: Callable[[], CostReport] | None = None,
     ) -> None:
         self.graph, self.settings, self.ledger = graph, settings, Ledger.open(settings.store)
-        self.rows = StepTable(graph, self.ledger)
+        self.steps = StepTable(graph, self.ledger)
         self.halted: str | None = None
         self.is_paused = False  # It was halted by its budget.
-        self.quoter = Quoter(graph, settings, self.ledger, self.rows)
-        self.meter = SpendTracker(self.quoter, self.rows)
-        self._registration = Registration(self.ledger, settings, self.rows)
+        self.quoter = Quoter(graph, settings, self.ledger, self.steps)
+        self.meter = SpendTracker(self.quoter, self.steps)
+        self._registration = Registration(self.ledger, settings, self.steps)
         self._explainer = Explainer(graph, self.ledger)
         self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice(), secret_values(graph))
-        self._forecast = forecast or (lambda: CostReport(self.quoter, self.rows))
-        self._site: Site = open_site(settings, graph, self.ledger, self.rows, self.quoter)
+        self._forecast = forecast or (lambda: CostReport(self.quoter, self.steps))
+        self._site: Site = open_site(settings, graph, self.ledger, self.steps, self.quoter)
         self._canaries = Canaries() if canary else None
         forced = matching(graph, force)
         heads = self.ledger.heads(forced)
@@ -84,12 +85,12 @@ class Session:
         plan = make_plan(self.graph, targets, self.ledger, self._replacing, check_files)
         self._replacing, self._unused_plan = plan.replacing, (targets, plan) if check_files else None
         self.quoter.replacing = plan.replacing
-        unseen = [hash for hash in plan.why if hash not in self.rows]
+        unseen = [hash for hash in plan.why if hash not in self.steps]
         plan.why |= self._explainer.explain(plan, unseen)
-        self.rows.apply(plan)
-        places = self._site.preview([self.rows[hash] for hash in unseen]) if unseen else ()
+        self.steps.apply(plan)
+        places = self._site.preview([self.steps[hash] for hash in unseen]) if unseen else ()
         for hash, (place, moved_bytes) in zip(unseen, places, strict=True):
-            self.rows.set_place(hash, place, moved_bytes)
+            self.steps.set_place(hash, place, moved_bytes)
         return plan
 
     def plan_all(self) -> None:
@@ -105,7 +106,7 @@ class Session:
         members = [member.scrubbed(secrets) for member in members]
         self._dispatch = Dispatch(self.graph, self.settings, members)
         self._registration.record(name, members)
-        if self.rows.planned() and not self._registration.driver:
+        if self.steps.planned() and not self._registration.driver:
             self._become_driver(name)
         if not self._registration.hold(name):
             self.plan_all()
@@ -122,7 +123,7 @@ class Session:
             tasks = self._tasks(plan)
             must_plan = bool(tasks) and not self.meter.is_exhausted and self._drive(tasks)
             if self.meter.is_exhausted:  # That matters only if it has kept something from running.
-                self.is_paused = any(self.rows[task.hash].state is State.PLANNED for task in tasks)
+                self.is_paused = any(self.steps[task.hash].state is State.PLANNED for task in tasks)
                 self.halted = self.meter.pause_message() if self.is_paused else None
 
     def _confirm_reruns(self) -> None:
@@ -132,12 +133,12 @@ class Session:
                 print(f"Kept {count(len(kept), 'step')}.", flush=True)
         if not self._is_registered:
             self._guard.save_command(was_stopped=False)
-            self._guard.print_reasons(self.rows.planned())
+            self._guard.print_reasons(self.steps.planned())
 
     def _keep(self, named: set[str] | None = None) -> "KeepPlan":
         keep_plan = self._explainer.keep(named)
         for hash in keep_plan.reusable:
-            self.rows.set_reason(hash, None)
+            self.steps.set_reason(hash, None)
         if keep_plan.reusable or keep_plan.refused:
             self.plan_all()
         return keep_plan
@@ -165,7 +166,7 @@ class Session:
         """Refuse a launch that is over its budget, lacks a secret, or cannot use its store or hardware."""
         if self.settings.budget is not None and not self._is_registered:
             self._forecast().accept()
-        if planned := self.rows.planned():
+        if planned := self.steps.planned():
             for step in planned:
                 check_secrets(step.node)
             self.quoter.check(planned)
@@ -176,7 +177,7 @@ class Session:
         """Drive the launch from here, in the background if that is wanted, or hand it to a cluster."""
 
         def document() -> dict[str, object]:
-            return {"steps": steps_as_json(self.rows.values(), self.ledger.files)}
+            return {"steps": steps_as_json(self.steps.values(), self.ledger.files)}
 
         if background.is_wanted() and self.settings.coordinator:
             where = self._site.start_coordinator(secret_names(self.graph))
@@ -185,25 +186,25 @@ class Session:
 
     def _tasks(self, plan: Plan) -> list[Task]:
         tasks: dict[str, Task] = {}
-        for hash in (hash for hash in plan.why if self.rows[hash].state is State.PLANNED):
-            node = self.rows[hash].node
+        for hash in (hash for hash in plan.why if self.steps[hash].state is State.PLANNED):
+            node = self.steps[hash].node
             how, waits_for = node.step.how, tuple(other for other in node.inputs if other in plan.why)
             if all(other in tasks for other in waits_for):
                 siblings = (node.program, how.resources.accelerators) if self._canaries else None
                 tasks[hash] = Task(hash, waits_for, how.resources, how.retries, siblings)
             else:
-                self.rows.set_state(hash, State.SKIPPED)  # An input failed in an earlier round.
+                self.steps.set_state(hash, State.SKIPPED)  # An input failed in an earlier round.
         return list(tasks.values())
 
     def _drive(self, tasks: list[Task]) -> bool:
         """Run `tasks`. Returns whether the plan was overtaken, and must be made again."""
         self._record_intent()
         self._dispatch.settings = self._site.prepare()
-        scheduler = Scheduler(tasks, self.rows, self._site.capacity(), self._canaries)
-        display = open_display(self.rows, list(scheduler.tasks))
+        scheduler = Scheduler(tasks, self.steps, self._site.capacity(), self._canaries)
+        display = open_display(self.steps, list(scheduler.tasks))
         backend = self.meter.around(self._site.backend())
         driver = Driver(
-            self.rows, self._replacing, scheduler, self.ledger, backend, display, self._dispatch.job
+            self.steps, self._replacing, scheduler, self.ledger, backend, display, self._dispatch.job
         )
         try:
             with Interrupts() as interrupts:
@@ -220,8 +221,8 @@ class Session:
         finally:
             display.close()
             for hash in scheduler.tasks:
-                if self.rows[hash].state in (State.RUNNING, State.ELSEWHERE):
-                    self.rows.set_state(hash, State.PLANNED)
+                if self.steps[hash].state in (State.RUNNING, State.ELSEWHERE):
+                    self.steps.set_state(hash, State.PLANNED)
         if interrupts.received:
             raise Interrupted(interrupts.received)
         self.halted = scheduler.halted
@@ -229,7 +230,7 @@ class Session:
 
     def _record_intent(self) -> None:
         """Record why steps run, and retire what is forced out: that must hold if this launch is cut short."""
-        self._guard.record_reasons(self.ledger, self.rows.planned())
+        self._guard.record_reasons(self.ledger, self.steps.planned())
         self._registration.runs_outdated = True
         fresh = [item for item in self._replacing.items() if item[1] and item not in self._retired]
         self.ledger.files.each(lambda item: self.ledger.retire(*item), fresh)

@@ -136,7 +136,7 @@ class Quoter:
         is_sure = own and not own.rough and offer.memory_is_known
         if own and is_sure and base.available and int(own.memory) > base.available:
             return (
-                f"{step.node.name} needs {size(int(own.memory))} of memory a chip, and {base.accelerator} "
+                f"{step.node.name} needs {size(int(own.memory))} of memory per chip, and {base.accelerator} "
                 f"has {size(base.available)}, which is the most that it may use. Make the step smaller, or "
                 "ask for larger hardware."
             )

@@ -13,24 +13,24 @@ from executor.store.ledger import Ledger
 class Locality:
     """Lists a step's input data. Answers are cached, since the fleet asks at every placement attempt."""
 
-    def __init__(self, settings: Settings, ledger: Ledger, rows: Mapping[str, StepState]) -> None:
-        self._regions, self._ledger, self._rows = settings.regions, ledger, rows
+    def __init__(self, settings: Settings, ledger: Ledger, steps: Mapping[str, StepState]) -> None:
+        self._regions, self._ledger, self._steps = settings.regions, ledger, steps
         self._holders = functools.cache(self._find_holders)
         self._lists = functools.cache(self._list)
 
     def __call__(self, hash: str) -> list[InputData]:
-        row = self._rows[hash]
+        step = self._steps[hash]
         commits = tuple(
-            (other, out.commit.id) for other in row.node.inputs if (out := self._rows[other].output)
+            (other, out.commit.id) for other in step.node.inputs if (out := self._steps[other].output)
         )
-        return self._lists(hash, row.attempts, commits)
+        return self._lists(hash, step.attempts, commits)
 
     def _list(self, hash: str, attempt: int, commits: tuple[tuple[str, str], ...]) -> list[InputData]:
         found = []
-        for output in filter(None, (self._rows[other].output for other, _ in commits)):
+        for output in filter(None, (self._steps[other].output for other, _ in commits)):
             made = output.ending
             found.append(InputData(made.id, sum(made.files.values()), self._holders(made.id, made.store)))
-        for source in filter(lambda source: source.is_copied, self._rows[hash].node.sources):
+        for source in filter(lambda source: source.is_copied, self._steps[hash].node.sources):
             found.append(InputData(source.copy_id, source.size, self._holders(source.copy_id, source.url)))
         before = checkpoints.resumable(self._ledger, hash, attempt, dict(commits))
         for saved in checkpoints.saved_by(self._ledger, before)[-1:] if before else ():

@@ -11,12 +11,17 @@ from typing import Any
 
 from executor.errors import StoreError, UsageError, require
 from executor.store import space
-from executor.store.files import Files, Stat
+from executor.store.files import Disk, Files, Stat, local_path
 
 _RETRY_SECONDS = 900
 _PARALLEL_REQUESTS = 16
 _MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
+
+
+def open_files(url: str) -> Files:
+    """Open a local folder or a bucket."""
+    return Disk(path) if (path := local_path(url)) else Bucket(url)
 
 
 def filesystem(url: str) -> tuple[Any, str]:

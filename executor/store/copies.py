@@ -10,8 +10,9 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 
 from executor.errors import StoreError
+from executor.store.bucket import open_files
 from executor.store.digests import digest
-from executor.store.files import Files, damage, open_files
+from executor.store.files import Files, damage
 from executor.store.heartbeat import Heartbeat
 from executor.store.leases import Observer, this_holder
 from executor.store.ledger import Ledger

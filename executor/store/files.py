@@ -49,14 +49,6 @@ def entries_in(folder: str | Path, follow_links: bool) -> Iterator[tuple[str, os
                 yield prefix + entry.name, entry
 
 
-def open_files(url: str) -> "Files":
-    if path := local_path(url):
-        return Disk(path)
-    from executor.store.bucket import Bucket
-
-    return Bucket(url)
-
-
 def damage(files: "Files", folder: str, recorded: dict[str, int], may_grow: bool = False) -> str | None:
     """What is wrong with a folder's files, if they are not as they were recorded."""
     found = files.sizes(folder) if recorded else {}

@@ -18,8 +18,9 @@ from typing import Any
 
 from executor.errors import StoreError, UsageError
 from executor.store import space
+from executor.store.bucket import open_files
 from executor.store.digests import digest
-from executor.store.files import Files, open_files
+from executor.store.files import Files
 from executor.store.records import FORMAT, Claim, Ending, Outcome, Record, check_format, new_id
 
 _ROOT_RECORD = "stepwell-store.json"

@@ -15,7 +15,8 @@ from typing import Any
 from executor.errors import UsageError
 from executor.hardware.devices import device_names
 from executor.store import checkpoints, space
-from executor.store.files import damage, open_files
+from executor.store.bucket import open_files
+from executor.store.files import damage
 from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger

@@ -24,27 +24,27 @@ def estimate_cost(driver: SweepDriver, session: Session, as_asked: bool = False)
         shares |= _halving_shares(
             session, groups, *_expected_shares(halving, len(driver.rounds), len(groups))
         )
-    return CostReport(session.quoter, session.rows, driver.members.unique, shares, as_asked)
+    return CostReport(session.quoter, session.steps, driver.members.unique, shares, as_asked)
 
 
 def _halving_shares(
     session: Session, groups: Sequence[Group], scored: ExpectedFraction, survivors: ExpectedFraction
 ) -> dict[str, ExpectedFraction]:
     """Scale each step's cost, assuming that a member's longest step is the one that halving pauses."""
-    rows, shares = session.rows, dict[str, ExpectedFraction]()
+    steps, shares = session.steps, dict[str, ExpectedFraction]()
     users = Counter(hash for group in groups for hash in required_steps(group.members))
     for member in (member for group in groups for member in group.members):
         own = [
             hash
             for hash in required_steps([member])
-            if users[hash] == 1 and rows[hash].state is State.PLANNED
+            if users[hash] == 1 and steps[hash].state is State.PLANNED
         ]
         if not own:
             continue
-        longest = max(own, key=lambda hash: session.quoter(hash, rows[hash].place).seconds or 0)
+        longest = max(own, key=lambda hash: session.quoter(hash, steps[hash].place).seconds or 0)
         mine = {longest: scored}
         for hash in own:  # Each comes after its inputs.
-            if not mine.keys().isdisjoint(rows[hash].node.inputs):
+            if not mine.keys().isdisjoint(steps[hash].node.inputs):
                 mine[hash] = survivors
         shares |= mine
     return shares

@@ -55,7 +55,7 @@ class SweepDriver:
             self._mark_what_will_not_run()
 
     def is_finished(self, member: Member) -> bool:
-        return all(self._session.rows[hash].state in _FINISHED for hash in required_steps([member]))
+        return all(self._session.steps[hash].state in _FINISHED for hash in required_steps([member]))
 
     def _points(self, trial: Point) -> list[Point]:
         return [trial | point for point in self.sweep.points]
@@ -97,7 +97,7 @@ class SweepDriver:
         targets = self.members.graph.sinks(targets)
         if targets and self._session.plan(targets).damaged:
             raise _Restart
-        if self._dry_run and any(self._session.rows[hash].state not in _FINISHED for hash in targets):
+        if self._dry_run and any(self._session.steps[hash].state not in _FINISHED for hash in targets):
             raise _Stop
         if targets and not self._dry_run:
             self._session.execute(targets, pauses)
@@ -161,7 +161,7 @@ class SweepDriver:
         return bool(self._trials)
 
     def _mark_what_will_not_run(self) -> None:
-        survivors, rows = self._survivors(), self._session.rows
+        survivors, steps = self._survivors(), self._session.steps
         wanted = set(required_steps(survivors))
         wanted.update(
             hash for m in (self.winner.members if self.winner else survivors) for hash in m.optional
@@ -173,10 +173,10 @@ class SweepDriver:
             for hash in member.steps
         }
         for hash, node in self.members.graph.nodes.items():
-            if hash not in rows or rows[hash].state not in (State.PLANNED, State.PAUSED):
+            if hash not in steps or steps[hash].state not in (State.PLANNED, State.PAUSED):
                 continue
-            if any(rows[other].state in (State.FAILED, State.SKIPPED) for other in node.inputs):
-                rows.set_state(hash, State.SKIPPED)
+            if any(steps[other].state in (State.FAILED, State.SKIPPED) for other in node.inputs):
+                steps.set_state(hash, State.SKIPPED)
             elif hash not in wanted:
-                rows.set_state(hash, State.PRUNED)
-                rows.set_reason(hash, why.get(hash, "only the winner runs it"))
+                steps.set_state(hash, State.PRUNED)
+                steps.set_reason(hash, why.get(hash, "only the winner runs it"))

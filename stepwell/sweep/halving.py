@@ -57,7 +57,7 @@ class SuccessiveHalving:
 
     def _member_metrics(self, member: Member, rung: Rung) -> Metrics:
         """Get a member's metrics at a rung: empty if it has none, and NaN if it failed before."""
-        failed = any(self._session.rows[hash].state is State.FAILED for hash in member.steps)
+        failed = any(self._session.steps[hash].state is State.FAILED for hash in member.steps)
         return self._metrics.get((member.id, rung)) or ({self._metric: math.nan} if failed else {})
 
     def _run_to(self, rung: Rung, members: list[Member], own: set[str]) -> None:
@@ -79,7 +79,7 @@ class SuccessiveHalving:
             self._execute(layer, dict.fromkeys(layer, rung.pause(self._metric)))
 
     def _is_next(self, hash: str, plan: Plan, own: set[str]) -> bool:
-        row = self._session.rows[hash]
+        row = self._session.steps[hash]
         waits = any(other in own and other not in plan.commits for other in row.node.inputs)
         return row.state is State.PLANNED and not waits
 

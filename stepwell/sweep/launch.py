@@ -60,7 +60,7 @@ def launch(args: Namespace) -> int:
                 with session:
                     if args.graph:
                         driver.run(session, dry_run=True)
-                        print(draw(session.rows.values(), args.graph))
+                        print(draw(session.steps.values(), args.graph))
                         return 0
                     costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
                     status = _dry_run(driver, session, costs) if costs else _run(driver, session)
@@ -134,11 +134,11 @@ def _report_name(sweep: Sweep, args: Namespace) -> str:
 
 
 def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:
-    to_run = [row for row in session.rows.values() if row.state is State.PLANNED]
+    to_run = [step for step in session.steps.values() if step.state is State.PLANNED]
     if 0 < len(to_run) <= _MAX_STEPS_SHOWN:
         print(plan_table(to_run), end="\n\n")
     print(printable(summary.header(driver.sweep.name, driver.members)))
-    print(f"\n{summary.members_table(driver.members, session.rows)}\n\n{costs.text()}\n")
+    print(f"\n{summary.members_table(driver.members, session.steps)}\n\n{costs.text()}\n")
     sweep = driver.sweep
     if sweep.halving and not driver.winner:
         rungs = listed(map(str, sweep.halving.rungs), 3)
@@ -149,7 +149,7 @@ def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:
         print(f"Only the winner will run {', '.join(entry.text() for entry in sweep.selection.winner_only)}.")
     if sweep.search and sweep.search.is_adaptive and not driver.winner:
         print(f"The search will choose further trials, up to {sweep.search.trials:,} in all, unquoted.")
-    print(tally(session.rows.values()))
+    print(tally(session.steps.values()))
     costs.check()
     return 0
 
@@ -157,7 +157,7 @@ def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:
 def _run(driver: SweepDriver, session: Session) -> int:
     def show(result: RungResult) -> None:
         halving = driver.sweep.halving
-        if halving and (text := summary.round_text(result, halving.rule, session.rows)):
+        if halving and (text := summary.round_text(result, halving.rule, session.steps)):
             print(f"\n{printable(text)}\n", flush=True)
 
     print(printable(summary.header(driver.sweep.name, driver.members)), flush=True)
@@ -165,7 +165,7 @@ def _run(driver: SweepDriver, session: Session) -> int:
     if driver.ranking and driver.sweep.selection:
         print(f"\n{printable(summary.ranking_text(driver, driver.sweep.selection.rule))}")
     chosen = driver.winner.members if driver.winner else [] if driver.ranking else driver.members.all
-    if shown := results([session.rows[hash] for hash in dict.fromkeys(h for m in chosen for h in m.steps)]):
+    if shown := results([session.steps[hash] for hash in dict.fromkeys(h for m in chosen for h in m.steps)]):
         print(f"\n{shown}")
     print()
     return conclude(session)
@@ -174,8 +174,8 @@ def _run(driver: SweepDriver, session: Session) -> int:
 def _as_json(driver: SweepDriver, session: Session) -> dict[str, Any]:
     scrubbed = [member.scrubbed(secrets.apparent_values()) for member in driver.members.all]
     return {
-        "steps": steps_as_json(session.rows.values(), session.ledger.files),
-        "members": summary.members_as_json(driver.members, session.rows, scrubbed),
+        "steps": steps_as_json(session.steps.values(), session.ledger.files),
+        "members": summary.members_as_json(driver.members, session.steps, scrubbed),
         "ranking": summary.ranking_as_json(driver.ranking),
         "winner": driver.winner and driver.winner.key,
     }

@@ -19,13 +19,13 @@ _TOO_LATE = "behind, but has finished"
 _COUNTS_AS = {State.SKIPPED: State.FAILED, State.PAUSED: State.PLANNED}
 
 
-def member_state(member: Member, rows: Mapping[str, StepState]) -> State:
+def member_state(member: Member, states: Mapping[str, StepState]) -> State:
     steps = [
         *required_steps([member]),
-        *(hash for hash in member.optional if rows[hash].state is not State.PRUNED),
+        *(hash for hash in member.optional if states[hash].state is not State.PRUNED),
     ]
-    states = {_COUNTS_AS.get(rows[hash].state, rows[hash].state) for hash in steps}
-    return next((state for state in _MEMBER_STATES if state in states), State.PLANNED)
+    found = {_COUNTS_AS.get(states[hash].state, states[hash].state) for hash in steps}
+    return next((state for state in _MEMBER_STATES if state in found), State.PLANNED)
 
 
 def header(name: str, members: Members) -> str:
@@ -39,18 +39,18 @@ def header(name: str, members: Members) -> str:
     return "\n".join(lines)
 
 
-def members_table(members: Members, rows: Mapping[str, StepState]) -> str:
+def members_table(members: Members, states: Mapping[str, StepState]) -> str:
     def line(member: Member) -> list[str]:
-        to_run = [rows[hash].node.step.name for hash in member.steps if rows[hash].state is State.PLANNED]
+        to_run = [states[hash].node.step.name for hash in member.steps if states[hash].state is State.PLANNED]
         values = [format_value(value_at(member.config, key)) for key in members.keys]
-        return [member.name, *values, member_state(member, rows), listed(to_run, 8)]
+        return [member.name, *values, member_state(member, states), listed(to_run, 8)]
 
     return table([["member", *members.keys, "state", "to run"], *map(line, members.all)])
 
 
-def round_text(result: RungResult, rule: Rule, rows: Mapping[str, StepState]) -> str:
+def round_text(result: RungResult, rule: Rule, states: Mapping[str, StepState]) -> str:
     def outcome(group: Group) -> str:
-        states = {rows[hash].state for hash in required_steps(group.members)}
+        states = {states[hash].state for hash in required_steps(group.members)}
         return _TOO_LATE if states <= {State.DONE, State.CACHED} else "pruned"
 
     lines, outcomes = [], ["continues"] * len(result.kept) + [outcome(each.key) for each in result.pruned]
@@ -102,18 +102,18 @@ def ranking_text(driver: SweepDriver, rule: Rule) -> str:
 
 
 def members_as_json(
-    members: Members, rows: Mapping[str, StepState], scrubbed: Sequence[Member]
+    members: Members, states: Mapping[str, StepState], scrubbed: Sequence[Member]
 ) -> list[dict[str, Any]]:
     return [
         {
             "name": member.name,
             "config": member.config,
             "steps": member.steps,
-            "state": member_state(member, rows),
+            "state": member_state(member, states),
         }
         | ({"same_as": members.same_as[member.name]} if member.name in members.same_as else {})
         for member in scrubbed
-        if all(hash in rows for hash in member.steps)
+        if all(hash in states for hash in member.steps)
     ]
 
 

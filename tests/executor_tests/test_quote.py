@@ -65,7 +65,7 @@ def planned(tmp_path):
 
 
 def bill_of(session, **options):
-    return CostReport(session.quoter, session.rows, **options)
+    return CostReport(session.quoter, session.steps, **options)
 
 
 @pytest.mark.parametrize(
@@ -95,7 +95,7 @@ def test_an_estimate_that_cannot_be_called_is_refused_where_it_is_declared(estim
 def test_a_faulty_estimate_is_named_and_blocks_only_a_budget(estimate, message, planned, capsys):
     faulty = step(version="1", estimate=estimate)(train.body)()
     session = planned(faulty, prices={"cpu": 1})
-    session.quoter.check(session.rows.values())
+    session.quoter.check(session.steps.values())
     assert re.search(message, capsys.readouterr().err)
     assert bill_of(session).total.cost.usd is None
     with pytest.raises(UsageError, match=message):
@@ -191,7 +191,7 @@ def test_memory_is_corrected_upwards_only(peak, quoted):
 def test_an_edited_estimate_is_not_corrected_for_the_errors_of_the_old_one(planned):
     def quote(estimate, teach=False):
         session = planned(step(version="1", estimate=estimate)(train.body)())
-        (hash,) = session.rows
+        (hash,) = session.steps
         if teach:
             session.quoter.learn(hash, *session.quoter.terms(hash, Place()), Usage(10, share=1))
             session.meter.close()
@@ -303,7 +303,7 @@ def fleet_for(planned):
         fleet = Fleet(Settings(regions=regions, **settings), lambda _: list(inputs), session.quoter)
         fleet.observe("one", [HostSpec(8, 2**37, "L4", 1), HostSpec(8, 2**37, "v5p-8", 4)])
         fleet.observe("two", [HostSpec(8, 2**37, "H100", 1), HostSpec(8, 2**37, "H200", 1)])
-        return fleet, Task(next(iter(session.rows)), (), ALTERNATIVES)
+        return fleet, Task(next(iter(session.steps)), (), ALTERNATIVES)
 
     return make
 

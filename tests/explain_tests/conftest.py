@@ -62,19 +62,19 @@ class Desk:
         return session
 
     def whys(self):
-        return [row.why for row in self.session().rows.values()]
+        return [row.why for row in self.session().steps.values()]
 
     def launch(self, seconds=0, only=None, **options):
         """Returns the names of the steps that had to run. Each is on record as having taken `seconds`."""
         with self.session(**options) as session:
             session.register("experiment", [])
             session._record_intent()
-            plan, ledger = session.plan(list(session.rows)), session.ledger
+            plan, ledger = session.plan(list(session.steps)), session.ledger
             dispatch, ran = Dispatch(session.graph, session.settings, []), []
             for node in (session.graph.nodes[hash] for hash in plan.why):
                 if only is None or node.name in only:
                     inputs = {other: plan.commits[other] for other in node.inputs}
-                    attempt = session.rows[node.hash].attempts + 1
+                    attempt = session.steps[node.hash].attempts + 1
                     claim = dispatch.job(node.hash, attempt, inputs, Place(LOCAL)).claim
                     ledger.acquire(replace(claim, started=time.time() - seconds, origin=claim.id))
                     ledger.end(claim.ending(Outcome.DONE, result=claim.id))

@@ -36,7 +36,7 @@ def edited(desk):
 
 
 def results(desk):
-    return [row.output.result for row in desk.session().rows.values()]
+    return [row.output.result for row in desk.session().steps.values()]
 
 
 def test_kept_steps_are_cached_over_one_edit_after_another(edited):
@@ -132,7 +132,7 @@ def test_a_keep_that_is_cut_short_is_finished_by_the_next(edited, monkeypatch, w
         patch.setattr(Ledger, "end", dying(Ledger.end))
         edited.launch(keep=True)
     assert edited.launch(keep=True) == []
-    assert [row.attempts for row in edited.session().rows.values()] == [1, 1, 1]
+    assert [row.attempts for row in edited.session().steps.values()] == [1, 1, 1]
 
 
 def test_a_launch_asks_only_above_the_limit_and_only_once(edited):

@@ -11,7 +11,7 @@ from executor.errors import StoreError
 from executor.identity.graph import Graph
 from executor.plan.state import State
 from executor.store import checkpoints, copies
-from executor.store.files import open_files
+from executor.store.bucket import open_files
 from executor.store.ledger import Commit
 from executor.store.outputs import Output
 from executor.store.records import Outcome
@@ -27,8 +27,8 @@ def test_an_input_that_is_damaged_after_the_plan_is_rebuilt_before_it_is_read(tm
         session.register("launch", [])
         (made.path / "b").write_text("b")
         session.execute(targets)
-    assert [row.state for row in session.rows.values()] == [State.DONE, State.DONE]
-    assert session.rows[targets[0]].output.result == "aabbcc"
+    assert [row.state for row in session.steps.values()] == [State.DONE, State.DONE]
+    assert session.steps[targets[0]].output.result == "aabbcc"
 
 
 def test_a_step_whose_input_loses_a_file_under_it_commits_nothing(tmp_path):

@@ -71,7 +71,7 @@ def test_a_step_whose_claim_does_not_fit_fails(disk):
         session.register("launch", [])
         fill(disk)
         session.execute(targets)
-    assert "is full. Make room" in session.rows[targets[0]].error
+    assert "is full. Make room" in session.steps[targets[0]].error
     with pytest.raises(StoreError, match=r"is full\. Make room"):
         run(shards(), store=disk / "store")
     (disk / "filler").unlink()

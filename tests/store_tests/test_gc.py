@@ -307,7 +307,7 @@ def test_a_launch_plans_again_after_gc_and_is_safe_from_it_once_it_is_announced(
         session.plan(targets)
         assert shelf.gc(keep=[])
         session.register("launch", [])
-        assert [row.state for row in session.rows.values()] == [State.PLANNED, State.PLANNED]
+        assert [row.state for row in session.steps.values()] == [State.PLANNED, State.PLANNED]
         session.execute(targets)
         assert not shelf.gc(keep=[])
     assert shelf.gc(keep=[])

@@ -20,10 +20,10 @@ class LocalSite:
         self._backend: LocalBackend | None = None
         self._steps_bundled = 0
 
-    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
+    def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
         on_devices, on_processors = Place(), Place(concurrency=self._slots)
-        for row in rows:
-            yield on_devices if row.node.step.how.resources.accelerator else on_processors, 0
+        for step in steps:
+            yield on_devices if step.node.step.how.resources.accelerator else on_processors, 0
 
     def prepare(self) -> Settings:
         return self._settings

@@ -20,7 +20,7 @@ from executor.backends.ray.job_runner import JobRunner
 from executor.backends.remote import messages
 from executor.backends.remote.messages import KEEPALIVE_SECONDS, AgentConfig, Message
 from executor.errors import StoreError
-from executor.store.files import open_files
+from executor.store.bucket import open_files
 from executor.store.ledger import Ledger
 from executor.worker.jobs import Event
 

@@ -27,36 +27,37 @@ from executor.worker.bundle import make_bundle
 
 class RaySite:
     def __init__(
-        self, settings: Settings, graph: Graph, ledger: Ledger, rows: Mapping[str, StepState], quoter: Quoter
+        self, settings: Settings, graph: Graph, ledger: Ledger, steps: Mapping[str, StepState], quoter: Quoter
     ) -> None:
-        self._settings, self._graph, self._ledger, self._rows = settings, graph, ledger, rows
-        self._locality = Locality(settings, ledger, rows)
+        self._settings, self._graph, self._ledger, self._steps = settings, graph, ledger, steps
+        self._locality = Locality(settings, ledger, steps)
         self._quoter = quoter
         self._backend: RayBackend | None = None
 
-    def preview(self, rows: list[StepState]) -> Iterator[tuple[Place, int]]:
-        def expected_bytes(row: StepState) -> int:
-            _, estimate = self._quoter.terms(row.node.hash, row.place)
+    def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
+        def expected_bytes(step: StepState) -> int:
+            _, estimate = self._quoter.terms(step.node.hash, step.place)
             return int(estimate.output_bytes) if estimate else 0
 
         def input_data(hash: str) -> list[InputData]:
             # An input that is not made yet draws its readers to its region, even if its size is unknown.
             unmade = [
-                self._rows[other] for other in self._rows[hash].node.inputs if not self._rows[other].output
+                self._steps[other] for other in self._steps[hash].node.inputs if not self._steps[other].output
             ]
             return self._locality(hash) + [
-                InputData(row.node.hash, expected_bytes(row), frozenset({row.region or ""})) for row in unmade
+                InputData(step.node.hash, expected_bytes(step), frozenset({step.region or ""}))
+                for step in unmade
             ]
 
         fleet = self._with_status(Fleet(self._settings, input_data, self._quoter))
-        for row in rows:
-            fleet.check(row.node.name, row.node.step.how.resources)
-        for row in rows:
+        for step in steps:
+            fleet.check(step.node.name, step.node.step.how.resources)
+        for step in steps:
             try:
-                place = fleet.preview(Task(row.node.hash, (), row.node.step.how.resources))
+                place = fleet.preview(Task(step.node.hash, (), step.node.step.how.resources))
             except UsageError as error:
-                raise UsageError(f"{row.node.name} cannot be placed. {error}") from None
-            yield place, fleet.send(row.node.hash, place.region)
+                raise UsageError(f"{step.node.name} cannot be placed. {error}") from None
+            yield place, fleet.send(step.node.hash, place.region)
 
     def prepare(self) -> Settings:
         if self._backend is None:
@@ -66,7 +67,7 @@ class RaySite:
                 for name, region in regions
             }
             self._settings = replace(self._settings, regions=shares)
-            self._locality = Locality(self._settings, self._ledger, self._rows)
+            self._locality = Locality(self._settings, self._ledger, self._steps)
             self.backend()  # Packing the project is one of the checks.
         return self._settings
 

@@ -79,16 +79,16 @@ class CostReport:
     def __init__(
         self,
         quoter: Quoter,
-        rows: Mapping[str, StepState],
+        steps: Mapping[str, StepState],
         members: Sequence[Member] = (),
         shares: Mapping[str, ExpectedFraction] | None = None,
         as_asked: bool = False,
     ) -> None:
-        self._quoter, self._rows, self._members = quoter, rows, members
+        self._quoter, self._steps, self._members = quoter, steps, members
         self._notes: dict[str, None] = {}
         self._started: Counter[object] = Counter()
         self.quotes = {
-            hash: self._quote(row, as_asked) for hash, row in rows.items() if row.state is State.PLANNED
+            hash: self._quote(step, as_asked) for hash, step in steps.items() if step.state is State.PLANNED
         }
         for hash, share in (shares or {}).items():
             if hash in self.quotes:
@@ -123,7 +123,7 @@ class CostReport:
 
     def notes(self) -> list[str]:
         quotes = self.quotes
-        nodes = {hash: self._rows[hash].node for hash in quotes}
+        nodes = {hash: self._steps[hash].node for hash in quotes}
         problems = {nodes[hash].function: quote.problem for hash, quote in quotes.items() if quote.problem}
         notes = [*self._notes, *problems.values()]
         if too_long := [
@@ -160,26 +160,26 @@ class CostReport:
         }
         return document | {"quote": self.total.as_json() | whole}
 
-    def _quote(self, row: StepState, as_asked: bool) -> Quote:
-        place = self._as_asked(row) if as_asked else row.place
-        quote = dataclasses.replace(self._quoter(row.node.hash, place), moved_bytes=row.moved_bytes)
+    def _quote(self, step: StepState, as_asked: bool) -> Quote:
+        place = self._as_asked(step) if as_asked else step.place
+        quote = dataclasses.replace(self._quoter(step.node.hash, place), moved_bytes=step.moved_bytes)
         # Each worker's first step of a function pays for a cold start.
-        self._started[kind := (row.node.program, place.region, quote.accelerator)] += 1
+        self._started[kind := (step.node.program, place.region, quote.accelerator)] += 1
         is_warm = self._started[kind] > place.concurrency
         return dataclasses.replace(quote, setup_seconds=quote.warm_setup_seconds) if is_warm else quote
 
-    def _as_asked(self, row: StepState) -> Place:
-        resources = row.node.step.how.resources
+    def _as_asked(self, step: StepState) -> Place:
+        resources = step.node.step.how.resources
         named = resources.accelerators
-        if row.place.region != LOCAL or not named or "any" in named or self._quoter.offers.local_devices:
-            return row.place
+        if step.place.region != LOCAL or not named or "any" in named or self._quoter.offers.local_devices:
+            return step.place
         self._notes[
             f"Steps that ask for {' or '.join(named)} are quoted on that. With no regions in {FILE_NAME} "
             "they would run on this machine's CPUs, which --local quotes."
         ] = None
         # The cluster is unknown, so assume no warm workers.
-        places = [Place(LOCAL, demand(resources, name), concurrency=len(self._rows)) for name in named]
-        costs = HardwareSelector(self._quoter).costs(row.node.hash, places)
+        places = [Place(LOCAL, demand(resources, name), concurrency=len(self._steps)) for name in named]
+        costs = HardwareSelector(self._quoter).costs(step.node.hash, places)
         return min(costs, key=costs.__getitem__)
 
     def _subtotals(self) -> tuple[str, dict[str, Total]]:
@@ -191,7 +191,7 @@ class CostReport:
         folded = len(self.quotes) > _MAX_STEPS_SHOWN
         groups: dict[str, list[Quote]] = defaultdict(list)
         for hash, quote in self.quotes.items():
-            groups[self._rows[hash].node.function if folded else self._rows[hash].node.name].append(quote)
+            groups[self._steps[hash].node.function if folded else self._steps[hash].node.name].append(quote)
         return "step", {
             name if len(quotes) == 1 else f"{name} ({count(len(quotes), 'step')})": Total(quotes)
             for name, quotes in groups.items()

@@ -32,9 +32,9 @@ class _Billing:
 
 class SpendTracker:
     def __init__(
-        self, quoter: Quoter, rows: Mapping[str, StepState], clock: Callable[[], float] = time.monotonic
+        self, quoter: Quoter, steps: Mapping[str, StepState], clock: Callable[[], float] = time.monotonic
     ) -> None:
-        self._quoter, self._rows, self._clock = quoter, rows, clock
+        self._quoter, self._steps, self._clock = quoter, steps, clock
         self._billings: dict[str, _Billing] = {}
         self._out_of_contact: set[str] = set()  # Still billed, since they may still be running.
         self._settled = Cost()
@@ -78,7 +78,7 @@ class SpendTracker:
         self._backend.submit(job)
 
     def events(self, timeout: float) -> list[Event]:
-        for hash in [hash for hash in self._out_of_contact if self._rows[hash].state is not State.ELSEWHERE]:
+        for hash in [hash for hash in self._out_of_contact if self._steps[hash].state is not State.ELSEWHERE]:
             self._settle(hash)
         events = self._backend.events(timeout)
         for event in events:

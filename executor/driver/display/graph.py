@@ -46,9 +46,9 @@ class _Box:
         return reasons[0][0] + ", among others" * (len(reasons) > 1) if reasons else ""
 
 
-def draw(rows: Iterable[StepState], style: str) -> str:
+def draw(states: Iterable[StepState], style: str) -> str:
     steps = (
-        GraphStep(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in rows
+        GraphStep(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in states
     )
     return draw_steps(list(steps), style)
 

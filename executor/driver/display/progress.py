@@ -17,7 +17,7 @@ _SECONDS_BETWEEN_WRITES = 0.1
 
 
 class Display(Protocol):
-    def changed(self, row: StepState) -> None:
+    def changed(self, step: StepState) -> None:
         """Called when a step's state changes."""
 
     def tick(self) -> None:
@@ -32,21 +32,21 @@ def open_display(steps: Mapping[str, StepState], shown: list[str]) -> Display:
     return LiveDisplay(steps, shown) if sys.stdout.isatty() else PlainDisplay(steps)
 
 
-def _line(row: StepState) -> str:
+def _line(step: StepState) -> str:
     detail = {
-        State.RUNNING: row.why if row.region == LOCAL else f"{row.why}; in {row.region}",
+        State.RUNNING: step.why if step.region == LOCAL else f"{step.why}; in {step.region}",
         State.ELSEWHERE: "another driver is running it",
-        State.DONE: duration(row.seconds),
+        State.DONE: duration(step.seconds),
         State.CACHED: "another driver made it",
         State.SKIPPED: "an input failed",
-        State.PAUSED: f"at {row.status.done} of {row.status.total}",
-    }.get(row.state)
-    label = "waiting" if row.state is State.ELSEWHERE else row.state
-    return f"{label:<8} {row.node.name}" + (f" ({detail})" if detail else "")
+        State.PAUSED: f"at {step.status.done} of {step.status.total}",
+    }.get(step.state)
+    label = "waiting" if step.state is State.ELSEWHERE else step.state
+    return f"{label:<8} {step.node.name}" + (f" ({detail})" if detail else "")
 
 
-def _progress(row: StepState) -> list[str]:
-    status, left = row.status, row.seconds_left
+def _progress(step: StepState) -> list[str]:
+    status, left = step.status, step.seconds_left
     return [
         printable(status.phase),
         f"{status.done}/{status.total}" if status.total else "",
@@ -55,9 +55,9 @@ def _progress(row: StepState) -> list[str]:
     ]
 
 
-def _failure(row: StepState) -> str:
-    log = f"\nLog: {short_path(row.log)}" if row.log else ""
-    return printable(f"\n{row.node.name} failed:\n{row.error}{log}\n")
+def _failure(step: StepState) -> str:
+    log = f"\nLog: {short_path(step.log)}" if step.log else ""
+    return printable(f"\n{step.node.name} failed:\n{step.error}{log}\n")
 
 
 class PlainDisplay:
@@ -67,24 +67,24 @@ class PlainDisplay:
         self._lines: list[str] = []  # Batched, since each write wakes the reader.
         self._flushed = -math.inf
 
-    def changed(self, row: StepState) -> None:
-        self._active.pop(row.node.hash, None)
-        if row.state in _ACTIVE:
-            self._active[row.node.hash] = time.monotonic()
-        if row.state is not State.PLANNED:
-            self._lines.append(_line(row))
-        if row.state is State.FAILED:
+    def changed(self, step: StepState) -> None:
+        self._active.pop(step.node.hash, None)
+        if step.state in _ACTIVE:
+            self._active[step.node.hash] = time.monotonic()
+        if step.state is not State.PLANNED:
+            self._lines.append(_line(step))
+        if step.state is State.FAILED:
             self._flush()
-            print(_failure(row), file=sys.stderr, flush=True)
+            print(_failure(step), file=sys.stderr, flush=True)
 
     def tick(self) -> None:
         if time.monotonic() - self._flushed > _SECONDS_BETWEEN_WRITES:
             self._flush()
         for hash, shown in self._active.items():
-            row = self._steps[hash]
-            if time.monotonic() - shown > _SECONDS_BETWEEN_PROGRESS_LINES and any(parts := _progress(row)):
+            step = self._steps[hash]
+            if time.monotonic() - shown > _SECONDS_BETWEEN_PROGRESS_LINES and any(parts := _progress(step)):
                 self._active[hash] = time.monotonic()
-                self.say(f"{'':<8} {row.node.name}: {', '.join(filter(None, parts))}")
+                self.say(f"{'':<8} {step.node.name}: {', '.join(filter(None, parts))}")
 
     def say(self, message: str) -> None:
         self._lines.append(message)
@@ -116,14 +116,14 @@ class LiveDisplay:
         self._live = Live(auto_refresh=False, transient=True)
         self._live.start()
 
-    def changed(self, row: StepState) -> None:
-        self._active.pop(row.node.hash, None)
-        if row.state in _ACTIVE:
-            self._active[row.node.hash] = None
-        elif row.state is not State.PLANNED:
-            self._lines.append((f"{_line(row)}\n", self._STYLES.get(row.state, "")))
-        if row.state is State.FAILED:
-            self.say(_failure(row))
+    def changed(self, step: StepState) -> None:
+        self._active.pop(step.node.hash, None)
+        if step.state in _ACTIVE:
+            self._active[step.node.hash] = None
+        elif step.state is not State.PLANNED:
+            self._lines.append((f"{_line(step)}\n", self._STYLES.get(step.state, "")))
+        if step.state is State.FAILED:
+            self.say(_failure(step))
 
     def tick(self) -> None:
         if time.monotonic() - self._drawn >= _SECONDS_BETWEEN_WRITES:
@@ -154,13 +154,13 @@ class LiveDisplay:
         self._drawn = time.monotonic()
         table = Table.grid(padding=(0, 2))
         for hash in list(self._active)[: max(3, self._live.console.height - 4)]:
-            row = self._steps[hash]
-            phase, *figures = map(Text, _progress(row))
-            state = Text("running" if row.state is State.RUNNING else "waiting", "cyan")
-            bar = ProgressBar(row.status.total, row.status.done, width=16) if row.status.total else ""
-            region = Text("" if row.region in (None, LOCAL) else str(row.region), "dim")
-            elapsed = Text(duration(self._drawn - row.started), "dim")
-            table.add_row(state, Text(row.node.name), region, phase, bar, *figures, elapsed)
+            step = self._steps[hash]
+            phase, *figures = map(Text, _progress(step))
+            state = Text("running" if step.state is State.RUNNING else "waiting", "cyan")
+            bar = ProgressBar(step.status.total, step.status.done, width=16) if step.status.total else ""
+            region = Text("" if step.region in (None, LOCAL) else str(step.region), "dim")
+            elapsed = Text(duration(self._drawn - step.started), "dim")
+            table.add_row(state, Text(step.node.name), region, phase, bar, *figures, elapsed)
         counts = Counter(self._steps[hash].state for hash in self._shown)
         tally = Text(", ".join(f"{counts[state]} {state}" for state in State if counts[state]), "dim")
         self._live.update(Group(table, tally), refresh=True)

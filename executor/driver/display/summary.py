@@ -15,59 +15,61 @@ _MAX_RESULTS = 20
 _MAX_RESULT_LENGTH = 600
 
 
-def plan_table(rows: Collection[StepState]) -> str:
-    on_a_fleet = any(row.region not in (None, LOCAL) for row in rows)
+def plan_table(steps: Collection[StepState]) -> str:
+    on_a_fleet = any(step.region not in (None, LOCAL) for step in steps)
 
-    def line(row: StepState) -> list[str]:
-        where = [row.region or "", size(row.moved_bytes) if row.moved_bytes else ""] if on_a_fleet else []
-        return [row.node.name, row.node.hash[:12], row.state, *where, row.why or ""]
+    def line(step: StepState) -> list[str]:
+        where = [step.region or "", size(step.moved_bytes) if step.moved_bytes else ""] if on_a_fleet else []
+        return [step.node.name, step.node.hash[:12], step.state, *where, step.why or ""]
 
     headings = ["step", "hash", "state", *(["region", "copied in"] if on_a_fleet else []), "why"]
-    return table([headings, *map(line, rows)])
+    return table([headings, *map(line, steps)])
 
 
-def tally(rows: Collection[StepState]) -> str:
-    counts = Counter(row.state for row in rows)
+def tally(steps: Collection[StepState]) -> str:
+    counts = Counter(step.state for step in steps)
     words = {State.PLANNED: "to run"}
     parts = [f"{counts[state]:,} {words.get(state, state)}" for state in State if counts[state]]
-    if to_copy := sum(row.moved_bytes for row in rows if row.state is State.PLANNED):
+    if to_copy := sum(step.moved_bytes for step in steps if step.state is State.PLANNED):
         parts.append(f"at least {size(to_copy)} to copy between regions")
-    return f"{count(len(rows), 'step')}: {', '.join(parts)}"
+    return f"{count(len(steps), 'step')}: {', '.join(parts)}"
 
 
-def results(rows: Collection[StepState]) -> str:
+def results(steps: Collection[StepState]) -> str:
     """Format the result and path of each finished step that no other step depends on."""
-    used = {other for row in rows for other in row.node.inputs}
-    sinks = [row for row in rows if row.output and row.node.hash not in used]
-    shown = [_result(row) for row in sinks[:_MAX_RESULTS]]
+    used = {other for step in steps for other in step.node.inputs}
+    sinks = [step for step in steps if step.output and step.node.hash not in used]
+    shown = [_result(step) for step in sinks[:_MAX_RESULTS]]
     if len(sinks) > len(shown):
         shown.append(f"And {len(sinks) - len(shown):,} more. See them with --json.")
     return "\n".join(shown)
 
 
-def _result(row: StepState) -> str:
-    assert row.output
-    result, describe = row.output.result, row.node.step.function.describe
+def _result(step: StepState) -> str:
+    assert step.output
+    result, describe = step.output.result, step.node.step.function.describe
     text = describe(result) if describe else "" if result is None else json.dumps(result, ensure_ascii=False)
     if not describe and len(text) > _MAX_RESULT_LENGTH:
         text = f"{text[:_MAX_RESULT_LENGTH]}... (see all of it with `stepwell show`)"
-    return printable(f"{row.node.name}: {short_path(row.output.url)}\n{textwrap.indent(text, '  ')}".rstrip())
+    return printable(
+        f"{step.node.name}: {short_path(step.output.url)}\n{textwrap.indent(text, '  ')}".rstrip()
+    )
 
 
-def steps_as_json(rows: Iterable[StepState], files: Files) -> list[dict[str, Any]]:
-    def describe(row: StepState) -> dict[str, Any]:
+def steps_as_json(steps: Iterable[StepState], files: Files) -> list[dict[str, Any]]:
+    def describe(step: StepState) -> dict[str, Any]:
         return {
-            "name": row.node.name,
-            "function": row.node.function,
-            "hash": row.node.hash,
-            "state": State.PLANNED if row.state is State.PAUSED else row.state,
-            "path": row.output.url if row.output else None,
-            "result": row.output.result if row.output else None,
-            "region": row.output.ending.region if row.output else row.region,
-            "moved_bytes": row.output.ending.moved_bytes if row.output else row.moved_bytes,
-            "attempts": row.attempts,
-            **({} if row.state is State.CACHED else {"why": row.why}),
-            **({"error": row.error, "log": row.log} if row.state is State.FAILED else {}),
+            "name": step.node.name,
+            "function": step.node.function,
+            "hash": step.node.hash,
+            "state": State.PLANNED if step.state is State.PAUSED else step.state,
+            "path": step.output.url if step.output else None,
+            "result": step.output.result if step.output else None,
+            "region": step.output.ending.region if step.output else step.region,
+            "moved_bytes": step.output.ending.moved_bytes if step.output else step.moved_bytes,
+            "attempts": step.attempts,
+            **({} if step.state is State.CACHED else {"why": step.why}),
+            **({"error": step.error, "log": step.log} if step.state is State.FAILED else {}),
         }
 
-    return files.each(describe, rows)
+    return files.each(describe, steps)
