@@ -30,6 +30,36 @@ _SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)
 _SECRET_ARGUMENT = re.compile(r"^(-*[\w.-]+)=.+", re.DOTALL)
 _MIN_GUESSED_LENGTH = 8  # Masking a short value that only looks secret would mangle ordinary words.
 
+_SERVICES = "hf|hub|huggingface|wandb|openai|anthropic|github|gh|gitlab|slack"
+# Names that hold a secret whatever their value, written as `_words` writes them.
+_CERTAIN = re.compile(
+    rf"(^|_)(api_?key|access_?key(_id)?|secret(_?key)?|pass(word|wd|phrase)|connection_string"
+    rf"|({_SERVICES}|private|auth|account|license|signing|encryption)_?key"
+    rf"|({_SERVICES}|api|o?auth|access|session|bearer|refresh|bot|sas)_?token)$"
+)
+# `ACME_TOKEN` and `ACME_KEY` may be secrets, and `EOS_TOKEN` and `SORT_KEY` are not.
+_POSSIBLE = re.compile(r"(^|_)(token|key|pass|pwd|pat|auth|authorization|credentials?|cookie)$")
+_ORDINARY = re.compile(
+    r"(^|_)((eos|bos|eot|eod|pad|padding|unk|sep|cls|mask|stop|start|end|special|image|video|audio|think"
+    r"|prefix|suffix|answer|per)_token|(sort|cache|group|partition|primary|public|hash|data|dataset|s3|object"
+    r"|run|rng|prng|text|prompt|label|metric|model|config)_key)$"
+)
+_CREDENTIAL = re.compile(r"(?![/~.])(?=.*\d)(?=.*[A-Za-z])[\w.~+/=:-]{16,}", re.ASCII)
+
+
+def is_secret_variable(name: str, value: str | None) -> bool:
+    """Whether an environment variable holds a secret, by its name or its value's shape. None means unset."""
+    words = _words(name)
+    if _CERTAIN.search(words) or (value and _SECRET_VALUE.search(value)):
+        return True
+    is_possible = _POSSIBLE.search(words) and not _ORDINARY.search(words)
+    return bool(is_possible and value and _CREDENTIAL.fullmatch(value))
+
+
+def _words(name: str) -> str:
+    """Write `--api-key`, `apiKey` and `API.KEY` alike, as `api_key`."""
+    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
+
 
 def declared_values(names: Iterable[str]) -> list[str]:
     return sorted(filter(None, map(os.environ.get, names)), key=len, reverse=True)

@@ -11,6 +11,7 @@ from stepwell_common.secrets import MASK, scrub
 from stepwell_common.seeds import is_seed
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import suggest, table
+from stepwell_common.variables import is_placement_variable, is_secret_variable
 
 
 @pytest.mark.parametrize(
@@ -38,6 +39,26 @@ def test_the_variables_that_hashes_leave_out_are_the_released_ones(monkeypatch):
     others = ["SECRET_KEY", "WANDB_KEY", "PASSWD", "AWS_ACCESS_KEY_ID"]
     monkeypatch.setattr("os.environ", {name: f"value of {name}" for name in names + others})
     assert set(secrets.apparent_values()) == {f"value of {name}" for name in names}
+
+
+def test_a_variable_is_secret_by_its_name_or_its_value():
+    made_up = "q7Zr2mXw9Lk4Tb8Vn3Hs"
+    for name in "HF_TOKEN", "WANDB_KEY", "OPENAI_API_KEY", "DB_PASSWORD", "AWS_SECRET_ACCESS_KEY":
+        assert is_secret_variable(name, "x") and is_secret_variable(name, None)
+    assert is_secret_variable("ACME_TOKEN", made_up) and is_secret_variable("ACME_KEY", made_up)
+    assert is_secret_variable("ANYTHING", "hf_" + "x" * 34)
+    for name in "EOS_TOKEN", "PAD_TOKEN", "MAX_TOKENS", "SORT_KEY", "TOKENIZER", "MODEL", "MONKEY":
+        assert not is_secret_variable(name, made_up) and not is_secret_variable(name, None)
+    assert not is_secret_variable("TURN_TOKEN", "<|start_of_turn_1|>")
+    assert not is_secret_variable("REWARD_KEY", "helpfulness")
+
+
+def test_variables_that_only_place_a_job():
+    placing = """CUDA_VISIBLE_DEVICES LOCAL_RANK WORLD_SIZE MASTER_PORT SLURM_JOB_ID RAY_ADDRESS HOSTNAME HOME
+        TMPDIR HF_HOME TRITON_CACHE_DIR PYTHONPATH TERM OMP_NUM_THREADS https_proxy STEPWELL_STORE"""
+    counting = "LORA_RANK MODEL_PATH DATA_DIR DATA_HOME USE_CACHE XLA_FLAGS SEED SLURM_ARRAY_TASK_ID rank"
+    assert all(map(is_placement_variable, placing.split()))
+    assert not any(map(is_placement_variable, counting.split()))
 
 
 def test_a_seed_is_known_by_its_name_unless_it_is_a_switch():
