@@ -209,7 +209,8 @@ def _commit(ledger: Ledger, work: Reusable, secret_values: list[str]) -> bool:
         return False
     made = work.old.ending
     if made and made.outcome in (Outcome.DONE, Outcome.PAUSED):
-        details = {name: getattr(made, name) for name in ("files", "result", "progress", "devices")}
+        names = ("files", "digests", "stamps", "result", "progress", "devices")
+        details = {name: getattr(made, name) for name in names}
         ending = claim.ending(made.outcome, **details)
     else:
         ending = claim.ending(Outcome.STOPPED, progress=made and made.progress)

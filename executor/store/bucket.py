@@ -11,11 +11,13 @@ from typing import Any
 
 from executor.errors import StoreError, UsageError, require
 from executor.store import space
-from executor.store.files import Disk, Files, Stat, local_path
+from executor.store.files import Disk, Files, Stat, Version, local_path
 
 _RETRY_SECONDS = 900
 _PARALLEL_REQUESTS = 16
 _MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
+# Checksums come first, since a copy to another bucket keeps them.
+_STAMPS = ("md5Hash", "crc32c", "ETag", "etag", "generation", "LastModified", "mtime")
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
 
 
@@ -96,12 +98,14 @@ class Bucket(Files):
         return [path.rpartition("/")[2] for paths in self.each(find, _prefixes(hashes)) for path in paths]
 
     def sizes(self, folder: str) -> dict[str, int]:
-        found = self._request(lambda: self._fs.find(self._path(folder), detail=True), if_missing={})
-        return {path.removeprefix(f"{self._path(folder)}/"): info["size"] for path, info in found.items()}
+        return {name: info["size"] for name, info in self._find(folder).items()}
 
     def stats(self, folder: str) -> dict[str, Stat]:
-        found = self._request(lambda: self._fs.find(self._path(folder), detail=True), if_missing={})
-        return {path.removeprefix(f"{self._path(folder)}/"): _stat(info) for path, info in found.items()}
+        return {name: _stat(info) for name, info in self._find(folder).items()}
+
+    def versions(self, folder: str, names: Collection[str]) -> dict[str, Version]:
+        found = self._find(folder) if names else {}
+        return {name: _version(found[name]) for name in names if name in found}
 
     def unlink(self, key: str) -> None:
         self._request(lambda: self._fs.rm_file(self._path(key)), if_missing=None)
@@ -125,6 +129,10 @@ class Bucket(Files):
             self._request(lambda: self._fs.get_file(self._path(f"{folder}/{name}"), str(target / name)))
 
         self.each(download, names)
+
+    def _find(self, folder: str) -> dict[str, dict[str, Any]]:
+        found = self._request(lambda: self._fs.find(self._path(folder), detail=True), if_missing={})
+        return {path.removeprefix(f"{self._path(folder)}/"): info for path, info in found.items()}
 
     def _path(self, key: str) -> str:
         return f"{self._prefix}/{key}"
@@ -172,6 +180,10 @@ def _stat(info: dict[str, Any]) -> Stat:
     written = info.get("mtime") or info.get("LastModified") or time.time()
     seconds = written.timestamp() if isinstance(written, datetime.datetime) else written
     return Stat(info["size"], seconds, seconds, bool(info.get("islink")))
+
+
+def _version(info: dict[str, Any]) -> Version:
+    return Version(info["size"], next((str(info[key]) for key in _STAMPS if info.get(key)), ""))
 
 
 def _is_permanent(error: Exception) -> bool:

@@ -23,6 +23,11 @@ class Stat(NamedTuple):
     is_link: bool = False
 
 
+class Version(NamedTuple):
+    size: int
+    stamp: str  # Metadata that every write changes.
+
+
 def local_path(url: str) -> str | None:
     """The absolute path that `url` names on this machine, or None if it is remote."""
     path = url.removeprefix("file://")
@@ -110,6 +115,10 @@ class Files(ABC):
     @abstractmethod
     def stats(self, folder: str) -> dict[str, Stat]:
         """The size and times of each file below `folder`. No link is followed."""
+
+    @abstractmethod
+    def versions(self, folder: str, names: Collection[str]) -> dict[str, Version]:
+        """The size and stamp of those of these files that exist."""
 
     @abstractmethod
     def unlink(self, key: str) -> None:
@@ -202,6 +211,14 @@ class Disk(Files):
                     it = path.lstat()
                     is_link = stat.S_ISLNK(it.st_mode)
                     found[str(path.relative_to(top))] = Stat(it.st_size, it.st_mtime, it.st_ctime, is_link)
+        return found
+
+    def versions(self, folder: str, names: Collection[str]) -> dict[str, Version]:
+        found = {}
+        for name in names:
+            with contextlib.suppress(FileNotFoundError, NotADirectoryError):
+                it = os.stat(f"{self.root}/{folder}/{name}")
+                found[name] = Version(it.st_size, f"{it.st_mtime_ns}/{it.st_ctime_ns}")
         return found
 
     def unlink(self, key: str) -> None:

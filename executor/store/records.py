@@ -182,6 +182,8 @@ class Ending(Record):
     ended: float = 0
     nonce: str = field(default_factory=new_id)
     usage: Usage | None = None
+    digests: dict[str, str] = field(default_factory=dict)  # Each file's SHA-256. Early versions have none.
+    stamps: dict[str, str] = field(default_factory=dict)  # Each file's metadata, which any write changes.
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:

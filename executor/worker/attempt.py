@@ -158,11 +158,11 @@ class _Attempt:
         self._worker.project.set_up()
         result = secrets.mask(_as_json(function.execute(self._ctx, arguments)), self._secrets)
         self._ctx.finish()
-        files = self._workspace.publish(self._claim.folder, self._should_fsync())
+        manifest = self._workspace.publish_output(self._should_fsync())
         if not _inputs_are_current(self._ledger, job):
             return self._ending(Outcome.SUPERSEDED)
         self._ledger.files.each(Output.check_nothing_lost, inputs)
-        return self._ending(Outcome.DONE, files=files, result=result)
+        return self._ending(Outcome.DONE, result=result, **vars(manifest))
 
     def _ending(self, outcome: Outcome, **details: Any) -> Ending:
         status, copier = self._ctx.status, self._workspace.copier

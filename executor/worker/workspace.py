@@ -15,6 +15,7 @@ from executor.store.cache import cache_folder
 from executor.store.copies import Copier
 from executor.store.files import damage, entries_in, sizes_in
 from executor.store.ledger import Ledger
+from executor.store.manifests import Manifest, backdate, digest_files
 from executor.store.records import Claim, SavedCheckpoint
 from executor.worker.gang import Gang
 
@@ -60,6 +61,23 @@ class Workspace:
         if durable or self._scratch:  # Otherwise the files were written in place, and that is all.
             self._home.publish(self.path(key), key, sizes, durable)
         return {name: size for part in self._gang.gather(sizes) for name, size in part.items()}
+
+    def publish_output(self, durable: bool) -> Manifest:
+        """Publish the output, and describe it. Only rank 0, which commits, gets the whole description."""
+        key, local = self._claim.folder, self.path(self._claim.folder)
+        if not (sizes := self.publish(key, durable)):
+            return Manifest({})
+        on_disk = sizes if self._gang.is_leader else {}  # There, every rank sees every file.
+        ours = on_disk if self._home.local(key) else sizes_in(local)
+        backdate(local, ours)
+        parts = self._gang.gather(digest_files(local, ours))
+        if not self._gang.is_leader:
+            return Manifest(sizes)
+        digests = {name: digest for part in parts for name, digest in part.items()}
+        # Where ranks uploaded different files under one name, only the bucket knows which it kept.
+        for name in {name for part in parts for name in part if part[name] != digests[name]}:
+            digests[name] = self._home.sha256(f"{key}/{name}")
+        return Manifest(sizes, digests, {n: it.stamp for n, it in self._home.versions(key, sizes).items()})
 
     def fetch_checkpoint(self, checkpoint: SavedCheckpoint) -> Path:
         """Return a local folder with the whole checkpoint, downloading it from its region if needed."""
