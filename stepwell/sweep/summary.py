@@ -50,8 +50,8 @@ def members_table(members: Members, states: Mapping[str, StepState]) -> str:
 
 def round_text(result: RungResult, rule: Rule, states: Mapping[str, StepState]) -> str:
     def outcome(group: Group) -> str:
-        states = {states[hash].state for hash in required_steps(group.members)}
-        return _TOO_LATE if states <= {State.DONE, State.CACHED} else "pruned"
+        found = {states[hash].state for hash in required_steps(group.members)}
+        return _TOO_LATE if found <= {State.DONE, State.CACHED} else "pruned"
 
     lines, outcomes = [], ["continues"] * len(result.kept) + [outcome(each.key) for each in result.pruned]
     if scores := result.kept + result.pruned:
