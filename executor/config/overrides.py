@@ -13,7 +13,13 @@ from collections.abc import Iterable, Mapping
 from enum import Enum
 from typing import Any, Literal
 
-from executor.declare.arguments import alternatives, is_instance_of_dataclass, item_hints, type_hints
+from executor.declare.arguments import (
+    alternatives,
+    default_of,
+    is_instance_of_dataclass,
+    item_hints,
+    type_hints,
+)
 from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.store.artifacts import Artifact
@@ -110,9 +116,9 @@ def _build(kind: type, current: Any, changes: Mapping[str, Any], where: str) -> 
         key = f"{where}.{name}".lstrip(".")
         if name not in fields:
             raise OverrideError(key, f"{kind.__name__} has no field {name!r}. {suggest(name, _keys(kind))}")
-        start = getattr(current, name) if current is not None else _default(fields[name])
+        start = getattr(current, name) if current is not None else default_of(fields[name])
         values[name] = _decode(type_hints(kind).get(name, Any), start, raw, key)
-    missing = [name for name, field in fields.items() if name not in values and _default(field) is ...]
+    missing = [name for name, field in fields.items() if name not in values and default_of(field) is ...]
     if current is None and missing:
         raise OverrideError(where, f"{kind.__name__} has no default for {', '.join(missing)}. Give a value.")
     try:
@@ -127,12 +133,6 @@ def _keys(kind: type) -> list[str]:
     return keys + [
         f"{key}.{f.name}" for key, option in nested if _is_config(option) for f in dataclasses.fields(option)
     ]
-
-
-def _default(field: dataclasses.Field[Any]) -> Any:
-    if field.default_factory is not dataclasses.MISSING:
-        return field.default_factory()
-    return ... if field.default is dataclasses.MISSING else field.default
 
 
 def _is_config(hint: Any) -> bool:

@@ -27,7 +27,7 @@ _UNSET: Any = object()
 
 
 def setting[T](default: T, *, identity: bool = True, omit_at: Any = _UNSET) -> T:
-    """Declare a dataclass field with its own rule for hashing.
+    """Declare a dataclass field, or a step's parameter, with its own rule for hashing.
 
     With `identity=False` it is never hashed. With `omit_at`, it is left out at that value: use it for
     a field added later, with the value that keeps the old behaviour.
@@ -36,6 +36,13 @@ def setting[T](default: T, *, identity: bool = True, omit_at: Any = _UNSET) -> T
     if type(default).__hash__ is None:
         return dataclasses.field(default_factory=functools.partial(copy.deepcopy, default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)
+
+
+def default_of(field: dataclasses.Field[Any]) -> Any:
+    """Return a field's default, or `...` if it has none."""
+    if field.default_factory is not dataclasses.MISSING:
+        return field.default_factory()
+    return ... if field.default is dataclasses.MISSING else field.default
 
 
 def is_hashed(field: dataclasses.Field[Any], value: Any) -> bool:

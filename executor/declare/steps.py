@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, overload
 
-from executor.declare.arguments import normalise, type_hints
+from executor.declare.arguments import default_of, is_hashed, normalise, type_hints
 from executor.declare.context import Context
 from executor.declare.estimates import EstimateFunction, Estimator
 from executor.declare.resources import Resources
@@ -89,6 +89,16 @@ class Step(Artifact):
         return self.how.name or self.function.__name__
 
     @property
+    def hashed_arguments(self) -> dict[str, Any]:
+        """The arguments, less those that a `setting` leaves out of the hash."""
+        settings = self.function.settings
+        return {
+            name: value
+            for name, value in self.arguments.items()
+            if name not in settings or is_hashed(settings[name], value)
+        }
+
+    @property
     def finished(self) -> bool:
         return self.output is not None
 
@@ -133,6 +143,7 @@ class StepFunction[**P]:
 
     __name__: str
     __qualname__: str
+    settings: Mapping[str, dataclasses.Field[Any]] = {}  # The parameters whose default is a `setting`.
 
     def __init__(
         self,
@@ -152,7 +163,13 @@ class StepFunction[**P]:
         self.body = body
         self.version = None if version is None else str(version)
         self.describe = describe
-        self.signature = inspect.Signature(parameters[1:])
+        self.settings = {p.name: p.default for p in parameters if isinstance(p.default, dataclasses.Field)}
+        self.signature = inspect.Signature(
+            [
+                p.replace(default=default_of(p.default)) if p.name in self.settings else p
+                for p in parameters[1:]
+            ]
+        )
         names = self.signature.parameters
         self.estimate = None if estimate is None else Estimator(estimate, self.__name__, names)
 

@@ -41,7 +41,8 @@ class Definitions:
         """Whether `old`'s function is gone. A library's of that name counts only with the same parameters."""
         same_name = (each for each in self._loaded(old.function) if isinstance(each, StepFunction))
         return self.lacks_step(old.function) and not any(
-            each.signature.parameters.keys() == old.identity["arguments"].keys() for each in same_name
+            each.signature.parameters.keys() ^ old.identity["arguments"].keys() <= each.settings.keys()
+            for each in same_name
         )
 
     def _lacks_step(self, name: str) -> bool:

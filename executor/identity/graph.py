@@ -122,7 +122,7 @@ class Graph:
         encoder = self._encoder(slots)
         arguments = {
             name: encoder.encode(value, f"{step.function.__name__}'s argument {name}")
-            for name, value in step.arguments.items()
+            for name, value in step.hashed_arguments.items()
         }
         return function | {"arguments": arguments}, slots
 
