@@ -7,11 +7,11 @@ narrow (`model.name` is a setting), and `ignore` adds to them.
 
 import json
 import re
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from analysis.runs.run import Run
+from analysis.runs.run import Run, flatten
 from stepwell_common.seeds import is_seed
 
 type Settings = dict[str, Any]
@@ -67,6 +67,17 @@ def _normalized(value: Any) -> Any:
 def differing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     keys = dict.fromkeys(key for config in configs for key in config)
     return [key for key in keys if len({canonical(config.get(key)) for config in configs}) > 1]
+
+
+def sort_by_settings[T](items: Iterable[T], settings_of: Callable[[T], Settings]) -> list[T]:
+    """Sort by value, key by key in alphabetical order. Sweeps and rankings both settle ties this way."""
+    configs = {item: flatten(settings_of(item)) for item in items}
+    keys = sorted(differing_keys(list(configs.values())))
+
+    def order(value: Any) -> tuple[float, str]:
+        return value if isinstance(value, int | float) else 0, canonical(value)
+
+    return sorted(configs, key=lambda item: [order(configs[item].get(key)) for key in keys])
 
 
 def distinguishing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:

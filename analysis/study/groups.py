@@ -19,6 +19,7 @@ from analysis.runs.config import (
     format_settings,
     seeds,
     settings,
+    sort_by_settings,
     versions,
 )
 from analysis.runs.filters import Filter, check_keys
@@ -163,19 +164,13 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
         if label and keys:
             study.splits[label] = keys
         for part, own in zip(parts, variants, strict=True):
-            detail = format_settings({key: own.get(key) for key in shown}) + _older_suffix(
-                part, members, shown
-            )
+            detail = format_settings({key: own.get(key) for key in shown})
+            detail += _older_suffix(part, members, shown)
             add(part, ", ".join(filter(None, [label, detail])), asked | {key: own.get(key) for key in keys})
     name_counts = Counter(run.name for run in alone)
-    for run in runs:
-        if run in alone:
-            add(
-                [run],
-                run.name if name_counts[run.name] == 1 else f"{run.name} ({run.id})",
-                {"name": run.name},
-            )
-    return groups
+    for run in (run for run in runs if run in alone):
+        add([run], run.name if name_counts[run.name] == 1 else f"{run.name} ({run.id})", {"name": run.name})
+    return sort_by_settings(groups, lambda group: group.settings | {key: group.key.get(key) for key in by})
 
 
 def _unfinished_members(runs: list[Run]) -> list[Run]:

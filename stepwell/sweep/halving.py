@@ -79,9 +79,9 @@ class SuccessiveHalving:
             self._execute(layer, dict.fromkeys(layer, rung.pause(self._metric)))
 
     def _is_next(self, hash: str, plan: Plan, own: set[str]) -> bool:
-        row = self._session.steps[hash]
-        waits = any(other in own and other not in plan.commits for other in row.node.inputs)
-        return row.state is State.PLANNED and not waits
+        step = self._session.steps[hash]
+        waits = any(other in own and other not in plan.commits for other in step.node.inputs)
+        return step.state is State.PLANNED and not waits
 
     def _read(self, steps: list[str], rung: Rung, plan: Plan) -> Metrics | None:
         """Read the metrics at a rung from the first of `steps` that logs the metric as a curve."""

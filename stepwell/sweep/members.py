@@ -6,7 +6,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from analysis.runs.config import format_value
+from analysis.runs.config import format_value, sort_by_settings
 from analysis.runs.filters import Condition
 from analysis.runs.run import Run, flatten
 from executor import UsageError
@@ -61,7 +61,7 @@ class Members:
     def groups(self) -> list[Group]:
         """The groups without duplicates, in an order that does not depend on the file's."""
         found: dict[frozenset[str], Group] = {}
-        for group in sorted(self._groups.values(), key=lambda group: _sort_key(group.key)):
+        for group in sort_by_settings(self._groups.values(), lambda group: group.key):
             found.setdefault(frozenset(member.id for member in group.members), group)
         return list(found.values())
 
@@ -147,11 +147,6 @@ class Members:
                 name = f"{self._namer.label(users[0].config, common)}/{name}".lstrip("/")
             self.graph.rename(hash, f"{name}-{hash[:6]}" if name in self._step_names else name)
             self._step_names.add(name)
-
-
-def _sort_key(key: dict[str, Any]) -> list[tuple[float, str]]:
-    values = (key[name] for name in sorted(key))
-    return [(value if isinstance(value, int | float) else 0, canonical(value)) for value in values]
 
 
 def _select_only(configs: dict[str, dict[str, Any]], only: Sequence[str]) -> set[str]:

@@ -64,6 +64,19 @@ def test_sweep_and_rank_average_over_the_same_seeds_and_print_the_same_table(lab
         assert "1 lr=5 2 1.800 ± 7.071" in " ".join(text.split())
 
 
+def test_sweep_rank_and_the_report_settle_an_exact_tie_alike(lab):
+    lab.project.edit("experiment.py", '"loss": lr', '"loss": 1')
+    axes = "matrix: {lr: [10, 9], adapter: [{rank: 16}, {rank: 8}]}"
+    lab.write(f"base: {{steps: 1}}\n{axes}\nselect: {{minimize: loss}}")
+    swept = lab.sweep().json
+    expected = [(8, 9), (8, 10), (16, 9), (16, 10)]
+    assert [(each["key"]["adapter"]["rank"], each["key"]["lr"]) for each in swept["ranking"]] == expected
+    ranked = lab.project.stepwell("rank", "outputs", "--minimize", "loss", "--json").json
+    assert [(each["key"]["adapter.rank"], each["key"]["lr"]) for each in ranked["groups"]] == expected
+    report = json.loads(Path(swept["report"]).with_name("sweep_selection.json").read_text())
+    assert [each["key"] for each in report["groups"]] == [each["key"] for each in swept["ranking"]]
+
+
 def test_a_mistyped_metric_is_named_and_loses_no_work(lab):
     lab.write("base: {steps: 2}\nselect: {maximize: scor}")
     assert "line 3: No run has the metric 'scor'. Did you mean 'score'?" in lab.sweep(status=2).err

@@ -48,7 +48,7 @@ class _Box:
 
 def draw(states: Iterable[StepState], style: str) -> str:
     steps = (
-        GraphStep(r.node.hash, r.node.name, r.node.function, r.node.inputs, r.state, r.why) for r in states
+        GraphStep(s.node.hash, s.node.name, s.node.function, s.node.inputs, s.state, s.why) for s in states
     )
     return draw_steps(list(steps), style)
 
