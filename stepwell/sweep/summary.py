@@ -20,10 +20,7 @@ _COUNTS_AS = {State.SKIPPED: State.FAILED, State.PAUSED: State.PLANNED}
 
 
 def member_state(member: Member, states: Mapping[str, StepState]) -> State:
-    steps = [
-        *required_steps([member]),
-        *(hash for hash in member.optional if states[hash].state is not State.PRUNED),
-    ]
+    steps = set(member.steps) - {hash for hash in member.optional if states[hash].state is State.PRUNED}
     found = {_COUNTS_AS.get(states[hash].state, states[hash].state) for hash in steps}
     return next((state for state in _MEMBER_STATES if state in found), State.PLANNED)
 
@@ -94,10 +91,8 @@ def ranking_text(driver: SweepDriver, rule: Rule) -> str:
         _row(score_group(group, []), outcome) for group, outcome in outcomes.items() if group not in ranked
     ]
     lines = [f"Ranked by {rule}.", ranking_table(rule, [*map(_row, driver.ranking), *unranked])]
-    if driver.winner:
-        lines.append(
-            f"Winner: {driver.winner.label} ({listed(member.name for member in driver.winner.members)})"
-        )
+    if winner := driver.winner:
+        lines.append(f"Winner: {winner.label} ({listed(member.name for member in winner.members)})")
     return "\n".join(lines)
 
 
