@@ -68,12 +68,12 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     except KeyboardInterrupt as interrupt:
         again = "without --force " if getattr(args, "force", None) else ""
         if isinstance(interrupt, Interrupted):
-            print(f"Stopped. Run the same command {again}to go on from here.", file=sys.stderr)
+            print(f"Stopped. Run the same command {again}to resume.", file=sys.stderr)
         return getattr(interrupt, "exit_status", 130)
 
 
 def cost_as_json(session: "Session") -> dict[str, Any]:
-    spent = session.meter.spent
+    spent = session.spend.spent
     return {"cost": {"usd": spent.usd, "known_usd": spent.known, "paused": session.is_paused}}
 
 
@@ -81,7 +81,7 @@ def conclude(session: "Session") -> int:
     """Print how the launch went. Returns the exit status."""
     steps = session.steps.values()
     failed = [step.node.name for step in steps if step.state is State.FAILED]
-    spent = session.meter.spent
+    spent = session.spend.spent
     print(tally(steps) + (f". This launch cost {spent}." if spent.known else ""))
     if session.is_paused:
         print(session.halted, file=sys.stderr)

@@ -38,7 +38,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
     )
     parser.add_argument("--yes", action="store_true", help="do not ask before redoing work after an edit")
     add_graph_flags(parser)
-    parser.add_argument("--detach", action="store_true", help="return at once, and go on in the background")
+    parser.add_argument("--detach", action="store_true", help="return at once, and run in the background")
     parser.add_argument(
         "--local", action="store_true", help="run on this machine, whatever regions are set up"
     )

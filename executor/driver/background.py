@@ -87,7 +87,7 @@ def hand_over(name: str, files: Files, where: str, document: dict[str, Any]) -> 
 def _detached_message(name: str, files: Files, where: str) -> str:
     store = f"--store {shlex.quote(short_path(files.root))}"
     return (
-        f"Detached: the launch goes on {where}.\n"
+        f"Detached: the launch continues {where}.\n"
         f"  Follow it:  stepwell status {store}\n"
         f"              stepwell logs --follow STEP {store}\n"
         f"  Cancel it:  stepwell cancel {shlex.quote(name)} {store}"

@@ -16,7 +16,7 @@ class Interrupted(KeyboardInterrupt):
 
     def _render_traceback_(self) -> list[str]:
         """What IPython shows."""
-        return ["Stopped. Run the cell again to go on from here."]
+        return ["Stopped. Run the cell again to resume."]
 
 
 class Interrupts:

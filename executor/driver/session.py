@@ -57,7 +57,7 @@ class Session:
         self.halted: str | None = None
         self.is_paused = False  # It was halted by its budget.
         self.quoter = Quoter(graph, settings, self.ledger, self.steps)
-        self.meter = SpendTracker(self.quoter, self.steps)
+        self.spend = SpendTracker(self.quoter, self.steps)
         self._registration = Registration(self.ledger, settings, self.steps)
         self._explainer = Explainer(graph, self.ledger)
         self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice(), secret_values(graph))
@@ -77,7 +77,7 @@ class Session:
 
     def __exit__(self, kind: object, *_: object) -> None:
         self._site.close()
-        self.meter.close()
+        self.spend.close()
         self._registration.close(publish=kind in (None, Interrupted))
 
     def plan(self, targets: Sequence[str], check_files: bool = True) -> Plan:
@@ -121,10 +121,10 @@ class Session:
             plan = plan if plan and planned_for == targets else self.plan(targets)
             self._unused_plan = None
             tasks = self._tasks(plan)
-            must_plan = bool(tasks) and not self.meter.is_exhausted and self._drive(tasks)
-            if self.meter.is_exhausted:  # That matters only if it has kept something from running.
+            must_plan = bool(tasks) and not self.spend.is_exhausted and self._drive(tasks)
+            if self.spend.is_exhausted:  # That matters only if it has kept something from running.
                 self.is_paused = any(self.steps[task.hash].state is State.PLANNED for task in tasks)
-                self.halted = self.meter.pause_message() if self.is_paused else None
+                self.halted = self.spend.pause_message() if self.is_paused else None
 
     def _confirm_reruns(self) -> None:
         with self._ignoring_unread_damage():
@@ -202,7 +202,7 @@ class Session:
         self._dispatch.settings = self._site.prepare()
         scheduler = Scheduler(tasks, self.steps, self._site.capacity(), self._canaries)
         display = open_display(self.steps, list(scheduler.tasks))
-        backend = self.meter.around(self._site.backend())
+        backend = self.spend.around(self._site.backend())
         driver = Driver(
             self.steps, self._replacing, scheduler, self.ledger, backend, display, self._dispatch.job
         )
@@ -216,7 +216,7 @@ class Session:
                         interrupts.received = interrupts.received or signal.SIGTERM
                     if interrupts.received:
                         driver.stop()
-                    elif self.meter.is_exhausted:
+                    elif self.spend.is_exhausted:
                         driver.stop("The budget is spent. Steps that are running may checkpoint first.")
         finally:
             display.close()

@@ -64,7 +64,7 @@ def planned(tmp_path):
     return plan
 
 
-def bill_of(session, **options):
+def cost_report(session, **options):
     return CostReport(session.quoter, session.steps, **options)
 
 
@@ -97,9 +97,9 @@ def test_a_faulty_estimate_is_named_and_blocks_only_a_budget(estimate, message, 
     session = planned(faulty, prices={"cpu": 1})
     session.quoter.check(session.steps.values())
     assert re.search(message, capsys.readouterr().err)
-    assert bill_of(session).total.cost.usd is None
+    assert cost_report(session).total.cost.usd is None
     with pytest.raises(UsageError, match=message):
-        bill_of(planned(faulty, prices={"cpu": 1}, budget=100)).check()
+        cost_report(planned(faulty, prices={"cpu": 1}, budget=100)).check()
 
 
 def test_an_estimate_is_in_no_hash(project):
@@ -127,19 +127,19 @@ def test_an_estimate_sees_inputs_as_they_stand_and_cannot_change_the_arguments(p
 
     careful = step(version="1", estimate=from_upstream)(use.body)(Inputs([counted]))
     steps = [careful, use(Inputs([counted]))]
-    _, rough, waiting = bill_of(planned(*steps)).quotes.values()
+    _, rough, waiting = cost_report(planned(*steps)).quotes.values()
     assert (rough.seconds, rough.rough, waiting.seconds) == (50, True, None)
     assert "wait for an input" in waiting.problem and careful.arguments["inputs"].counts == [counted]
 
     run(counted, tmp_path / "store")
-    assert [(q.seconds, q.rough) for q in bill_of(planned(*steps)).quotes.values()] == [(100, False)] * 2
+    assert [(q.seconds, q.rough) for q in cost_report(planned(*steps)).quotes.values()] == [(100, False)] * 2
 
     # Two workers each pay for one set-up in full. The cached input costs nothing.
     many = planned(*(use(Inputs([counted]), seed) for seed in range(5)), workers=2, prices={"cpu": 36})
-    total = bill_of(many).total.as_json()
+    total = cost_report(many).total.as_json()
     assert (total["setup_seconds"], total["seconds"], total["usd"]) == (123, 500, pytest.approx(6.23))
 
-    (other,) = bill_of(planned(count(Source(tmp_path / "text"), times=3))).quotes.values()
+    (other,) = cost_report(planned(count(Source(tmp_path / "text"), times=3))).quotes.values()
     assert other.seconds > 0 and other.rough and other.earlier_runs == 1
 
 
@@ -177,9 +177,9 @@ def test_the_imports_of_a_smoke_run_are_not_multiplied_into_a_real_one():
 
 def test_a_budget_that_is_copied_from_the_quote_is_enough(planned):
     work = step(version="1", estimate=lambda: 3.234)(train.body)()
-    bill_of(planned(work, prices={"cpu": 3600}, budget=3.23)).check()
+    cost_report(planned(work, prices={"cpu": 3600}, budget=3.23)).check()
     with pytest.raises(UsageError, match=r"quoted at \$3.23, above its budget of \$3.22"):
-        bill_of(planned(work, prices={"cpu": 3600}, budget=3.22)).check()
+        cost_report(planned(work, prices={"cpu": 3600}, budget=3.22)).check()
 
 
 @pytest.mark.parametrize(("peak", "quoted"), [(1 * GB, 10 * GB), (3 * GB, 11 * GB), (None, 10 * GB)])
@@ -194,7 +194,7 @@ def test_an_edited_estimate_is_not_corrected_for_the_errors_of_the_old_one(plann
         (hash,) = session.steps
         if teach:
             session.quoter.learn(hash, *session.quoter.terms(hash, Place()), Usage(10, share=1))
-            session.meter.close()
+            session.spend.close()
         return session.quoter(hash, Place()).seconds
 
     assert quote(lambda: 1, teach=True) == quote(lambda: 1) == 10
@@ -283,7 +283,7 @@ def test_the_visible_gpus_are_found_without_a_framework(tmp_path, monkeypatch):
 
 def test_a_dry_run_without_regions_quotes_what_was_asked_for(planned):
     session = planned(train(300).options(resources=Resources(accelerator="v5p-8")), prices={"v5p": 4})
-    asked = bill_of(session, as_asked=True).total.as_json()
+    asked = cost_report(session, as_asked=True).total.as_json()
     assert (asked["accelerator"], asked["memory_needed"], asked["memory_available"]) == ("v5p-8", 75e9, 95e9)
     assert (asked["seconds"], asked["usd"]) == pytest.approx((900, 4))
     json.dumps(asked, allow_nan=False)
