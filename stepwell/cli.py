@@ -32,6 +32,10 @@ _COMMANDS = {
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot write must not end a sweep.
         sys.stdout.reconfigure(errors="backslashreplace")
+    _import_ours("stepwell_common")
+    from stepwell_common import secrets
+
+    secrets.mask_terminal()
     args = parse(sys.argv[1:])
     from executor.cli.command_line import exit_status
 
@@ -48,7 +52,7 @@ def parse(argv: list[str]) -> argparse.Namespace:
         commands.add_parser(name, help=summary, description=summary, allow_abbrev=False)
     name = parser.parse_args(argv[:1]).command
 
-    _import_ours("stepwell_common", "executor", "analysis")
+    _import_ours("executor", "analysis")
     from executor.cli import flags
 
     module = importlib.import_module(f"stepwell.commands.{name}{'_' * keyword.iskeyword(name)}")

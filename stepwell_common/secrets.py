@@ -1,118 +1,201 @@
-"""Decides what counts as a secret, and masks secrets in records and logs.
+"""Finds the secrets that this process handles, and masks them in whatever leaves it.
 
-A secret is known by its name (`hf_token`), by its shape (`hf_...`), or by being given. A tokenizer's
-`pad_token` and a 40-digit git commit are not secrets.
+A secret's name is seen only where it comes in: the environment, the command line, a config or a step's
+arguments. So `remember` takes its value there, and `mask` then hides that value in any text, along with
+everything that has a secret's shape.
 """
 
 import functools
 import itertools
+import json
 import os
 import re
-from collections.abc import Iterable
+import sys
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
+from urllib.parse import quote
+
+from stepwell_common.secret_patterns import is_named_secret, is_secret_name, is_secret_setting, secret_spans
 
 MASK = "[secret]"
-NAME_PATTERN = (
-    r"(?:api[._-]?key|access[._-]?key(?:[_-]id)?|secret(?:[_-]?key)?|private[_-]?key|password|passwd"
-    r"|(?:hf|hub|api|auth|access|session|bearer|github|gh|slack|wandb)[_-]?token|wandb[_-]?key)"
-)
-# The login in a URL, and the tokens of well-known services.
-VALUE_PATTERN = (
-    r'(?<=://)[^\s/:@"]*:[^\s/@"]+(?=@)'
-    r"|\b(?:hf_[A-Za-z0-9]{30,}|sk-[\w-]{20,}|gh[pousr]_\w{30,}|wandb_v1_\w{20,}|A[KS]IA[A-Z0-9]{16}\b)"
-)
-_SECRET_NAME = re.compile(
-    rf"(?:(?:^|[^a-z]){NAME_PATTERN}|(?:hf|hub|auth|api|access)[._-]token|(?:^-*|\.)token)$", re.IGNORECASE
-)
-_SECRET_VALUE = re.compile(VALUE_PATTERN, re.ASCII)
-# The values of these variables are left out of hashes, so a change here reruns finished steps.
-_SECRET_VARIABLE = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
-_SECRET_ARGUMENT = re.compile(r"^(-*[\w.-]+)=.+", re.DOTALL)
-_MIN_GUESSED_LENGTH = 8  # Masking a short value that only looks secret would mangle ordinary words.
 
-_SERVICES = "hf|hub|huggingface|wandb|openai|anthropic|github|gh|gitlab|slack"
-# Names that hold a secret whatever their value, written as `_words` writes them.
-_CERTAIN = re.compile(
-    rf"(^|_)(api_?key|access_?key(_id)?|secret(_?key)?|pass(word|wd|phrase)|connection_string"
-    rf"|({_SERVICES}|private|auth|account|license|signing|encryption)_?key"
-    rf"|({_SERVICES}|api|o?auth|access|session|bearer|refresh|bot|sas)_?token)$"
-)
-# `ACME_TOKEN` and `ACME_KEY` may be secrets, and `EOS_TOKEN` and `SORT_KEY` are not.
-_POSSIBLE = re.compile(r"(^|_)(token|key|pass|pwd|pat|auth|authorization|credentials?|cookie)$")
+_ASSIGNMENT = re.compile(r"([-+]*[\w.-]+)=(.+)", re.DOTALL)
+# Masking a password such as `postgres`, `not-needed` or `1234` in all text would mangle words and numbers.
 _ORDINARY = re.compile(
-    r"(^|_)((eos|bos|eot|eod|pad|padding|unk|sep|cls|mask|stop|start|end|special|image|video|audio|think"
-    r"|prefix|suffix|answer|per)_token|(sort|cache|group|partition|primary|public|hash|data|dataset|s3|object"
-    r"|run|rng|prng|text|prompt|label|metric|model|config)_key)$"
+    r".{0,5}|[\d.]{0,11}|(?=.{0,19}\Z)([A-Z]?[a-z]{1,12}+[ _-]?){1,4}"
+    r"|[A-Z]+(_[A-Z]+)+|\$\{?\w+\}?|<.*>|-{5}.*"  # A variable's name, a special token, a key's first line.
 )
-_CREDENTIAL = re.compile(r"(?![/~.])(?=.*\d)(?=.*[A-Za-z])[\w.~+/=:-]{16,}", re.ASCII)
+_WHOLE_WORD_BELOW = 12  # A shorter value may well be part of a digest or of another word.
+_MAX_CACHED_LENGTH = 256
+
+_known: frozenset[str] = frozenset()
+_variables_seen: set[tuple[str, str]] = set()
 
 
-def is_secret_variable(name: str, value: str | None) -> bool:
-    """Whether an environment variable holds a secret, by its name or its value's shape. None means unset."""
-    words = _words(name)
-    if _CERTAIN.search(words) or (value and _SECRET_VALUE.search(value)):
-        return True
-    is_possible = _POSSIBLE.search(words) and not _ORDINARY.search(words)
-    return bool(is_possible and value and _CREDENTIAL.fullmatch(value))
+def known_values() -> frozenset[str]:
+    """The secrets that this process has come across."""
+    if not _variables_seen:
+        remember_environment()
+    return _known
 
 
-def _words(name: str) -> str:
-    """Write `--api-key`, `apiKey` and `API.KEY` alike, as `api_key`."""
-    return re.sub(r"[\W_]+|(?<=[a-z])(?=[A-Z])", "_", name).strip("_").lower()
+def remember_values(values: Iterable[str]) -> None:
+    """Mask these from now on, however ordinary they look."""
+    global _known
+    lines = {line.strip() for value in values for line in value.splitlines()}  # A log is masked by the line.
+    if new := {line for line in lines if any(map(str.isalnum, line))} - _known:
+        _known |= new
 
 
-def declared_values(names: Iterable[str]) -> list[str]:
-    return sorted(filter(None, map(os.environ.get, names)), key=len, reverse=True)
+def remember(value: Any) -> None:
+    """Mask, from now on, the secrets in a JSON value: a config, a command line or a step's arguments."""
+    remember_values(find(value))
 
 
-def apparent_values() -> list[str]:
-    """The values of the environment variables that are named like secrets."""
-    names = [name for name in os.environ if _SECRET_VARIABLE.search(name)]
-    return [value for value in declared_values(names) if len(value) >= _MIN_GUESSED_LENGTH]
+def remember_environment() -> None:
+    """Remember the secrets in the environment. Call it again after users' code may have set more."""
+    new = dict(set(os.environ.items()) - _variables_seen)
+    _variables_seen.update(new.items())
+    remember(new)
 
 
-def mask(value: Any, secrets: list[str]) -> Any:
-    """Mask each of `secrets` wherever it occurs in a JSON value."""
-    if not secrets:
-        return value
+def find(value: Any) -> Iterator[str]:
+    """Yield the secrets in a JSON value that are unusual enough to search other text for."""
+    for name, text in _named_strings(value):
+        if assignment := "=" in text and _ASSIGNMENT.fullmatch(text):
+            yield from find({assignment[1]: assignment[2]})
+        if name and is_secret_setting(name, text):
+            yield from (
+                line for line in text.splitlines() if not (_ORDINARY.fullmatch(line) or _is_path(line))
+            )
+        elif "://" in text and "@" in text:  # A program may print the password without the rest of its URL.
+            logins = (text[start:end] for start, end in secret_spans(text) if text[end : end + 1] == "@")
+            yield from find([{"password": login.partition(":")[2]} for login in logins])
+
+
+def _is_path(text: str) -> bool:
+    return "/" in text and os.path.exists(text)
+
+
+def _named_strings(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
     if isinstance(value, str):
-        for secret in secrets:
-            value = value.replace(secret, MASK)
-        return value
-    if isinstance(value, dict):
-        return {mask(key, secrets): mask(item, secrets) for key, item in value.items()}
-    return [mask(item, secrets) for item in value] if isinstance(value, list | tuple) else value
+        yield name, value
+    elif isinstance(value, dict):
+        for key, item in value.items():
+            yield from _named_strings(item, key if isinstance(key, str) else "")
+    elif isinstance(value, list | tuple):
+        for item_name, item in _named_items(value, name):
+            yield from _named_strings(item, item_name)
 
 
-def scrub(value: Any, secrets: list[str]) -> Any:
-    """Mask `secrets` in a JSON value, and also whatever has the name or the shape of a secret."""
+def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tuple[str, Any]]:
+    """Name each item after its list, or after what precedes it: `["api_key", X]`, `[..., "--api-key", X]`."""
+    for before, item in itertools.pairwise([None, *items]):
+        if isinstance(before, list) and before and isinstance(before[-1], str) and before[-1][:1] == "-":
+            before = before[-1]  # Each word of a `command` is a list of pieces.
+        is_pair = len(items) == 2 and before != "token"  # More likely a setting: ["token", "sentence"].
+        is_named = isinstance(before, str) and (is_pair or before[:1] == "-") and "=" not in before[:-1]
+        yield before if is_named and not is_secret_name(name) else name, item
+
+
+def mask(value: Any) -> Any:
+    """Copy a JSON value, hiding each known secret and whatever has a secret's shape."""
+    hide = _masker(known_values(), MASK)
+    return _copy(value, lambda _, text: hide(text))
+
+
+def mask_data(value: Any, mark: str = MASK) -> Any:
+    """Like `mask`, for what a step computed: `{"api_key": "q7Zr2mXw"}` is hidden, `{"token": "the"}` not."""
+    hide = _masker(known_values(), mark)
+
+    def hide_named(name: str, text: str) -> str:
+        return mark if name and is_named_secret(name, text) and any(find({name: text})) else hide(text)
+
+    return _copy(value, hide_named)
+
+
+def scrub(value: Any) -> Any:
+    """Like `mask`, for settings: it also hides whatever has a secret's name, however ordinary it looks."""
+    hide = _masker(known_values(), MASK)
+
+    def hide_named(name: str, text: str) -> str:
+        if name and is_secret_setting(name, text):
+            return MASK
+        assignment = "=" in text and _ASSIGNMENT.fullmatch(text)
+        return (
+            f"{assignment[1]}={MASK}"
+            if assignment and is_secret_setting(*assignment.groups())
+            else hide(text)
+        )
+
+    return _copy(value, hide_named)
+
+
+def _copy(value: Any, hide: Callable[[str, str], str], name: str = "") -> Any:
+    """Replace each string in a JSON value with `hide(its name, the string)`."""
     if isinstance(value, str):
-        if "=" in value and (argument := _SECRET_ARGUMENT.match(value)) and is_secret_name(argument[1]):
-            return f"{argument[1]}={MASK}"
-        return _SECRET_VALUE.sub(MASK, mask(value, secrets))
+        return hide(name, value)
     if isinstance(value, dict):
-        return {
-            scrub(key, secrets): MASK
-            if isinstance(item, str) and is_secret_name(key)
-            else scrub(item, secrets)
-            for key, item in value.items()
-        }
-    if isinstance(value, (list, tuple)):
-        return [
-            MASK if _is_named_secret(before, item, len(value) == 2) else scrub(item, secrets)
-            for before, item in itertools.pairwise([None, *value])
-        ]
+        return {_copy(key, hide): _copy(item, hide, str(key)) for key, item in value.items()}
+    if isinstance(value, list | tuple):
+        return [_copy(item, hide, item_name) for item_name, item in _named_items(value, name)]
     return value
 
 
-def _is_named_secret(before: object, item: object, is_pair: bool) -> bool:
-    """Whether `item` follows a secret's name, as in `["api_key", "abc"]` or `[..., "--api-key", "abc"]`."""
-    if not (isinstance(before, str) and isinstance(item, str)):
-        return False
-    is_pair &= before != "token"  # More likely a setting, such as ["token", "sentence"].
-    return (is_pair or before.startswith("-")) and is_secret_name(before)
+def occurs_in(text: str) -> bool:
+    """Whether `text` holds a known secret, or anything with a secret's shape."""
+    return mask(text) != text
 
 
-@functools.lru_cache(maxsize=4096)
-def is_secret_name(name: str) -> bool:
-    return _SECRET_NAME.search(name) is not None
+def mask_text(text: str, values: Iterable[str], mark: str = MASK) -> str:
+    """Hide exactly these values, and whatever has a secret's shape."""
+    return _masker(frozenset(values), mark)(text)
+
+
+@functools.lru_cache(maxsize=16)
+def _masker(values: frozenset[str], mark: str) -> Callable[[str], str]:
+    spellings = {spelling for value in values for spelling in _spellings(value)}
+
+    def hide(text: str) -> str:
+        spans = [span for value in spellings if value in text for span in _occurrences(value, text)]
+        pieces, position = [], 0
+        for start, end in sorted([*spans, *secret_spans(text)]):
+            if start >= position:
+                pieces += [text[position:start], mark]
+            position = max(position, end)
+        return "".join([*pieces, text[position:]]) if pieces else text
+
+    cached = functools.lru_cache(maxsize=4096)(hide)  # Records repeat the same names and digests.
+    return lambda text: cached(text) if len(text) <= _MAX_CACHED_LENGTH else hide(text)
+
+
+def _spellings(value: str) -> set[str]:
+    """A value as it is, and as it appears in a URL, in JSON and in a `repr`."""
+    return {value, quote(value, "", errors="replace"), json.dumps(value)[1:-1], repr(value)[1:-1]}
+
+
+def _occurrences(value: str, text: str) -> Iterator[tuple[int, int]]:
+    start = text.find(value)
+    while start >= 0:
+        end = start + len(value)
+        if len(value) >= _WHOLE_WORD_BELOW or not (
+            text[start - 1 : start].isalnum() or text[end : end + 1].isalnum()
+        ):
+            yield start, end
+        start = text.find(value, end)
+
+
+def mask_terminal() -> None:
+    """Mask whatever this process prints from now on, tracebacks included."""
+    remember_environment()
+    remember(sys.argv)
+    for stream in (sys.stdout, sys.stderr):
+        # In place, since log handlers and others already hold the stream.
+        if hasattr(stream, "__dict__") and "write" not in vars(stream):
+            vars(stream)["write"] = lambda text, write=stream.write: write(mask(text))
+
+
+def apparent_values() -> list[str]:
+    """The values of variables that hashes leave out. A change here reruns finished steps."""
+    named = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
+    return [value for name, value in os.environ.items() if named.search(name) and len(value) >= 8]

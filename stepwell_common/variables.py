@@ -2,9 +2,7 @@
 
 import re
 
-from stepwell_common.secrets import is_secret_variable
-
-__all__ = ["is_placement_variable", "is_secret_variable"]
+from stepwell_common.secret_patterns import is_named_secret, secret_spans
 
 # A name that is wrongly listed here gives stale results, and one that is missing only reruns a step. So a
 # prefix stands alone only where a scheduler or the system owns all of it.
@@ -35,6 +33,14 @@ _PLACEMENT = {
 _PLACEMENT_NAME = re.compile("|".join(_PLACEMENT.values()))
 # Programs choose their seed or their shard of the data by a job array's index.
 _ARRAY_INDEX = re.compile(r"SLURM_ARRAY_TASK_\w+|PBS_ARRAY_?(ID|INDEX)|LSB_JOBINDEX|SGE_TASK_ID")
+
+
+def is_secret_variable(name: str, value: str | None) -> bool:
+    """Whether a variable is a secret, by its name or its value's shape. None means that it is unset.
+
+    A value that only holds one, such as a signed URL, is not: the rest of it may change a result.
+    """
+    return is_named_secret(name, value or "") or (0, len(value or "")) in secret_spans(value or "")
 
 
 def is_placement_variable(name: str) -> bool:

@@ -18,20 +18,20 @@ from stepwell_common.variables import is_placement_variable, is_secret_variable
     "name", ["token", "hub.token", "oauth_token", "wandb_key", "secret_key", "aws-access-key-id", "api.key"]
 )
 def test_records_and_archives_agree_on_the_names_of_secrets(name):
-    assert scrub({name: "abc"}, []) == {name: MASK}
-    assert scrub(["go", f"--{name}", "abc", f"{name}=abc"], []) == ["go", f"--{name}", MASK, f"{name}={MASK}"]
+    assert scrub({name: "abc"}) == {name: MASK}
+    assert scrub(["go", f"--{name}", "abc", f"{name}=abc"]) == ["go", f"--{name}", MASK, f"{name}={MASK}"]
     assert redact({name: "abc"}) == {name: REMOVED}
 
 
 @pytest.mark.parametrize("text", ["redis://{}@host", "using {}"])
 def test_records_and_archives_agree_on_the_shapes_of_secrets(text):
     leaky = text.format(":hunter2" if "@" in text else "hf_" + "x" * 34)
-    assert (scrub(leaky, []), redact(leaky)) == (text.format(MASK), text.format(REMOVED))
+    assert (scrub(leaky), redact(leaky)) == (text.format(MASK), text.format(REMOVED))
 
 
 def test_settings_about_tokens_are_not_secrets():
     config = {"eos_token": "</s>", "high_token": "a", "levels": ["token", "sentence"], "unit": "token"}
-    assert scrub(config, []) == redact(config) == config
+    assert scrub(config) == redact(config) == config
 
 
 def test_the_variables_that_hashes_leave_out_are_the_released_ones(monkeypatch):

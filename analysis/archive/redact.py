@@ -4,24 +4,21 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from stepwell_common.secrets import NAME_PATTERN, VALUE_PATTERN, is_secret_name
+from stepwell_common.secret_patterns import is_secret_setting
+from stepwell_common.secrets import mask_text
 
 REMOVED = "[removed]"
 
 _EMAIL_KEY = re.compile(r"(?:^|\.)e-?mail$", re.IGNORECASE)
-_SECRET_TEXT = re.compile(
-    rf"{VALUE_PATTERN}"
-    r"|(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}(?!(?:png|jpg|json)\b)[A-Za-z]{2,24}\b"
-    rf"|(?i:(?P<name>{NAME_PATTERN}(?:[\"']?\s?[=:]\s?[\"']|=|: |\",\s*\"(?![\w-]+\":)))"
-    r"(?=[\w+/.-]*\d)[\w+/.-]{12,}(?![\w(]))",
+_EMAIL = re.compile(
+    r"(?<![\w.+-])(?!git@)[\w.+-]{1,64}@(?:[A-Za-z0-9-]{1,63}\.){1,8}(?!(?:png|jpg|json)\b)[A-Za-z]{2,24}\b",
     re.ASCII,
 )
 
 
 def redact_text(text: str, secrets: Collection[str] = ()) -> str:
-    for secret in secrets:
-        text = text.replace(secret, REMOVED)
-    return _SECRET_TEXT.sub(lambda found: (found["name"] or "") + REMOVED, text)
+    text = mask_text(text, secrets, REMOVED)
+    return _EMAIL.sub(REMOVED, text) if "@" in text else text
 
 
 def redact(value: Any, secrets: Collection[str] = ()) -> Any:
@@ -45,4 +42,6 @@ def secret_values(value: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and bool(value) and (is_secret_name(key) or bool(_EMAIL_KEY.search(key)))
+    return isinstance(value, str) and (
+        is_secret_setting(key, value) or bool(value and _EMAIL_KEY.search(key))
+    )

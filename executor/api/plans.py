@@ -45,4 +45,4 @@ def draw_plan(steps: Steps, style: str) -> str:
 def command_text(argv: list[str]) -> str:
     """A launch's command as the user would type it, with secrets masked."""
     words = ["stepwell", *argv[argv.index("sweep") :]] if "sweep" in argv else ["python", *argv]
-    return printable(shlex.join(secrets.scrub(words, secrets.apparent_values())))
+    return printable(shlex.join(secrets.scrub(words)))

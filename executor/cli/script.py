@@ -75,12 +75,13 @@ def main(steps: Any, config: Any = None) -> NoReturn:
     if caller.get("__name__") == "__main__":
         restart_if_stale()
         gc.set_threshold(50_000)  # Nearly all that a driver makes lives to the end, and it runs no step.
+    secrets.mask_terminal()
     parser = argparse.ArgumentParser(description=sys.modules["__main__"].__doc__, allow_abbrev=False)
     flags.add_launch_flags(parser)
     if is_instance_of_dataclass(config):
         parser.formatter_class = argparse.RawDescriptionHelpFormatter
         parser.epilog = "fields:\n" + "\n".join(
-            f"  {key}={value}".replace("%", "%%") for key, value in plain(config).items()
+            f"  {key}={value}".replace("%", "%%") for key, value in secrets.scrub(plain(config)).items()
         )
     sys.exit(exit_status(lambda args: _launch(steps, config, args), flags.parse(parser)))
 
@@ -114,7 +115,7 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
                     print(draw(states, args.graph))
                     return 0
                 if args.dry_run:
-                    members = [member.scrubbed(secrets.apparent_values()) for member in members]
+                    members = [member.scrubbed() for member in members]
                     costs = CostReport(session.quoter, session.steps, members, as_asked=not args.local)
                     print(plan_table(states), costs.text(), tally(states), sep="\n\n")
                     costs.check()
@@ -144,6 +145,7 @@ def _built(steps: Any, config: Any, assignments: dict[str, str]) -> tuple[Any, A
         raise UsageError(f"The config given to main must be a dataclass, not a {type(config).__name__}.")
     if assignments or isinstance(config, type):
         config = override(config, assignments)
+    secrets.remember(plain(config))
     return steps(config), config
 
 

@@ -25,7 +25,6 @@ class Dispatch:
         self.pauses: Mapping[str, Pause] = {}
         self._graph, self.settings = graph, settings
         self._packer = CallPickler(graph)
-        self._secrets = secret_values(graph)
         self._configs = {hash: member.config for member in reversed(members) for hash in member.steps}
 
     def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
@@ -35,6 +34,7 @@ class Dispatch:
             "accelerator": place.demand.kind if place.demand and place.demand.chips else None,
             "sources": {source.location: source.pinned for source in node.sources},
         }
+        secrets.remember(details)  # Unlike the identity, these have the arguments that are not hashed.
         claim = Claim(
             hash,
             attempt,
@@ -45,19 +45,22 @@ class Dispatch:
             self.settings.lease_seconds,
             region=place.region,
             store=region.store if region else None,
-            identity=secrets.scrub(node.identity, self._secrets),
+            identity=secrets.scrub(node.identity),
             provenance=self._provenance
             | {"config": self._configs.get(hash), "resources": _described(node.step.how.resources)}
-            | secrets.scrub(details, self._secrets),
+            | secrets.scrub(details),
         )
         call = self._packer.pack(node)
-        return Job(
-            claim, call, inputs, node.sources, node.step.how, self.settings, place, self.pauses.get(hash)
+        how, pause, masked = (
+            node.step.how,
+            self.pauses.get(hash),
+            _secrets_for(node, call, region is not None),
         )
+        return Job(claim, call, inputs, node.sources, how, self.settings, place, pause, masked=masked)
 
     @cached_property
     def _provenance(self) -> dict[str, Any]:
-        return secrets.scrub(provenance.of_launch(), self._secrets)
+        return secrets.scrub(provenance.of_launch())
 
 
 @cache
@@ -69,9 +72,15 @@ def secret_names(graph: Graph) -> set[str]:
     return {name for step in graph.hashes for name in step.how.secrets}
 
 
-def secret_values(graph: Graph) -> list[str]:
-    """The values to mask in whatever a launch of `graph` records."""
-    return secrets.declared_values(secret_names(graph)) + secrets.apparent_values()
+def _secrets_for(node: Node, call: bytes, is_remote: bool) -> tuple[str, ...]:
+    """The values for a worker to mask. A cluster is told only of those that reach it anyway."""
+    known = secrets.known_values()
+    if not (is_remote and known):
+        return tuple(known)
+    how, scope = node.step.how, getattr(node.step.function.body, "__globals__", {})
+    sent = [*map(os.environ.get, how.secrets), *how.variables.values(), *scope.values()]
+    texts = [call, *(each.encode(errors="replace") for each in sent if isinstance(each, str))]
+    return tuple(value for value in known if any(value.encode(errors="replace") in text for text in texts))
 
 
 def check_secrets(node: Node) -> None:

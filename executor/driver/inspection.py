@@ -4,7 +4,6 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from executor.driver.dispatch import secret_values
 from executor.driver.reruns.plan_request import PlanRequest
 from executor.driver.session import Session
 from executor.plan.planner import Plan, matching
@@ -49,8 +48,7 @@ class InspectionSession(Session):
 
     def _publish(self, name: str, members: list[Member]) -> None:
         """Let what was kept be found by name, and reach reports, with no further launch."""
-        secrets = secret_values(self.graph)
-        members = [member.scrubbed(secrets) for member in members]
+        members = [member.scrubbed() for member in members]
         in_a_run = {hash for member in members for hash in member.steps}
         nodes = (step.node for hash, step in self.steps.items() if step.attempts or hash in in_a_run)
         record_launch(self.ledger, Launch(name, {n.hash: [n.name, n.function] for n in nodes}, members))

@@ -22,6 +22,7 @@ from executor.store.ledger import Commit, Head, Ledger
 from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import output_shows_oom
 from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Queued, Update
+from executor.worker.logs import wait_for_log
 from executor.worker.workspace import Workspace
 
 _TICK_SECONDS = 0.2
@@ -184,6 +185,7 @@ class Driver:
         try:
             if submission.job.place.region == LOCAL:
                 workspace = Workspace(self._ledger, claim)
+                wait_for_log(workspace.log)
                 workspace.sync()
                 workspace.close(committed=False)
             if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.

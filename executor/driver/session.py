@@ -11,7 +11,7 @@ from executor.config.settings import Settings
 from executor.driver import background
 from executor.driver.budget.report import CostReport
 from executor.driver.budget.spend import SpendTracker
-from executor.driver.dispatch import Dispatch, check_secrets, secret_names, secret_values
+from executor.driver.dispatch import Dispatch, check_secrets, secret_names
 from executor.driver.display.progress import open_display
 from executor.driver.display.summary import steps_as_json
 from executor.driver.interrupts import Interrupted, Interrupts
@@ -60,7 +60,7 @@ class Session:
         self.spend = SpendTracker(self.quoter, self.steps)
         self._registration = Registration(self.ledger, settings, self.steps)
         self._explainer = Explainer(graph, self.ledger)
-        self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice(), secret_values(graph))
+        self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice())
         self._forecast = forecast or (lambda: CostReport(self.quoter, self.steps))
         self._site: Site = open_site(settings, graph, self.ledger, self.steps, self.quoter)
         self._canaries = Canaries() if canary else None
@@ -102,8 +102,7 @@ class Session:
         self._confirm_reruns()
         self._check()
         self._is_registered = True
-        secrets = secret_values(self.graph)
-        members = [member.scrubbed(secrets) for member in members]
+        members = [member.scrubbed() for member in members]
         self._dispatch = Dispatch(self.graph, self.settings, members)
         self._registration.record(name, members)
         if self.steps.planned() and not self._registration.driver:

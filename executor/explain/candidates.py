@@ -39,8 +39,8 @@ class LastLaunch(NamedTuple):
 
 
 class Candidates:
-    def __init__(self, ledger: Ledger, graph: Graph, secrets: list[str]) -> None:
-        self._ledger, self._graph, self._secrets = ledger, graph, secrets
+    def __init__(self, ledger: Ledger, graph: Graph) -> None:
+        self._ledger, self._graph = ledger, graph
         self.launched: dict[str, LastLaunch] = {}  # Newest first.
         self.versions: dict[str, Version] = {}
         self._fetched: set[str] = set()
@@ -94,7 +94,7 @@ class Candidates:
         while unread := [h for h in dict.fromkeys(hashes) if h not in self._fetched and h not in known]:
             self._fetched.update(unread)
             claims = list(filter(None, ledger.files.each(lambda hash: ledger.claim(hash, 1), unread)))
-            versions = (Version.of_claim(claim, self._secrets) for claim in claims)
+            versions = (Version.of_claim(claim) for claim in claims)
             self.versions |= {version.hash: version for version in versions if version.is_readable}
             hashes = [other for claim in claims for other in claim.inputs]
 

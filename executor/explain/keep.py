@@ -152,7 +152,7 @@ def _reusable_seconds(ledger: Ledger, entry: StoredStep) -> float | None:
     return seconds
 
 
-def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold, secret_values: list[str]) -> set[str]:
+def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold) -> set[str]:
     """Commit reusable work, inputs first. Returns the steps lost to another launch, and their dependents."""
     try:
         if not hold.take(new_id(), "keep", [work.old.claim.hash for work in reusable]):
@@ -160,7 +160,7 @@ def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold, secret_valu
         missed: set[str] = set()
 
         def commit(work: Reusable) -> bool:
-            return missed.isdisjoint(work.inputs) and _commit(ledger, work, secret_values)
+            return missed.isdisjoint(work.inputs) and _commit(ledger, work)
 
         for layer in _layers(reusable):
             won = ledger.files.each(commit, layer)
@@ -179,7 +179,7 @@ def _layers(reusable: Collection[Reusable]) -> list[list[Reusable]]:
     return list(layers.values())
 
 
-def _commit(ledger: Ledger, work: Reusable, secret_values: list[str]) -> bool:
+def _commit(ledger: Ledger, work: Reusable) -> bool:
     node, old = work.node, work.old.claim
     maker = old.kept.maker if old.kept else old.hash
     claim = dataclasses.replace(
@@ -191,7 +191,7 @@ def _commit(ledger: Ledger, work: Reusable, secret_values: list[str]) -> bool:
         inputs=work.inputs,
         holder=this_holder(),
         started=time.time(),
-        identity=secrets.scrub(node.identity, secret_values),
+        identity=secrets.scrub(node.identity),
         kept=Kept(old.hash, old.attempt, maker, old.folder, work.seconds, work.difference.details),
     )
 

@@ -27,9 +27,9 @@ class CallKey(NamedTuple):
 
 
 class VersionMatcher:
-    def __init__(self, graph: Graph, ledger: Ledger, secrets: list[str]) -> None:
-        self._graph, self._secrets, self._script = graph, secrets, script_in(sys.orig_argv[1:])
-        self._candidates = Candidates(ledger, graph, self._secrets)
+    def __init__(self, graph: Graph, ledger: Ledger) -> None:
+        self._graph, self._script = graph, script_in(sys.orig_argv[1:])
+        self._candidates = Candidates(ledger, graph)
         self._present: dict[str, Version] = {}
         self._keys: dict[str, CallKey] = {}
         self._compare = Comparer(self._version, graph.nodes, Definitions(graph))
@@ -172,7 +172,7 @@ class VersionMatcher:
 
     def _version(self, hash: str) -> Version | None:
         if hash in self._graph.nodes and hash not in self._present:
-            self._present[hash] = Version.of_node(self._graph.nodes[hash], self._script, self._secrets)
+            self._present[hash] = Version.of_node(self._graph.nodes[hash], self._script)
         return self._present.get(hash) or self._candidates.versions.get(hash)
 
     def _known(self, hash: str) -> Version:

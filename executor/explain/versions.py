@@ -53,18 +53,17 @@ class Version:
     inputs: tuple[str, ...]
     locations: dict[str, str]  # Each source's location, by its pin.
     script: str | None
-    secrets: list[str]
 
     @classmethod
-    def of_node(cls, node: Node, script: str | None, secrets: list[str]) -> Self:
+    def of_node(cls, node: Node, script: str | None) -> Self:
         locations = {source.pinned: source.location for source in node.sources}
-        return cls(node.hash, node.name, node.identity, node.inputs, locations, script, secrets)
+        return cls(node.hash, node.name, node.identity, node.inputs, locations, script)
 
     @classmethod
-    def of_claim(cls, claim: Claim, secrets: list[str]) -> Self:
+    def of_claim(cls, claim: Claim) -> Self:
         locations = {pin: location for location, pin in claim.provenance.get("sources", {}).items()}
         script = script_in(claim.provenance.get("command", []))
-        return cls(claim.hash, claim.name, claim.identity, tuple(claim.inputs), locations, script, secrets)
+        return cls(claim.hash, claim.name, claim.identity, tuple(claim.inputs), locations, script)
 
     @property
     def function(self) -> str:
@@ -103,14 +102,14 @@ class Version:
     def _term(self, value: Any, key: str = "") -> Term:
         match value:
             case str():
-                [safe] = scrub({key: value}, self.secrets).values()
+                [safe] = scrub({key: value}).values()
                 return Term(Kind.VALUE, repr(safe), repr(value))
             case list():
                 return self._sequence("[]", value)
             case {"step": hash}:
                 return Term(Kind.STEP, "", hash)
             case {"source": pin}:
-                return Term(Kind.SOURCE, scrub(self.locations.get(pin, "a source"), self.secrets), pin)
+                return Term(Kind.SOURCE, scrub(self.locations.get(pin, "a source")), pin)
             case {"tuple": items}:
                 return self._sequence("()", items)
             case {"set": items}:
@@ -134,12 +133,12 @@ class Version:
             case {"method": name, "of": owner}:
                 return Term(Kind.MAPPING, name, children=self._fields({"__self__": owner}))
             case dict():
-                shown = (f"{tag}({content})" for tag, content in scrub(value, self.secrets).items())
+                shown = (f"{tag}({content})" for tag, content in scrub(value).items())
                 return Term(Kind.VALUE, " ".join(shown), canonical(value))
         return Term(Kind.VALUE, repr(value), repr(value))
 
     def _key(self, key: Any) -> str:
-        return json.dumps(scrub(key, self.secrets), ensure_ascii=False)
+        return json.dumps(scrub(key), ensure_ascii=False)
 
     def _fields(self, fields: dict[str, Any]) -> dict[str, Term]:
         return {f".{name}": self._term(value, name) for name, value in fields.items()}

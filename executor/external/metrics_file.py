@@ -16,6 +16,8 @@ from typing import Any
 
 from executor.declare.context import Context
 from executor.errors import UsageError
+from executor.store.withheld import WITHHELD
+from stepwell_common import secrets
 
 # Where this is set, progress is the number of times that the metric it names has been logged.
 ITERATIONS_VARIABLE = "STEPWELL_ITERATIONS_OF"
@@ -78,7 +80,7 @@ class MetricsReader:
             for entry in list(saved.iterdir()) if saved.is_dir() else [saved]:
                 shutil.move(entry, folder)
             shutil.rmtree(saved, ignore_errors=True)
-            (folder / _SAVED_FILE).write_text(json.dumps(asdict(self.progress)))
+            (folder / _SAVED_FILE).write_text(json.dumps(secrets.mask_data(asdict(self.progress), WITHHELD)))
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -16,6 +17,7 @@ from executor.identity.snapshot import Snapshot
 from executor.identity.values import Encoder, is_defined_in_a_file
 from executor.store.artifacts import Artifact
 from executor.store.digests import digest
+from stepwell_common import secrets
 
 _RECURSION_LIMIT = 10_000  # Each `elif`, and each term of a sum, adds a level to a syntax tree.
 
@@ -46,6 +48,7 @@ class Graph:
     """Nodes by hash, in topological order, all hashed against one snapshot of the project."""
 
     def __init__(self) -> None:
+        secrets.remember_environment()  # The experiment may have loaded more.
         self.code = CodeHasher(Snapshot())
         self.nodes: dict[str, Node] = {}
         self.hashes: dict[Step, str] = {}
@@ -91,7 +94,7 @@ class Graph:
         return [hash for hash in hashes if hash not in inputs]
 
     def rename(self, hash: str, name: str) -> None:
-        self.nodes[hash] = dataclasses.replace(self.nodes[hash], name=name)
+        self.nodes[hash] = dataclasses.replace(self.nodes[hash], name=secrets.mask(name))
 
     def pinned(self, source: Source) -> Source:
         """Pin `source` to its content. Each source is read once, however many steps use it."""
@@ -137,6 +140,8 @@ class Graph:
         if not is_defined_in_a_file(function.body):
             encoder = self._encoder(slots)
             identity["captured"] = encoder.captured(function.body, function.__name__, defaults=False)
+        scope = getattr(function.body, "__globals__", {})
+        secrets.remember([identity.get("captured"), {k: v for k, v in scope.items() if isinstance(v, str)}])
         return identity, slots
 
     def _finish(self, step: Step, identity: dict[str, Any], slots: _Slots) -> None:
@@ -150,8 +155,11 @@ class Graph:
             else:
                 raise UsageError(f"{step.name} was given {artifact!r}, which is neither a Step nor a Source.")
         hash = self.hashes[step] = digest(identity)
+        secrets.remember([identity["arguments"], step.how.variables])
+        secrets.remember_values(os.environ.get(name, "") for name in step.how.secrets)
         if hash not in self.nodes:
-            self.nodes[hash] = Node(hash, step.name, step, identity, tuple(inputs), tuple(sources.values()))
+            name = secrets.mask(step.name)
+            self.nodes[hash] = Node(hash, name, step, identity, tuple(inputs), tuple(sources.values()))
 
 
 def _source_key(source: Source) -> tuple[type, str]:

@@ -182,4 +182,4 @@ def _error_text(error: Exception) -> str:
     else:
         frame = traceback.extract_tb(error.__traceback__)[-1]
         text = f"{os.path.basename(frame.filename)}, line {frame.lineno}: {type(error).__name__}: {error}"
-    return secrets.mask(text, secrets.apparent_values())
+    return secrets.mask(text)

@@ -30,9 +30,9 @@ class Member:
     def id(self) -> str:
         return digest(sorted(self.steps))[:16]
 
-    def scrubbed(self, values: list[str]) -> Self:
-        name = " ".join(secrets.scrub(self.name.split(" "), values))
-        return dataclasses.replace(self, name=name, config=secrets.scrub(self.config, values))
+    def scrubbed(self) -> Self:
+        name = " ".join(secrets.scrub(self.name.split(" ")))
+        return dataclasses.replace(self, name=name, config=secrets.scrub(self.config))
 
 
 @dataclass(frozen=True)

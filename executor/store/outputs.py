@@ -12,6 +12,7 @@ from executor.store.copies import Copier
 from executor.store.files import Disk, Files, damage
 from executor.store.ledger import Commit, Ledger
 from executor.store.records import Ending
+from executor.store.withheld import guarded
 
 
 @dataclass(frozen=True, repr=False)
@@ -34,9 +35,9 @@ class Output(Artifact):
             raise StoreError(f"The record of {self.name} is gone from the store. Rerun it with --force.")
         return ending
 
-    @property
+    @cached_property
     def result(self) -> Any:
-        return self.ending.result
+        return guarded(self.ending.result, self.name)
 
     @property
     def url(self) -> str:

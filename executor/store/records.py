@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from executor.errors import UsageError
+from stepwell_common import secrets
 
 FORMAT = 1
 _encode = json.JSONEncoder(default=vars).encode
@@ -145,8 +146,8 @@ class Claim(Record):
     def heartbeat(self) -> str:
         return f"{self.work}/heartbeat.json"
 
-    def ending(self, outcome: Outcome, **details: Any) -> "Ending":
-        place = self.folder, self.region, self.store
+    def ending(self, outcome: Outcome, error: str | None = None, **details: Any) -> "Ending":
+        place, details["error"] = (self.folder, self.region, self.store), error and secrets.mask(error)
         return Ending(self.hash, self.attempt, outcome, self.id, self.inputs, *place, **details)
 
 

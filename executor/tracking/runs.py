@@ -13,6 +13,7 @@ from executor.store.launches import Member, read_launches
 from executor.store.ledger import Ledger
 from executor.store.records import history_rows
 from executor.store.stored_steps import StoredStep, read_steps
+from stepwell_common import secrets
 
 type History = list[dict[str, Any]]
 
@@ -190,7 +191,9 @@ def publish_runs(ledger: Ledger, members: list[Member]) -> None:
         lines = "".join(json.dumps(row) + "\n" for row in history)
         ledger.files.write(f"{folder}/history.jsonl.gz", gzip.compress(lines.encode(), 1, mtime=0))
         if samples := reader.samples(member):
-            ledger.files.write(f"{folder}/{_SAMPLES}", samples)
+            ledger.files.write(
+                f"{folder}/{_SAMPLES}", secrets.mask(samples.decode(errors="replace")).encode()
+            )
         # The metadata comes last: it marks the folder as a run, and says that the rest is up to date.
         summary = reader.summary(member, history)
         parts = {"config": member.config, "summary": summary, "run_metadata": metadata}

@@ -155,7 +155,7 @@ def _serve(uploader: Uploader) -> str | None:
             uploader.sync(last)
             problem = None
         except Exception as error:
-            problem = secrets.mask(str(error).partition("\n")[0], secrets.apparent_values())
+            problem = secrets.mask(str(error).partition("\n")[0])
         if last or (problem and closed.is_set()):
             return problem
 

@@ -22,13 +22,14 @@ from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
 from executor.store.outputs import Output
 from executor.store.records import Claim, Ending, Outcome
+from executor.store.withheld import WITHHELD
 from executor.worker import provenance
 from executor.worker.bundle import Bundle
 from executor.worker.context import AttemptContext, StopAttempt
 from executor.worker.failures import format_error, is_out_of_memory
 from executor.worker.gang import Gang
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Update
-from executor.worker.logs import capture_output
+from executor.worker.logs import LogWriter
 from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
 from executor.worker.workspace import Workspace
@@ -49,6 +50,7 @@ class Worker:
     """
 
     def __init__(self, bundle: Bundle, emit: Callable[[Event], None], die: Callable[[], None]) -> None:
+        self.logs = LogWriter()  # It forks, so it comes before any thread.
         self.notice = threading.Event()
         self.project, self.emit, self.die = Project(bundle), emit, die
         self.heartbeat_thread = HeartbeatThread()
@@ -87,7 +89,7 @@ class _Attempt:
     def __init__(self, worker: Worker, job: Job, claim: Claim, gang: Gang) -> None:
         self._worker, self._job, self._claim, self._gang = worker, job, claim, gang
         self._ledger = _ledger(job.settings.store)
-        self._secrets = secrets.declared_values(job.how.secrets)
+        secrets.remember_values(job.masked)
         self._workspace = Workspace(self._ledger, claim, gang)
         self._ctx = AttemptContext(
             job, claim, self._ledger, self._workspace, gang, worker.notice, worker.emit
@@ -105,7 +107,7 @@ class _Attempt:
             heartbeat = Heartbeat(self._ledger, self._claim, self._on_heartbeat, self._on_lease_lost, thread)
         self._worker.emit(Update(hash, self._ctx.status))
         try:
-            with capture_output(workspace.log, self._secrets):
+            with self._worker.logs.capture(workspace.log, self._job.masked):
                 ending = self._call_and_catch()
             workspace.sync()
         finally:
@@ -134,7 +136,7 @@ class _Attempt:
         except StopAttempt as stop:
             return self._ending(stop.outcome)
         except BaseException as error:
-            text = secrets.mask(format_error(error), self._secrets + secrets.apparent_values())
+            text = format_error(error)
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
             if space.is_full(error) or not space.has_room(self._ctx.out):
@@ -156,7 +158,7 @@ class _Attempt:
 
         function, arguments = unpack_call(job.call, sources, output)
         self._worker.project.set_up()
-        result = secrets.mask(_as_json(function.execute(self._ctx, arguments)), self._secrets)
+        result = _as_json(function.execute(self._ctx, arguments))
         self._ctx.finish()
         manifest = self._workspace.publish_output(self._should_fsync())
         if not _inputs_are_current(self._ledger, job):
@@ -239,4 +241,7 @@ def _as_json(result: Any) -> Any:
     if len(text) > MAX_RESULT_BYTES:
         limit = MAX_RESULT_BYTES // 2**20
         raise UsageError(f"The result is over the limit of {limit} MiB. Write it to ctx.out.")
-    return json.loads(text)
+    if '"' not in text:
+        return json.loads(text)
+    secrets.remember_environment()  # The step may have loaded more.
+    return secrets.mask_data(json.loads(text), WITHHELD)

@@ -26,6 +26,7 @@ from executor.worker.history import History
 from executor.worker.jobs import Job, Update
 from executor.worker.usage import UsageTracker
 from executor.worker.workspace import Workspace
+from stepwell_common import secrets
 
 _UPDATE_SECONDS = 0.2
 
@@ -87,7 +88,7 @@ class AttemptContext:
         self._update(done=int(done), total=int(total), advanced=advanced)
 
     def phase(self, name: str) -> None:
-        self._update(phase=str(name))
+        self._update(phase=secrets.mask(str(name)))
 
     @property
     def checkpoint_due(self) -> bool:

@@ -6,6 +6,7 @@ import traceback
 from pathlib import Path
 
 from executor.errors import StoreError, UsageError
+from stepwell_common import secrets
 
 _EXECUTOR = f"{Path(__file__).parents[1]}/"
 _ALLOCATOR_ERRORS = ("out of memory", "can't allocate memory", "std::bad_alloc")
@@ -16,11 +17,11 @@ _OOM_OUTPUT = (*_ALLOCATOR_ERRORS, "memoryerror", "cannot allocate memory", "pth
 def format_error(error: BaseException) -> str:
     """Return the traceback without Stepwell's leading frames, or only the message of a Stepwell error."""
     if isinstance(error, UsageError | StoreError):
-        return str(error)
+        return secrets.mask(str(error))
     frames = error.__traceback__
     while frames and frames.tb_next and frames.tb_frame.f_code.co_filename.startswith(_EXECUTOR):
         frames = frames.tb_next
-    return "".join(traceback.format_exception(type(error), error, frames)).rstrip()
+    return secrets.mask("".join(traceback.format_exception(type(error), error, frames)).rstrip())
 
 
 def is_out_of_memory(error: BaseException) -> bool:

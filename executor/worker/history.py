@@ -13,6 +13,7 @@ from typing import Any
 from executor.errors import UsageError
 from executor.hardware.devices import memory_metrics
 from executor.store.records import history_rows
+from stepwell_common import secrets
 
 _SYSTEM_METRICS_SECONDS = 1.0
 
@@ -41,7 +42,7 @@ class History:
             self._started = time.monotonic() - row["_runtime"]
 
     def append(self, metrics: Mapping[str, Any], step: int | None) -> dict[str, Any]:
-        row = {name: _metric_value(name, value) for name, value in metrics.items()}
+        row = secrets.mask_data({name: _metric_value(name, value) for name, value in metrics.items()})
         with self._lock:
             step = self.last_steps.get("_step", -1) + 1 if step is None else operator.index(step)
             times = {"_runtime": time.monotonic() - self._started, "_timestamp": time.time()}

@@ -1,6 +1,6 @@
 """Jobs, which the driver sends to a worker, and the events that come back."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from executor.config.settings import Settings
 from executor.declare.sources import Source
@@ -50,6 +50,7 @@ class Job:
     oom_retries: int = 0
     moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None
+    masked: tuple[str, ...] = field(default=(), repr=False)  # The secrets that the driver has found.
 
 
 @dataclass(frozen=True)

@@ -1,27 +1,81 @@
-"""Capturing a step's stdout and stderr in its log, with secrets masked."""
+"""Capturing a step's stdout and stderr in its log, with secrets masked.
+
+A step prints to a pipe, so no secret touches the disk. At the other end is a process that is neither a child
+of the worker nor in its group: whatever kills the worker, its last words still reach the log.
+"""
 
 import contextlib
+import fcntl
+import json
 import os
+import selectors
+import signal
+import socket
 import sys
-import threading
-from collections.abc import Iterator
+import time
+from collections.abc import Collection, Iterator
 
-from stepwell_common.secrets import MASK
+from stepwell_common import secrets
+from stepwell_common.secret_patterns import UNFINISHED_KEY
+
+_CHUNK_BYTES = 2**20  # The most that a pipe holds, and the most that is held back for want of a line's end.
+_FLUSH_SECONDS = 10
+_DEAD_WORKER_SECONDS = 2
 
 
-@contextlib.contextmanager
-def capture_output(path: str, secrets: list[str]) -> Iterator[None]:
-    """Send all that this process and its children print to `path`."""
-    log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
-    with _masking(log, secrets) if secrets else contextlib.nullcontext(log) as sink:
+class LogWriter:
+    """Starts the process that writes logs. Forks of this process share it, and it ends after the last."""
+
+    def __init__(self) -> None:
+        secrets.remember_environment()
+        self._requests, theirs = socket.socketpair()
+        with theirs:
+            if child := os.fork():
+                os.waitpid(child, 0)
+                return
+            try:
+                os.setsid()
+                if not os.fork():
+                    _serve(theirs)
+            finally:
+                os._exit(0)
+
+    @contextlib.contextmanager
+    def capture(self, path: str, masked: Collection[str]) -> Iterator[None]:
+        """Send all that this process and its children print to `path`. It is all there afterwards."""
+        log = os.open(path, os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o666)
+        with contextlib.suppress(OSError):  # For `wait_for_log`. Not every file system has locks.
+            fcntl.flock(log, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        source, sink = os.pipe()
+        control, theirs = socket.socketpair()
         saved = os.dup(1), os.dup(2)
         try:
+            socket.send_fds(self._requests, [b"\0"], [source, log, theirs.fileno()])
+            theirs.close()
+            os.close(source)
+            os.close(log)
+            os.write(sink, json.dumps(list(masked)).encode() + b"\n")
             _redirect(sink, sink)
             yield
         finally:
             _redirect(*saved)
             for descriptor in (*saved, sink):
                 os.close(descriptor)
+            with control, contextlib.suppress(OSError):
+                control.shutdown(socket.SHUT_WR)
+                control.settimeout(_FLUSH_SECONDS)
+                control.recv(1)
+
+
+def wait_for_log(path: str) -> None:
+    """Wait until all that a dead worker printed is in its log."""
+    deadline = time.monotonic() + _DEAD_WORKER_SECONDS
+    with contextlib.suppress(OSError), open(path, "rb") as log:
+        while time.monotonic() < deadline:
+            with contextlib.suppress(BlockingIOError):
+                fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
+                return
+            time.sleep(0.005)
 
 
 def _redirect(out: int, err: int) -> None:
@@ -32,24 +86,83 @@ def _redirect(out: int, err: int) -> None:
     os.dup2(err, 2)
 
 
-@contextlib.contextmanager
-def _masking(log: int, secrets: list[str]) -> Iterator[int]:
-    """Yield a file descriptor whose data is copied to `log` with the secrets masked."""
-    # A secret of several lines is masked line by line, since that is how it is read.
-    patterns = [line.encode() for secret in secrets for line in secret.splitlines() if line.strip()]
-    source, sink = os.pipe()
+def _serve(requests: socket.socket) -> None:
+    """Write logs until no worker is left to ask for one, and nothing can print to one."""
+    for number in (signal.SIGTERM, signal.SIGINT, signal.SIGHUP):  # A scheduler warns every process of a job.
+        signal.signal(number, signal.SIG_IGN)
+    # Whoever waits for the end of the worker's pipes and sockets must not wait for this process.
+    for descriptor in set(map(int, os.listdir("/dev/fd"))) - {requests.fileno()}:
+        with contextlib.suppress(OSError):
+            os.close(descriptor)
+    selector = selectors.DefaultSelector()
 
-    def copy() -> None:
-        with open(source, "rb") as lines, open(log, "ab", buffering=0) as target:
-            for line in lines:
-                for pattern in patterns:
-                    line = line.replace(pattern, MASK.encode())
-                with contextlib.suppress(OSError):
-                    target.write(line)
+    def accept() -> None:
+        if descriptors := socket.recv_fds(requests, 1, 3)[1]:
+            _Log(selector, *descriptors)
+        else:
+            selector.unregister(requests)
 
-    thread = threading.Thread(target=copy, daemon=True)
-    thread.start()
-    try:
-        yield sink
-    finally:
-        thread.join(timeout=2)  # A child that the step left running may still hold the pipe.
+    selector.register(requests, selectors.EVENT_READ, accept)
+    while selector.get_map():
+        for key, _ in selector.select():
+            if selector.get_map().get(key.fd) is key:
+                key.data()
+
+
+class _Log:
+    """Copies one attempt's pipe to its log. The pipe's first line lists the secrets.
+
+    `control` closes when the attempt ends or dies, and is closed in turn once the log is up to date. The pipe
+    may stay open for longer, in a child that the step left running.
+    """
+
+    def __init__(self, selector: selectors.BaseSelector, source: int, log: int, control: int) -> None:
+        self._selector, self._source, self._log, self._control = selector, source, log, control
+        self._held = b""
+        self._masked: frozenset[str] | None = None
+        self._is_open = True
+        os.set_blocking(source, False)
+        selector.register(source, selectors.EVENT_READ, self._copy)
+        selector.register(control, selectors.EVENT_READ, self._on_end)
+
+    def _copy(self) -> None:
+        try:
+            data = os.read(self._source, _CHUNK_BYTES)
+        except BlockingIOError:
+            return
+        self._held += data
+        if self._masked is None and b"\n" in data:
+            listed, _, self._held = self._held.partition(b"\n")
+            self._masked = secrets.known_values().union(json.loads(listed))
+        if data:
+            self._write(_safe_length(self._held))
+            return
+        self._write(len(self._held))
+        self._is_open = False
+        self._selector.unregister(self._source)
+        os.close(self._source)
+        os.close(self._log)
+
+    def _on_end(self) -> None:
+        if self._is_open:
+            self._copy()
+        if self._is_open:
+            self._write(len(self._held))
+            with contextlib.suppress(OSError):
+                fcntl.flock(self._log, fcntl.LOCK_UN)
+        self._selector.unregister(self._control)
+        os.close(self._control)
+
+    def _write(self, length: int) -> None:
+        if length and self._masked is not None:
+            text, self._held = self._held[:length].decode(errors="surrogateescape"), self._held[length:]
+            with contextlib.suppress(OSError):
+                os.write(self._log, secrets.mask_text(text, self._masked).encode(errors="surrogateescape"))
+
+
+def _safe_length(data: bytes) -> int:
+    """How much can be written without cutting a secret in two: whole lines, and no part of a private key."""
+    if len(data) > _CHUNK_BYTES:
+        return max(map(data.rfind, b"\r\n ")) + 1 or len(data)
+    key = UNFINISHED_KEY.search(data)
+    return max(data.rfind(end, 0, key.start() if key else None) for end in b"\r\n") + 1

@@ -20,6 +20,7 @@ import cloudpickle
 from executor.errors import UsageError
 from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.bundle import Bundle, Replay, SourceFile
+from stepwell_common import secrets
 
 
 class Project(importlib.abc.MetaPathFinder):
@@ -56,6 +57,7 @@ class Project(importlib.abc.MetaPathFinder):
             yield
         finally:
             if os.environ._data != environment:  # type: ignore[attr-defined]
+                secrets.remember_environment()  # The step's error may quote one that it loaded.
                 os.environ.clear()
                 os.environb.update(environment)
 

@@ -32,7 +32,6 @@ from stepwell.sweep.readers.matrix_file import read_matrix
 from stepwell.sweep.readers.wandb_file import WandbProgram, is_wandb_file, read_wandb
 from stepwell.sweep.report import write_sweep_report
 from stepwell.sweep.spec import MAX_MEMBERS, HalvingSpec, Sweep
-from stepwell_common import secrets
 from stepwell_common.text import listed, printable
 from stepwell_common.yaml_file import read_yaml
 
@@ -172,7 +171,7 @@ def _run(driver: SweepDriver, session: Session) -> int:
 
 
 def _as_json(driver: SweepDriver, session: Session) -> dict[str, Any]:
-    scrubbed = [member.scrubbed(secrets.apparent_values()) for member in driver.members.all]
+    scrubbed = [member.scrubbed() for member in driver.members.all]
     return {
         "steps": steps_as_json(session.steps.values(), session.ledger.files),
         "members": summary.members_as_json(driver.members, session.steps, scrubbed),

@@ -15,6 +15,7 @@ from executor.api.config import canonical, plain
 from executor.api.session import Graph, Member
 from stepwell.sweep.names import Namer, check_key, value_at
 from stepwell.sweep.spec import Point, Sweep
+from stepwell_common import secrets
 from stepwell_common.seeds import is_seed
 from stepwell_common.text import suggest
 
@@ -74,6 +75,7 @@ class Members:
         repeats = []
         for point in points:
             settings = plain(config := self._sweep.experiment.configure(point))
+            secrets.remember(settings)
             if (index := canonical(settings)) in new or index in self._by_config:
                 repeats.append(index)
             else:
@@ -112,7 +114,7 @@ class Members:
 
     def _group(self, config: dict[str, Any]) -> Group:
         key = {key: value_at(config, key) for key in self.keys if key not in self.mean_over}
-        return self._groups.setdefault(canonical(key), Group(key))
+        return self._groups.setdefault(canonical(key), Group(secrets.scrub(key)))
 
     def _optional(self, steps: list[str]) -> list[str]:
         patterns = [entry.text() for entry in self._winner_only]

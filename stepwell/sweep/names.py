@@ -9,6 +9,7 @@ from typing import Any
 
 from analysis.runs.run import flatten
 from executor.api.config import canonical, digest
+from stepwell_common import secrets
 from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry
 
@@ -77,6 +78,7 @@ class Namer:
 
     def names(self, configs: Sequence[Config]) -> list[str]:
         """Name distinct configs. Colliding names get distinguishing keys or folders, or else a digest."""
+        exact, configs = configs, [secrets.scrub(config) for config in configs]
         if self._template:
             for key, _ in _FIELD.findall(self._template.text()):
                 check_key(key, configs, self._template)
@@ -95,11 +97,12 @@ class Namer:
                     names[n] += f"_{slug(folders)}" if folders else ""
         for indices in self._collisions(names):
             for n in indices:
-                names[n] += f"_{digest(configs[n])[:8]}"
+                names[n] += f"_{digest(exact[n])[:8]}"
         self._taken.update(name.casefold() for name in names)
         return names
 
     def label(self, config: Config, keys: Sequence[str]) -> str:
+        config = secrets.scrub(config)
         parts = ((slug(self._short[key]), slug(value := value_at(config, key)), value) for key in keys)
         return "_".join(
             key + text if type(value) in (int, float) else f"{key}-{text}" for key, text, value in parts

@@ -39,7 +39,7 @@ def header(name: str, members: Members) -> str:
 def members_table(members: Members, states: Mapping[str, StepState]) -> str:
     def line(member: Member) -> list[str]:
         to_run = [states[hash].node.step.name for hash in member.steps if states[hash].state is State.PLANNED]
-        values = [format_value(value_at(member.config, key)) for key in members.keys]
+        values = [format_value(value_at(member.scrubbed().config, key)) for key in members.keys]
         return [member.name, *values, member_state(member, states), listed(to_run, 8)]
 
     return table([["member", *members.keys, "state", "to run"], *map(line, members.all)])

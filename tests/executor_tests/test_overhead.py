@@ -191,8 +191,8 @@ def test_calls_of_one_function_share_its_pickle_and_none_of_its_state(project):
 
 def test_a_secret_after_its_name_in_a_list_is_masked():
     identity = {"dict": [["api_key", "abc"], ["eos_token", "</s>"]], "argv": ["go", "--api-key", "abc"]}
-    assert scrub(identity, []) == {
+    assert scrub(identity) == {
         "dict": [["api_key", MASK], ["eos_token", "</s>"]],
         "argv": ["go", "--api-key", MASK],
     }
-    assert scrub(["password", "user", "host"], []) == ["password", "user", "host"]
+    assert scrub(["password", "user", "host"]) == ["password", "user", "host"]

@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from executor import Artifact, Context, RunFailed, Source, UsageError, run, step
+from executor.store.withheld import WITHHELD
 from tests.project import until
 
 CHAIN = """
@@ -244,7 +245,7 @@ def test_env_belongs_to_its_step_and_secrets_reach_no_file(project):
     """)
     assert "needs the secret DB_PASS" in project.run(status=2).err
     finished = project.run(status=1, DB_PASS="hunter2-xyz")
-    assert finished.column("result") == {"talk": ["fast", "[secret]"], "plain": None, "bad": None}
+    assert finished.column("result") == {"talk": ["fast", WITHHELD], "plain": None, "bad": None}
     files = [path.read_bytes() for path in (project.folder / "outputs").rglob("*") if path.is_file()]
     assert b"using [secret]\n" in files
     assert not any(b"hunter2" in data for data in [*files, finished.err.encode()])

@@ -8,7 +8,7 @@ import subprocess
 import sys
 import zipfile
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -17,7 +17,8 @@ from executor.identity.graph import Graph
 from executor.identity.snapshot import OWN_PACKAGES, in_project
 from executor.store.files import local_path
 from executor.worker.bundle import Bundle
-from stepwell_common.text import size
+from stepwell_common import secrets
+from stepwell_common.text import listed, printable, size
 
 MAX_BYTES = 90 * 2**20  # Under the lowest limit of any backend: Ray's 100 MiB.
 _PROJECT = "project"
@@ -55,16 +56,17 @@ def python_path() -> str:
     return os.pathsep.join(filter(None, [str(_UNPACKED), os.environ.get("PYTHONPATH")]))
 
 
-def make_package(root: Path, bundle: Bundle, exclude: Iterable[str], include: Iterable[str] = ()) -> Package:
+def make_package(
+    root: Path, bundle: Bundle, exclude: Iterable[str], include: Collection[str] = ()
+) -> Package:
     """Zip the project, without ignored files, secrets, stores and `exclude`, but with `include`."""
     files = {path: path.stat().st_size for path in {*_project_files(root, set(exclude)), *map(Path, include)}}
     _check_size(root, files)
-    contents = {f"{_PROJECT}/{path.relative_to(root)}": path.read_bytes() for path in files}
-    contents = {name: data for name, data in contents.items() if not _PRIVATE_KEY.search(data)}
     # Send the bytes that were hashed, even if the files were edited since.
-    for file in [*bundle.modules.values(), *bundle.scripts]:
-        if Path(file.path).is_relative_to(root):
-            contents[f"{_PROJECT}/{Path(file.path).relative_to(root)}"] = file.source
+    code = {Path(file.path): file.source for file in [*bundle.modules.values(), *bundle.scripts]}
+    project = _without_secrets(root, {path: path.read_bytes() for path in files if path not in code}, include)
+    project |= {path: source for path, source in code.items() if path.is_relative_to(root)}
+    contents = {f"{_PROJECT}/{path.relative_to(root)}": data for path, data in project.items()}
     for package in filter(Path.is_dir, OWN_PACKAGES):
         for path in _walk(package, set()):
             contents[str(path.relative_to(package.parent))] = path.read_bytes()
@@ -75,12 +77,37 @@ def make_package(root: Path, bundle: Bundle, exclude: Iterable[str], include: It
     return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue())
 
 
+def _without_secrets(root: Path, files: dict[Path, bytes], named: Iterable[str]) -> dict[Path, bytes]:
+    """Leave out private keys, and files that hold a secret unless the user has committed or named them."""
+    if root == UNPACKED_PROJECT:  # A coordinator passes on what it was sent, and has no git to ask.
+        return files
+    chosen = {*named, *_git_files(root, "--cached", "--recurse-submodules")}
+    left_out = {
+        path
+        for path, data in files.items()
+        if _PRIVATE_KEY.search(data)
+        or (str(path) not in chosen and secrets.occurs_in(data.decode("latin-1")))
+    }
+    if left_out:
+        names = listed(sorted(str(path.relative_to(root)) for path in left_out), limit=20)
+        fix = "Pass secrets with .options(secrets=[...]), or a file that a step needs as a Source."
+        print(
+            printable(f"note: not sent to the cluster, for holding a secret: {names}. {fix}"), file=sys.stderr
+        )
+    return {path: data for path, data in files.items() if path not in left_out}
+
+
 def _project_files(root: Path, exclude: set[str]) -> Iterator[Path]:
-    if (root / ".git").exists():
-        command = ["git", "ls-files", "-z", "--others", "--ignored", "--exclude-standard", "--directory"]
-        ignored = os.fsdecode(subprocess.run(command, cwd=root, capture_output=True).stdout)
-        exclude |= {str(root / name) for name in ignored.split("\0") if name}
-    return _walk(root, exclude)
+    return _walk(
+        root, exclude | _git_files(root, "--others", "--ignored", "--exclude-standard", "--directory")
+    )
+
+
+def _git_files(root: Path, *flags: str) -> set[str]:
+    if not (root / ".git").exists():
+        return set()
+    names = subprocess.run(["git", "ls-files", "-z", *flags], cwd=root, capture_output=True).stdout
+    return {str(root / name) for name in os.fsdecode(names).split("\0") if name}
 
 
 def _walk(root: Path, exclude: set[str]) -> Iterator[Path]:

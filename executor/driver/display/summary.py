@@ -47,7 +47,7 @@ def results(steps: Collection[StepState]) -> str:
 
 def _result(step: StepState) -> str:
     assert step.output
-    result, describe = step.output.result, step.node.step.function.describe
+    result, describe = step.output.ending.result, step.node.step.function.describe
     text = describe(result) if describe else "" if result is None else json.dumps(result, ensure_ascii=False)
     if not describe and len(text) > _MAX_RESULT_LENGTH:
         text = f"{text[:_MAX_RESULT_LENGTH]}... (see all of it with `stepwell show`)"
@@ -64,7 +64,7 @@ def steps_as_json(steps: Iterable[StepState], files: Files) -> list[dict[str, An
             "hash": step.node.hash,
             "state": State.PLANNED if step.state is State.PAUSED else step.state,
             "path": step.output.url if step.output else None,
-            "result": step.output.result if step.output else None,
+            "result": step.output.ending.result if step.output else None,
             "region": step.output.ending.region if step.output else step.region,
             "moved_bytes": step.output.ending.moved_bytes if step.output else step.moved_bytes,
             "attempts": step.attempts,

@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
-from executor.driver.dispatch import secret_values
 from executor.explain import redone
 from executor.identity.graph import Graph
 from executor.plan.planner import NEW, Plan
@@ -61,7 +60,7 @@ class Explainer:
         hold = Hold(self._ledger)
         keep_plan = self.keepable(for_keeping=True, named=named)
         if keep_plan.reusable:
-            for hash in keep(self._ledger, keep_plan.reusable.values(), hold, secret_values(self._graph)):
+            for hash in keep(self._ledger, keep_plan.reusable.values(), hold):
                 del keep_plan.reusable[hash]
                 keep_plan.refused[hash] = "another launch got to it, or to an input, first"
         return keep_plan
@@ -79,4 +78,4 @@ class Explainer:
     def _earlier(self) -> "VersionMatcher":
         from executor.explain.matching import VersionMatcher
 
-        return VersionMatcher(self._graph, self._ledger, secret_values(self._graph))
+        return VersionMatcher(self._graph, self._ledger)

@@ -15,11 +15,9 @@ from executor.store.ledger import Ledger
 
 
 class RerunGuard:
-    def __init__(
-        self, explainer: Explainer, settings: Settings, answer: RerunChoice, secrets: list[str]
-    ) -> None:
+    def __init__(self, explainer: Explainer, settings: Settings, answer: RerunChoice) -> None:
         self.answer = answer
-        self._explainer, self._settings, self._secrets = explainer, settings, secrets
+        self._explainer, self._settings = explainer, settings
         self._redone: dict[str, str] = {}
         self._seconds: dict[str, float] = {}  # Of the work that an edit has cost, over all rounds.
         self._recorded: set[str] = set()
@@ -35,7 +33,7 @@ class RerunGuard:
         if reusable and seconds > self._settings.ask_seconds and not is_agreed:
             self.save_command(was_stopped=True)
             steps = [(work.node.name, work.difference.reason) for work in reusable.values()]
-            given = ask(steps, seconds, self.answer.in_code, self._secrets)
+            given = ask(steps, seconds, self.answer.in_code)
             self.answer = RerunChoice(given.yes, given.keep, self.answer.in_code)
             refused = self._explainer.keepable(for_keeping=True).refused if given.keep else {}
             if unkept := [(work.node.name, refused[h]) for h, work in reusable.items() if h in refused]:
@@ -61,6 +59,6 @@ class RerunGuard:
     def save_command(self, was_stopped: bool) -> None:
         """Make this launch the one that a bare `stepwell why` or `keep` is about."""
         if not self.answer.in_code:
-            LastLaunch(what_to_run(sys.orig_argv[1:]), self._settings.store, was_stopped).save(self._secrets)
+            LastLaunch(what_to_run(sys.orig_argv[1:]), self._settings.store, was_stopped).save()
         elif was_stopped:
             LastLaunch.forget()

@@ -19,9 +19,9 @@ class LastLaunch:
     store: str
     was_stopped: bool
 
-    def save(self, secret_values: list[str]) -> None:
+    def save(self) -> None:
         with contextlib.suppress(OSError):
-            if secrets.scrub(self.argv, secret_values) == self.argv:
+            if secrets.scrub(self.argv) == self.argv:
                 _file().write_text(json.dumps(vars(self)))
             else:
                 self.forget()

@@ -39,25 +39,25 @@ def by_reason(steps: Iterable[tuple[str, str]]) -> str:
     return table(lines) + f"\n  And {count(others, 'other reason')}: see `stepwell why`." * bool(others)
 
 
-def ask(steps: list[tuple[str, str]], seconds: float, in_code: bool, secret_values: list[str]) -> RerunChoice:
+def ask(steps: list[tuple[str, str]], seconds: float, in_code: bool) -> RerunChoice:
     """Ask whether to rerun or to keep. Raises if the user declines, or if there is no terminal."""
     facts = (
         f"This launch would redo {duration(seconds)} of finished work, in {count(len(steps), 'step')}, "
         f"only because code changed:\n{by_reason(steps)}"
     )
     if not (sys.stdin and sys.stdin.isatty() and sys.stderr.isatty()):
-        raise UsageError(f"{facts}\n{_next_commands(in_code, secret_values)}")
+        raise UsageError(f"{facts}\n{_next_commands(in_code)}")
     sys.stdout.flush()
     prompt = "Run it again (y), keep the results because the edit is harmless (k), or stop (N)? "
     print(facts, prompt, sep="\n", end="", file=sys.stderr, flush=True)
     reply = sys.stdin.readline().strip().lower()
     if reply in ("y", "yes", "k", "keep"):
         return RerunChoice(yes=True, keep=reply[0] == "k")
-    raise UsageError(_next_commands(in_code, secret_values))
+    raise UsageError(_next_commands(in_code))
 
 
-def _next_commands(in_code: bool, secret_values: list[str]) -> str:
-    typed, keep = (shlex.join(secrets.scrub(words, secret_values)) for words in commands())
+def _next_commands(in_code: bool) -> str:
+    typed, keep = (shlex.join(secrets.scrub(words)) for words in commands())
     keep, redo = ("run(..., keep=True)", "run(..., yes=True)") if in_code else (keep, f"{typed} --yes")
     return printable(
         "Nothing was started.\n"
