@@ -60,6 +60,7 @@ class Settings:
     grace_seconds: float = 120  # How long a step has to checkpoint after a stop request.
     stall_seconds: float = 3600  # How long a step may go silent once it has reported progress.
     ask_seconds: float = 600  # Ask before a code edit reruns more finished work than this.
+    untracked: list[str] = field(default_factory=list)  # Globs of paths and variables that only steer a run.
     wandb_project: str | None = None  # PROJECT or ENTITY/PROJECT. By default, WANDB_PROJECT.
 
     regions: dict[str, Region] = field(default_factory=dict)

@@ -84,6 +84,10 @@ class Source(Artifact):
         vars(clone).update(_url=copier.files.url(f"{folder}/{self._only_name}").rstrip("/"), _is_a_copy=True)
         return clone
 
+    @property
+    def is_file(self) -> bool:
+        return bool(self._only_name)
+
     @functools.cached_property
     def _only_name(self) -> str:
         """The file's name, if it is a single file."""

@@ -25,6 +25,7 @@ from executor.external import roles
 from executor.identity import syntax
 from executor.identity.modules import Module
 from executor.identity.snapshot import in_project
+from executor.reads.states import without_docstrings
 from executor.store.digests import digest
 
 MAX_BYTES = 64 * 2**20
@@ -74,7 +75,9 @@ class DependencyFinder:
             is_package = os.path.basename(path) == "__init__.py"
             parsed = Module(module, path, content, [os.path.dirname(path)] if is_package else [])
             with contextlib.suppress(UsageError, ValueError):  # It may be meant for another Python.
-                content_hash = digest([first_line.hex(), _normalized_ast(parsed)])
+                content_hash = digest(
+                    [first_line.hex(), syntax.dump(without_docstrings(parsed.tree, content))]
+                )
                 self._unscanned.append((parsed, in_place))
             if module == "__main__":
                 self._add_root(os.path.dirname(path), in_place)
@@ -205,18 +208,6 @@ def _is_code_path(key: str, path: str) -> bool:
     """Whether `path` is a script or a config. JSON is often a result, so it must be named as a config."""
     is_json_config = path.endswith(".json") and roles.is_config(key, path)
     return is_json_config or path.endswith((*_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES))
-
-
-def _normalized_ast(module: Module) -> object:
-    """Return the syntax tree without comments, layout or, unless `__doc__` is read, docstrings.
-
-    Annotations stay, since argument parsers read them.
-    """
-    tree = module.tree
-    for node in ast.walk(tree) if b"__doc__" not in module.source else ():
-        if isinstance(node, ast.Module | syntax.Definition) and ast.get_docstring(node) is not None:
-            del node.body[0]
-    return syntax.dump(tree)
 
 
 def _installed_root(name: str) -> str | None:

@@ -14,7 +14,7 @@ from executor.external.dependencies import File
 
 class Overlay:
     def __init__(self, root: Path, files: Mapping[str, File], working_directory: str) -> None:
-        self._root, self._files = root, files
+        self._root, self._files, self._working_directory = root, files, working_directory
         inside = (Path(path) for path in [*files, f"{working_directory}/_"])
         self._folders = sorted({folder for path in inside for folder in path.parents})
         for folder in self._folders:
@@ -23,14 +23,22 @@ class Overlay:
             self.path(path).write_bytes(file.content)
             self.path(path).chmod(file.mode)
         for folder in self._folders:
-            # On another machine, the rest of the project lies around the worker's own directory.
-            live = Path(os.path.abspath(os.path.relpath(folder, working_directory)))
+            live = Path(self.original(str(self.path(folder))))
             with contextlib.suppress(OSError):
                 for name in set(os.listdir(live)) - {"__pycache__", *os.listdir(self.path(folder))}:
                     (self.path(folder) / name).symlink_to(live / name)
 
     def path(self, original: str | Path) -> Path:
         return self._root / Path(original).relative_to("/")
+
+    def original(self, path: str) -> str:
+        """Return the path on this machine that one in the overlay stands for. Any other is its own."""
+        if not f"{path}/".startswith(f"{self._root}/"):
+            return path
+        # On another machine, the rest of the project lies around the worker's own directory.
+        return os.path.abspath(
+            os.path.relpath(path.removeprefix(str(self._root)) or "/", self._working_directory)
+        )
 
     def move_outputs(self, target: Path) -> None:
         """Move the files that the program wrote in the overlay to `target`, before it is deleted."""

@@ -1,6 +1,5 @@
 """The `command` step: start the program, forward its metrics, and stop it on a notice or a pause."""
 
-import importlib.util
 import json
 import os
 import re
@@ -9,6 +8,7 @@ import signal
 import sys
 import tempfile
 import time
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, cast
 
@@ -19,6 +19,7 @@ from executor.external.code import Code
 from executor.external.metrics_file import MetricsReader
 from executor.external.overlay import Overlay
 from executor.external.process import ProcessTree
+from executor.reads.tracer import Program, Tracer
 from executor.store.artifacts import Artifact
 from executor.store.records import Outcome
 from executor.worker.context import AttemptContext, StopAttempt
@@ -67,6 +68,7 @@ def command(
         variables |= {f"STEPWELL_{name.upper()}": path for name, path in paths.items()}
         variables["STEPWELL_RESUME_STEP"] = str(last.step) if last else ""
         variables["STEPWELL_OOM_RETRIES"], kills_before = str(ctx.oom_retries), oom_kills()
+        variables |= _observe([*argv, *env.values()], env, code, overlay)
         _set_up_python(variables, code, overlay, scratch)
         _set_up_wandb(variables, config, scratch)
         metrics = MetricsReader(ctx, Path(paths["metrics"]), Path(checkpoints))
@@ -113,21 +115,29 @@ def _monitor(ctx: AttemptContext, process: ProcessTree, metrics: MetricsReader, 
         time.sleep(_TICK_SECONDS)
 
 
+def _observe(
+    words: list[list[Segment]], env: Collection[str], code: Code, overlay: Overlay
+) -> dict[str, str]:
+    """Have the files that the command names or reads recorded. Returns the variables that this takes."""
+    texts = ["".join(part if isinstance(part, str) else "\n" for part in word) for word in words]
+    for path, file in code.dependencies.files.items():
+        if path.endswith((".sh", ".bash")):  # A shell script is more command lines.
+            texts += ["-c", file.content.decode(errors="replace")]
+    hashed = {overlay.original(str(overlay.path(path))) for path in code.dependencies.files}
+    assert Tracer.current
+    return Tracer.current.expect(Program(texts, hashed, env, overlay.original))
+
+
 def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, scratch: Path) -> None:
     (hooks := scratch / "hooks").mkdir()
     shutil.copy(Path(__file__).with_name("wandb_hook.py"), hooks / "sitecustomize.py")
-    search = [hooks, *map(overlay.path, code.dependencies.import_roots), variables.get("PYTHONPATH")]
-    variables["PYTHONPATH"] = os.pathsep.join(map(str, filter(None, search)))
+    search = [*map(overlay.path, code.dependencies.import_roots), variables.get("PYTHONPATH", "")]
+    variables["PYTHONPATH"] = f"{hooks}{os.pathsep}{Tracer.python_path(os.pathsep.join(map(str, search)))}"
     # So that torchrun is found in an environment that was never activated.
     variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     variables.setdefault("PYTHONUNBUFFERED", "1")
     if code.modules and not any(path.endswith(".py") for path in code.named):
         variables["PYTHONSAFEPATH"] = "1"  # Or -m would prefer the working directory to the overlay.
-    for path in (Path(path) for path in code.dependencies.in_place if path.endswith(".py") and code.is_local):
-        # A .pyc survives an edit of the same size within a second.
-        bytecode = Path(importlib.util.cache_from_source(str(path)))
-        if bytecode.exists() and path.stat().st_ctime_ns >= bytecode.stat().st_mtime_ns:
-            bytecode.unlink(missing_ok=True)
 
 
 def _set_up_wandb(variables: dict[str, str], config: dict[str, Any] | None, scratch: Path) -> None:

@@ -14,6 +14,7 @@ from typing import Any
 
 from executor.errors import UsageError
 from executor.hardware.devices import device_names
+from executor.reads.tracer import Call, Tracer
 from executor.store import checkpoints, space
 from executor.store.bucket import open_files
 from executor.store.files import damage
@@ -158,7 +159,10 @@ class _Attempt:
 
         function, arguments = unpack_call(job.call, sources, output)
         self._worker.project.set_up()
-        result = _as_json(function.execute(self._ctx, arguments))
+        call = Call(function, self._claim.identity, job.sources, job.how, self._worker.project.bundle.sources)
+        with Tracer(call, job.settings, f"{self._workspace.log}.reads"):
+            returned = function.execute(self._ctx, arguments)
+        result = _as_json(returned)
         self._ctx.finish()
         manifest = self._workspace.publish_output(self._should_fsync())
         if not _inputs_are_current(self._ledger, job):

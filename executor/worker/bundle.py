@@ -60,6 +60,10 @@ class Bundle:
     search_path: list[str]
     folder: str
 
+    @property
+    def sources(self) -> dict[str, bytes]:
+        return {file.path: file.source for file in [*self.modules.values(), *self.scripts]}
+
     def covers(self, other: "Bundle") -> bool:
         """Whether workers with this bundle already have everything in `other`."""
         ours, theirs = ({(each.module, each.name) for each in bundle.constants} for bundle in (self, other))

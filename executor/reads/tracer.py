@@ -1,0 +1,250 @@
+"""`Tracer`: records what one attempt reads."""
+
+import contextlib
+import glob
+import json
+import os
+import re
+import sys
+import time
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import Any, ClassVar, Self
+
+from executor.config.settings import Settings
+from executor.declare.sources import Source
+from executor.declare.steps import Options, StepFunction
+from executor.reads import Reads, observer, scope
+from executor.reads.accesses import Accesses, Event
+from executor.reads.observer import calls  # noqa: F401  (imported once here, and not in each attempt)
+from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, Config, is_skipped, stamp
+from executor.reads.observer.files import paths_among
+from executor.reads.observer.variables import salted
+from executor.reads.states import (
+    OPTIONS,
+    UNSTABLE,
+    Paths,
+    code_state,
+    is_credential_file,
+    is_untracked,
+    suffix_states,
+    syntax_state,
+    variable_state,
+)
+from executor.store.cache import cache_root
+from executor.store.files import local_path
+
+_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
+_OWN_LIBRARIES = {"cloudpickle", "psutil", "yaml", "sitecustomize"}  # Every worker has these loaded.
+_INTERPRETER_VARIABLE = re.compile(r"PYTHON\w+|LC_\w+|LANG|TZ|LD_PRELOAD")
+# In an identity, each definition has a digest under a label such as `load`, `load #2` or `Model's methods`.
+_DEFINITION = re.compile(r'"(\w+)(?:\'s methods)?(?: #\d+)?": "[0-9a-f]{64}"')
+_NOTEBOOK_CELL = re.compile(r"/ipykernel_\d+/")
+
+
+@dataclass(frozen=True)
+class Call:
+    """What the step's hash and options already say, and so what need not be recorded."""
+
+    function: StepFunction[...]
+    identity: dict[str, Any]
+    sources: Sequence[Source]
+    how: Options
+    code: Mapping[str, bytes]  # The project's files that the worker runs from memory, by path.
+
+
+@dataclass(frozen=True)
+class Program:
+    """An outside program that the step is about to start."""
+
+    words: Sequence[str] = ()
+    files: Collection[str] = ()  # Those that are hashed.
+    variables: Collection[str] = ()  # Those that it is given.
+    original: Callable[[str], str] = field(default=str)  # The path that a temporary copy stands for.
+
+
+class Tracer:
+    """Observes the step that runs inside it, and its child processes, which report to the file `log`."""
+
+    current: ClassVar["Tracer | None"] = None
+    # A warm call may use whatever earlier calls left in memory. By function.
+    _earlier: ClassVar[dict[str, Reads]] = {}
+
+    def __init__(self, call: Call, settings: Settings, log: str) -> None:
+        self._call, self._untracked, self._folder = call, settings.untracked, os.getcwd()
+        self._project, self._paths = scope.project_root(self._folder), Paths(self._folder, settings.untracked)
+        stores = [settings.store, *(region.store for region in settings.regions.values())]
+        folders = [*filter(None, map(local_path, stores)), str(cache_root()), *settings.token_files]
+        folders += [os.path.realpath(folders[0])]
+        body = getattr(call.function.body, "__code__", None)
+        self._config = Config(
+            file=log,
+            project=f"{self._project}/",
+            skipped=scope.skipped(self._project, folders),
+            system=scope.SYSTEM,
+            own=scope.OWN,
+            built_in=bool(body and body.co_filename.startswith(scope.OWN)),
+            declared=tuple(call.how.variables),
+            salt=os.urandom(16).hex(),
+        )
+        self._events: list[Event] = []
+        self._child_events: list[Event] = []
+        self._log_offset = 0
+        self._program: Program | None = None
+
+    def __enter__(self) -> Self:
+        # The raw bytes, since decoding them takes 100 times as long.
+        self._raw_environment: dict[bytes, bytes] = os.environ._data.copy()  # type: ignore[attr-defined]
+        self._replaced = {name: os.environ.get(name) for name in ("PYTHONPATH", CONFIG_VARIABLE)}
+        os.environ["PYTHONPATH"] = self.python_path(self._replaced["PYTHONPATH"])
+        os.environ[CONFIG_VARIABLE] = json.dumps(self._config)
+        self._started, Tracer.current = time.time_ns(), self
+        observer.start(self._config, self._events)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        observer.stop()
+        Tracer.current = None
+        for name, value in self._replaced.items():
+            os.environ.pop(name, None)
+            os.environ.update({} if value is None else {name: value})
+        self._read_log()
+        with contextlib.suppress(FileNotFoundError):
+            os.unlink(self._config.file)
+        if getattr(self._call.function, "warm", False):
+            self._earlier[self._call.function.__qualname__] = self._observed()
+
+    @staticmethod
+    def python_path(given: str | None) -> str:
+        """Return a PYTHONPATH with which a Python reports what it reads."""
+        others = [entry for entry in (given or "").split(os.pathsep) if entry and entry != _STARTUP]
+        return os.pathsep.join([_STARTUP, *others])
+
+    def expect(self, program: Program) -> dict[str, str]:
+        """Count what a program's command line names. Returns the variables to start it with."""
+        self._program, now = program, time.time_ns()
+        self._events.append([now, "program", "", None])
+        for word in paths_among(program.words):
+            if not is_skipped(self._config, path := os.path.abspath(word)):
+                self._events.append([now, "word", path, [PROJECT, stamp(path)]])
+                self._events += [[now, "relative", path, None]] if word.startswith("..") else []
+        return {CONFIG_VARIABLE: json.dumps(self._config._replace(built_in=False))}
+
+    def reads(self) -> Reads:
+        """Return what the step has read so far."""
+        self._read_log()
+        files = [source for source in self._call.sources if source.is_copied and source.is_file]
+        return dict(sorted((self._observed() | self._declared_variables() | suffix_states(files)).items()))
+
+    def _observed(self) -> Reads:
+        events = sorted([*self._events, *self._child_events], key=lambda event: event[0])
+        found = dict(self._path_reads(events)) | dict(self._variable_reads())
+        for key, state in self._earlier.get(self._call.function.__qualname__, {}).items():
+            found[key] = state if found.get(key, state) == state else UNSTABLE
+        return found
+
+    def _read_log(self) -> None:
+        with contextlib.suppress(FileNotFoundError), open(self._config.file, "rb") as file:
+            file.seek(self._log_offset)
+            for line in (line for line in file if line.endswith(b"\n")):
+                self._log_offset += len(line)
+                self._child_events += self._in_original_paths(json.loads(line))
+
+    def _in_original_paths(self, event: Event) -> list[Event]:
+        time, kind, name, detail = event
+        if not self._program or kind in ("variable", "program") or self._program.original(name) == name:
+            return [event]
+        if kind == "glob":
+            detail = [detail[0], list(map(self._program.original, detail[1] or ()))]
+        return [] if kind == "link" else [[time, kind, self._program.original(name), detail]]
+
+    def _path_reads(self, events: list[Event]) -> Iterator[tuple[str, str]]:
+        code = dict(self._unhashed_code(events))
+        if not code and all(kind in ("code", "variable") for _, kind, _, _ in events):
+            return
+        accesses = Accesses(events, self._paths, self._project, self._started)
+        relative = {path for _, kind, path, _ in events if kind == "relative"}
+        named = {path for _, kind, path, _ in events if kind == "read"}
+        inputs = [("code", path, state) for path, state in code.items() if not accesses.is_made(path)]
+        for kind, path, state in [*inputs, *accesses.inputs()]:
+            # A script that is only named, as on a command line, counts by the code that runs.
+            is_code = kind != "code" and path in code and path not in named
+            if is_code or self._is_declared(path) or self._paths.is_untracked(path):
+                continue
+            if not (is_skipped(self._config, path) or is_credential_file(path)):
+                is_portable = path in relative or f"{path}/".startswith(self._config.project)
+                name = os.path.relpath(path, self._folder) if is_portable else path
+                yield f"{kind}:{name}", state or self._paths.state(kind, path)
+
+    def _is_declared(self, path: str) -> bool:
+        files, folders = self._source_paths
+        is_hashed = self._program is not None and path in self._program.files
+        return is_hashed or path in files or f"{path}/".startswith(folders)
+
+    @cached_property
+    def _source_paths(self) -> tuple[set[str], tuple[str, ...]]:
+        local = [source for source in self._call.sources if source.is_copied and local_path(source.url)]
+        folders = [source.url for source in local if os.path.isdir(source.url)]
+        is_here = [source for source in local if source.url not in folders and glob.glob(source.url)]
+        files = [*(source.url for source in local), *(file for source in is_here for file in source.files)]
+        folders += [*map(os.path.realpath, folders)]
+        return {*files, *map(os.path.realpath, files)}, tuple(f"{folder}/" for folder in folders)
+
+    def _unhashed_code(self, events: list[Event]) -> Iterator[tuple[str, str]]:
+        """Yield each file of which some code ran that the hash does not cover, with its state."""
+        if self._call.function.version is not None and not self._program:
+            return
+        hashed, done = self._call.code, set()
+        for _, _, path, (seen, name, module, in_worker) in (each for each in events if each[1] == "code"):
+            from_memory = in_worker and path in hashed
+            if path in done or (from_memory and self._is_hashed(name, module)):
+                continue
+            done.add(path)
+            if from_memory:
+                yield path, syntax_state(hashed[path])
+            elif seen and not _NOTEBOOK_CELL.search(path):
+                yield path, code_state(path) if stamp(path) == seen else UNSTABLE
+
+    def _is_hashed(self, name: str, module: str | None) -> bool:
+        if module:  # What an import does is hashed apart from what the module defines.
+            return getattr(sys.modules.get(module), "__file__", None) in (None, *self._call.code)
+        is_part_of_a_statement = name.startswith("<") and name != "<module>"
+        return is_part_of_a_statement or not self._hashed_names.isdisjoint(name.split("."))
+
+    @cached_property
+    def _hashed_names(self) -> set[str]:
+        return set(_DEFINITION.findall(json.dumps(self._call.identity, ensure_ascii=False)))
+
+    def _variable_reads(self) -> Iterator[tuple[str, str]]:
+        names = [name for _, kind, name, _ in self._events if kind == "variable"]
+        given = self._program.variables if self._program else ()
+        for _, _, name, seen in (event for event in self._child_events if event[1] == "variable"):
+            # If a child saw another value than the step was given, the step set it.
+            value = self._raw_environment.get(os.fsencode(name))
+            if name not in given and seen == salted(value, self._config.salt):
+                names.append(name)
+        return self._states_of(names)
+
+    def _declared_variables(self) -> Reads:
+        """Count the variables of `options(env=)` that may have been read unseen."""
+        declared = list(self._config.declared)
+        if not (any(event[1] == "program" for event in self._events) or self._uses_a_library()):
+            return dict(self._states_of(list(filter(_INTERPRETER_VARIABLE.fullmatch, declared))))
+        return dict(self._states_of(declared)) | {OPTIONS: " ".join(sorted(declared))}
+
+    def _uses_a_library(self) -> bool:
+        names = {name for name in list(sys.modules) if "." not in name and name[0] != "_"}
+        others = (sys.modules.get(name) for name in names - sys.stdlib_module_names - _OWN_LIBRARIES)
+        files = (getattr(module, "__dict__", {}).get("__file__") or "" for module in others)
+        return any("-packages/" in file and not file.startswith(scope.OWN) for file in files)
+
+    def _states_of(self, names: list[str]) -> Iterator[tuple[str, str]]:
+        for name in names:
+            is_exempt = name in self._call.how.secrets or is_untracked(name, self._untracked)
+            if not is_exempt and (state := variable_state(name, self._environment)):
+                yield f"env:{name}", state
+
+    @cached_property
+    def _environment(self) -> dict[str, str]:
+        return {os.fsdecode(name): os.fsdecode(value) for name, value in self._raw_environment.items()}
