@@ -6,7 +6,7 @@ Importing this package and building a graph load no numerical library; see docs/
 from posttrain.config import DpoConfig, SftConfig
 from posttrain.hub import HubModel
 from posttrain.pipeline import Pipeline, dpo, sft
-from posttrain.settings import Compute, Holdout, Lora, Reading, Sampling, Training
+from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, Training
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.generate import generate
 from posttrain.steps.models import download, export
@@ -19,6 +19,7 @@ __all__ = [
     "Holdout",
     "HubModel",
     "Lora",
+    "Loss",
     "Pipeline",
     "Reading",
     "Sampling",

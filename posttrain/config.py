@@ -2,17 +2,33 @@
 
 import re
 from collections import Counter
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import ClassVar
 
 from executor import Artifact, Resources, UsageError, setting
-from posttrain.settings import Decay, Holdout, Lora, Overlong, Precision, Reading, Sampling, check, positive
+from posttrain.other_names import RUN_CONFIG, KnowsOtherNames
+from posttrain.settings import (
+    Decay,
+    Holdout,
+    Lora,
+    Loss,
+    Overlong,
+    Precision,
+    Reading,
+    Sampling,
+    Training,
+    added,
+    check,
+    positive,
+)
 
 BUILT_IN = "builtin"  # in place of a location, the small text suite that comes with Stepwell
 _SUITES: dict[str, str | Artifact] | None = {"general": BUILT_IN}
 
 
 @dataclass(frozen=True, kw_only=True)
-class RunConfig:
+class RunConfig(KnowsOtherNames):
     """The settings that DPO and supervised fine-tuning share."""
 
     # A model is a Hub name ("org/name" or "org/name@revision"), a folder, a URL or an upstream step.
@@ -31,7 +47,14 @@ class RunConfig:
     adapter: Lora | None = setting(Lora())
     lr: float = 1e-5
     warmup: float = 0.1
+    warmup_steps: int | None = added(None)
     decay: Decay = "cosine"
+    decay_fraction: float = added(Training.decay_fraction)
+    min_lr_ratio: float = added(Training.min_lr_ratio)
+    adam_beta1: float = added(Training.adam_beta1)
+    adam_beta2: float = added(Training.adam_beta2)
+    adam_epsilon: float = added(Training.adam_epsilon)
+    optimizer: Callable | None = added(None)
     max_grad_norm: float | None = 1.0
     weight_decay: float = 0.0
     batch_size: int = 8
@@ -41,9 +64,12 @@ class RunConfig:
     data_seed: int | None = None
     precision: Precision = "float32"
     smoke: bool = False
+    continue_from: str | Artifact | None = added(None)
+    continue_checkpoint: str | None = added(None)
 
     eval_every: int | None = None
     lm_eval: dict[str, str | Artifact] | None = setting(_SUITES)
+    metrics: tuple[Callable, ...] = added(())
     keep_every: int | None = None
     keep_best: str | None = None
 
@@ -57,8 +83,14 @@ class RunConfig:
     profile_steps: tuple[int, int] | None = setting(None, identity=False)
     resources: Resources = setting(Resources(accelerator="any"), identity=False)
 
+    other_names: ClassVar = RUN_CONFIG
+
     def __post_init__(self) -> None:
         positive(self, "keep_every")
+        listed = isinstance(self.metrics, list | tuple) and all(map(callable, self.metrics))
+        check(listed, "metrics", self.metrics, "a list of functions")
+        continues = self.continue_from is not None or self.continue_checkpoint is None
+        check(continues, "continue_checkpoint", self.continue_checkpoint, "left out without continue_from")
         self._check_names()
         choices = self._keep_best_choices()
         check(self.keep_best in (None, *choices), "keep_best", self.keep_best, f"one of {', '.join(choices)}")
@@ -105,10 +137,36 @@ class DpoConfig(RunConfig):
 
     reference: str | Artifact | None = None
     beta: float = 0.1
+    loss: str | Callable | tuple[str | Callable, ...] | dict[str | Callable, float] = added("sigmoid")
+    loss_weights: tuple[float, ...] | None = added(None)
+    label_smoothing: float = added(Loss.label_smoothing)
+    simpo_gamma: float = added(Loss.simpo_gamma)
+    reference_free: bool = added(False)
 
     def __post_init__(self) -> None:
         super().__post_init__()
         positive(self, "beta")
+        free = self.loss_settings().needs_reference and self.reference_free
+        check(not free, "reference_free", True, f"false for the loss {self.loss!r}")
+
+    def loss_settings(self) -> Loss:
+        """Normalize the loss, so that two spellings of one hash alike."""
+        terms = list(self.loss) if isinstance(self.loss, list | tuple | dict) else [self.loss]
+        weights = list(self.loss.values()) if isinstance(self.loss, dict) else [1.0] * len(terms)
+        if self.loss_weights is not None:
+            fits = not isinstance(self.loss, dict) and len(self.loss_weights) == len(terms)
+            check(fits, "loss_weights", self.loss_weights, "a number for each item of the list `loss`")
+            weights = list(self.loss_weights)
+        pairs = sorted(
+            zip(terms, weights, strict=True), key=lambda pair: "" if callable(pair[0]) else str(pair[0])
+        )
+        loss = Loss(tuple(pairs), self.label_smoothing, self.simpo_gamma)
+        return loss if loss.uses("simpo") else replace(loss, simpo_gamma=Loss.simpo_gamma)
+
+    @property
+    def has_reference(self) -> bool:
+        loss = self.loss_settings()
+        return loss.needs_reference or (loss.uses() and not self.reference_free)
 
     def _keep_best_choices(self) -> list[str]:
         return [

@@ -4,12 +4,13 @@ import os
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 from executor import Artifact, Source, Step, UsageError, require
 from posttrain.config import BUILT_IN, DpoConfig, RunConfig, SftConfig
 from posttrain.data.templates import template_text
 from posttrain.hub import HubModel
-from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Reading, Training
+from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Reading, Training
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.generate import generate
 from posttrain.steps.models import download, export
@@ -35,32 +36,38 @@ class Pipeline:
 def dpo(config: DpoConfig) -> Pipeline:
     """Build the graph of a direct preference optimization (DPO) run."""
     shared = _SharedSteps(config, pairs=True)
-    reference_model = _model_artifact(config.reference or config.model)
-    model_is_reference = config.reference in (None, config.model)
-    references = [
-        shared.with_resources(reference_logprobs(model=reference_model, data=data, compute=shared.compute))
-        for data in (shared.data, shared.final_data)
-        if data
-    ]
+    model_is_reference = config.has_reference and config.reference in (None, config.model)
+    loss = None if config.loss_settings() == Loss() else config.loss_settings()
+    references = []
+    if config.has_reference:
+        model = _model_artifact(config.reference or config.model)
+        caches = filter(None, (shared.data, shared.final_data))
+        references = [
+            shared.with_resources(reference_logprobs(model, data, shared.compute)) for data in caches
+        ]
     train = train_dpo(
         model=shared.model,
         data=shared.data,
         stats=shared.stats,
-        reference=references[0],
+        reference=references[0] if references else None,
         training=_training_settings(config),
         beta=config.beta,
         compute=shared.compute,
         model_is_reference=model_is_reference,
         suites=shared.suites,
+        loss=loss,
+        **shared.training_arguments(),
     )
-    return shared.pipeline(train, references, config.beta, model_is_reference)
+    return shared.pipeline(train, references, config.beta, model_is_reference, loss)
 
 
 def sft(config: SftConfig) -> Pipeline:
     """Build the graph of a supervised fine-tuning (SFT) run. Its `.export` can be the `model` of `dpo`."""
     shared = _SharedSteps(config, pairs=False)
-    training = _training_settings(config)
-    train = train_sft(shared.model, shared.data, shared.stats, training, shared.compute, shared.suites)
+    training, more = _training_settings(config), shared.training_arguments()
+    train = train_sft(
+        shared.model, shared.data, shared.stats, training, shared.compute, shared.suites, **more
+    )
     return shared.pipeline(train, references=[])
 
 
@@ -104,8 +111,23 @@ class _SharedSteps:
             data = tokenize_evals(self.tokenizer, final, self.data, filters, reading, pairs, config.smoke)
             self.final_data = self.with_name(data)
 
+    def training_arguments(self) -> dict[str, Any]:
+        earlier = self.config.continue_from
+        if isinstance(earlier, Pipeline):
+            earlier = earlier.train
+        return {
+            "metrics": self.config.metrics,
+            "continue_from": Source(earlier) if isinstance(earlier, str | os.PathLike) else earlier,
+            "continue_checkpoint": self.config.continue_checkpoint,
+        }
+
     def pipeline(
-        self, train: Step, references: list[Step], beta: float = 0.1, model_is_reference: bool = False
+        self,
+        train: Step,
+        references: list[Step],
+        beta: float = 0.1,
+        model_is_reference: bool = False,
+        loss: Loss | None = None,
     ) -> Pipeline:
         config, train = self.config, self.with_resources(train)
         checkpoint = None if config.smoke and config.checkpoint != "best" else config.checkpoint
@@ -118,9 +140,11 @@ class _SharedSteps:
             beta=beta,
             compute=self.compute,
             model_is_reference=model_is_reference,
+            loss=loss,
+            metrics=config.metrics,
         )
         # In any other case training has scored every set, so evaluation needs no accelerator.
-        if self.final_data or checkpoint not in (None, "best"):
+        if self.final_data or config.continue_from or checkpoint not in (None, "best"):
             evaluation = self.with_resources(evaluation)
         exported = export(self.model, train, checkpoint, self.tokenizer, self.template)
         samples = None
@@ -179,13 +203,20 @@ def _training_settings(config: RunConfig) -> Training:
         seed=config.seed,
         data_seed=config.seed if config.data_seed is None else config.data_seed,
         adapter=config.adapter and _normalized(config.adapter),
-        warmup=config.warmup,
+        warmup=config.warmup if config.warmup_steps is None else 0.0,
         decay=config.decay,
         max_grad_norm=config.max_grad_norm,
         weight_decay=config.weight_decay,
         eval_every=SMOKE_STEPS if config.smoke else config.eval_every,
         keep_every=config.keep_every,
         keep_best=config.keep_best,
+        warmup_steps=config.warmup_steps or None,
+        min_lr_ratio=config.min_lr_ratio,
+        decay_fraction=config.decay_fraction if config.decay == "wsd" else Training.decay_fraction,
+        adam_beta1=config.adam_beta1,
+        adam_beta2=config.adam_beta2,
+        adam_epsilon=config.adam_epsilon,
+        optimizer=config.optimizer,
     )
 
 

@@ -1,22 +1,32 @@
 """The groups of settings that steps take. A step is given only the groups that it needs, and hashes those."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Literal, get_args
+from typing import ClassVar, Literal, get_args
 
 from executor import UsageError, setting
+from posttrain.other_names import KnowsOtherNames
 
 Precision = Literal["float32", "bfloat16"]
-Decay = Literal["cosine", "linear", "constant"]
+Decay = Literal["cosine", "linear", "constant", "wsd"]
 Overlong = Literal["drop", "truncate"]
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+REFERENCE_FREE_LOSSES = ("sft", "simpo", "orpo")
+LOSSES = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm", "apo_zero", *REFERENCE_FREE_LOSSES)
+_SMOOTHED_LOSSES = ("sigmoid", "robust", "sigmoid_norm", "simpo")
 MAPPED_COLUMNS = ("prompt", "system", "chosen", "rejected", "completion", "messages", "text")
 
 
 def check(condition: bool, name: str, value: object, expected: str) -> None:
     if not condition:
         raise UsageError(f"{name} must be {expected}, not {value!r}.")
+
+
+def added[T](default: T) -> T:
+    """Declare a setting that is newer than the first release. At its default, it is left out of hashes."""
+    return setting(default, omit_at=default)
 
 
 def positive(owner: object, *names: str) -> None:
@@ -30,13 +40,15 @@ def _check_choice(name: str, value: object, choices: tuple[str, ...]) -> None:
 
 
 @dataclass(frozen=True)
-class Lora:
+class Lora(KnowsOtherNames):
     """Low-rank adapters. `alpha` defaults to `rank`, and `dropout` applies to their input."""
 
     rank: int = 64
     alpha: float | None = None
     dropout: float = 0.0
     target_modules: tuple[str, ...] = LINEAR_LAYERS
+
+    other_names: ClassVar = {"r": "rank", "lora_alpha": "alpha", "lora_dropout": "dropout"}
 
     def __post_init__(self) -> None:
         positive(self, "rank", "alpha")
@@ -113,6 +125,13 @@ class Training:
     eval_every: int | None
     keep_every: int | None = None
     keep_best: str | None = None
+    warmup_steps: int | None = added(None)
+    min_lr_ratio: float = added(0.0)
+    decay_fraction: float = added(0.2)
+    adam_beta1: float = added(0.9)
+    adam_beta2: float = added(0.999)
+    adam_epsilon: float = added(1e-8)
+    optimizer: Callable | None = added(None)
 
     def __post_init__(self) -> None:
         positive(self, "batch_size", "epochs", "steps", "max_grad_norm", "eval_every", "keep_every")
@@ -125,6 +144,60 @@ class Training:
         check(shrinks, "weight_decay", self.weight_decay, "below 1 / lr, or each update wipes the weights")
         for name in ("seed", "data_seed"):
             _check_seed(name, getattr(self, name))
+        check((self.warmup_steps or 0) >= 0, "warmup_steps", self.warmup_steps, "0 or more")
+        for name in ("min_lr_ratio", "decay_fraction"):
+            check(0 <= getattr(self, name) <= 1, name, getattr(self, name), "a fraction from 0 to 1")
+        self._check_optimizer()
+
+    def _check_optimizer(self) -> None:
+        positive(self, "adam_epsilon")
+        for name in ("adam_beta1", "adam_beta2"):
+            check(0 <= getattr(self, name) < 1, name, getattr(self, name), "at least 0 and below 1")
+        if self.optimizer is None:
+            return
+        if not callable(self.optimizer):
+            raise UsageError(
+                "optimizer must be a function from the learning rate to an optax optimizer, such as "
+                "optax.lion or `lambda lr: optax.sgd(lr, momentum=0.9)`."
+            )
+        for name in ("adam_beta1", "adam_beta2", "adam_epsilon"):
+            value = getattr(self, name)
+            check(value == getattr(Training, name), name, value, "left out when `optimizer` replaces Adam")
+
+
+@dataclass(frozen=True)
+class Loss:
+    """A preference loss: the weighted sum of `terms`, each a name in `LOSSES` or a function of a `Pair`."""
+
+    terms: tuple[tuple[str | Callable, float], ...] = (("sigmoid", 1.0),)
+    label_smoothing: float = 0.0
+    simpo_gamma: float = 0.5
+
+    def __post_init__(self) -> None:
+        check(bool(self.terms), "loss", [], "at least one loss")
+        for term, weight in self.terms:
+            check(callable(term) or term in LOSSES, "loss", term, f"{', '.join(LOSSES)} or a function")
+            check(
+                isinstance(weight, int | float) and 0 <= weight < math.inf,
+                "A loss's weight",
+                weight,
+                "0 or more",
+            )
+        check(any(weight for _, weight in self.terms), "One of loss_weights", 0, "above 0")
+        smoothing = self.label_smoothing
+        check(0 <= smoothing < 0.5, "label_smoothing", smoothing, "at least 0 and below 0.5")
+        used = not smoothing or self.uses(*_SMOOTHED_LOSSES)
+        check(used, "label_smoothing", smoothing, f"0 unless the loss has {', '.join(_SMOOTHED_LOSSES)}")
+        check(0 <= self.simpo_gamma < math.inf, "simpo_gamma", self.simpo_gamma, "0 or more")
+
+    def uses(self, *names: str) -> bool:
+        """Whether a term is one of these, or a function, which may read what they do."""
+        return any(callable(term) or term in names for term, _ in self.terms)
+
+    @property
+    def needs_reference(self) -> bool:
+        """Whether a built-in term reads the reference's log-probs."""
+        return not all(callable(term) or term in REFERENCE_FREE_LOSSES for term, _ in self.terms)
 
 
 @dataclass(frozen=True)

@@ -6,6 +6,7 @@ walked here, because draccus would reset a nested dataclass's other fields to th
 """
 
 import dataclasses
+import pkgutil
 import re
 import typing
 from collections import abc
@@ -28,6 +29,7 @@ from stepwell_common.text import suggest
 
 _SEQUENCES = {list: list, tuple: tuple, set: set, frozenset: frozenset, abc.Sequence: tuple}
 _MAPPINGS = (dict, abc.Mapping)
+_FUNCTION = re.compile(r"[\w.]+:[\w.]+")
 _INTEGER = re.compile(r"[-+]?(0|[1-9]\d*)")
 _DECIMAL = re.compile(r"[-+]?((0|[1-9]\d*)(\.\d*)?|\.\d+)([eE][-+]?\d+)?")
 
@@ -36,6 +38,10 @@ class OverrideError(UsageError):
     def __init__(self, key: str, problem: str) -> None:
         super().__init__(f"{key}: {problem}" if key else problem)
         self.key = key
+
+
+class _NotFound(OverrideError):
+    """The value names a function that does not exist, so no other member of a union is tried."""
 
 
 class _Patch(dict[str, Any]):
@@ -115,7 +121,7 @@ def _build(kind: type, current: Any, changes: Mapping[str, Any], where: str) -> 
     for name, raw in changes.items():
         key = f"{where}.{name}".lstrip(".")
         if name not in fields:
-            raise OverrideError(key, f"{kind.__name__} has no field {name!r}. {suggest(name, _keys(kind))}")
+            raise OverrideError(key, f"{kind.__name__} has no field {name!r}. {_suggest_field(kind, name)}")
         start = getattr(current, name) if current is not None else default_of(fields[name])
         values[name] = _decode(type_hints(kind).get(name, Any), start, raw, key)
     missing = [name for name, field in fields.items() if name not in values and default_of(field) is ...]
@@ -125,6 +131,12 @@ def _build(kind: type, current: Any, changes: Mapping[str, Any], where: str) -> 
         return kind(**values) if current is None else dataclasses.replace(current, **values)
     except (UsageError, ValueError, AssertionError) as error:
         raise OverrideError(where, str(error) or f"{kind.__name__} refused these values.") from None
+
+
+def _suggest_field(kind: type, name: str) -> str:
+    """Suggest a field. A class's `other_names` maps the names that other tools use to its own."""
+    known, meant = _keys(kind), getattr(kind, "other_names", {}).get(name)
+    return f"Did you mean {meant!r}?" if meant in known else suggest(name, known)
 
 
 def _keys(kind: type) -> list[str]:
@@ -152,6 +164,8 @@ def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
     for option in sorted(options, key=lambda option: _priority(option, current, raw)):
         try:
             return _decode_as(option, current, raw, key, lenient=len(set(options) - {type(None)}) == 1)
+        except _NotFound:
+            raise
         except OverrideError as error:
             problems.append(error)
         except _Mismatch:
@@ -181,6 +195,8 @@ def _priority(option: Any, current: Any, raw: Any) -> int:
     """The order in which a union's members are tried. `str` matches anything, so it comes late."""
     if option is str:
         return 0 if isinstance(raw, Quoted) else 4
+    if (typing.get_origin(option) or option) is abc.Callable:
+        return -1
     if _is_compound(option):
         return 1 if option is type(current) and isinstance(raw, dict) else 5
     if isinstance(option, type) and issubclass(option, Artifact):
@@ -208,7 +224,7 @@ def _decode_as(option: Any, current: Any, raw: Any, key: str, lenient: bool) -> 
     elif origin in _SEQUENCES and not is_null(raw):
         return _SEQUENCES[origin](_decode_items(option, raw, key))
     elif not (isinstance(raw, list) or _is_compound(option) or option is type(None) or raw is None):
-        return _decode_leaf(option, raw, lenient)
+        return _decode_leaf(option, raw, key, lenient)
     raise _Mismatch
 
 
@@ -223,7 +239,7 @@ def _decode_items(option: Any, raw: Any, key: str) -> list[Any]:
     return [_decode(hint, None, item, key) for hint, item in zip(hints, items, strict=True)]
 
 
-def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:
+def _decode_leaf(option: Any, raw: Any, key: str, lenient: bool) -> Any:
     import draccus
 
     text = str(raw)
@@ -235,6 +251,8 @@ def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:
         raise _Mismatch
     if isinstance(option, type) and issubclass(option, Artifact):
         return (option if issubclass(option, Source) else Source)(text)
+    if (typing.get_origin(option) or option) is abc.Callable:
+        return raw if callable(raw) else _import_function(text, key)
     if option is str and not isinstance(raw, Quoted) and raw in ("null", "~"):
         raise _Mismatch
     if option is bool:
@@ -250,6 +268,15 @@ def _decode_leaf(option: Any, raw: Any, lenient: bool) -> Any:
         raise _Mismatch from None
 
 
+def _import_function(text: str, key: str) -> Any:
+    if not _FUNCTION.fullmatch(text):
+        raise _Mismatch
+    try:
+        return pkgutil.resolve_name(text)
+    except (ImportError, AttributeError, ValueError) as error:
+        raise _NotFound(key, f"cannot import the function {text}: {error}.") from None
+
+
 def _describe(options: list[Any]) -> str:
     words = {int: "a whole number", float: "a number", str: "text", bool: "true or false", type(None): "null"}
 
@@ -258,6 +285,8 @@ def _describe(options: list[Any]) -> str:
         if origin is Literal or (isinstance(option, type) and issubclass(option, Enum)):
             choices = typing.get_args(option) or [member.name for member in option]
             return "one of " + ", ".join(map(str, choices))
+        if origin is abc.Callable:
+            return "a function, as module:name"
         if _is_config(option):
             return f"the fields of {option.__name__}"
         kind = "a list" if origin in _SEQUENCES else "a mapping" if origin in _MAPPINGS else None

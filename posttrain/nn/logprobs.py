@@ -31,15 +31,21 @@ class ForwardConfig(NamedTuple):
     activation_checkpointing: bool = True
 
 
+def token_logprobs(
+    frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardConfig, dropout: Dropout | None = None
+) -> jax.Array:
+    """Compute the log-prob of each of `rows.targets`, as [rows, scored] in float32."""
+    model = assemble(frozen, trained, forward.precision)
+    context = attention.packed(rows.positions, rows.subtree_end, forward.kernel, model.architecture)
+    hidden, _ = model(rows.tokens, context, dropout, None, forward.activation_checkpointing)
+    return _target_logprobs(model, jnp.take_along_axis(hidden, rows.sources[..., None], axis=1), rows.targets)
+
+
 def answer_logprobs(
     frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardConfig, dropout: Dropout | None = None
 ) -> jax.Array:
     """Sum each answer's log-probs, as [rows, answer ids] in float32. An unused id gets 0."""
-    model = assemble(frozen, trained, forward.precision)
-    context = attention.packed(rows.positions, rows.subtree_end, forward.kernel, model.architecture)
-    hidden, _ = model(rows.tokens, context, dropout, None, forward.activation_checkpointing)
-    hidden = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
-    tokens = _token_logprobs(model, hidden, rows.targets)
+    tokens = token_logprobs(frozen, trained, rows, forward, dropout)
     # A masked sum, as a scatter's order of addition is not fixed on a GPU.
     owned = rows.answer_ids[:, None, :] == jnp.arange(SLOTS * _MAX_ANSWERS)[:, None]
     return jnp.where(owned, tokens[:, None, :], 0).sum(axis=-1)
@@ -88,7 +94,7 @@ def _score(frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardCo
     return replicated(answer_logprobs(frozen, trained, rows, forward))
 
 
-def _token_logprobs(model: PyTree, hidden: jax.Array, targets: np.ndarray) -> jax.Array:
+def _target_logprobs(model: PyTree, hidden: jax.Array, targets: np.ndarray) -> jax.Array:
     """Compute the targets' log-probs in chunks, so that the full logits never exist, even backward."""
     head = replicated(model.head)
 

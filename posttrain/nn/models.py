@@ -12,6 +12,7 @@ from typing import Any
 import equinox as eqx
 import haliax as hax
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding
@@ -58,16 +59,20 @@ def load_policy(base: Path, run: Path | None, dtype: str) -> tuple[PyTree, PyTre
     if run and not folders.read_lora_config(run):
         return None, load(base, dtype, run)
     model = load_cached(base, dtype)
-    if not (run and (adapter := folders.read_lora_config(run))):
-        return None, model
-    blank, tensors = init_adapters(model, adapter, np.asarray(0, np.uint32)), folders.read_adapter(run)
+    return (model, load_adapters(model, run, base)) if run else (None, model)
+
+
+def load_adapters(model: PyTree, run: Path, base: Path) -> PyTree:
+    """Load the adapter in `run` for `model`, which came from `base`."""
+    adapter, tensors = folders.read_lora_config(run), folders.read_adapter(run)
+    blank = init_adapters(model, adapter, np.asarray(0, np.uint32))
     try:
         adapters = _load_sharded(blank, tensors.__getitem__, "float32")
         if unexpected := tensors.keys() - to_hf_weights(adapters).shapes.keys():
             raise ValueError(f"it has no layer for {min(unexpected)}")
     except (KeyError, ValueError) as error:
         raise UsageError(f"The adapter in {run} is for another model than {base}: {error}") from error
-    return model, adapters
+    return adapters
 
 
 @eqx.filter_jit
@@ -121,6 +126,25 @@ def to_hf_weights(trained: PyTree) -> Weights:
         return gathered[id(weight)].reshape(-1, *shapes[name])[number]
 
     return Weights(shapes, read)
+
+
+def to_hf_tensors(tree: PyTree) -> dict[str, jax.Array]:
+    """Give weights transformers' names and shapes, inside a compiled function."""
+    tensors: dict[str, jax.Array] = {}
+    for path, weight in jax.tree.leaves_with_path(tree, is_leaf=hax.is_named_array):
+        layers = weight.array.reshape(-1, *_hf_shape(weight, owner=_at(tree, path[:-1])))
+        tensors |= zip(_hf_names(path, weight), jnp.unstack(layers), strict=True)
+    return tensors
+
+
+def from_hf_tensors(tensors: Any, like: PyTree) -> PyTree:
+    """Undo `to_hf_tensors`."""
+
+    def stacked(path: tuple, weight: hax.NamedArray) -> hax.NamedArray:
+        layers = jnp.stack([tensors[name] for name in _hf_names(path, weight)])
+        return hax.named(layers.reshape(weight.array.shape), weight.axes)
+
+    return jax.tree.map_with_path(stacked, like, is_leaf=hax.is_named_array)
 
 
 def _load_sharded(like: PyTree, read: Callable[[str], np.ndarray], dtype: str) -> PyTree:

@@ -1,25 +1,30 @@
 """The losses, as functions of each answer's log-prob. The trainer knows only `Objective`."""
 
+import functools
 import math
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 
+from posttrain.objectives import user_functions
+from posttrain.objectives.preferences import FORMULAS, Formula, NoReference, Pair, mean_logprobs
+from posttrain.settings import Loss
+
 type LossInputs = dict[str, Any]
-type Loss = Callable[[Any, LossInputs], Any]
+type LossFunction = Callable[[Any, LossInputs], Any]
 
 
 class Objective(Protocol):
     """A loss over one dataset. `indices` are a batch's examples, and log-probs are [..., answers]."""
 
-    @staticmethod
-    def loss(logprobs: Any, inputs: LossInputs) -> Any:
-        """Return each example's share of the loss, in JAX. It is static, so that it compiles once."""
+    @property
+    def loss(self) -> LossFunction:
+        """Gives each example's share of the loss, in JAX. Equal functions share a compilation."""
 
     def loss_inputs(self, indices: np.ndarray) -> LossInputs:
-        """Return what the loss needs for each example of a batch. Padding gets zeros, and must cost 0.
+        """Return what the loss needs for each example of a batch. Padding gets zeros, and has no gradient.
 
         Hyperparameters are passed here as data, so that changing one recompiles nothing.
         """
@@ -35,23 +40,49 @@ class Objective(Protocol):
 
 
 @dataclass(frozen=True)
-class Dpo:
-    """Direct preference optimization: −log sigmoid(beta × (chosen − rejected log-ratio to the reference))."""
+class _WeightedSum:
+    """The loss function of a `Preference`. The formulas are compiled in, and their weights are inputs."""
 
-    reference: np.ndarray  # [pairs, 2]
+    formulas: tuple[Formula, ...]
+
+    def __call__(self, logprobs: Any, inputs: LossInputs) -> Any:
+        pair, weights = _pair(logprobs, inputs), inputs["weights"].reshape(-1, len(self.formulas))
+        return sum(weights[:, number] * formula(pair) for number, formula in enumerate(self.formulas))
+
+
+@dataclass(frozen=True)
+class Preference:
+    """A loss over pairs of a chosen and a rejected answer: DPO, or one of its relatives."""
+
+    lengths: np.ndarray  # [pairs, 2]
+    reference: np.ndarray | None  # the same
     beta: float
+    settings: Loss = Loss()
+    user_metrics: Sequence[Callable] = ()
     rescores_first_batch: bool = False
 
-    @staticmethod
-    def loss(logprobs: Any, inputs: LossInputs) -> Any:
-        import jax
-
-        gain = logprobs - inputs["reference"]
-        return -inputs["weight"] * jax.nn.log_sigmoid(inputs["beta"] * (gain[..., 0] - gain[..., 1]))
+    @functools.cached_property
+    def loss(self) -> _WeightedSum:
+        terms = [term for term, _ in self.settings.terms]
+        for function in filter(callable, terms):
+            indices = np.arange(min(3, len(self.lengths)))
+            made_up = -self.lengths[indices] * np.linspace(0.5, 2, 2 * len(indices)).reshape(-1, 2)
+            user_functions.check_loss(function, _pair(made_up, self.loss_inputs(indices)))
+        return _WeightedSum(
+            tuple(functools.partial(user_functions.call, t) if callable(t) else FORMULAS[t] for t in terms)
+        )
 
     def loss_inputs(self, indices: np.ndarray) -> LossInputs:
-        ones = np.ones(len(indices))
-        return {"reference": self.reference[indices], "beta": self.beta * ones, "weight": ones / len(indices)}
+        ones, lengths = np.ones(len(indices)), self.lengths[indices]
+        inputs = {
+            "lengths": lengths,
+            "mean_chosen_length": lengths[:, 0].mean() * ones,
+            "beta": self.beta * ones,
+            "label_smoothing": self.settings.label_smoothing * ones,
+            "simpo_gamma": self.settings.simpo_gamma * ones,
+            "weights": np.outer(ones / len(indices), [weight for _, weight in self.settings.terms]),
+        }
+        return inputs if self.reference is None else inputs | {"reference": self.reference[indices]}
 
     def metrics(self, indices: np.ndarray, logprobs: np.ndarray) -> dict[str, float]:
         return {name: float(values.mean()) for name, values in self._per_pair(indices, logprobs).items()}
@@ -60,27 +91,46 @@ class Dpo:
         indices = np.arange(len(logprobs))
         losses = self._per_pair(indices, logprobs)["loss"]
         stderr = float(losses.std(ddof=1) / np.sqrt(len(losses))) if len(losses) > 1 else float("nan")
-        return {**self.metrics(indices, logprobs), "loss_stderr": stderr, "pairs": len(losses)}
+        found = {**self.metrics(indices, logprobs), "loss_stderr": stderr, "pairs": len(losses)}
+        return user_functions.metrics(self.user_metrics, _pair(logprobs, self.loss_inputs(indices)), found)
 
-    def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "Dpo":
-        if not self.rescores_first_batch:
+    def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "Preference":
+        if self.reference is None or not self.rescores_first_batch:
             return self
         reference = self.reference.copy()
         reference[indices] = score()
-        return Dpo(reference, self.beta)
+        rescored = replace(self, reference=reference)
+        vars(rescored)["loss"] = self.loss  # A user's function would be compiled again.
+        return rescored
 
     def _per_pair(self, indices: np.ndarray, logprobs: np.ndarray) -> dict[str, np.ndarray]:
-        policy, reference = logprobs.astype(float).T, self.reference[indices].astype(float).T
+        logprobs, inputs = logprobs.astype(float), self.loss_inputs(indices)
+        pair = _pair(logprobs, inputs)
         with np.errstate(invalid="ignore"):  # the loop reports a diverged run itself
-            chosen, rejected = self.beta * (policy - reference)
-            return {
-                "loss": np.logaddexp(0, rejected - chosen),
-                "dpo_accuracy": chosen > rejected,
-                "dpo_chosen_reward": chosen,
-                "dpo_rejected_reward": rejected,
-                "dpo_margin_policy": policy[0] - policy[1],
-                "dpo_margin_ref": reference[0] - reference[1],
-            }
+            losses = len(indices) * np.asarray(self.loss(logprobs, inputs), float)
+            margins = {"dpo_margin_policy": pair.chosen - pair.rejected}
+            if self.reference is None:
+                chosen, rejected = self.beta * np.array(mean_logprobs(pair))
+            else:
+                chosen, rejected = self.beta * (logprobs - inputs["reference"]).T
+                margins["dpo_margin_ref"] = pair.ref_chosen.astype(float) - pair.ref_rejected
+            rewards = {"dpo_chosen_reward": chosen, "dpo_rejected_reward": rejected}
+            return {"loss": losses, "dpo_accuracy": chosen > rejected, **rewards, **margins}
+
+
+def _pair(logprobs: Any, inputs: LossInputs) -> Pair:
+    def sides(values: Any) -> tuple[Any, Any]:
+        return values[..., 0].reshape(-1), values[..., 1].reshape(-1)
+
+    reference = sides(inputs["reference"]) if "reference" in inputs else (NoReference(), NoReference())
+    shared = ("mean_chosen_length", "beta", "label_smoothing", "simpo_gamma")
+    return Pair(
+        *sides(logprobs),
+        *sides(inputs["lengths"]),
+        **{name: inputs[name].reshape(-1) for name in shared},
+        ref_chosen=reference[0],
+        ref_rejected=reference[1],
+    )
 
 
 @dataclass(frozen=True)
@@ -89,6 +139,7 @@ class CrossEntropy:
 
     lengths: np.ndarray  # [examples]
     text_bytes: int = 0
+    user_metrics: Sequence[Callable] = ()
 
     @staticmethod
     def loss(logprobs: Any, inputs: LossInputs) -> Any:
@@ -105,7 +156,10 @@ class CrossEntropy:
         loss = {"loss": nats / int(self.lengths.sum())}
         if self.text_bytes:
             return loss | {"bpb": nats / math.log(2) / self.text_bytes}
-        return loss | {"pairs": len(logprobs)}  # here a prompt and its answer
+        found = loss | {"pairs": len(logprobs)}  # here a prompt and its answer
+        return user_functions.metrics(
+            self.user_metrics, user_functions.Answer(logprobs[:, 0], self.lengths), found
+        )
 
     def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "CrossEntropy":
         return self

@@ -3,8 +3,9 @@
 The files are named by a digest of the scored tokens, so they cannot be read against other data.
 """
 
-from collections.abc import Sequence
-from dataclasses import dataclass
+import json
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
@@ -12,9 +13,12 @@ import numpy as np
 from executor import UsageError
 from posttrain.data import token_cache
 from posttrain.data.token_cache import TokenDataset
-from posttrain.objectives.losses import CrossEntropy, Dpo, Objective
+from posttrain.objectives.losses import CrossEntropy, Objective, Preference
+from posttrain.settings import Loss
 
 REFERENCE, BEFORE, AFTER = "reference", "before", "after"
+
+_LOSS_FILE = "loss.json"
 
 type Scores = dict[str, np.ndarray]  # [examples, answers], by the name of the set
 
@@ -25,10 +29,45 @@ class Task:
     objective: Objective
 
 
-def open_tasks(
-    caches: Sequence[Path], references: Sequence[Path] = (), beta: float = 0.0, training: bool = True
-) -> dict[str, Task]:
-    """Open every set of these token caches with its objective: DPO for pairs, else cross-entropy."""
+@dataclass(frozen=True)
+class Objectives:
+    """Chooses each set's objective: the preference loss for pairs, else cross-entropy."""
+
+    references: Sequence[Path] = ()
+    beta: float = 0.0
+    loss: Loss = Loss()
+    metrics: Sequence[Callable] = ()
+
+    def of(self, name: str, examples: TokenDataset) -> Objective:
+        if examples.answers == 1:
+            return CrossEntropy(examples.answer_lengths[:, 0], examples.text_bytes, self.metrics)
+        reference = find(self.references, REFERENCE, {name: examples}).get(name)
+        if reference is None and (self.references or self.loss.needs_reference):
+            raise UsageError(
+                f"There are no reference log-probs for the set {name!r}. Pass as `reference` the output of "
+                "reference_logprobs on the same `data`."
+            )
+        return Preference(examples.answer_lengths, reference, self.beta, self.loss, self.metrics)
+
+
+def save_loss(folder: Path, loss: Loss) -> None:
+    """Record a run's loss, so that it is never evaluated with another by default. A function is null."""
+    (folder / _LOSS_FILE).write_text(json.dumps(asdict(loss), default=lambda function: None))
+
+
+def trained_loss(run: Path | None) -> Loss:
+    if not (run and (run / _LOSS_FILE).exists()):
+        return Loss()
+    saved = json.loads((run / _LOSS_FILE).read_bytes())
+    if not all(term for term, _ in saved["terms"]):
+        raise UsageError(
+            "`run` was trained with a function as its loss. Pass it as loss=Loss([(function, 1)])."
+        )
+    return Loss(**saved | {"terms": tuple(map(tuple, saved["terms"]))})
+
+
+def open_tasks(caches: Sequence[Path], objectives: Objectives, training: bool = True) -> dict[str, Task]:
+    """Open every set of these token caches with its objective."""
     tasks: dict[str, Task] = {}
     for folder in caches:
         for name, examples in token_cache.open_datasets(folder).items():
@@ -36,7 +75,7 @@ def open_tasks(
                 continue
             if name in tasks:
                 raise UsageError(f"Two sets in `data` are called {name!r}. Rename one.")
-            tasks[name] = Task(examples, _objective(name, examples, references, beta))
+            tasks[name] = Task(examples, objectives.of(name, examples))
     return tasks
 
 
@@ -69,17 +108,6 @@ def metrics(tasks: dict[str, Task], scores: Scores) -> dict[str, float]:
     for metric in ("loss", "bpb") if suites else ():
         found[f"lm_eval/macro_{metric}"] = float(np.mean([values[metric] for values in suites]))
     return found
-
-
-def _objective(name: str, examples: TokenDataset, references: Sequence[Path], beta: float) -> Objective:
-    if examples.answers == 1:
-        return CrossEntropy(examples.answer_lengths[:, 0], examples.text_bytes)
-    if found := find(references, REFERENCE, {name: examples}):
-        return Dpo(found[name], beta)
-    raise UsageError(
-        f"There are no reference log-probs for the set {name!r}. Pass as `reference` the output of "
-        "reference_logprobs on the same `data`."
-    )
 
 
 def _file(folder: Path, label: str, examples: TokenDataset) -> Path:

@@ -33,7 +33,7 @@ def training(
     costs = CostModel(model, compute.precision, True, settings.adapter)
     validation = tuple(each for name, each in sets.items() if name != TRAIN)
     # Blank the settings that cannot affect the estimate, so that a sweep's members share one.
-    settings = replace(settings, lr=0, seed=0, warmup=0, weight_decay=0, max_grad_norm=None)
+    settings = replace(settings, lr=0, seed=0, warmup=0, weight_decay=0, max_grad_norm=None, optimizer=None)
     return _training(costs, sets[TRAIN], validation, settings, hardware, compute.micro_batch)
 
 
@@ -81,13 +81,14 @@ def _training(
     evaluation = [_scoring_seconds(scorer, each, plan, hardware) for each in validation]
     # Before the first step, the reference has already scored the pairs.
     before = sum(t for t, each in zip(evaluation, validation, strict=True) if each.examples.answers == 1)
-    start, saving = _start_seconds(costs, hardware), 4 * costs.trained_params / _DISK_RATE
+    saved = 3 * 4 * costs.trained_params  # the weights, and Adam's two moments
+    start, saving = _start_seconds(costs, hardware), saved / _DISK_RATE
     return Estimate(
         seconds=steps * step_seconds + schedule.evaluations * sum(evaluation) + saving,
         setup_seconds=start + _compile_seconds(hardware, len(plan.training)) + before,
         warm_setup_seconds=before + (0.2 if costs.adapter else start - _IMPORT_SECONDS),
         memory=memory,
-        output_bytes=4 * costs.trained_params,
+        output_bytes=saved,
     )
 
 

@@ -17,6 +17,7 @@ from posttrain.settings import Training
 class Schedule:
     training: Training
     examples: int
+    drawn: int = 0  # the examples that the runs which this one continues have drawn
 
     @property
     def steps(self) -> int:
@@ -38,17 +39,23 @@ class Schedule:
 
     def learning_rate(self, step: int) -> float:
         """Return the rate of the update that leads to `step`. It is never 0, which would waste a batch."""
-        warmup = round(self.training.warmup * self.steps)
+        training = self.training
+        warmup = training.warmup_steps or round(training.warmup * self.steps)
         if step <= warmup:
-            return self.training.lr * step / warmup
-        progress = (step - 1 - warmup) / (self.steps - warmup)
-        factors = {"cosine": (1 + math.cos(math.pi * progress)) / 2, "linear": 1 - progress, "constant": 1}
-        return self.training.lr * factors[self.training.decay]
+            return training.lr * step / warmup
+        stable = warmup  # the last step before the decay
+        if training.decay == "wsd":
+            stable = max(warmup, self.steps - round(training.decay_fraction * self.steps))
+        if training.decay == "constant" or step <= stable:
+            return training.lr
+        progress = (step - 1 - stable) / (self.steps - stable)
+        factor = (1 + math.cos(math.pi * progress)) / 2 if training.decay == "cosine" else 1 - progress
+        return training.lr * (training.min_lr_ratio + (1 - training.min_lr_ratio) * factor)
 
     def batch(self, step: int) -> np.ndarray:
         """Return the indices of that update's examples. An epoch's last batch is filled from the next."""
         size = self.training.batch_size
-        spots = (divmod(n, self.examples) for n in range((step - 1) * size, step * size))
+        spots = (divmod(self.drawn + n, self.examples) for n in range((step - 1) * size, step * size))
         return np.array([_order(self.training.data_seed, epoch, self.examples)[at] for epoch, at in spots])
 
 

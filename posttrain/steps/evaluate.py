@@ -1,9 +1,10 @@
 """The `evaluate` step."""
 
+from collections.abc import Callable
 from pathlib import Path
 
 from executor import Artifact, Context, Estimate, Hardware, Step, step
-from posttrain.settings import Compute
+from posttrain.settings import Compute, Loss, added
 from posttrain.steps.inputs import as_list, checked_model
 from posttrain.steps.models import expected_dimensions
 from posttrain.steps.tokenize import estimate_stats, expected_sets
@@ -54,19 +55,25 @@ def evaluate(
     beta: float = 0.1,
     compute: Compute = _COMPUTE,
     model_is_reference: bool = False,
+    loss: Loss | None = added(None),
+    metrics: tuple[Callable, ...] = added(()),
 ) -> dict:
     """Evaluate `run` on every set in `data` but the training set. `model`'s metrics are under "before".
 
     `run` is what was trained from `model`: a training step, a PEFT adapter or a Hugging Face folder.
     `checkpoint` names one that it kept. Without `run`, `model` is evaluated and "before" is the reference.
-    Pairs need their `reference_logprobs`. Sets that the run has scored are not scored again.
+    `loss` defaults to the one that `run` trained, and most need the pairs' `reference_logprobs`. Sets that
+    the run has scored are not scored again.
     """
+    import posttrain.nn  # noqa: F401  (sets JAX's environment, since a user's function may start it)
     from posttrain.hf import folders
     from posttrain.objectives import scores
     from posttrain.planning.execution_plan import saved_precision
 
     caches, references = as_list(data), [each.path for each in as_list(reference)]
-    tasks = scores.open_tasks([cache.path for cache in caches], references, beta, training=False)
+    loss = loss or scores.trained_loss(run.path if run else None)
+    objectives = scores.Objectives(references, beta, loss, metrics)
+    tasks = scores.open_tasks([cache.path for cache in caches], objectives, training=False)
     sets = scores.sets_of(tasks)
     trained = folders.trained_folder(run.path if run else None, checkpoint)
     reference_scores = scores.find(references, scores.REFERENCE, sets)

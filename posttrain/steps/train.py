@@ -1,12 +1,18 @@
 """The steps that score a reference and train. Each can run on several hosts, and resumes."""
 
+from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
+from typing import TYPE_CHECKING
 
 from executor import Artifact, Context, Estimate, Hardware, UsageError, step
-from posttrain.settings import Compute, Training
+from posttrain.settings import Compute, Loss, Training, added
 from posttrain.steps.inputs import checked_model
 from posttrain.steps.models import expected_dimensions
 from posttrain.steps.tokenize import expected_sets
+
+if TYPE_CHECKING:
+    from posttrain.objectives.scores import Objectives
 
 _COMPUTE = Compute()
 
@@ -52,29 +58,30 @@ def train_dpo(
     model: Artifact,
     data: Artifact,
     stats: Artifact,
-    reference: Artifact,
+    reference: Artifact | None,
     training: Training,
     beta: float,
     compute: Compute = _COMPUTE,
     model_is_reference: bool = False,
     suites: Artifact | None = None,
+    loss: Loss | None = added(None),
+    metrics: tuple[Callable, ...] = added(()),
+    continue_from: Artifact | None = added(None),
+    continue_checkpoint: str | None = added(None),
 ) -> dict:
-    """Train with DPO against `reference_logprobs`. With `model_is_reference`, step 0 reuses those scores."""
-    from posttrain.data.token_cache import TRAIN
-    from posttrain.nn.devices import is_low_precision
-    from posttrain.objectives import scores
-    from posttrain.objectives.losses import Dpo
-    from posttrain.planning.schedule import Schedule
-    from posttrain.train.trainer import Trainer
+    """Train on preference pairs, with DPO or another `loss`, against `reference_logprobs` if it needs them.
 
-    caches, references = [data, suites] if suites else [data], [reference.path]
-    tasks = scores.open_tasks([cache.path for cache in caches], references, beta)
-    schedule, task = Schedule(training, _size(stats, "pairs")), tasks.pop(TRAIN)
-    if model_is_reference and is_low_precision(compute.precision) and isinstance(task.objective, Dpo):
-        # Rows of another shape round differently enough to move the first loss off ln 2.
-        task = replace(task, objective=replace(task.objective, rescores_first_batch=True))
-    known = scores.find(references if model_is_reference else [], scores.REFERENCE, scores.sets_of(tasks))
-    return Trainer(ctx, checked_model(model, caches), task, tasks, schedule, compute).run(known)
+    With `model_is_reference`, step 0 reuses those scores.
+    """
+    from posttrain.objectives import scores
+
+    objectives = scores.Objectives([reference.path] if reference else [], beta, loss or Loss(), metrics)
+    if loss and ctx.rank == 0:
+        scores.save_loss(ctx.out, loss)
+    size, continues = _size(stats, "pairs"), _continued(continue_from, continue_checkpoint)
+    return _train(
+        ctx, model, [data, suites], size, objectives, training, compute, continues, model_is_reference
+    )
 
 
 @step(version="1", estimate=estimate_training)
@@ -86,18 +93,58 @@ def train_sft(
     training: Training,
     compute: Compute = _COMPUTE,
     suites: Artifact | None = None,
+    metrics: tuple[Callable, ...] = added(()),
+    continue_from: Artifact | None = added(None),
+    continue_checkpoint: str | None = added(None),
 ) -> dict:
     """Train with cross-entropy on the tokens of each answer."""
-    from posttrain.data.token_cache import TRAIN
     from posttrain.objectives import scores
+
+    objectives = scores.Objectives(metrics=metrics)
+    size, continues = _size(stats, "examples"), _continued(continue_from, continue_checkpoint)
+    return _train(ctx, model, [data, suites], size, objectives, training, compute, continues)
+
+
+def _train(
+    ctx: Context,
+    model: Artifact,
+    data: list[Artifact | None],
+    size: int,
+    objectives: "Objectives",
+    training: Training,
+    compute: Compute,
+    continues: Path | None,
+    model_is_reference: bool = False,
+) -> dict:
+    from posttrain.data.token_cache import TRAIN
+    from posttrain.nn.devices import is_low_precision
+    from posttrain.objectives import scores
+    from posttrain.objectives.losses import Preference
     from posttrain.planning.schedule import Schedule
+    from posttrain.train.batches import DatasetBatches
+    from posttrain.train.continuation import Position
+    from posttrain.train.evaluation import Validation
     from posttrain.train.trainer import Trainer
 
-    schedule = Schedule(training, _size(stats, "examples"))
-    caches = [data, suites] if suites else [data]
-    tasks = scores.open_tasks([cache.path for cache in caches])
-    task = tasks.pop(TRAIN)
-    return Trainer(ctx, checked_model(model, caches), task, tasks, schedule, compute).run({})
+    caches = [cache for cache in data if cache]
+    tasks = scores.open_tasks([cache.path for cache in caches], objectives)
+    task, known = tasks.pop(TRAIN), {}
+    if model_is_reference and not continues:
+        known = scores.find(objectives.references, scores.REFERENCE, scores.sets_of(tasks))
+        if is_low_precision(compute.precision) and isinstance(task.objective, Preference):
+            # Rows of another shape round differently enough to move the first loss off ln 2.
+            task = replace(task, objective=replace(task.objective, rescores_first_batch=True))
+    start = Position.load(continues).in_order(f"{task.examples.digest} {training.data_seed}")
+    schedule = Schedule(training, size, start.examples)
+    source, validation = DatasetBatches(task, schedule), Validation(tasks, known, not continues)
+    folder = checked_model(model, caches)
+    return Trainer(ctx, folder, source, validation, schedule, compute, start, continues).run()
+
+
+def _continued(run: Artifact | None, checkpoint: str | None) -> Path | None:
+    from posttrain.hf import folders
+
+    return folders.trained_folder(run.path, checkpoint) if run else None
 
 
 def _size(stats: Artifact, unit: str) -> int:

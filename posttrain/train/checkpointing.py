@@ -16,6 +16,16 @@ from safetensors.numpy import save_file
 
 from posttrain.nn.models import PyTree
 
+_FILES = "state-*.safetensors"
+
+
+class Mismatch(OSError):
+    """The checkpoint has no array of a name and shape that is asked for."""
+
+
+def exists(folder: Path) -> bool:
+    return any(folder.glob(_FILES))
+
 
 def save(tree: PyTree, folder: Path) -> None:
     shards = {
@@ -31,7 +41,7 @@ def load(like: PyTree, folder: Path) -> PyTree:
     """Load a pytree sharded as `like` is. `like` is freed, one array at a time, to make room."""
     with ExitStack() as stack:
         shards = defaultdict(list)
-        for path in folder.glob("state-*.safetensors"):
+        for path in folder.glob(_FILES):
             file = stack.enter_context(safe_open(path, framework="numpy"))
             for key in file.keys():  # noqa: SIM118  (not a dict)
                 shards[key.split()[0]].append((file, key))
@@ -43,11 +53,13 @@ def _reshard(like: jax.Array, shards: list[tuple], folder: Path) -> jax.Array:
     whole, filled = np.empty(like.shape, like.dtype), 0
     for file, key in shards:
         piece = file.get_tensor(key)
-        offsets = map(int, key.split()[1:])
+        offsets = list(map(int, key.split()[1:]))
+        if piece.ndim != like.ndim or np.any(np.add(offsets, piece.shape) > like.shape):
+            raise Mismatch(f"The checkpoint in {folder} has another shape for {key}.")
         whole[tuple(slice(at, at + size) for at, size in zip(offsets, piece.shape, strict=True))] = piece
         filled += piece.size
     if filled != whole.size:
-        raise OSError(f"The checkpoint in {folder} is missing a shard.")
+        raise Mismatch(f"The checkpoint in {folder} is missing a shard.")
     sharding = like.sharding
     like.delete()
     return jax.make_array_from_callback(whole.shape, sharding, whole.__getitem__)

@@ -1,4 +1,4 @@
-"""The training loop, for any `Objective`: update, log, and evaluate and checkpoint when due.
+"""The training loop, for any batch source and objective: update, log, and evaluate and checkpoint when due.
 
 Batches, learning rates and dropout follow from the step's number, and a step's evaluation is logged before
 its checkpoint. So a resume needs only the train state, the execution plan, the scores and the kept labels. On
@@ -7,11 +7,9 @@ several hosts, each runs this same loop and sees the same numbers.
 
 import math
 import time
-from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
-from itertools import chain, pairwise
 from pathlib import Path
 
 import jax
@@ -21,34 +19,36 @@ from executor import Context, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices, models
 from posttrain.nn.architecture import read_dimensions
-from posttrain.nn.logprobs import score_set
-from posttrain.objectives import scores
 from posttrain.objectives.losses import Objective
-from posttrain.objectives.scores import Scores, Task
 from posttrain.planning import packing
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import ExecutionPlan, Workload
-from posttrain.planning.packing import MicroBatch
 from posttrain.planning.schedule import Schedule
 from posttrain.settings import Compute
-from posttrain.train import checkpointing, update
+from posttrain.train import checkpointing, continuation, update
+from posttrain.train.batches import Batch, BatchSource, Policy
+from posttrain.train.continuation import Position
+from posttrain.train.evaluation import Evaluator
+from posttrain.train.optimizer import Optimizer
 from posttrain.train.plan_selection import select_plan
 from posttrain.train.retention import KeptCheckpoints
 
 
 @dataclass
 class Trainer:
-    """Trains `model` on `task`, and evaluates it on `validation`."""
+    """Trains `model` on the batches of `source`, or goes on from the run `continues`, at `start`."""
 
     ctx: Context
     model: Path
-    task: Task
-    validation: dict[str, Task]
+    source: BatchSource
+    evaluator: Evaluator
     schedule: Schedule
     compute: Compute
+    start: Position
+    continues: Path | None = None
 
-    def run(self, known: Scores) -> dict:
-        """Train, or resume, and write the result to `ctx.out`. `known` has the starting model's scores."""
+    def run(self) -> dict:
+        """Train, or resume, and write the result to `ctx.out`."""
         ctx, schedule = self.ctx, self.schedule
         done = ctx.last_checkpoint.step if ctx.last_checkpoint else 0
         with devices.use_mesh(), ExitStack() as tracing:
@@ -56,18 +56,18 @@ class Trainer:
             compiled, compilations = devices.compile_seconds(), update.compilations_so_far()
             self.load(done)
             if ctx.last_checkpoint:
-                self.resume(ctx.last_checkpoint.path)
+                self.resume(done, ctx.last_checkpoint.path)
                 self.keep(done)
             else:
-                self.begin(known)
+                self.begin()
 
             first_traced, last_traced = self.compute.profile_steps or (math.inf, 0)
             steps = range(done + 1, schedule.steps + 1)
-            for step, micro_batches in zip(steps, _prefetch(self.pack, steps), strict=True):
+            for step, batch in zip(steps, self.source.batches(steps, self.policy), strict=True):
                 if max(first_traced, done + 1) == step <= last_traced:
                     tracing.enter_context(jax.profiler.trace(ctx.out / "trace" / f"host-{ctx.rank}"))
                 with jax.profiler.StepTraceAnnotation("update", step_num=step):
-                    self.update(step, micro_batches)
+                    self.update(step, batch)
                 if step == last_traced:
                     tracing.close()
                 if step == done + 1:
@@ -84,75 +84,76 @@ class Trainer:
 
             ctx.phase("saving")
             self.write_model(ctx.out)
-            self.write_metadata(ctx.out)
+            self.write_metadata(schedule.steps, ctx.out)
+            checkpointing.save(self.state._replace(trained=None), ctx.out)  # so that it can be continued
         return {"steps": schedule.steps} | ({"best_step": self.kept.best_step} if self.kept.best_step else {})
 
     def load(self, step: int) -> None:
         """Load the model, start the optimizer, and select and compile an execution plan."""
-        ctx, model, task, compute = self.ctx, self.model, self.task, self.compute
-        self.training, self.sets = self.schedule.training, scores.sets_of(self.validation)
+        ctx, model, compute = self.ctx, self.model, self.compute
+        self.training, self.optimizer = self.schedule.training, Optimizer(self.schedule.training)
         adapter, seed = self.training.adapter, np.asarray(self.training.seed, np.uint32)
+        if self.continues:
+            continuation.check_continuable(self.continues, adapter)
         with _timed(ctx, "load", step):
-            if adapter:
-                self.frozen = models.load_cached(model, compute.precision)
+            self.frozen = models.load_cached(model, compute.precision) if adapter else None
+            if self.continues:
+                trained = continuation.load_weights(model, self.continues, self.frozen, adapter)
+            elif adapter:
                 trained = models.init_adapters(self.frozen, adapter, seed)
             else:
-                self.frozen, trained = None, models.load(model, "float32")
-            self.state = update.init_state(trained)
+                trained = models.load(model, "float32")
+            self.state = self.optimizer.init(trained)
 
         def precompile(plan: ExecutionPlan) -> int:
-            return update.precompile(self.frozen, self.state.trained, self.batch(1, [], task.objective), plan)
+            like = self.source.example_batch()
+            inputs = self.gradient_inputs(1, like, like.task.objective)
+            return update.precompile(self.frozen, self.state.trained, inputs, plan)
 
         ctx.phase("compiling")
         self.costs = CostModel(read_dimensions(model), compute.precision, True, adapter)
-        sets, steps = tuple(self.sets.values()), self.schedule.steps
-        workload = Workload(sets, task.examples, self.training.batch_size, steps)
+        sets, steps = tuple(self.evaluator.sets.values()), self.schedule.steps
+        workload = Workload(sets, self.source.examples, self.training.batch_size, steps)
         self.plan = select_plan(ctx, self.costs, workload, compute.micro_batch, precompile)
         self.kept = KeptCheckpoints()
-        self.before: Scores = {}
-        self.current: Scores = {}  # of the current weights, so empty between evaluations
 
-    def begin(self, known: Scores) -> None:
-        self.current = known
+    def policy(self) -> Policy:
+        return Policy(self.frozen, self.state.trained, self.plan)
+
+    def begin(self) -> None:
+        if self.continues:
+            self.state = continuation.load_optimizer(self.state, self.continues)
         logged = self.evaluate(0)
-        self.before = self.current
         if (metric := self.training.keep_best) and metric not in logged:
             raise UsageError(f"keep_best must be one of {', '.join(logged)}, not {metric!r}.")
 
-    def resume(self, folder: Path) -> None:
+    def resume(self, step: int, folder: Path) -> None:
         self.state, self.kept = checkpointing.load(self.state, folder), KeptCheckpoints.load(folder)
-        self.before = scores.find([folder], scores.BEFORE, self.sets)
-        self.current = scores.find([folder], scores.AFTER, self.sets)
+        self.evaluator.load(step, folder)
 
-    def pack(self, step: int) -> list[MicroBatch]:
-        examples = [self.task.examples[index] for index in self.schedule.batch(step)]
-        return packing.pack(examples, self.plan.training)
-
-    def batch(self, step: int, micro_batches: list[MicroBatch], objective: Objective) -> update.Batch:
+    def gradient_inputs(self, step: int, batch: Batch, objective: Objective) -> update.GradientInputs:
         rate = self.training.adapter.dropout if self.training.adapter else 0
-        dropout_seed = update.DropoutSeed.of(rate, self.training.seed, step) if rate else None
-        inputs = objective.loss_inputs(self.schedule.batch(step))
-        return update.Batch(micro_batches, objective.loss, inputs, self.task.examples.answers, dropout_seed)
+        dropout = update.DropoutSeed.of(rate, self.training.seed, self.start.updates + step) if rate else None
+        inputs, answers = objective.loss_inputs(batch.indices), batch.task.examples.answers
+        return update.GradientInputs(batch.micro_batches, objective.loss, inputs, answers, dropout)
 
-    def update(self, step: int, micro_batches: list[MicroBatch]) -> None:
+    def update(self, step: int, batch: Batch) -> None:
         start = time.perf_counter()
-        training, objective, indices = self.training, self.task.objective, self.schedule.batch(step)
+        task, indices, micro_batches = batch
 
         def gradient_of(objective: Objective) -> update.Gradient:
-            batch = self.batch(step, micro_batches, objective)
-            return update.accumulate_gradients(self.frozen, self.state.trained, batch, self.plan)
+            inputs = self.gradient_inputs(step, batch, objective)
+            return update.accumulate_gradients(self.frozen, self.state.trained, inputs, self.plan)
 
+        objective = task.objective
         if step == 1:
-            objective = objective.for_first_batch(indices, lambda: gradient_of(self.task.objective).logprobs)
-        gradient = gradient_of(objective)
-        lr, clip = self.schedule.learning_rate(step), training.max_grad_norm or math.inf
-        settings = devices.scalars(lr=lr, max_grad_norm=clip, weight_decay=training.weight_decay)
-        self.state, norm = update.apply_adamw((gradient.grads, settings), self.state)
-        self.current = {}
-        metrics = objective.metrics(indices, gradient.logprobs) | {"lr": lr, "grad_norm": float(norm)}
+            objective = objective.for_first_batch(indices, lambda: gradient_of(task.objective).logprobs)
+        gradient, lr = gradient_of(objective), self.schedule.learning_rate(step)
+        self.state, norm = self.optimizer.apply(self.state, gradient.grads, lr)
+        metrics = objective.metrics(indices, gradient.logprobs) | {"lr": lr, "grad_norm": norm}
 
         seconds = time.perf_counter() - start
-        examples = self.task.examples
+        examples = task.examples
         tokens = int((examples.prompt_lengths[indices, None] + examples.answer_lengths[indices]).sum())
         logged = {f"train/{name}": value for name, value in metrics.items()} | {
             "time/step": seconds,
@@ -167,10 +168,7 @@ class Trainer:
     def evaluate(self, step: int) -> dict[str, float]:
         self.ctx.phase("evaluating")
         with _timed(self.ctx, "eval", step):
-            for name, examples in self.sets.items():
-                if name not in self.current:
-                    self.current[name] = score_set(self.frozen, self.state.trained, examples, self.plan)
-            logged = scores.metrics(self.validation, self.current)
+            logged = self.evaluator.evaluate(step, self.policy())
             self.ctx.log(logged, step=step)
         _require_finite(logged, step)
         return logged
@@ -182,7 +180,7 @@ class Trainer:
     def checkpoint(self, step: int, label: str | None = None) -> None:
         with _timed(self.ctx, "checkpoint", step), self.ctx.checkpoint(step, keep=label) as folder:
             checkpointing.save(self.state, folder)
-            self.write_metadata(folder)
+            self.write_metadata(step, folder)
             if label:
                 self.write_model(folder)
 
@@ -194,20 +192,12 @@ class Trainer:
             for name in sorted(weights.shapes):
                 weights.read(name)
 
-    def write_metadata(self, folder: Path) -> None:
+    def write_metadata(self, step: int, folder: Path) -> None:
         if self.ctx.rank == 0:
             self.plan.save(folder)
             self.kept.save(folder)
-            scores.save_all(folder, scores.BEFORE, self.sets, self.before)
-            scores.save_all(folder, scores.AFTER, self.sets, self.current)
-
-
-def _prefetch[T](make: Callable[[int], T], steps: Iterable[int]) -> Iterator[T]:
-    """Prepare each step's input in a thread, while the devices run the step before."""
-    with ThreadPoolExecutor(1) as pool:
-        for coming, _ in pairwise(chain((pool.submit(make, step) for step in steps), [None])):
-            assert coming
-            yield coming.result()
+            self.start.after(step, self.training.batch_size).save(folder)
+            self.evaluator.save(step, folder)
 
 
 def _require_finite(metrics: dict[str, float], step: int) -> None:

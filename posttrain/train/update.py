@@ -1,7 +1,4 @@
-"""One optimizer update: gradient accumulation over a batch's micro-batches, then AdamW.
-
-Hyperparameters reach the compiled functions as data, so a sweep recompiles nothing.
-"""
+"""The gradient of one batch, accumulated over its micro-batches."""
 
 import functools
 from collections.abc import Sequence
@@ -15,24 +12,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import optax
-from levanter.adaptor.lora import LORA_R
 
 from posttrain.nn.decoder import Dropout
 from posttrain.nn.devices import FSDP_AXES, compilations, parallel_map, replicated, shard_batch
 from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot
 from posttrain.nn.models import PyTree
-from posttrain.objectives.losses import Loss, LossInputs
+from posttrain.objectives.losses import LossFunction, LossInputs
 from posttrain.planning.execution_plan import ExecutionPlan
 from posttrain.planning.packing import MicroBatch, empty_micro_batch
-
-_ADAM = optax.scale_by_adam(b1=0.9, b2=0.999, eps=1e-8)
-
-
-class TrainState(NamedTuple):
-    """The trained weights and the optimizer's state. The field names are keys in checkpoints."""
-
-    trained: PyTree
-    optimizer: PyTree
 
 
 class DropoutSeed(NamedTuple):
@@ -52,22 +39,17 @@ class Gradient(NamedTuple):
     logprobs: np.ndarray
 
 
-class Batch(NamedTuple):
-    """The inputs of one update, other than the weights."""
+class GradientInputs(NamedTuple):
+    """The inputs of one gradient, other than the weights."""
 
     micro_batches: Sequence[MicroBatch]
-    loss: Loss
+    loss: LossFunction
     loss_inputs: LossInputs
     answers: int
     dropout_seed: DropoutSeed | None = None
 
 
-@eqx.filter_jit(donate="all")
-def init_state(trained: PyTree) -> TrainState:
-    return _sharded(TrainState(trained, _ADAM.init(trained)))
-
-
-def precompile(frozen: PyTree, trained: PyTree, like: Batch, plan: ExecutionPlan) -> int:
+def precompile(frozen: PyTree, trained: PyTree, like: GradientInputs, plan: ExecutionPlan) -> int:
     """Compile each micro-batch shape, and return the most temporary bytes that XLA needs for one."""
     with ThreadPoolExecutor() as pool:  # One compiles while the next is traced.
         empty = map(empty_micro_batch, plan.training)
@@ -80,7 +62,9 @@ def compilations_so_far() -> int:
     return compilations(_accumulate)
 
 
-def accumulate_gradients(frozen: PyTree, trained: PyTree, batch: Batch, plan: ExecutionPlan) -> Gradient:
+def accumulate_gradients(
+    frozen: PyTree, trained: PyTree, batch: GradientInputs, plan: ExecutionPlan
+) -> Gradient:
     """Accumulate the batch's gradient over its micro-batches, in a fixed order so a resume is exact."""
 
     def run_lane(micro_batches: list[MicroBatch]) -> tuple[PyTree, list[jax.Array]]:
@@ -101,26 +85,6 @@ def accumulate_gradients(frozen: PyTree, trained: PyTree, batch: Batch, plan: Ex
     return Gradient(functools.reduce(lambda total, more: _add(more, total), totals), logprobs)
 
 
-@eqx.filter_jit(donate="all-except-first")
-def apply_adamw(fixed: tuple[PyTree, dict], state: TrainState) -> tuple[TrainState, jax.Array]:
-    """Clip the gradient and apply AdamW. Also returns the gradient's norm before clipping."""
-    grads, settings = fixed
-    norm = optax.tree.norm(grads)
-    scale = jnp.minimum(1, settings["max_grad_norm"] / jnp.maximum(norm, 1e-30))
-    directions, optimizer = _ADAM.update(optax.tree.scale(scale, grads), state.optimizer)
-
-    def updated(weight: hax.NamedArray, direction: hax.NamedArray) -> hax.NamedArray:
-        # Only matrices decay. An attention bias has several axes too, but no input axis.
-        axes = {axis.name for axis in weight.axes} - {"layer"}
-        is_matrix = len(axes) > 1 and not axes.isdisjoint({"embed", LORA_R})
-        decay = settings["weight_decay"] if is_matrix else 0
-        change = settings["lr"] * (direction.array + decay * weight.array)
-        return hax.named(weight.array - change, weight.axes)
-
-    trained = jax.tree.map(updated, state.trained, directions, is_leaf=hax.is_named_array)
-    return _sharded(TrainState(trained, optimizer)), replicated(norm)
-
-
 @eqx.filter_jit
 def _zeros(trained: PyTree) -> PyTree:
     return _sharded(optax.tree.zeros_like(trained))
@@ -132,7 +96,12 @@ def _add(more: PyTree, total: PyTree) -> PyTree:
 
 
 def _arguments(
-    frozen: PyTree, trained: PyTree, total: PyTree, batch: Batch, each: MicroBatch, plan: ExecutionPlan
+    frozen: PyTree,
+    trained: PyTree,
+    total: PyTree,
+    batch: GradientInputs,
+    each: MicroBatch,
+    plan: ExecutionPlan,
 ) -> tuple:
     """Build the arguments of `_accumulate` for one micro-batch."""
     # An empty slot has index -1, so it reads the zero that is appended here.
@@ -147,7 +116,7 @@ def _arguments(
 
 @eqx.filter_jit(donate="all-except-first")
 def _accumulate(
-    fixed: tuple, total: PyTree, loss: Loss, forward: ForwardConfig, answers: int
+    fixed: tuple, total: PyTree, loss: LossFunction, forward: ForwardConfig, answers: int
 ) -> tuple[PyTree, jax.Array]:
     frozen, trained, rows, loss_inputs, dropout_seed = fixed
     dropout = None

@@ -17,7 +17,7 @@ from posttrain.data.token_cache import TokenDataset
 from posttrain.hf import folders
 from posttrain.hf.dimensions import ModelDims
 from posttrain.nn import devices, models
-from posttrain.objectives.losses import Dpo
+from posttrain.objectives.losses import Preference
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans, with_overhead
@@ -80,11 +80,11 @@ def test_the_reckoning_is_a_little_above_the_compilers_own(adapter, recomputes, 
     costs = CostModel(
         ModelDims.from_config(folders.read_json(folder / "config.json")), "float32", True, adapter
     )
-    shape, objective = Shape(1, 1024, 512, shared=True), Dpo(np.zeros((2, 2)), 0.1)
+    shape, objective = Shape(1, 1024, 512, shared=True), Preference(np.ones((2, 2)), np.zeros((2, 2)), 0.1)
     with devices.use_mesh():
         model = models.load(folder, "float32")
         policy = (model, models.init_adapters(model, adapter, np.uint32(0))) if adapter else (None, model)
-        like = update.Batch([], objective.loss, objective.loss_inputs(np.arange(2)), answers=2)
+        like = update.GradientInputs([], objective.loss, objective.loss_inputs(np.arange(2)), answers=2)
         analysed = update.precompile(*policy, like, tiny.execution_plan(shape, recomputes=recomputes))
     assert analysed <= costs.micro_batch_bytes(Context.hardware, shape, recomputes) <= 1.4 * analysed
 

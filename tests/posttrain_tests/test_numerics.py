@@ -1,5 +1,6 @@
 """The packed path against one plain forward pass for each sequence."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import equinox as eqx
@@ -14,14 +15,15 @@ from safetensors.numpy import load_file
 from posttrain import Lora, dpo
 from posttrain.data.token_cache import open_datasets
 from posttrain.nn import attention, devices, logprobs, models
-from posttrain.objectives.losses import CrossEntropy, Dpo
+from posttrain.objectives.losses import CrossEntropy, Preference
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.packing import pack
 from posttrain.train import update
+from posttrain.train.optimizer import Optimizer
 from tests.posttrain_tests.tiny import execution_plan
 
 INDICES = np.arange(6)
-OBJECTIVE = Dpo(np.random.RandomState(0).normal(-40, 3, (6, 2)), beta=0.2)
+OBJECTIVE = Preference(np.ones((6, 2)), np.random.RandomState(0).normal(-40, 3, (6, 2)), beta=0.2)
 
 
 @pytest.fixture(scope="module", autouse=True)
@@ -79,7 +81,7 @@ def gradient(frozen, trained, batch, how, order=INDICES, dropout_seed=None):
     return update.accumulate_gradients(
         frozen,
         trained,
-        update.Batch(micro_batches, OBJECTIVE.loss, OBJECTIVE.loss_inputs(order), 2, dropout_seed),
+        update.GradientInputs(micro_batches, OBJECTIVE.loss, OBJECTIVE.loss_inputs(order), 2, dropout_seed),
         how,
     )
 
@@ -137,21 +139,28 @@ def test_scoring_resumes_after_any_pass_with_the_same_bits_and_no_pass_repeated(
     np.testing.assert_array_equal(pieced, whole)
 
 
-def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_and_biases_from_decay():
+def test_an_update_is_adamw_on_the_clipped_gradient_and_spares_norms_and_biases_from_decay(config):
     def tree(seed):
         rng = np.random.RandomState(seed)
         axes = [("mlp", "embed"), ("layer", "embed"), ("kv_head", "head_size")]
         return [hax.named(jnp.asarray(rng.normal(size=(3, 4)), jnp.float32), each) for each in axes]
 
     theirs = optax.chain(
-        optax.clip_by_global_norm(2), optax.adamw(0.1, weight_decay=0.5, mask=[True, False, False])
+        optax.clip_by_global_norm(2),
+        optax.adamw(0.1, 0.8, 0.9, 0.01, weight_decay=0.5, mask=[True, False, False]),
     )
     weights = jax.tree.leaves(tree(0))
-    state, their_state = update.init_state(tree(0)), theirs.init(weights)
+    changes = {
+        "adam_beta1": 0.8,
+        "adam_beta2": 0.9,
+        "adam_epsilon": 0.01,
+        "max_grad_norm": 2,
+        "weight_decay": 0.5,
+    }
+    optimizer = Optimizer(dpo(replace(config, **changes)).train.arguments["training"])
+    state, their_state = optimizer.init(tree(0)), theirs.init(weights)
     for seed in (1, 2, 3):
-        state, norm = update.apply_adamw(
-            (tree(seed), devices.scalars(lr=0.1, max_grad_norm=2, weight_decay=0.5)), state
-        )
+        state, norm = optimizer.apply(state, tree(seed), lr=0.1)
         changes, their_state = theirs.update(jax.tree.leaves(tree(seed)), their_state, weights)
         weights = optax.apply_updates(weights, changes)
         assert norm == pytest.approx(float(optax.tree.norm(tree(seed))))
@@ -178,7 +187,7 @@ def test_a_loaded_model_gives_back_the_tensors_of_its_file(config, at_once, monk
 
 
 def test_metrics_follow_their_definitions():
-    objective = Dpo(np.array([[-10.0, -12.0], [-5.0, -5.0]]), beta=0.5)
+    objective = Preference(np.ones((2, 2)), np.array([[-10.0, -12.0], [-5.0, -5.0]]), beta=0.5)
     losses = np.log1p(np.exp([-2.0, 1.0]))
     assert objective.eval_metrics(np.array([[-9.0, -15.0], [-7.0, -5.0]])) == pytest.approx(
         {

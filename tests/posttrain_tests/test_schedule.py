@@ -43,3 +43,17 @@ def test_data_seed_alone_decides_the_order():
 def test_the_learning_rate_warms_up_then_decays(decay, after_warmup):
     plan = schedule(10, lr=1, steps=5, warmup=0.4, decay=decay)
     assert [plan.learning_rate(step) for step in range(1, 6)] == pytest.approx([0.5, 1, *after_warmup])
+
+
+@pytest.mark.parametrize(
+    ("settings", "rates"),
+    [
+        ({"warmup_steps": 4, "decay": "constant"}, [0.25, 0.5, 0.75, 1, 1, 1]),
+        ({"warmup_steps": 0, "decay": "linear", "min_lr_ratio": 0.4}, [1, 0.9, 0.8, 0.7, 0.6, 0.5]),
+        ({"warmup_steps": 2, "decay": "wsd", "decay_fraction": 0.5}, [0.5, 1, 1, 1, 2 / 3, 1 / 3]),
+        ({"warmup_steps": 2, "decay": "wsd", "decay_fraction": 0}, [0.5, 1, 1, 1, 1, 1]),
+    ],
+)
+def test_warm_up_in_steps_a_floor_and_a_stable_phase(settings, rates):
+    plan = schedule(10, lr=1, steps=6, **settings)
+    assert [plan.learning_rate(step) for step in range(1, 7)] == pytest.approx(rates)
