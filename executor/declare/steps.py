@@ -21,6 +21,8 @@ if TYPE_CHECKING:
 
 _RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
 
+type VersionFor = Callable[[Mapping[str, Any]], str | None]
+
 
 @dataclass(frozen=True)
 class Options:
@@ -151,6 +153,7 @@ class StepFunction[**P]:
         version: str | None = None,
         describe: Callable[[Any], str] | None = None,
         estimate: EstimateFunction | None = None,
+        version_for: VersionFor | None = None,
     ) -> None:
         if not hasattr(body, "__name__"):
             raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
@@ -160,8 +163,11 @@ class StepFunction[**P]:
             raise UsageError(f"A step takes its context first: write def {self.__name__}(ctx, ...).")
         if inspect.iscoroutinefunction(body) or inspect.isgeneratorfunction(body):
             raise UsageError(f"The step {self.__name__} must be a plain function, without async or yield.")
+        if version_for and version is None:
+            raise UsageError(f"The step {self.__name__} has version_for=, so it needs a version= too.")
         self.body = body
         self.version = None if version is None else str(version)
+        self.version_for = version_for
         self.describe = describe
         self.settings = {p.name: p.default for p in parameters if isinstance(p.default, dataclasses.Field)}
         self.signature = inspect.Signature(
@@ -213,7 +219,8 @@ def _unpickle_step_function(
     """Rebuild a script's step function in a worker. Every attempt does this, so it skips `__init__`."""
     function = object.__new__(StepFunction)
     functools.update_wrapper(function, body)
-    vars(function).update(body=body, version=version, signature=signature, describe=None, estimate=None)
+    vars(function).update(body=body, version=version, signature=signature)
+    vars(function).update(describe=None, estimate=None, version_for=None)
     return function
 
 
@@ -229,11 +236,13 @@ def step(
     version: str | None = None,
     describe: Callable[[Any], str] | None = None,
     estimate: EstimateFunction | None = None,
+    version_for: VersionFor | None = None,
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
     """Turn a function into a step function.
 
     `version` is hashed in place of the function's code. `describe` formats the step's result for the end
     of a run. `estimate` predicts runtime and memory from `hardware` and any of the step's arguments.
+    `version_for` is given a call's arguments, and returns a version for that call, or None for `version`.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

@@ -127,6 +127,8 @@ class Graph:
             name: encoder.encode(value, f"{step.function.__name__}'s argument {name}")
             for name, value in step.hashed_arguments.items()
         }
+        if (version_for := step.function.version_for) and (version := version_for(step.arguments)):
+            function = function | {"version": str(version)}
         return function | {"arguments": arguments}, slots
 
     def _draft_function(self, function: StepFunction[...]) -> _Draft:
