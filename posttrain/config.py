@@ -4,9 +4,10 @@ import re
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import ClassVar
+from typing import Any, ClassVar
 
 from executor import Artifact, Resources, UsageError, setting
+from posttrain.data.datasets import BUILT_IN
 from posttrain.other_names import RUN_CONFIG, KnowsOtherNames
 from posttrain.settings import (
     Decay,
@@ -23,7 +24,6 @@ from posttrain.settings import (
     positive,
 )
 
-BUILT_IN = "builtin"  # in place of a location, the small text suite that comes with Stepwell
 _SUITES: dict[str, str | Artifact] | None = {"general": BUILT_IN}
 
 
@@ -35,8 +35,9 @@ class RunConfig(KnowsOtherNames):
     model: str | Artifact = "HuggingFaceTB/SmolLM2-135M-Instruct"
     tokenizer: str | Artifact | None = None
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = setting(None, omit_at=None)
 
-    train_data: str | Artifact | None = None
+    train_data: str | Artifact | list[str | Artifact] | dict[str | Artifact, float] | None = None
     val_data: str | Artifact | dict[str, str | Artifact] | None = None
     holdout: Holdout = setting(Holdout())
     columns: dict[str, str] | None = None
@@ -180,3 +181,4 @@ class SftConfig(RunConfig):
     """One run of supervised fine-tuning."""
 
     lr: float = 2e-5
+    one_pass: bool = setting(True, omit_at=True)

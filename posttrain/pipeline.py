@@ -3,12 +3,13 @@
 import os
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
-from executor import Artifact, Source, Step, UsageError, require
-from posttrain.config import BUILT_IN, DpoConfig, RunConfig, SftConfig
+from executor import Artifact, Source, Step, require
+from posttrain.config import DpoConfig, RunConfig, SftConfig
+from posttrain.data.datasets import data_artifact, datasets_and_weights, named_data, training_data
 from posttrain.data.templates import template_text
+from posttrain.data.versions import has_only_single_turns
 from posttrain.hub import HubModel
 from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Reading, Training
 from posttrain.steps.evaluate import evaluate
@@ -19,7 +20,6 @@ from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
 SMOKE_STEPS = 5
 _HUB_NAME = re.compile(r"\w[\w.-]*/\w[\w.-]*(@\S+)?")
-_BUILT_IN_SUITE = Path(__file__).with_name("data") / "general_text.jsonl"
 
 
 @dataclass(frozen=True)
@@ -63,7 +63,7 @@ def dpo(config: DpoConfig) -> Pipeline:
 
 def sft(config: SftConfig) -> Pipeline:
     """Build the graph of a supervised fine-tuning (SFT) run. Its `.export` can be the `model` of `dpo`."""
-    shared = _SharedSteps(config, pairs=False)
+    shared = _SharedSteps(config, pairs=False, one_pass=config.one_pass)
     training, more = _training_settings(config), shared.training_arguments()
     train = train_sft(
         shared.model, shared.data, shared.stats, training, shared.compute, shared.suites, **more
@@ -74,27 +74,37 @@ def sft(config: SftConfig) -> Pipeline:
 class _SharedSteps:
     """Builds the steps before and after training, which do not depend on the loss."""
 
-    def __init__(self, config: RunConfig, pairs: bool) -> None:
+    def __init__(self, config: RunConfig, pairs: bool, one_pass: bool = False) -> None:
         require("train", "levanter", "transformers", "huggingface_hub")
-        if config.train_data is None:
-            raise UsageError("train_data is not set. Give a file, folder or glob of examples.")
+        train = training_data(config.train_data)
         self.config, self.pairs = config, pairs
         self.model = self.tokenizer = _model_artifact(config.model)
         if config.tokenizer is not None and config.tokenizer != config.model:
             self.tokenizer = _model_artifact(config.tokenizer, weights=False)
         self.compute = Compute(config.precision, config.micro_batch, config.profile_steps)
         self.template = template_text(config.chat_template)
-        reading = Reading(
-            config.max_length, config.overlong, config.max_dropped, config.columns or {}, self.template
-        )
+        self.kwargs, columns = config.chat_template_kwargs or None, config.columns or {}
 
         given = config.val_data
-        validation = _data_artifacts(given if isinstance(given, dict | None) else {"val": given})
+        validation = named_data("val_data", given if isinstance(given, dict | None) else {"val": given})
+        final = named_data("final_evals", config.final_evals)
+        # Where no chat has several answers, `one_pass` must not reach the hash.
+        chats = [*datasets_and_weights(train)[0], *validation.values(), *final.values()]
+        one_pass = one_pass and not has_only_single_turns(chats, columns)
+        reading = Reading(
+            config.max_length,
+            config.overlong,
+            config.max_dropped,
+            columns,
+            self.template,
+            self.kwargs,
+            one_pass,
+        )
         # Where nothing is split off, the size of a split must not reach the hash.
         filters = replace(config.holdout, fraction=Holdout.fraction, max_pairs=Holdout.max_pairs)
         data = tokenize(
             tokenizer=self.tokenizer,
-            train=_data_artifact(config.train_data),
+            train=train,
             validation=validation or None,
             holdout=filters if validation else config.holdout,
             reading=reading,
@@ -104,10 +114,10 @@ class _SharedSteps:
         self.data = self.with_name(data)
         self.stats = self.with_name(cache_stats(data=self.data))
         self.suites = self.final_data = None
-        if suites := _data_artifacts(config.lm_eval):
+        if suites := named_data("lm_eval", config.lm_eval):
             column = reading.columns.get("text", "text")
             self.suites = tokenize_suites(self.tokenizer, suites, config.max_length, column, config.smoke)
-        if final := _data_artifacts(config.final_evals):
+        if final:
             data = tokenize_evals(self.tokenizer, final, self.data, filters, reading, pairs, config.smoke)
             self.final_data = self.with_name(data)
 
@@ -149,13 +159,15 @@ class _SharedSteps:
         exported = export(self.model, train, checkpoint, self.tokenizer, self.template)
         samples = None
         if config.prompts:
-            prompts = config.prompts
+            prompts, kwargs = config.prompts, config.sampling.chat_template_kwargs or self.kwargs
             samples = generate(
                 model=self.model,
                 run=train,
-                prompts=list(prompts) if isinstance(prompts, tuple | list) else _data_artifact(prompts),
+                prompts=list(prompts)
+                if isinstance(prompts, tuple | list)
+                else data_artifact("prompts", prompts),
                 checkpoint=checkpoint,
-                sampling=config.sampling,
+                sampling=replace(config.sampling, chat_template_kwargs=kwargs),
                 tokenizer=self.tokenizer,
                 chat_template=self.template,
                 compute=self.compute,
@@ -180,16 +192,6 @@ def _model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -
     if isinstance(model, str) and _HUB_NAME.fullmatch(model) and not os.path.exists(model):
         return download(model=HubModel(model), weights=weights)
     return Source(os.fspath(model))
-
-
-def _data_artifact(data: str | os.PathLike | Artifact) -> Artifact:
-    if data == BUILT_IN:
-        return Source(_BUILT_IN_SUITE)
-    return Source(data) if isinstance(data, str | os.PathLike) else data
-
-
-def _data_artifacts(with_name: dict[str, str | Artifact] | None) -> dict[str, Artifact]:
-    return {name: _data_artifact(data) for name, data in (with_name or {}).items()}
 
 
 def _training_settings(config: RunConfig) -> Training:

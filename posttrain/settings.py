@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import ClassVar, Literal, get_args
+from typing import Any, ClassVar, Literal, get_args
 
 from executor import UsageError, setting
 from posttrain.other_names import KnowsOtherNames
@@ -16,7 +16,10 @@ LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj",
 REFERENCE_FREE_LOSSES = ("sft", "simpo", "orpo")
 LOSSES = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm", "apo_zero", *REFERENCE_FREE_LOSSES)
 _SMOOTHED_LOSSES = ("sigmoid", "robust", "sigmoid_norm", "simpo")
-MAPPED_COLUMNS = ("prompt", "system", "chosen", "rejected", "completion", "messages", "text")
+MAPPED_COLUMNS = (
+    *("prompt", "system", "context", "chosen", "rejected", "completion", "messages", "text"),
+    *("reasoning", "tools", "label", "images"),
+)
 
 
 def check(condition: bool, name: str, value: object, expected: str) -> None:
@@ -68,8 +71,14 @@ class Reading:
     max_dropped: float = 0.25
     columns: dict[str, str] = field(default_factory=dict)
     chat_template: str | None = None
+    chat_template_kwargs: dict[str, Any] | None = setting(None, omit_at=None)
+    one_pass: bool = setting(
+        False, omit_at=False
+    )  # A chat's answers are one example, if the template allows.
 
     def __post_init__(self) -> None:
+        kwargs = self.chat_template_kwargs
+        check(isinstance(kwargs, dict | None), "chat_template_kwargs", kwargs, "a dict")
         check(self.max_length >= 2, "max_length", self.max_length, "at least 2")
         check(0 <= self.max_dropped <= 1, "max_dropped", self.max_dropped, "a fraction from 0 to 1")
         _check_choice("overlong", self.overlong, get_args(Overlong))
@@ -207,6 +216,7 @@ class Sampling:
     max_tokens: int = 128
     temperature: float = 0.7
     seed: int = 0
+    chat_template_kwargs: dict[str, Any] | None = setting(None, omit_at=None)
 
     def __post_init__(self) -> None:
         positive(self, "max_tokens")

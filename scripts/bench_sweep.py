@@ -39,7 +39,8 @@ sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 from posttrain import DpoConfig
 from posttrain.data import formats, readers
 from posttrain.data.chat import load_tokenizer
-from posttrain.data.messages import BadRow
+from posttrain.data.fields import COLUMNS, map_columns
+from posttrain.data.rows import BadRow
 from scripts.trainers import Job, Member, marked_template, peer_command, run_peer, stepwell_dpo, with_fast_mkl
 from scripts.trainers.results import Result, comparison, details
 
@@ -73,10 +74,10 @@ SIZES = {
 def usable_pairs(file: str, tokenizer, max_length: int) -> Iterator[tuple[int, dict]]:
     """Each with the tokens of its longer side. No prompt comes twice, so no trainer will drop one."""
     seen = set()
-    for row in readers.read_rows([file], formats.COLUMNS):
+    for row in readers.read_rows([file], COLUMNS):
         with suppress(BadRow):
-            [exchange] = formats.parse_pair(formats.map_columns(row.value, {}))
-            chosen, rejected = ([{"role": "assistant", "content": text}] for text in exchange.answers)
+            [exchange] = formats.parse_pair(map_columns(row.value, {}))
+            chosen, rejected = ([answer] for answer in exchange.answers)
             chats = [exchange.prompt + chosen, exchange.prompt + rejected]
             length = max(map(len, tokenizer.apply_chat_template(chats, return_dict=False)))
             if length <= max_length and (prompt := exchange.digests()[0]) not in seen:

@@ -25,10 +25,10 @@ from pathlib import Path
 import numpy as np
 
 from posttrain import DpoConfig, Holdout, Reading
-from posttrain.data import cache_writer, formats
+from posttrain.data import cache_writer, fields, formats
 from posttrain.data.chat import ChatTemplate, load_tokenizer
-from posttrain.data.messages import BadRow
 from posttrain.data.readers import read_rows
+from posttrain.data.rows import BadRow
 from posttrain.data.tokenization import RowEncoder
 
 EXAMPLE = Path(__file__).resolve().parents[1] / "experiments" / "tune_lora" / "friendly_answers.jsonl"
@@ -36,18 +36,21 @@ SIZE = 108_765
 
 
 def exchanges(file: str) -> Iterator[formats.ChatExample]:
-    for row in read_rows([file], formats.COLUMNS):
+    for row in read_rows([file], fields.COLUMNS):
         try:
-            yield from formats.parse_pair(formats.map_columns(row.value, {}))
+            yield from formats.parse_pair(fields.map_columns(row.value, {}))
         except BadRow:
             continue
 
 
 def write_pairs(file: Path, sample: str, size: int) -> None:
     with file.open("w") as out:
-        for number, ((*earlier, last), (chosen, rejected), _) in zip(range(size), cycle(exchanges(sample))):
+        for number, ((*earlier, last), (chosen, rejected), *_) in zip(range(size), cycle(exchanges(sample))):
             prompt = [*earlier, last | {"content": f"{number}. {last['content']}"}]
-            print(json.dumps({"prompt": prompt, "chosen": chosen, "rejected": rejected}), file=out)
+            print(
+                json.dumps({"prompt": prompt, "chosen": chosen["content"], "rejected": rejected["content"]}),
+                file=out,
+            )
 
 
 @contextmanager
@@ -61,7 +64,7 @@ def timed(seconds: np.ndarray) -> Iterator[None]:
 def stepwell(model: Path, file: Path) -> tuple[np.ndarray, float]:
     encoder, seconds = RowEncoder(load_tokenizer(model), Reading()), np.zeros(2)
     with tempfile.TemporaryDirectory(dir=file.parent) as out, timed(seconds):
-        cache_writer.write_training_cache(Path(out), encoder, [str(file)], {}, Holdout())
+        cache_writer.write_training_cache(Path(out), encoder, [[str(file)]], {}, Holdout())
     megabyte = 2**20 if sys.platform == "darwin" else 2**10
     return seconds, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / megabyte
 

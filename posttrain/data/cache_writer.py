@@ -9,7 +9,8 @@ import json
 import tempfile
 from array import array
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack
 from functools import partial
 from itertools import batched
 from pathlib import Path
@@ -19,8 +20,9 @@ import numpy as np
 from numpy.lib.format import write_array_header_1_0
 
 from executor import UsageError
-from posttrain.data import token_cache
-from posttrain.data.tokenization import RowEncoder, RowStats, Tokenized
+from posttrain.data import mixes, token_cache
+from posttrain.data.row_stats import RowStats
+from posttrain.data.tokenization import RowEncoder, Tokenized
 from posttrain.settings import Holdout
 
 SMOKE_VALIDATION = 8
@@ -29,29 +31,52 @@ _CHUNK_ROWS = 2**14
 _PROMPT, _DIGEST, _INDEX = 0, 1, slice(2, None)
 
 type Files = dict[str, list[str]]  # by the name of the set
+type Table = Callable[[], Iterator[np.ndarray]]  # reads one dataset's table from its start, in chunks
 
 
 def write_training_cache(
-    out: Path, encoder: RowEncoder, train: list[str], validation: Files, holdout: Holdout
+    out: Path,
+    encoder: RowEncoder,
+    train: list[list[str]],
+    validation: Files,
+    holdout: Holdout,
+    weights: Sequence[float] = (),
 ) -> dict:
-    """Write a cache with a training set and validation sets. Returns the result of `tokenize`."""
-    stats = RowStats(token_cache.TRAIN)
-    with _Writer(out, encoder) as writer, tempfile.TemporaryFile(dir=out) as spool:
-        for part in writer.parts(encoder.encode_chats(train, stats, training=True)):
-            spool.write(part.tobytes())
-        parts = partial(_read_chunks, spool, width=6 if encoder.pairs else 5)
-        last = None if validation else _split_threshold(parts, stats.kept, holdout)
-        held = _write_training_set(out, parts, stats.kept, last)
+    """Write a cache with a training set and validation sets. Returns the result of `tokenize`.
+
+    `train` has the files of each dataset. They are concatenated, or mixed if they have `weights`.
+    """
+    stats = [RowStats(name) for name in dataset_names(len(train))]
+    with _Writer(out, encoder) as writer, ExitStack() as stack:
+        if len(train) > 1:
+            encoder.check_mapped_columns(train)
+        tables: list[Table] = []
+        for urls, counts in zip(train, stats, strict=True):
+            spool = stack.enter_context(tempfile.TemporaryFile(dir=out))
+            for part in writer.parts(encoder.encode_chats(urls, counts, required=len(train) == 1)):
+                spool.write(part.tobytes())
+            tables.append(partial(_read_chunks, spool, width=6 if encoder.pairs else 5))
+        kept = sum(each.kept for each in stats)
+        last = None if validation else _split_threshold(tables, kept, holdout)
+        held = _write_training_set(out, tables, weights, last)
         if not validation:
             writer.hold_out(RowStats("val"), held, holdout, out)
         for name, urls in validation.items():
             writer.add_chats(name, urls, holdout, out)
     return {
-        "pairs" if encoder.pairs else "examples": stats.kept,
-        "dropped": dict(stats.dropped),
-        "truncated": stats.truncated,
+        "pairs" if encoder.pairs else "examples": kept,
+        "dropped": dict(sum((each.dropped for each in stats), Counter[str]())),
+        "truncated": sum(each.truncated for each in stats),
         **writer.result,
     }
+
+
+def dataset_names(count: int) -> list[str]:
+    return (
+        [f"{token_cache.TRAIN} ({n} of {count})" for n in range(1, count + 1)]
+        if count > 1
+        else [token_cache.TRAIN]
+    )
 
 
 def write_eval_cache(
@@ -95,15 +120,18 @@ class _Writer:
         """Write the examples' tokens, and yield their table in chunks."""
         for batch in batched(examples, 64):
             rows, tokens = [], array("i")
-            for prompt_digest, digest, parts in batch:
-                rows.append([prompt_digest, digest, self._written + len(tokens), *map(len, parts)])
+            for prompt_digest, digest, parts, _, gaps in batch:
+                lengths = len(parts[0]) + gaps, *(len(answer) - gaps for answer in parts[1:])
+                rows.append([prompt_digest, digest, self._written + len(tokens), *lengths])
                 for part in parts:
                     tokens.fromlist(part)
             table = np.array(rows, np.int64)
             self._file.write(tokens)
             self._written += len(tokens)
-            self._sample = self._sample or set(tokens[:4096])
-            self._largest = max(self._largest, int(np.frombuffer(tokens, np.int32).max()))
+            stored = np.frombuffer(tokens, np.int32)
+            ids = np.maximum(stored, ~stored)
+            self._sample = self._sample or set(ids[:4096].tolist())
+            self._largest = max(self._largest, int(ids.max()))
             self._longest = max(self._longest, int((table[:, 3] + table[:, 4:].max(axis=1)).max()))
             yield table
 
@@ -146,39 +174,51 @@ def _read_chunks(file: IO[bytes], width: int) -> Iterator[np.ndarray]:
         yield np.frombuffer(data, np.int64).reshape(-1, width)
 
 
-def _split_threshold(parts: Callable[[], Iterator[np.ndarray]], size: int, holdout: Holdout) -> int:
+def _split_threshold(tables: list[Table], size: int, holdout: Holdout) -> int:
     """Return the highest prompt digest to hold out. Splitting by digest ignores seeds and file order."""
     wanted = min(round(holdout.fraction * size), holdout.max_pairs)
     lowest = np.empty(0, np.int64)
-    for part in parts():
+    for part in (part for table in tables for part in table()):
         lowest = np.union1d(lowest, part[:, _PROMPT])[: wanted + 2]
     if len(lowest) < 2:
         raise UsageError("train_data has only one prompt, so none can be held out. Give val_data.")
     up_to = np.zeros(len(lowest), int)  # the examples that each of these would hold out
-    for part in parts():
+    for part in (part for table in tables for part in table()):
         up_to += np.searchsorted(np.sort(part[:, _PROMPT]), lowest, side="right")
     return int(lowest[min(int(np.searchsorted(up_to, wanted)), len(lowest) - 2)])
 
 
 def _write_training_set(
-    out: Path, parts: Callable[[], Iterator[np.ndarray]], size: int, threshold: int | None
+    out: Path, tables: list[Table], weights: Sequence[float], threshold: int | None
 ) -> np.ndarray:
-    """Write the training set's index, and return the table of the examples held out."""
+    """Write the training set's index, and return the table of the examples held out.
+
+    A mix repeats rows of the index, and never tokens.
+    """
 
     def is_held(part: np.ndarray) -> np.ndarray:
         return np.zeros(len(part), bool) if threshold is None else part[:, _PROMPT] <= threshold
 
-    held = np.concatenate([part[is_held(part)] for part in parts()])
-    shape = size - len(held), held[:, _INDEX].shape[1]
+    held = np.concatenate([part[is_held(part)] for table in tables for part in table()])
+    mixed = sizes = [sum(int((~is_held(part)).sum()) for part in table()) for table in tables]
+    if weights:
+        mixed = mixes.mixed_sizes(sizes, weights)
+        for name, size, rows in zip(dataset_names(len(sizes)), sizes, mixed, strict=True):
+            print(f"{name}: {rows / sum(mixed):.1%} of an epoch, with each example {rows / size:.3g} times")
+    shape = sum(mixed), held[:, _INDEX].shape[1]
     with (
         (out / token_cache.SETS / f"{token_cache.TRAIN}.npy").open("wb") as index,
         (out / token_cache.PROMPTS).open("wb") as prompts,
     ):
         write_array_header_1_0(index, {"descr": held.dtype.str, "fortran_order": False, "shape": shape})
-        for part in parts():
-            kept = part[~is_held(part)]
-            index.write(kept[:, _INDEX].tobytes())
-            prompts.write(kept[:, _PROMPT].tobytes())
+        for table, size, rows in zip(tables, sizes, mixed, strict=True):
+            done = 0
+            for part in table():
+                kept = part[~is_held(part)]
+                repeats = mixes.repeats(done, len(kept), max(size, 1), rows)
+                index.write(np.repeat(kept[:, _INDEX], repeats, axis=0).tobytes())
+                prompts.write(kept[:, _PROMPT].tobytes())
+                done += len(kept)
     return held
 
 

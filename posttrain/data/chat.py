@@ -4,9 +4,13 @@ Each chat is rendered and tokenized whole, so its tokens are those of `apply_cha
 needs no `{% generation %}` block: an answer starts where its text does or, if the template changes that text,
 where a marker in its place does. The prompt is the token prefix that the text up to there shares with every
 chat, so a token that straddles the boundary in one chat is scored in all.
+
+Where a whole chat lacks something that inference has, the text is instead the generation prompt followed by
+what the model must write. Where inference lacks it too, the row is refused.
 """
 
 import os
+import re
 from collections.abc import Sequence
 from datetime import date
 from pathlib import Path
@@ -15,8 +19,10 @@ from typing import Any
 from jinja2 import TemplateError, TemplateSyntaxError
 
 from executor import UsageError
+from posttrain.data.dialect import END_THINK, THINK, Dialect, has_reasoning, split_reasoning
 from posttrain.data.formats import ChatExample
-from posttrain.data.messages import BadRow, Message
+from posttrain.data.messages import Message
+from posttrain.data.rows import BadRow
 from posttrain.data.templates import NAMED_TEMPLATES, TEMPLATE_CHOICES
 from posttrain.hf import folders
 
@@ -26,6 +32,9 @@ from transformers import AutoTokenizer
 from transformers.utils.chat_template_utils import render_jinja_template
 
 _MARKER = "STEPWELL0ANSWER0MARKER"
+_HELLO, _MARKED = {"role": "user", "content": "Hello"}, {"role": "assistant", "content": _MARKER}
+# The renderer's own arguments, which a row must not set.
+_RESERVED = {"messages", "conversations", "chat_template", "add_generation_prompt", "continue_final_message"}
 # Some templates print today's date, which would make the same step give other tokens tomorrow.
 _TEMPLATE_DATE = date(2024, 7, 26)
 
@@ -43,14 +52,28 @@ def encode(tokenizer: Tokenizer, texts: Sequence[str]) -> list[list[int]]:
     """Tokenize without adding BOS or EOS, since a chat template writes its own."""
     if not tokenizer.is_fast:
         return [tokenizer.encode(text, add_special_tokens=False, verbose=False) for text in texts]
+    return [each.ids for each in _backend(tokenizer).encode_batch_fast(texts, add_special_tokens=False)]
+
+
+def encode_with_offsets(tokenizer: Tokenizer, text: str) -> tuple[list[int], list[tuple[int, int]]]:
+    """Tokenize with a fast tokenizer, and give the span of characters that each token covers."""
+    encoding = _backend(tokenizer).encode(text, add_special_tokens=False)
+    return encoding.ids, encoding.offsets
+
+
+def _backend(tokenizer: Tokenizer) -> Any:
     backend = tokenizer.backend_tokenizer
     backend.no_truncation()
     backend.no_padding()
-    return [each.ids for each in backend.encode_batch_fast(texts, add_special_tokens=False)]
+    return backend
 
 
 class ChatTemplate:
-    def __init__(self, tokenizer: Tokenizer, template: str | None = None):
+    """A tokenizer's chat template, or another. `kwargs` are its variables, unless a row has its own."""
+
+    def __init__(
+        self, tokenizer: Tokenizer, template: str | None = None, kwargs: dict[str, Any] | None = None
+    ):
         if not (template or tokenizer.chat_template):
             raise UsageError(
                 "The tokenizer has no chat template, as is usual for a base model. Set `chat_template=` to "
@@ -58,38 +81,58 @@ class ChatTemplate:
             )
         self.tokenizer = tokenizer
         self.template: str = tokenizer.get_chat_template(template)
+        self._names = set(re.findall(r"\w+", self.template)) - _RESERVED
+        if unknown := self.unused(kwargs or {}):
+            raise UsageError(f"chat_template_kwargs has {unknown[0]}, which the chat template does not take.")
         self._variables = tokenizer.special_tokens_map | {"strftime_now": _TEMPLATE_DATE.strftime}
+        self._variables |= kwargs or {}
+        self._dialect = Dialect(self._render)
         self._check_special_tokens()
         try:
-            probe = self._render([_turn("user", "Hello"), _turn("assistant", _MARKER)])
+            probe = self._render([_HELLO, _MARKED])
         except BadRow as error:
             raise UsageError(f"The chat template cannot render a question and its answer: {error}.") from None
-        opening, found, self._ending = probe.rpartition(_MARKER)
+        self._opening, found, self._ending = probe.rpartition(_MARKER)
         if not found:
             raise UsageError("The chat template does not print the assistant's answer.")
-        self._start_texts = tuple(map(tokenizer.convert_ids_to_tokens, self._control_tokens(opening)))
+        starts = map(tokenizer.convert_ids_to_tokens, self._control_tokens(self._opening))
+        self._start_texts = tuple(text for text in starts if text not in (THINK, END_THINK))
         self._stop_texts = tuple(map(tokenizer.convert_ids_to_tokens, self.stop_tokens()))
+
+    def unused(self, variables: dict[str, Any]) -> list[str]:
+        """Name the variables that the template never reads. Lost tools are an error of their own."""
+        return [name for name in variables if name not in self._names and name != "tools"]
 
     def render(self, example: ChatExample) -> list[str]:
         """Return the text before the answer, followed by the whole chat for each answer."""
-        if any(message["content"].startswith(self._start_texts) for message in example.prompt[:2]):
+        prompt = example.prompt
+        if any(message["content"].startswith(self._start_texts) for message in prompt[:2]):
             raise BadRow("already_templated", "the prompt begins with a token that the chat template adds")
-        answers = list(map(self._strip_stop_tokens, example.answers))
-        chats = [self._render([*example.prompt, _turn("assistant", answer)]) for answer in answers]
-        prompt = chats[0].removesuffix(answers[0] + self._ending)
-        if any(chat != prompt + answer + self._ending for chat, answer in zip(chats, answers, strict=True)):
-            marked = self._render([*example.prompt, _turn("assistant", _MARKER)])
-            prompt, found, _ = marked.rpartition(_MARKER)
-            if not found:
-                raise BadRow("template_error", "the chat template does not print the assistant's answer")
-        return [prompt, *chats]
+        if prompt[-1]["role"] == "assistant":
+            raise BadRow("malformed", "the prompt ends with a turn of the assistant")
+        answers = list(map(self._without_stop_tokens, example.answers))
+        chats = [self._whole(example, answer) for answer in answers]
+        opening = self._text_before(example, answers, chats)
+        if any(map(has_reasoning, answers)):
+            asking = self._asking(example)
+            chats = [
+                self._with_reasoning(example, *each, opening, asking)
+                for each in zip(answers, chats, strict=True)
+            ]
+            starts = [text for text in (opening, asking) if all(chat.startswith(text) for chat in chats)]
+            opening = max(starts, key=len, default=asking)
+        if any(self._lost(example, [answer]) for answer in answers):
+            return self._after_generation_prompt(example, answers, opening, chats)
+        return [opening, *chats]
 
-    def encode_prompt(self, prompt: list[Message]) -> list[int]:
+    def encode_prompt(self, example: ChatExample) -> list[int]:
         """Tokenize a prompt for generation, up to where the model starts to answer."""
         try:
-            return encode(self.tokenizer, [self._render(prompt, add_generation_prompt=True)])[0]
+            self._refuse_loss(self._lost(example, []))
+            return encode(self.tokenizer, [self._asking(example)])[0]
         except BadRow as error:
-            raise UsageError(f"The prompt {prompt[-1]['content'][:60]!r} cannot be used: {error}.") from None
+            start = example.prompt[-1]["content"][:60]
+            raise UsageError(f"The prompt {start!r} cannot be used: {error}.") from None
 
     def stop_tokens(self) -> list[int]:
         """Return the token that ends an assistant's turn, and the tokenizer's EOS."""
@@ -100,22 +143,91 @@ class ChatTemplate:
         added = self.tokenizer.added_tokens_decoder
         return [token for token in encode(self.tokenizer, [text])[0] if str(added.get(token, "")).strip()]
 
-    def _strip_stop_tokens(self, answer: str) -> str:
+    def _without_stop_tokens(self, answer: Message) -> Message:
         """Remove stop tokens from the end of an answer, since the template adds its own."""
-        while (closed := answer.rstrip()).endswith(self._stop_texts):
-            answer = next(closed.removesuffix(each) for each in self._stop_texts if closed.endswith(each))
-        if not answer.strip():
+        text = answer["content"]
+        while (closed := text.rstrip()).endswith(self._stop_texts):
+            text = next(closed.removesuffix(each) for each in self._stop_texts if closed.endswith(each))
+        if not (text.strip() or "tool_calls" in answer or "function_calls" in answer):
             raise BadRow("empty_answer", "an answer is blank")
-        return answer
+        return answer | {"content": text}
 
-    def _render(self, chat: list[Message], add_generation_prompt: bool = False) -> str:
+    def _whole(self, example: ChatExample, answer: Message) -> str:
+        return self._render_example(example, [answer])
+
+    def _asking(self, example: ChatExample) -> str:
+        """Return the text that the model is given at inference."""
+        return self._render_example(example, [], add_generation_prompt=True)
+
+    def _text_before(self, example: ChatExample, answers: list[Message], chats: list[str]) -> str:
+        """Return the text up to where an answer without reasoning starts."""
+        endings = [answer["content"] + self._ending for answer in answers]
+        opening = chats[0].removesuffix(endings[0])
+        is_text = all(len(answer) == 2 and not has_reasoning(answer) for answer in answers)
+        if is_text and all(chat == opening + ending for chat, ending in zip(chats, endings, strict=True)):
+            return opening
+        opening, found, _ = self._whole(example, _MARKED).rpartition(_MARKER)
+        if not found:
+            raise BadRow("template_error", "the chat template does not print the assistant's answer")
+        return opening
+
+    def _with_reasoning(
+        self, example: ChatExample, answer: Message, chat: str, opening: str, asking: str
+    ) -> str:
+        """Return `chat`, or if the template has dropped its reasoning, what the model must write instead."""
+        if not has_reasoning(answer):
+            return chat
+        thought, rest = split_reasoning(answer)
+        pieces = [piece.strip() for piece in re.split(f"{THINK}|{END_THINK}", thought)]
+        if any(pieces) and asking.rstrip().endswith(END_THINK):
+            raise BadRow("template_error", "the answer has reasoning, but the prompt turns thinking off")
+        is_open, written = asking.rstrip().endswith(THINK), _after(asking, chat)
+        if all(piece in written for piece in pieces) and (chat.startswith(asking) or not is_open):
+            return chat
+        if is_open:
+            thought = thought.lstrip().removeprefix(THINK).removeprefix(asking[len(asking.rstrip()) :])
+        said = {key: value for key, value in answer.items() if key != "reasoning_content"} | {"content": rest}
+        return asking + thought + _after(opening, self._whole(example, said))
+
+    def _after_generation_prompt(
+        self, example: ChatExample, answers: list[Message], opening: str, chats: list[str]
+    ) -> list[str]:
+        """Put the answers after the prompt of inference, for a template that prints less once it has one.
+
+        Mistral's prints the system prompt only if the user has the last turn.
+        """
+        self._refuse_loss(self._lost(example, []))
+        for answer in answers:
+            self._refuse_loss(self._dialect.lost([_HELLO, answer], has_tools=False))
+        asking = self._asking(example)
+        if all(chat.startswith(asking) for chat in chats):
+            return [opening, *chats]
+        lead = _after(self._render([_HELLO], add_generation_prompt=True), self._opening)
+        return [asking + lead, *(asking + _after(opening.removesuffix(lead), chat) for chat in chats)]
+
+    def _lost(self, example: ChatExample, answers: list[Message]) -> str | None:
+        return self._dialect.lost(example.prompt + answers, "tools" in example.variables, not answers)
+
+    def _refuse_loss(self, piece: str | None) -> None:
+        if piece:
+            fix = "one that prints tools, such as chatml_tools" if "tool" in piece else "one that prints it"
+            raise BadRow(
+                "lost_in_template", f"the chat template leaves out {piece} (set chat_template= to {fix})"
+            )
+
+    def _render_example(self, example: ChatExample, answers: list[Message], **more: bool) -> str:
+        variables = {name: value for name, value in example.variables.items() if name in self._names}
+        return self._render(self._dialect.adapted(example.prompt + answers), **variables, **more)
+
+    def _render(self, chat: list[Message], /, **variables: Any) -> str:
         """Render as `apply_chat_template` does, but without its slow checks of the arguments."""
         try:
-            variables = self._variables | {"add_generation_prompt": add_generation_prompt}
-            return render_jinja_template([chat], chat_template=self.template, **variables)[0][0]
+            return render_jinja_template([chat], chat_template=self.template, **self._variables | variables)[
+                0
+            ][0]
         except TemplateSyntaxError as error:
             raise UsageError(f"The chat template is not valid Jinja (line {error.lineno}): {error}") from None
-        except TemplateError as error:
+        except (TemplateError, TypeError, ValueError) as error:
             raise BadRow("template_error", f"the chat template says: {error}") from None
 
     def _check_special_tokens(self) -> None:
@@ -128,5 +240,6 @@ class ChatTemplate:
                 )
 
 
-def _turn(role: str, content: str) -> Message:
-    return {"role": role, "content": content}
+def _after(start: str, text: str) -> str:
+    """Return what follows the beginning that `text` shares with `start`."""
+    return text[len(start if text.startswith(start) else os.path.commonprefix([start, text])) :]  # noqa: RUF071

@@ -23,10 +23,10 @@ _STRING_OR_GAP = re.compile(
 def cell_value(column: str, text: str, where: str) -> Any:
     """Return the messages that a cell holds, or else its text."""
     if column == "history":
-        return text if (value := _parse(text)) is None else value
+        return text if (value := parse_literal(text)) is None else value
     if not (_OBJECTS.match(text) and _MESSAGE_KEY.search(text)):
         return text
-    value = _parse(text)
+    value = parse_literal(text)
     if value is None and _MESSAGES.match(text):
         raise UsageError(f"{where}: a cell begins as a list of messages but is invalid JSON. Is it cut off?")
     return value if _is_chat(value) else text
@@ -50,10 +50,11 @@ def _is_message(item: dict) -> bool:
 
 
 def _is_content_part(item: dict) -> bool:
-    return item.get("type") in ("text", "input_text", "output_text") and "text" in item
+    return item.get("type") in ("text", "input_text", "output_text") and bool({"text", "value"} & item.keys())
 
 
-def _parse(text: str) -> Any:
+def parse_literal(text: str) -> Any:
+    """Parse JSON, or what Python or NumPy prints. Returns None for any other text."""
     for parse in (json.loads, _parse_repr):
         try:
             return parse(text)

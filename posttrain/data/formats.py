@@ -1,153 +1,200 @@
 """Parses dataset formats (prompt columns, ShareGPT, OpenAI, Alpaca, HH-RLHF) into `ChatExample`s.
 
 Each answer is first completed to a whole chat. A pair's two chats must then differ only in their last turn.
+A change here that gives any row other tokens needs a new version in `versions`.
 """
 
 import hashlib
 import json
+import math
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple
 
-from posttrain.data.messages import BadRow, Message, fields_of, is_hh, parse_hh, parse_messages, text_of
-from posttrain.data.rows import column_name
+from posttrain.data import fields as names
+from posttrain.data.fields import Fields
+from posttrain.data.messages import (
+    Message,
+    fields_of,
+    is_hh,
+    number_of,
+    parse_hh,
+    parse_messages,
+    text_of,
+)
+from posttrain.data.rows import BadRow, with_numbers
+from posttrain.data.tools import parse_tools
 
-# The names that a column goes by, in order of preference.
-_CHAT = ("messages", "conversations", "conversation")
-_PROMPT = ("prompt", *_CHAT, "question")
-_INSTRUCTION = ("instruction", "input", "context")
-_CHOSEN = ("chosen", "preferred_output")
-_REJECTED = ("rejected", "non_preferred_output")
-_COMPLETION = ("completion", "response", "output", "answer")
-_SYSTEM = ("system", "system_prompt")
-_SYNONYMS = {
-    "prompt": (*_PROMPT, *_INSTRUCTION),
-    "messages": (*_PROMPT, *_COMPLETION),
-    "chosen": (*_CHOSEN, *_COMPLETION),
-    "rejected": _REJECTED,
-    "completion": _COMPLETION,
-    "system": _SYSTEM,
-}
-COLUMNS = frozenset([*_PROMPT, *_INSTRUCTION, *_CHOSEN, *_REJECTED, *_COMPLETION, *_SYSTEM, "text"])
+NOT_FOR_TRAINING = "labelled_false"  # the reason for dropping a row at the user's own wish
 
 _PAIR_FORMATS = (
     "chosen and rejected beside prompt, question, instruction and input, messages or conversations; chosen "
-    "and rejected as whole chats or Human:/Assistant: text; input, preferred_output and non_preferred_output"
+    "and rejected as whole chats or Human:/Assistant: text; input, preferred_output and "
+    "non_preferred_output; completions with scores"
 )
 _SFT_FORMATS = (
     "messages or conversations; completion, response, output, answer or chosen beside prompt, question, or "
     "instruction and input"
 )
-
-type Fields = dict[str, Any]
+_SCORE = ("overall_score", "score", "rating", "reward")
+_SCORES = ("scores", "ratings", "rewards")
+_CANDIDATE_TEXT = (*names.COMPLETION, "text", "content")
 
 
 class ChatExample(NamedTuple):
     prompt: list[Message]
-    answers: tuple[str, ...]  # chosen and rejected, or the one to imitate
+    answers: tuple[Message, ...]  # chosen and rejected, or the one to imitate, or none for generation
+    variables: dict[str, Any]  # for the chat template: `tools`, and the row's `chat_template_kwargs`
     opening: int | None = None  # in a multi-turn chat, the number of turns before its first answer
 
     def digests(self) -> tuple[int, int]:
         """Return 64-bit hashes of the prompt and of the example, whatever the format or tokenizer."""
-        turns = [(message["role"], message["content"]) for message in self.prompt]
+        turns = [(message["role"], _said(message)) for message in self.prompt]
+        whole = [turns, list(map(_said, self.answers)), *filter(None, [self.variables])]
         # Many templates trim each turn, so surrounding whitespace must not change a prompt's hash.
-        trimmed = [(role, content.strip()) for role, content in turns[: self.opening]]
-        return digest(trimmed), digest([turns, self.answers])
+        return digest([(m["role"], m["content"].strip()) for m in self.prompt[: self.opening]]), digest(whole)
 
 
 def digest(value: Any) -> int:
-    return int.from_bytes(hashlib.sha256(json.dumps(value).encode()).digest()[:8], signed=True)
+    return int.from_bytes(hashlib.sha256(json.dumps(value, default=str).encode()).digest()[:8], signed=True)
 
 
-def known_columns(columns: dict[str, str]) -> frozenset[str]:
-    return COLUMNS | set(map(column_name, columns.values()))
-
-
-def map_columns(row: Any, columns: dict[str, str], required: bool = False) -> Fields:
-    """Return the row's fields, renamed by the user's `columns` mapping."""
-    if not isinstance(row, dict):
-        raise BadRow("malformed", "the row is not an object with named fields")
-    fields = fields_of(row)
-    mapped = {name: column_name(own) for name, own in columns.items()}
-    for name, own in mapped.items():
-        if required and name != "text" and own not in map(column_name, row):
-            raise BadRow("missing_field", f"columns.{name} is {own!r}, but its columns are {_listed(fields)}")
-    present = {name: own for name, own in mapped.items() if own in map(column_name, row)}
-    if not present:
-        return fields
-    # No column that happens to have a usual name may win over one that the user has named.
-    replaced = {*present.values(), *(other for name in present for other in _SYNONYMS.get(name, [name]))}
-    kept = {name: value for name, value in fields.items() if name not in replaced}
-    return kept | {name: fields[own] for name, own in present.items() if own in fields}
-
-
-def parse_pair(fields: Fields) -> Iterator[ChatExample]:
-    sides = _first(fields, _CHOSEN), _first(fields, _REJECTED)
+def parse_pair(fields: Fields) -> list[ChatExample]:
+    variables = _variables(fields)
+    sides = fields.take(names.CHOSEN), fields.take(names.REJECTED)
     if None in sides:
-        raise BadRow("missing_field", _unknown_format(fields, _PAIR_FORMATS))
-    chosen, rejected = _full_chats(sides, fields)
+        if not (ranked := _ranked(fields)):
+            raise _unknown_format(fields, _PAIR_FORMATS)
+        if ranked[0][0] == ranked[-1][0]:
+            raise BadRow("equal_scores", "no completion has a higher score than another")
+        sides = ranked[0][1], ranked[-1][1]
+    chosen, rejected = map(_unweighted, _full_chats(sides, fields))
     if chosen[:-1] != rejected[:-1]:
         raise BadRow("different_prompts", "chosen and rejected differ before their last turn")
-    example = _validated(ChatExample(chosen[:-1], (chosen[-1]["content"], rejected[-1]["content"])), fields)
-    if example.answers[0] == example.answers[1]:
-        raise BadRow("identical_answers", "chosen and rejected are the same")
-    yield example
+    _check_asked(chosen, fields, _PAIR_FORMATS)
+    return [ChatExample(chosen[:-1], (chosen[-1], rejected[-1]), variables)]
 
 
-def parse_demonstrations(fields: Fields) -> Iterator[ChatExample]:
-    """Yield a row's SFT examples: in a whole chat, each assistant turn whose `weight` is not 0."""
-    if (answer := _first(fields, (*_COMPLETION, *_CHOSEN))) is not None:
-        [chat] = _full_chats([answer], fields)
-        yield _validated(ChatExample(chat[:-1], (chat[-1]["content"],)), fields, _SFT_FORMATS)
-        return
-    if (whole := _first(fields, _CHAT)) is None:
-        raise BadRow("missing_field", _unknown_format(fields, _SFT_FORMATS))
-    chat = _with_system(parse_hh(whole) if is_hh(whole) else parse_messages(whole, "user"), fields)
+def parse_demonstrations(fields: Fields) -> list[ChatExample]:
+    """Return an SFT example for each answer in a row that is not flagged to be left out."""
+    variables = _variables(fields)
+    _check_label(fields)
+    chat, start = _demonstration(fields)
     roles = [message["role"] for message in chat]
     asked = roles.index("user") + 1 if "user" in roles else len(chat)
-    answered = [at for at in range(asked, len(chat)) if roles[at] == "assistant"]
+    answered = [at for at in range(max(asked, start), len(chat)) if roles[at] == "assistant"]
     if not answered:
         raise BadRow("empty_answer", "the assistant never answers the user")
-    # Counted from the end, as a system turn may have been put before them.
-    weights = [turn.get("weight") for turn in whole] if isinstance(whole, list) else []
-    unweighted = {at for at, w in enumerate(weights, len(chat) - len(weights)) if w in (0, "0", "0.0")}
-    if unweighted.issuperset(answered):
-        raise BadRow("empty_answer", "every answer has the weight 0")
-    for at in (at for at in answered if at not in unweighted):
-        yield _validated(ChatExample(chat[:at], (chat[at]["content"],), answered[0]), fields, _SFT_FORMATS)
+    _check_asked(chat[: answered[0]], fields, _SFT_FORMATS)
+    weights = {at: chat[at].get("weight", 1) for at in answered}
+    if others := set(weights.values()) - {0, 1}:
+        raise BadRow("unsupported_content", f"a turn has the weight {min(others):g}, and not 0 or 1")
+    if not any(weights.values()):
+        raise BadRow(NOT_FOR_TRAINING, "every answer is flagged to be left out")
+    chat = _unweighted(chat)
+    return [ChatExample(chat[:at], (chat[at],), variables, answered[0]) for at in answered if weights[at]]
 
 
-def parse_prompt(fields: Fields) -> list[Message]:
+def parse_prompt(fields: Fields) -> ChatExample:
     """Return the prompt of a row in any format, without its answers."""
-    side = _first(fields, _CHOSEN)
+    variables, side = _variables(fields), fields.take(names.CHOSEN)
     chat = _with_system(_prompt(fields), fields) if side is None else _full_chats([side], fields)[0]
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
-    return _validated(ChatExample(chat, ()), fields).prompt
+    _check_asked(chat, fields, _PAIR_FORMATS)
+    return ChatExample(_unweighted(chat), (), variables)
 
 
 def is_text(fields: Fields) -> bool:
-    return "text" in fields and _first(fields, (*_CHOSEN, *_CHAT, *_COMPLETION)) is None
+    return "text" in fields and fields.find((*names.CHOSEN, *names.CHAT, *names.COMPLETION)) is None
 
 
 def parse_text(fields: Fields) -> str:
     if "text" not in fields:
-        raise BadRow("missing_field", _unknown_format(fields, "plain text, or rows with a column text"))
+        raise _unknown_format(fields, "plain text, or rows with a column text")
     return text_of(fields["text"])
 
 
-def _first(fields: Fields, names: tuple[str, ...]) -> Any:
-    """Return the first of these fields that is not empty, since a CSV has empty cells for unused columns."""
-    found = None
-    for name in names:
-        if found := fields.get(name, found):
-            break
-    return found
+def _demonstration(fields: Fields) -> tuple[list[Message], int]:
+    """Return the chat to imitate, and the index of the first turn that may be trained."""
+    column = fields.find((*names.COMPLETION, *names.CHOSEN))
+    answer = fields[column] if column else next((text for _, text in _ranked(fields)), None)
+    if answer is not None:
+        [chat] = _full_chats([answer], fields)
+        own = parse_messages(answer, "assistant")
+        turns = 1 if any(turn["role"] == "user" for turn in own) else len(own)
+        # Beside a chat that has its answer already, such a column holds the ground truth or the like.
+        is_answered = len(chat) > turns and chat[-turns - 1]["role"] == "assistant"
+        if not (is_answered and fields.find(names.PROMPT) in names.CHAT):
+            fields.used.update(filter(None, [column]))
+            return [*chat[:-1], _with_reasoning(chat[-1], fields)], len(chat) - turns
+    if (whole := fields.take(names.CHAT)) is None:
+        raise _unknown_format(fields, _SFT_FORMATS)
+    return _with_system(parse_hh(whole) if is_hh(whole) else parse_messages(whole, "user"), fields), 0
+
+
+def _with_reasoning(answer: Message, fields: Fields) -> Message:
+    for name in fields.filled(names.REASONING):
+        if isinstance(fields[name], str) and number_of(fields[name]) is None:  # or it is a mere flag
+            if _quotes(answer["content"], fields[name]) or "reasoning_content" in answer:
+                continue
+            return answer | {"reasoning_content": text_of(fields.take((name,)))}
+    return answer
+
+
+def _check_label(fields: Fields) -> None:
+    for name in fields.filled(names.LABEL):
+        if (label := number_of(fields[name])) in (0, 1):
+            fields.used.add(name)
+            if not label:
+                raise BadRow(NOT_FOR_TRAINING, f"its {name} is {fields[name]}")
+
+
+def _ranked(fields: Fields) -> list[tuple[float, Any]]:
+    """Return the row's scored completions, best first. Those with no score or no text are left out."""
+    column, scores = fields.find(names.CANDIDATES), fields.find(_SCORES)
+    if not isinstance(candidates := fields.structure(column), list):
+        return []
+    if isinstance(listed := fields.structure(scores), list):
+        if len(listed) != len(candidates):
+            raise BadRow("malformed", f"it has {len(candidates)} {column} and {len(listed)} {scores}")
+        scored = list(zip(listed, candidates, strict=True))
+        fields.used.add(str(scores))
+    else:
+        objects = [Fields(fields_of(each)) for each in candidates if isinstance(each, dict)]
+        scored = [(each.take(_SCORE), each.take(_CANDIDATE_TEXT)) for each in objects]
+    ranked = [(n, text) for score, text in scored if text and math.isfinite(n := number_of(score, math.nan))]
+    fields.used.update([str(column)] if ranked else [])
+    return sorted(ranked, key=lambda candidate: -candidate[0])
+
+
+def _variables(fields: Fields) -> dict[str, Any]:
+    """Return what a row gives the chat template besides its messages."""
+    if media := fields.filled(names.MEDIA):
+        raise BadRow(
+            "unsupported_content",
+            f"it has the column {media[0]}, but pictures, video and sound are not supported (to train on the "
+            "text alone, set columns.images=)",
+        )
+    variables = {}
+    for name in fields.filled(("chat_template_kwargs",)):
+        if not isinstance(given := fields.structure(name), dict):
+            raise BadRow("malformed", f"{name} must be an object")
+        variables = {key: with_numbers(value) for key, value in given.items() if value is not None}
+        fields.used.add(name)
+    column = fields.find(names.TOOLS)
+    if tools := parse_tools(fields.structure(column)):
+        fields.used.add(str(column))
+    elif isinstance(holder := fields.get(fields.find((*names.PROMPT, "input")) or ""), dict):
+        tools = parse_tools(holder.get("tools"))  # OpenAI's preference format
+    elif column and re.match(r"\s*\[\s*\{", str(fields[column])):
+        raise BadRow("malformed", f"{column} is not valid JSON")
+    return variables | ({"tools": tools} if tools else {})
 
 
 def _full_chats(sides: Sequence[Any], fields: Fields) -> list[list[Message]]:
-    given, prompt, chats = _first(fields, _PROMPT) or "", None, []
+    given, prompt, chats = fields.take(names.PROMPT) or "", None, []
     for side in sides:
         if is_hh(side) and (not isinstance(given, str) or _words(given) in _words(side)):
             chat = parse_hh(side)
@@ -185,6 +232,12 @@ def _words(text: str) -> str:
     return " ".join(text.split())
 
 
+def _quotes(whole: str, part: str) -> bool:
+    """Whether a text holds another. A short one must stand alone, or "42" would hold "4"."""
+    gap = " " if len(part) < 20 else ""
+    return f"{gap}{_words(part)}{gap}" in f" {_words(whole)} "
+
+
 def _continues_a_transcript(prompt: str, answer: str) -> bool:
     if not re.match(r"\s*Human:", prompt):
         return False
@@ -192,14 +245,34 @@ def _continues_a_transcript(prompt: str, answer: str) -> bool:
 
 
 def _prompt(fields: Fields) -> list[Message]:
-    if given := _first(fields, _PROMPT):
-        chat = parse_hh(given) if is_hh(given) else parse_messages(given, "user")
-    elif isinstance(fields.get("input"), list | dict):
-        chat = parse_messages(fields["input"], "user")
+    given = fields.take(names.PROMPT)
+    if not given and isinstance(fields.get("input"), list | dict):
+        given = fields.take(("input",))
+    if is_hh(given):
+        chat = parse_hh(given)
+    elif given and not isinstance(given, str):
+        chat = parse_messages(given, "user")
     else:
-        parts = [text_of(fields[name]) for name in _INSTRUCTION if name in fields]
-        chat = parse_messages("\n\n".join(part for part in parts if part.strip()), "user")
-    return _history(fields.get("history") or []) + chat
+        chat = parse_messages(_question(text_of(given or ""), fields), "user")
+    return _history(fields.take(("history",)) or []) + chat
+
+
+def _question(given: str, fields: Fields) -> str:
+    """Join a prompt to the instruction, input and context beside it, unless it holds them already."""
+
+    def part(name: str) -> str:
+        if name not in fields:
+            return ""
+        value = fields[name]
+        if isinstance(value, list) and all(isinstance(passage, str) for passage in value):
+            value = "\n\n".join(value)
+        elif given and isinstance(value, list | dict):
+            return ""  # and so it is reported as unused
+        fields.used.add(name)
+        return "" if given and _quotes(given, text_of(value)) else text_of(value)
+
+    parts = part("instruction"), given, part("input"), part("context")
+    return "\n\n".join(filter(str.strip, parts))
 
 
 def _history(earlier: Any) -> list[Message]:
@@ -210,29 +283,27 @@ def _history(earlier: Any) -> list[Message]:
 
 
 def _with_system(chat: list[Message], fields: Fields) -> list[Message]:
-    system = _first(fields, _SYSTEM)
-    missing = system and chat and chat[0]["role"] != "system"
-    return parse_messages(system, "system") + chat if missing else chat
+    if not (chat and chat[0]["role"] != "system" and (system := fields.take(names.SYSTEM))):
+        return chat
+    return parse_messages(system, "system") + chat
 
 
-def _validated(example: ChatExample, fields: Fields, formats: str = _PAIR_FORMATS) -> ChatExample:
-    if not any(message["role"] == "user" and message["content"].strip() for message in example.prompt):
+def _unweighted(chat: list[Message]) -> list[Message]:
+    return [{k: v for k, v in turn.items() if k != "weight"} if "weight" in turn else turn for turn in chat]
+
+
+def _said(message: Message) -> str | Message:
+    return message["content"] if len(message) == 2 else message
+
+
+def _check_asked(chat: list[Message], fields: Fields, formats: str) -> None:
+    if not any(message["role"] == "user" and message["content"].strip() for message in chat):
         raise BadRow("empty_prompt", f"no user turn has any text; {_unknown_format(fields, formats)}")
-    if (tools := fields.get("tools")) and re.match(r"\s*\[\s*\{", str(tools)):
-        raise BadRow("unsupported_content", "the chat defines tools")
-    if example.prompt[-1]["role"] == "assistant":
-        raise BadRow("malformed", "the prompt ends with a turn of the assistant")
-    if not all(answer.strip() for answer in example.answers):
-        raise BadRow("empty_answer", "an answer is blank")
-    return example
 
 
-def _unknown_format(fields: Fields, formats: str) -> str:
-    return (
-        f"its columns are {_listed(fields)}. The known formats are: {formats}. "
-        "Other names can be mapped, as in columns.prompt=NAME"
+def _unknown_format(fields: Fields, formats: str) -> BadRow:
+    return BadRow(
+        "missing_field",
+        f"its columns are {fields.listed()}. The known formats are: {formats}. "
+        "Other names can be mapped, as in columns.prompt=NAME",
     )
-
-
-def _listed(fields: Fields) -> str:
-    return ", ".join(fields)[:300] or "none"

@@ -6,10 +6,10 @@ from collections.abc import Iterator
 from typing import IO, Any
 
 from executor import UsageError
-from posttrain.data.rows import MAX_ROW_CHARACTERS, Row
+from posttrain.data.rows import MAX_ROW_CHARACTERS, Number, Row
 
-# Numbers stay as they were typed: the answer 1.50 is not the answer 1.5. NaN is how pandas writes a gap.
-_DECODER = json.JSONDecoder(parse_int=str, parse_float=str, parse_constant=lambda _: None)
+# NaN is how pandas writes a gap.
+_DECODER = json.JSONDecoder(parse_int=Number, parse_float=Number, parse_constant=lambda _: None)
 _BETWEEN_ROWS = re.compile(r"[\s,\ufeff]*")
 _CHUNK = 2**18
 

@@ -5,41 +5,43 @@ from itertools import islice
 
 from executor import UsageError
 from posttrain.data import formats
-from posttrain.data.messages import BadRow, Message
+from posttrain.data.fields import COLUMNS, map_columns
+from posttrain.data.formats import ChatExample
 from posttrain.data.readers import read_rows
-from posttrain.data.rows import PlainText, Row
+from posttrain.data.rows import BadRow, PlainText, Row
 
 MAX_PROMPTS = 1000
 
 
-def read_prompts(urls: list[str]) -> list[list[Message]]:
-    return _chats(read_rows(urls, formats.COLUMNS, allow_text=True))
+def read_prompts(urls: list[str]) -> list[ChatExample]:
+    return _chats(read_rows(urls, COLUMNS, allow_text=True))
 
 
-def given_prompts(texts: list[str]) -> list[list[Message]]:
+def given_prompts(texts: list[str]) -> list[ChatExample]:
     return _chats(Row(f"Prompt {number}", text) for number, text in enumerate(texts, 1))
 
 
-def as_text(chat: list[Message]) -> str:
-    if len(chat) == 1:
+def as_text(example: ChatExample) -> str:
+    if len(chat := example.prompt) == 1:
         return chat[0]["content"]
     return "\n\n".join(f"{message['role'].title()}: {message['content']}" for message in chat)
 
 
-def _chats(rows: Iterable[Row]) -> list[list[Message]]:
+def _chats(rows: Iterable[Row]) -> list[ChatExample]:
     chats = list(islice((chat for row in rows for chat in _row_prompts(row)), MAX_PROMPTS + 1))
     if not 0 < len(chats) <= MAX_PROMPTS:
         raise UsageError(f"There are {'too many' if chats else 'no'} prompts. Give 1 to {MAX_PROMPTS:,}.")
     return chats
 
 
-def _row_prompts(row: Row) -> Iterator[list[Message]]:
+def _row_prompts(row: Row) -> Iterator[ChatExample]:
     values = [row.value]
     if isinstance(row.value, PlainText):
         values = list(filter(None, map(str.strip, row.value.splitlines())))
     try:
         for value in values:
-            fields = {"prompt": value} if isinstance(value, str) else formats.map_columns(value, {})
-            yield formats.parse_prompt(fields)
+            yield formats.parse_prompt(
+                map_columns({"prompt": value} if isinstance(value, str) else value, {})
+            )
     except BadRow as error:
         raise UsageError(f"{row.where} is not a prompt: {error}.") from None

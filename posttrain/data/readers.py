@@ -95,11 +95,20 @@ def _parquet_rows(file: IO[bytes], name: str) -> Iterator[Row]:
     from pyarrow.parquet import ParquetFile
 
     try:
-        batches = ParquetFile(file, buffer_size=2**20, pre_buffer=False).iter_batches(_PARQUET_ROWS)
+        table = ParquetFile(file, buffer_size=2**20, pre_buffer=False)
+        batches, has_tools = table.iter_batches(_PARQUET_ROWS), re.search("tool|function", str(table.schema))
         for number, value in enumerate((row for batch in batches for row in batch.to_pylist()), 1):
-            yield Row(f"{name}, row {number}", value)
+            cells = {column: _without_gaps(cell) for column, cell in value.items()} if has_tools else value
+            yield Row(f"{name}, row {number}", cells)
     except pyarrow.ArrowException as error:
         raise _unreadable(name, error) from error
+
+
+def _without_gaps(value: Any) -> Any:
+    """Remove the nulls that Parquet puts in each tool and call for the parameters of all the others."""
+    if isinstance(value, dict):
+        return {key: _without_gaps(item) for key, item in value.items() if item is not None}
+    return list(map(_without_gaps, value)) if isinstance(value, list) else value
 
 
 def _unreadable(name: str, error: Exception) -> UsageError:

@@ -21,11 +21,34 @@ def _turns(opening: str, closing: str, assistant: str = "assistant", start: str 
     )
 
 
+# ChatML with the tags for tools that Hermes and Qwen use, and that vLLM's `hermes` parser reads.
+_CHATML_TOOLS = r"""
+{%- set system = messages[0].content if messages[0].role == 'system' else '' -%}
+{%- if tools -%}
+  {{- '<|im_start|>system\n' + (system + '\n\n' if system else '') + 'You can call these tools:\n<tools>' -}}
+  {%- for tool in tools %}{{ '\n' + tool | tojson }}{% endfor -%}
+  {{- '\n</tools><|im_end|>\n' -}}
+{%- endif -%}
+{%- for message in messages -%}
+  {%- if message.role == 'tool' -%}
+    {{- '<|im_start|>user\n<tool_response>\n' + message.content + '\n</tool_response><|im_end|>\n' -}}
+  {%- elif not (tools and loop.first and message.role == 'system') -%}
+    {{- '<|im_start|>' + message.role + '\n' + (message.content or '') -}}
+    {%- for call in message.tool_calls or [] -%}
+      {{- ('\n' if message.content or not loop.first else '') + '<tool_call>\n' -}}
+      {{- {'name': call.function.name, 'arguments': call.function.arguments} | tojson + '\n</tool_call>' -}}
+    {%- endfor -%}
+    {{- '<|im_end|>\n' -}}
+  {%- endif -%}
+{%- endfor -%}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif -%}
+""".strip()
 _BOS = "{{ bos_token or '' }}"
 NAMED_TEMPLATES = {
     "chatml": NamedTemplate(
         _turns(r"'<|im_start|>' + role + '\n'", r"'<|im_end|>\n'"), ("<|im_start|>", "<|im_end|>")
     ),
+    "chatml_tools": NamedTemplate(_CHATML_TOOLS, ("<|im_start|>", "<|im_end|>")),
     "llama3": NamedTemplate(
         _turns(r"'<|start_header_id|>' + role + '<|end_header_id|>\n\n'", "'<|eot_id|>'", start=_BOS),
         ("<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>"),

@@ -3,11 +3,14 @@
 `tokens.bin` holds all tokens as int32. `sets/<name>.npy` has a row for each example of that set: its offset
 in `tokens.bin`, the length of its prompt, and the length of each answer. A preference pair has two answers.
 An SFT example has one, and so has a window of plain text, whose prompt is a single token.
+
+A chat that trains several turns has one answer, from the first of them to the last. The tokens between those
+turns are not scored: they are stored inverted (`~token`), and count towards the length of the prompt.
 """
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -24,6 +27,11 @@ PROMPTS = "prompts.bin"  # a digest of each training prompt, as int64
 class Example:
     prompt: np.ndarray
     answers: tuple[np.ndarray, ...]
+    is_scored: np.ndarray | slice = field(default_factory=lambda: slice(None))  # indexes an answer's tokens
+
+    @property
+    def scored(self) -> int:
+        return sum(len(answer[self.is_scored]) for answer in self.answers)
 
 
 @dataclass(frozen=True)
@@ -45,7 +53,11 @@ class TokenDataset:
 
     def __getitem__(self, number: int) -> Example:
         offset, *lengths = self.index[number]
-        prompt, *answers = np.split(self.tokens[offset : offset + sum(lengths)], np.cumsum(lengths[:-1]))
+        tokens = self.tokens[offset : offset + sum(lengths)]
+        if gaps := np.count_nonzero(tokens < 0):
+            prompt, answer = np.split(tokens, [lengths[0] - gaps])
+            return Example(prompt, (np.maximum(answer, ~answer),), answer >= 0)
+        prompt, *answers = np.split(tokens, np.cumsum(lengths[:-1]))
         return Example(prompt, tuple(answers))
 
     @property

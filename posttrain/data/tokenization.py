@@ -1,20 +1,22 @@
 """Streams a dataset's rows through the tokenizer, and counts every row that is dropped."""
 
-import math
 import os
-from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass, field
+from bisect import bisect_left, bisect_right
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
 from functools import cached_property
 from itertools import islice
 from typing import NamedTuple
 
 from executor import UsageError
 from posttrain.data import formats
-from posttrain.data.chat import ChatTemplate, Tokenizer, encode
-from posttrain.data.messages import BadRow, text_of
+from posttrain.data.chat import ChatTemplate, Tokenizer, encode, encode_with_offsets
+from posttrain.data.fields import Fields, known_columns, map_columns
+from posttrain.data.formats import ChatExample
+from posttrain.data.messages import text_of
 from posttrain.data.readers import read_rows
-from posttrain.data.rows import Row
+from posttrain.data.row_stats import RowStats
+from posttrain.data.rows import BadRow, Row
 from posttrain.settings import Reading
 
 MIN_TRUNCATED_ANSWER = 16
@@ -28,48 +30,22 @@ class Tokenized(NamedTuple):
     prompt_digest: int
     digest: int
     parts: Sequence[list[int]]  # the prompt, then each answer
+    answers: int = 1  # the turns that are trained, with a pair as one
+    gaps: int = 0  # the tokens between those turns, which are stored as `token_cache` says
 
 
-@dataclass
-class RowStats:
-    """How many rows of one set were kept, truncated and dropped, and why."""
+class _Answer(NamedTuple):
+    example: ChatExample
+    start: int  # where it starts and ends in its chat's text
+    end: int
 
-    name: str
-    kept: int = 0
-    truncated: int = 0
-    text_bytes: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    first: dict[str, str] = field(default_factory=dict)
-    too_long: Counter[int] = field(default_factory=Counter)  # by length
 
-    def drop(self, where: str, error: BadRow) -> None:
-        self.dropped[error.reason] += 1
-        self.first.setdefault(error.reason, f"{where}: {error}")
+class _Pass(NamedTuple):
+    """The answers that one forward pass scores: those of one example, or several of one chat."""
 
-    def report(self, max_dropped: float) -> None:
-        """Print the counts, or raise an error with them if too many rows were dropped."""
-        lost = self.dropped.total()
-        reasons = "".join(f"\n  {n} {why}, such as {self.first[why]}" for why, n in self.dropped.items())
-        allowed = math.floor(max_dropped * (self.kept + lost) + 1e-9)
-        if self.kept and lost <= allowed:
-            cut = f", {self.truncated} of them truncated" if self.truncated else ""
-            print(f"{self.name}: {self.kept} usable{cut}{reasons}")
-            return
-        problem = f"{lost} of {self.kept + lost} would be dropped" if self.kept else "there is nothing usable"
-        advice = self._length_that_fits(lost - allowed)
-        if self.kept:
-            advice += f"\nTo go on without them, raise max_dropped from {max_dropped:g}."
-        raise UsageError(f"In the {self.name} data, {problem}.{reasons}{advice}")
-
-    def _length_that_fits(self, excess: int) -> str:
-        if not self.too_long:
-            return ""
-        lengths = sorted(self.too_long)
-        advice = f"\nmax_length={lengths[-1]} would fit all"
-        for length in lengths[:-1]:
-            if (excess := excess - self.too_long[length]) <= 0:
-                return f"{advice}, and max_length={length} enough."
-        return f"{advice}."
+    where: str
+    answers: list[_Answer]
+    texts: list[str]  # the text before the last answer, then the whole chat for each of its sides
 
 
 @dataclass(frozen=True)
@@ -81,16 +57,25 @@ class RowEncoder:
 
     @cached_property
     def chat(self) -> ChatTemplate:
-        return ChatTemplate(self.tokenizer, self.reading.chat_template)
+        return ChatTemplate(self.tokenizer, self.reading.chat_template, self.reading.chat_template_kwargs)
+
+    def check_mapped_columns(self, datasets: list[list[str]]) -> None:
+        """Refuse a mapped column that none of these datasets has. Each of a mix may have its own names."""
+        firsts = (row.value for urls in datasets for row in islice(self._rows(urls), _ROWS_TO_FIND_FORMAT))
+        names = {name: "" for row in firsts if isinstance(row, dict) for name in row}
+        try:
+            self._fields(names, required=True)
+        except BadRow as error:
+            raise UsageError(f"In train_data, {error}.") from None
 
     def is_text(self, urls: list[str]) -> bool:
         """Whether these files hold plain text rather than chats."""
         first = next(self._rows(urls, allow_text=True), Row("", None)).value
         return formats.is_text(self._fields(first)) if isinstance(first, dict) else isinstance(first, str)
 
-    def encode_chats(self, urls: list[str], stats: RowStats, training: bool = False) -> Iterator[Tokenized]:
-        """Tokenize chats. Training data must have every mapped column; other sets need not."""
-        return self._counted(self._encoded_chats(urls, stats, training), stats)
+    def encode_chats(self, urls: list[str], stats: RowStats, required: bool = False) -> Iterator[Tokenized]:
+        """Tokenize chats. With `required`, each row must have every mapped column."""
+        return self._counted(self._encoded_chats(urls, stats, required), stats)
 
     def encode_documents(self, urls: list[str], stats: RowStats) -> Iterator[Tokenized]:
         """Tokenize plain text into windows that do not overlap, each after a BOS or else an EOS."""
@@ -99,47 +84,113 @@ class RowEncoder:
     def _counted(self, examples: Iterator[Tokenized], stats: RowStats) -> Iterator[Tokenized]:
         for example in islice(examples, SMOKE_EXAMPLES if self.smoke else None):
             stats.kept += 1
+            stats.kept_answers += example.answers
             yield example
         # A smoke run reads too few rows to enforce max_dropped.
-        stats.report(1 if self.smoke else self.reading.max_dropped)
+        stats.check(1 if self.smoke else self.reading.max_dropped)
+        print(stats.summary())
 
-    def _encoded_chats(self, urls: list[str], stats: RowStats, training: bool) -> Iterator[Tokenized]:
-        for (where, example), (prompt, *chats) in self._tokenized(self._rendered(urls, stats, training)):
+    def _encoded_chats(self, urls: list[str], stats: RowStats, required: bool) -> Iterator[Tokenized]:
+        passes = (
+            (each, each.texts if len(each.answers) == 1 else [])
+            for each in self._passes(urls, stats, required)
+        )
+        for each, tokens in self._tokenized(passes, lambda each: sum(map(len, each.texts))):
             try:
-                parts = _split(prompt, chats)
-                prompt_digest, digest = example.digests()
-                if (length := max(map(len, chats))) > self.reading.max_length:
-                    parts = self._truncate(parts, length, stats)
-                    digest = formats.digest([digest, self.reading.max_length])
-                yield Tokenized(prompt_digest, digest, parts)
+                yield self._example(each, tokens, stats) if tokens else self._chat(each, stats)
             except BadRow as error:
-                stats.drop(where, error)
+                stats.drop(each.where, error)
 
-    def _rendered(
-        self, urls: list[str], stats: RowStats, training: bool
-    ) -> Iterator[tuple[tuple[str, formats.ChatExample], list[str]]]:
+    def _passes(self, urls: list[str], stats: RowStats, required: bool) -> Iterator[_Pass]:
         parse = formats.parse_pair if self.pairs else formats.parse_demonstrations
         for number, row in enumerate(self._rows(urls), 1):
             if _is_blank(row.value):
                 continue
             try:
-                for example in parse(self._fields(row.value, required=training)):
-                    yield (row.where, example), self.chat.render(example)
+                examples = parse(fields := self._fields(row.value, required))
             except BadRow as error:
                 stats.drop(row.where, error)
                 if number == _ROWS_TO_FIND_FORMAT == stats.dropped["missing_field"]:
                     return
+                continue
+            ignored = [f"chat_template_kwargs.{name}" for name in self.chat.unused(examples[0].variables)]
+            stats.note_unused(fields.unused() + ignored)
+            yield from self._rendered(row.where, examples, stats)
 
-    def _truncate(self, parts: list[list[int]], length: int, stats: RowStats) -> list[list[int]]:
-        """Truncate the answers, or drop the example. The prompt stays whole, so that both share it."""
-        prompt, *answers = parts
-        room = self.reading.max_length - len(prompt)
-        cut = [answer[:room] for answer in answers]
-        if self.reading.overlong == "drop" or room < MIN_TRUNCATED_ANSWER or cut[:1] == cut[1:]:
-            stats.too_long[length] += 1
-            raise BadRow("too_long", f"it has {length} tokens and max_length is {self.reading.max_length}")
+    def _rendered(self, where: str, examples: list[ChatExample], stats: RowStats) -> Iterator[_Pass]:
+        """Render a row's examples. One joins the pass of those before it, if its text continues theirs."""
+        current = None
+        for example in examples:
+            try:
+                opening, chat, *_ = texts = self.chat.render(example)
+            except BadRow as error:
+                stats.drop(where, error)
+                continue
+            earlier: list[_Answer] = []
+            if (
+                current
+                and self.reading.one_pass
+                and self.tokenizer.is_fast
+                and opening.startswith(current.texts[1])
+            ):
+                earlier = current.answers
+            elif current:
+                yield current
+            start = len(opening if chat.startswith(opening) else os.path.commonprefix(texts))  # noqa: RUF071
+            current = _Pass(where, [*earlier, _Answer(example, start, len(chat))], texts)
+        if current:
+            yield current
+
+    def _example(self, each: _Pass, tokens: list[list[int]], stats: RowStats) -> Tokenized:
+        prompt, *chats = tokens
+        parts = _split(prompt, chats)
+        prompt_digest, digest = each.answers[0].example.digests()
+        if (length := max(map(len, chats))) > self.reading.max_length:
+            # The prompt stays whole, so that both answers share it.
+            cut = [answer[: max(0, self.reading.max_length - len(parts[0]))] for answer in parts[1:]]
+            self._truncate(len(parts[0]), length, stats, is_pointless=cut[:1] == cut[1:])
+            parts, digest = [parts[0], *cut], formats.digest([digest, self.reading.max_length])
+        return Tokenized(prompt_digest, self._with_kwargs(digest), parts)
+
+    def _chat(self, each: _Pass, stats: RowStats) -> Tokenized:
+        """Tokenize a chat once for all its answers. It ends with the last that fits in `max_length`."""
+        tokens, offsets = encode_with_offsets(self.tokenizer, each.texts[1])
+        starts, ends = zip(*offsets, strict=True)
+        spans, errors = [], []
+        for answer in each.answers:
+            start, end = bisect_right(ends, answer.start), bisect_left(starts, answer.end)
+            try:
+                if end > self.reading.max_length:
+                    self._truncate(start, end, stats)
+                spans.append((start, min(end, self.reading.max_length)))
+            except BadRow as error:
+                errors.append(error)
+        for error in errors[not spans :]:
+            stats.drop(each.where, error)
+        if not spans:
+            raise errors[0]
+        marked = [~token for token in tokens[: spans[-1][1]]]
+        for start, end in spans:
+            marked[start:end] = tokens[start:end]
+        kept = [answer.example for answer in each.answers[: len(spans)]]
+        prompt_digest, digest = kept[-1].digests()
+        is_cut = len(marked) < bisect_left(starts, each.answers[len(spans) - 1].end)
+        digest = formats.digest([digest, [len(example.prompt) for example in kept], is_cut and len(marked)])
+        parts = [tokens[: spans[0][0]], marked[spans[0][0] :]]
+        gaps = len(parts[1]) - sum(end - start for start, end in spans)
+        return Tokenized(prompt_digest, self._with_kwargs(digest), parts, len(spans), gaps)
+
+    def _truncate(self, start: int, end: int, stats: RowStats, is_pointless: bool = False) -> None:
+        """Count an answer that ends past `max_length` as truncated, or else refuse it."""
+        room = self.reading.max_length - start
+        if self.reading.overlong == "drop" or room < MIN_TRUNCATED_ANSWER or is_pointless:
+            stats.too_long[end] += 1
+            raise BadRow("too_long", f"it has {end} tokens and max_length is {self.reading.max_length}")
         stats.truncated += 1
-        return [prompt, *cut]
+
+    def _with_kwargs(self, digest: int) -> int:
+        kwargs = self.reading.chat_template_kwargs
+        return formats.digest([digest, kwargs]) if kwargs else digest
 
     def _encoded_documents(self, urls: list[str], stats: RowStats) -> Iterator[Tokenized]:
         bos, eos = self.tokenizer.bos_token_id, self.tokenizer.eos_token_id
@@ -147,7 +198,7 @@ class RowEncoder:
         if start is None:
             raise UsageError("The tokenizer has no token that starts or ends a text. Set lm_eval=null.")
         size = self.reading.max_length - 1
-        for text, [tokens] in self._tokenized(self._texts(urls, stats)):
+        for text, [tokens] in self._tokenized(self._texts(urls, stats), len):
             whole = formats.digest([text, size if len(tokens) > size else None])
             total = len(text.encode())
             for at in range(0, len(tokens), size):
@@ -168,25 +219,29 @@ class RowEncoder:
             except BadRow as error:
                 stats.drop(where, error)
 
-    def _tokenized[T](self, items: Iterable[tuple[T, list[str]]]) -> Iterator[tuple[T, list[list[int]]]]:
+    def _tokenized[T](
+        self, items: Iterable[tuple[T, list[str]]], size: Callable[[T], int]
+    ) -> Iterator[tuple[T, list[list[int]]]]:
         """Tokenize texts in batches, which the tokenizer spreads over its threads."""
-        for batch in _batches(items):
+        for batch in _batches(items, size):
             tokens = iter(encode(self.tokenizer, [text for _, texts in batch for text in texts]))
             for item, texts in batch:
                 yield item, list(islice(tokens, len(texts)))
 
     def _rows(self, urls: list[str], allow_text: bool = False) -> Iterator[Row]:
-        return read_rows(urls, formats.known_columns(self.reading.columns), allow_text)
+        return read_rows(urls, known_columns(self.reading.columns), allow_text)
 
-    def _fields(self, value: object, required: bool = False) -> formats.Fields:
-        return formats.map_columns(value, self.reading.columns, required)
+    def _fields(self, value: object, required: bool = False) -> Fields:
+        return map_columns(value, self.reading.columns, required)
 
 
-def _batches[T](items: Iterable[tuple[T, list[str]]]) -> Iterator[list[tuple[T, list[str]]]]:
+def _batches[T](
+    items: Iterable[tuple[T, list[str]]], size: Callable[[T], int]
+) -> Iterator[list[tuple[T, list[str]]]]:
     batch, characters = [], 0
     for item in items:
         batch.append(item)
-        if (characters := characters + sum(map(len, item[1]))) >= _BATCH_CHARACTERS:
+        if (characters := characters + size(item[0])) >= _BATCH_CHARACTERS:
             yield batch
             batch, characters = [], 0
     yield batch

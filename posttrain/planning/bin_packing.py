@@ -72,7 +72,7 @@ def measure(examples: Sequence[Example], shared: bool) -> ExampleSizes:
         if shared:
             size -= sum(len(example.prompt) + common_prefix(inputs[0], other) for other in inputs[1:])
         tokens.append(size - preamble)
-    return ExampleSizes(preamble, tokens, [sum(map(len, example.answers)) for example in examples])
+    return ExampleSizes(preamble, tokens, [example.scored for example in examples])
 
 
 def common_prefix(left: np.ndarray, right: np.ndarray) -> int:

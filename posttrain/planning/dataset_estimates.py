@@ -7,7 +7,7 @@ not tokenized yet only the first rows.
 import functools
 import io
 import json
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from itertools import islice
 from pathlib import Path
@@ -17,7 +17,8 @@ import fsspec
 import numpy as np
 
 from executor import Artifact, Source
-from posttrain.data import formats, token_cache
+from posttrain.data import mixes, token_cache
+from posttrain.data.fields import known_columns
 from posttrain.data.files import data_files
 from posttrain.data.readers import read_rows
 from posttrain.data.token_cache import TokenDataset
@@ -59,8 +60,19 @@ def from_token_cache(url: str) -> dict[str, DataEstimate]:
 
 def from_raw_data(data: Artifact, reading: Reading, answers: int) -> DataEstimate:
     """Guess a set's size and lengths from its first rows. With no `answers`, it is plain text."""
-    files, known = tuple(data_files(data, quiet=True)), formats.known_columns(reading.columns)
+    files, known = tuple(data_files(data, quiet=True)), known_columns(reading.columns)
     return _from_files(files, size_of(data), known, answers, reading.max_length)
+
+
+def combined(parts: Sequence[DataEstimate], weights: Sequence[float]) -> DataEstimate:
+    """Estimate a list or a mix of datasets."""
+    if len(parts) == 1:
+        return parts[0]
+    sizes = [part.size for part in parts]
+    lengths = np.concatenate([part.examples.index[:, 1:] for part in parts])
+    return DataEstimate(
+        _synthetic_sample(lengths), sum(mixes.mixed_sizes(sizes, weights) if weights else sizes)
+    )
 
 
 def split(whole: DataEstimate, holdout: Holdout) -> dict[str, DataEstimate]:

@@ -79,13 +79,13 @@ def _empty_rows(shape: Shape) -> PackedRows:
 
 
 def _lay_out(examples: Sequence[Example], row: PackedRows, shared: bool) -> int:
-    answers = [(example.prompt, answer) for example in examples for answer in example.answers]
-    inputs = [np.concatenate([prompt, answer[:-1]]) for prompt, answer in answers]
+    answers = [(example, answer) for example in examples for answer in example.answers]
+    inputs = [np.concatenate([example.prompt, answer[:-1]]) for example, answer in answers]
     filled = scored = 0
     path = np.empty(0, int)  # the row indices of the previous sequence's tokens
     # In sorted order, a sequence shares the most with the one before it.
     for answer_id in sorted(range(len(inputs)), key=lambda answer_id: inputs[answer_id].tolist()):
-        tokens, answer = inputs[answer_id], answers[answer_id][1]
+        tokens, (example, answer) = inputs[answer_id], answers[answer_id]
         kept = common_prefix(row.tokens[path], tokens) if shared else 0
         new = np.arange(filled, filled + len(tokens) - kept)
         filled += len(new)
@@ -95,9 +95,10 @@ def _lay_out(examples: Sequence[Example], row: PackedRows, shared: bool) -> int:
         row.subtree_end[path] = filled
         row.prefix_hashes[new] = _prefix_hashes(tokens)[kept:]
 
-        span = slice(scored, scored + len(answer))
-        scored += len(answer)
-        row.sources[span], row.targets[span], row.answer_ids[span] = path[-len(answer) :], answer, answer_id
+        sources, targets = path[-len(answer) :][example.is_scored], answer[example.is_scored]
+        span = slice(scored, scored + len(targets))
+        scored += len(targets)
+        row.sources[span], row.targets[span], row.answer_ids[span] = sources, targets, answer_id
     return filled
 
 

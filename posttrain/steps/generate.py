@@ -1,15 +1,27 @@
 """The `generate` step."""
 
 import json
+from collections.abc import Mapping
+from typing import Any
 
 from executor import Artifact, Context, step
 from posttrain.data.files import data_files
+from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
 
 
-@step(version="1", describe=lambda result: f"{result['samples']} pairs of answers are in samples.json")
+def _version(arguments: Mapping[str, Any]) -> str | None:
+    files = [] if isinstance(arguments["prompts"], list) else [arguments["prompts"]]
+    return data_version(files, {}, arguments["tokenizer"] or arguments["model"], arguments["chat_template"])
+
+
+def _describe(result: dict) -> str:
+    return f"{result['samples']} pairs of answers are in samples.json"
+
+
+@step(version="1", version_for=_version, describe=_describe)
 def generate(
     ctx: Context,
     model: Artifact,
@@ -28,7 +40,8 @@ def generate(
     from posttrain.sampling.sampler import sample_answers
 
     base, trained = folders.model_folder(model.path), folders.trained_folder(run.path, checkpoint)
-    chat = ChatTemplate(load_tokenizer(tokenizer.path if tokenizer else base), chat_template)
+    loaded = load_tokenizer(tokenizer.path if tokenizer else base)
+    chat = ChatTemplate(loaded, chat_template, sampling.chat_template_kwargs)
     chats = given_prompts(prompts) if isinstance(prompts, list) else read_prompts(data_files(prompts))
     stops = folders.stop_tokens(base, chat.stop_tokens())
     answers = sample_answers(

@@ -1,9 +1,13 @@
 """Checks and normalizes the arguments that several steps share."""
 
+from collections import Counter
 from collections.abc import Sequence
 from pathlib import Path
 
-from executor import Artifact
+from executor import Artifact, UsageError
+from posttrain.settings import Training
+
+_ENDING_TOKENS = 3  # A template may put a line break after its stop token.
 
 
 def checked_model(model: Artifact, caches: Sequence[Artifact]) -> Path:
@@ -14,6 +18,31 @@ def checked_model(model: Artifact, caches: Sequence[Artifact]) -> Path:
     for cache in caches:
         folders.check_model(folder, read_metadata(cache.path))
     return folder
+
+
+def check_can_stop(model: Artifact, data: Artifact, training: Training) -> None:
+    """Refuse LoRA if answers end with a token that the model has never learnt, as adapters cannot teach it."""
+    from posttrain.data.token_cache import TRAIN, open_datasets
+    from posttrain.hf import folders
+    from posttrain.hf.untrained import is_untrained
+
+    folder = folders.model_folder(model.path)
+    if training.adapter is None or not (folder / "tokenizer.json").is_file():
+        return
+    added = {
+        each["id"]: each["content"] for each in folders.read_json(folder / "tokenizer.json")["added_tokens"]
+    }
+    examples = open_datasets(data.path)[TRAIN]
+    endings = (examples[n].answers[0][-_ENDING_TOKENS:].tolist() for n in range(min(len(examples), 256)))
+    counts = Counter(token for ending in endings for token in ending if added.get(token, "").strip())
+    for token, _ in counts.most_common(1):
+        if token not in folders.stop_tokens(folder, []) and is_untrained(folder, token):
+            raise UsageError(
+                f"Answers end with {added[token]}, a token that this model was never trained on. LoRA leaves "
+                "the embeddings as they are, so the model could not learn to stop. Set chat_template=plain, "
+                "which ends answers with the model's own EOS, or adapter=null, or use an instruction-tuned "
+                "model."
+            )
 
 
 def as_list(artifacts: Artifact | Sequence[Artifact] | None) -> list[Artifact]:

@@ -4,7 +4,9 @@ from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
 from executor import Artifact, Context, Estimate, Step, step
+from posttrain.data.datasets import TrainingData, datasets_and_weights
 from posttrain.data.files import data_files
+from posttrain.data.versions import data_version
 from posttrain.settings import Holdout, Reading
 
 if TYPE_CHECKING:
@@ -25,19 +27,32 @@ def expected_sets(data: Artifact) -> "dict[str, DataEstimate]":
     given = data.arguments
     reading = given.get("reading") or Reading(given["max_length"], columns={"text": given["column"]})
     answers = 0 if data.function is tokenize_suites else 1 + given["pairs"]
-    sets = {name: estimates.from_raw_data(raw, reading, answers) for name, raw in _raw_sets(given).items()}
+    sets = {name: estimates.from_raw_data(raw, reading, answers) for name, raw in _held_out(given).items()}
+    if "train" in given:
+        datasets, weights = datasets_and_weights(given["train"])
+        parts = [estimates.from_raw_data(raw, reading, answers) for raw in datasets]
+        sets["train"] = estimates.combined(parts, weights)
     return estimates.split(sets["train"], given["holdout"]) if list(sets) == ["train"] else sets
 
 
-def _raw_sets(arguments: Mapping[str, Any]) -> dict[str, Artifact]:
-    named = arguments.get("validation") or arguments.get("suites") or arguments.get("sets") or {}
-    return named | ({"train": arguments["train"]} if "train" in arguments else {})
+def _held_out(arguments: Mapping[str, Any]) -> dict[str, Artifact]:
+    return arguments.get("validation") or arguments.get("suites") or arguments.get("sets") or {}
+
+
+def _datasets(arguments: Mapping[str, Any]) -> list[Artifact]:
+    training = datasets_and_weights(arguments["train"])[0] if "train" in arguments else []
+    return [*training, *_held_out(arguments).values()]
+
+
+def _version(arguments: Mapping[str, Any]) -> str | None:
+    reading = arguments["reading"]
+    return data_version(_datasets(arguments), reading.columns, arguments["tokenizer"], reading.chat_template)
 
 
 def _estimate(**arguments: object) -> Estimate:
     from posttrain.planning.dataset_estimates import size_of
 
-    size = sum(map(size_of, _raw_sets(arguments).values()))
+    size = sum(map(size_of, _datasets(arguments)))
     return Estimate(size / _TOKENIZE_RATE, TOKENIZER_SECONDS, 0.3, TOKENIZER_BYTES, output_bytes=size)
 
 
@@ -45,24 +60,29 @@ def estimate_stats() -> Estimate:
     return Estimate(0.1, memory=TOKENIZER_BYTES)
 
 
-@step(version="1", estimate=_estimate)
+@step(version="1", version_for=_version, estimate=_estimate)
 def tokenize(
     ctx: Context,
     tokenizer: Artifact,
-    train: Artifact,
+    train: TrainingData,
     validation: dict[str, Artifact] | None = None,
     holdout: Holdout = _HOLDOUT,
     reading: Reading = _READING,
     pairs: bool = True,
     smoke: bool = False,
 ) -> dict:
-    """Tokenize preference pairs or SFT examples. Without `validation`, `val` is split off `train`."""
+    """Tokenize preference pairs or SFT examples. Without `validation`, `val` is split off `train`.
+
+    `train` is one dataset, a list of them to concatenate, or a list of (dataset, weight) to mix.
+    """
     from posttrain.data.cache_writer import write_training_cache
     from posttrain.data.chat import load_tokenizer
     from posttrain.data.tokenization import RowEncoder
 
     encoder = RowEncoder(load_tokenizer(tokenizer.path), reading, pairs, smoke)
-    return write_training_cache(ctx.out, encoder, data_files(train), _files(validation or {}), holdout)
+    datasets, weights = datasets_and_weights(train)
+    files = list(map(data_files, datasets))
+    return write_training_cache(ctx.out, encoder, files, _files(validation or {}), holdout, weights)
 
 
 @step(version="1", estimate=_estimate)
@@ -84,7 +104,7 @@ def tokenize_suites(
     return write_eval_cache(ctx.out, encoder, {}, _files(suites), _HOLDOUT)
 
 
-@step(version="1", estimate=_estimate)
+@step(version="1", version_for=_version, estimate=_estimate)
 def tokenize_evals(
     ctx: Context,
     tokenizer: Artifact,

@@ -70,7 +70,7 @@ def build(tmp_path, tokenizer):
         validation = {"val": [write_rows(out / "val", val)]} if val else {}
         encoder = RowEncoder(tokenizer, Reading(**reading), pairs)
         result = cache_writer.write_training_cache(
-            out, encoder, [str(out / "data")], validation, holdout or Holdout()
+            out, encoder, [[str(out / "data")]], validation, holdout or Holdout()
         )
         return result, open_datasets(out)
 
@@ -238,7 +238,7 @@ def test_fine_tuning_does_not_learn_a_turn_of_weight_zero(build):
 
 def test_a_chat_is_not_learnt_without_the_tools_that_its_row_defines(build):
     rows = [PAIR | {"tools": tools} for tools in ([], "[]", "", [{"name": "f"}], '[{"name": "f"}]')]
-    assert build(rows, max_dropped=1)[0]["dropped"] == {"unsupported_content": 2}
+    assert build(rows, max_dropped=1)[0]["dropped"] == {"lost_in_template": 2}
 
 
 def test_a_training_prompt_is_known_with_space_around_it(build):
@@ -329,7 +329,7 @@ def test_memory_does_not_grow_with_the_file(tokenizer, tmp_path, monkeypatch):
         out.mkdir()
         (out / "data").write_text(json.dumps(tiny_pairs(size)))
         tracemalloc.start()
-        cache_writer.write_training_cache(out, encoder, [str(out / "data")], {}, Holdout(max_pairs=10))
+        cache_writer.write_training_cache(out, encoder, [[str(out / "data")]], {}, Holdout(max_pairs=10))
         most = tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
         return most

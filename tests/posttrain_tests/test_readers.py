@@ -15,10 +15,10 @@ import pyarrow
 import pytest
 
 from executor import Source, UsageError
-from posttrain.data import formats, json_reader
+from posttrain.data import fields, formats, json_reader
 from posttrain.data.files import data_files
-from posttrain.data.messages import BadRow
 from posttrain.data.readers import read_rows
+from posttrain.data.rows import BadRow
 
 ROWS = [
     {"prompt": 'Say "red, cat";\n\tblue', "chosen": "NA", "rejected": "月\u2028亮"},
@@ -54,8 +54,8 @@ def zipped(**members):
 def pairs_in(urls):
     return [
         pair
-        for row in read_rows(urls, formats.COLUMNS)
-        for pair in formats.parse_pair(formats.map_columns(row.value, {}))
+        for row in read_rows(urls, fields.COLUMNS)
+        for pair in formats.parse_pair(fields.map_columns(row.value, {}))
     ]
 
 
@@ -69,7 +69,11 @@ def read(tmp_path):
 
 
 EXPECTED = [
-    formats.ChatExample([{"role": "user", "content": r["prompt"]}], (r["chosen"], r["rejected"]))
+    formats.ChatExample(
+        [{"role": "user", "content": r["prompt"]}],
+        tuple({"role": "assistant", "content": r[side]} for side in ("chosen", "rejected")),
+        {},
+    )
     for r in ROWS
 ]
 SAVED = {
@@ -137,7 +141,7 @@ def test_messages_in_a_cell_that_cannot_be_used_are_not_taken_for_text(read, tur
 def test_prose_that_begins_with_the_name_of_a_column_is_no_table(tmp_path):
     text = "Answer, in one word, this: why?\nAnd, if so, when, and how?\n"
     (tmp_path / "prose").write_text(text)
-    assert [row.value for row in read_rows([str(tmp_path / "prose")], formats.COLUMNS, allow_text=True)] == [
+    assert [row.value for row in read_rows([str(tmp_path / "prose")], fields.COLUMNS, allow_text=True)] == [
         text
     ]
 
@@ -211,5 +215,5 @@ def test_a_folder_or_glob_gives_its_data_files_in_order(place, tmp_path, request
 def test_a_folder_of_notes_and_code_is_all_text(tmp_path):
     for name in ("a.md", "b.py", "c.txt"):
         (tmp_path / name).write_text(f"In {name}, prose.")
-    rows = read_rows(data_files(Source(tmp_path)), formats.COLUMNS, allow_text=True)
+    rows = read_rows(data_files(Source(tmp_path)), fields.COLUMNS, allow_text=True)
     assert [row.value for row in rows] == ["In a.md, prose.", "In b.py, prose.", "In c.txt, prose."]
