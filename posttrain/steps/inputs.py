@@ -20,13 +20,12 @@ def checked_model(model: Artifact, caches: Sequence[Artifact]) -> Path:
     return folder
 
 
-def check_can_stop(model: Artifact, data: Artifact, training: Training) -> None:
-    """Refuse LoRA if answers end with a token that the model has never learnt, as adapters cannot teach it."""
+def check_can_stop(folder: Path, data: Artifact, training: Training) -> None:
+    """Refuse LoRA if answers end with a token that the model never learnt, which no adapter can teach."""
     from posttrain.data.token_cache import TRAIN, open_datasets
     from posttrain.hf import folders
     from posttrain.hf.untrained import is_untrained
 
-    folder = folders.model_folder(model.path)
     if training.adapter is None or not (folder / "tokenizer.json").is_file():
         return
     added = {

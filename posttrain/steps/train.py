@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING
 
 from executor import Artifact, Context, Estimate, Hardware, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
-from posttrain.steps.inputs import checked_model
+from posttrain.steps.inputs import check_can_stop, checked_model
 from posttrain.steps.models import expected_dimensions
 from posttrain.steps.tokenize import expected_sets
 
@@ -138,6 +138,7 @@ def _train(
     schedule = Schedule(training, size, start.examples)
     source, validation = DatasetBatches(task, schedule), Validation(tasks, known, not continues)
     folder = checked_model(model, caches)
+    check_can_stop(folder, caches[0], training)
     return Trainer(ctx, folder, source, validation, schedule, compute, start, continues).run()
 
 

@@ -217,6 +217,21 @@ def test_a_version_stands_in_for_the_code_but_not_for_functions_passed(hash_of):
     assert len({versioned(), versioned(version="2"), versioned(passed=2)}) == 3
 
 
+def test_a_version_for_some_calls_leaves_the_hashes_of_the_others(hash_of):
+    def versioned(size, declared):
+        lab = f"""
+            from executor import step
+            @step({declared})
+            def train(ctx, size): return size
+            def build(): return train({size})
+        """
+        return hash_of({"lab.py": textwrap.dedent(lab)})
+
+    fixed = "version='1', version_for=lambda arguments: '2' if arguments['size'] < 0 else None"
+    assert versioned(1, fixed) == versioned(1, "version='1'")
+    assert versioned(-1, fixed) == versioned(-1, "version='2'")
+
+
 def test_swapping_two_helpers_of_one_name_changes_the_hash(hash_of):
     def project(first, second):
         return {
