@@ -159,7 +159,7 @@ class _SharedSteps:
         exported = export(self.model, train, checkpoint, self.tokenizer, self.template)
         samples = None
         if config.prompts:
-            prompts, kwargs = config.prompts, config.sampling.chat_template_kwargs or self.kwargs
+            prompts = config.prompts
             samples = generate(
                 model=self.model,
                 run=train,
@@ -167,9 +167,10 @@ class _SharedSteps:
                 if isinstance(prompts, tuple | list)
                 else data_artifact("prompts", prompts),
                 checkpoint=checkpoint,
-                sampling=replace(config.sampling, chat_template_kwargs=kwargs),
+                sampling=config.sampling,
                 tokenizer=self.tokenizer,
                 chat_template=self.template,
+                chat_template_kwargs=self.kwargs,
                 compute=self.compute,
             )
             samples = self.with_name(self.with_resources(samples))

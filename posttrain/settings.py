@@ -216,7 +216,6 @@ class Sampling:
     max_tokens: int = 128
     temperature: float = 0.7
     seed: int = 0
-    chat_template_kwargs: dict[str, Any] | None = setting(None, omit_at=None)
 
     def __post_init__(self) -> None:
         positive(self, "max_tokens")

@@ -4,7 +4,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from executor import Artifact, Context, step
+from executor import Artifact, Context, setting, step
 from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
@@ -32,6 +32,7 @@ def generate(
     tokenizer: Artifact | None = None,
     chat_template: str | None = None,
     compute: Compute = _COMPUTE,
+    chat_template_kwargs: dict[str, Any] | None = setting(None, omit_at=None),
 ) -> dict:
     """Write `samples.json`, with the answers of `model` and of `run` to each prompt."""
     from posttrain.data.chat import ChatTemplate, load_tokenizer
@@ -41,7 +42,7 @@ def generate(
 
     base, trained = folders.model_folder(model.path), folders.trained_folder(run.path, checkpoint)
     loaded = load_tokenizer(tokenizer.path if tokenizer else base)
-    chat = ChatTemplate(loaded, chat_template, sampling.chat_template_kwargs)
+    chat = ChatTemplate(loaded, chat_template, chat_template_kwargs)
     chats = given_prompts(prompts) if isinstance(prompts, list) else read_prompts(data_files(prompts))
     stops = folders.stop_tokens(base, chat.stop_tokens())
     answers = sample_answers(
