@@ -79,13 +79,14 @@ def is_named_secret(name: str, value: str) -> bool:
         return True
     if len(name) >= 200 or not _WORD.fullmatch(value) or not _POSSIBLE_NAME.search(words := _words(name)):
         return False
-    is_lookup_key = words.endswith("_key") and not name.isupper() and _DIGEST.fullmatch(value)
+    is_lookup_key = words.endswith("_key") and ("/" in value or (name.islower() and _DIGEST.fullmatch(value)))
     return bool(_RANDOM.search(value)) and not (is_lookup_key or _ORDINARY_NAME.search(words))
 
 
 def is_secret_setting(name: str, value: str) -> bool:
     """Like `is_named_secret`, for a config or a flag, where a plain `token` is a secret too."""
-    return bool(value) and (name.lstrip("-").rpartition(".")[2] == "token" or is_named_secret(name, value))
+    is_token = name.lstrip("-").rpartition(".")[2].lower() == "token"
+    return bool(value) and (is_token or is_named_secret(name, value))
 
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:

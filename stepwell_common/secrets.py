@@ -25,6 +25,7 @@ _ORDINARY = re.compile(
     r".{0,5}|[\d.]{0,11}|(?=.{0,19}\Z)([A-Z]?[a-z]{1,12}+[ _-]?){1,4}"
     r"|[A-Z]+(_[A-Z]+)+|\$\{?\w+\}?|<.*>|-{5}.*"  # A variable's name, a special token, a key's first line.
 )
+_MIN_LENGTH = 4
 _WHOLE_WORD_BELOW = 12  # A shorter value may well be part of a digest or of another word.
 _MAX_CACHED_LENGTH = 256
 
@@ -43,7 +44,7 @@ def remember_values(values: Iterable[str]) -> None:
     """Mask these from now on, however ordinary they look."""
     global _known
     lines = {line.strip() for value in values for line in value.splitlines()}  # A log is masked by the line.
-    if new := {line for line in lines if any(map(str.isalnum, line))} - _known:
+    if new := {line for line in lines if len(line) >= _MIN_LENGTH} - _known:
         _known |= new
 
 
@@ -62,19 +63,23 @@ def remember_environment() -> None:
 def find(value: Any) -> Iterator[str]:
     """Yield the secrets in a JSON value that are unusual enough to search other text for."""
     for name, text in _named_strings(value):
-        if assignment := "=" in text and _ASSIGNMENT.fullmatch(text):
-            yield from find({assignment[1]: assignment[2]})
-        if name and is_secret_setting(name, text):
-            yield from (
-                line for line in text.splitlines() if not (_ORDINARY.fullmatch(line) or _is_path(line))
-            )
+        if secret := _by_name(name, text):
+            yield from filter(_is_unusual, secret.splitlines())
         elif "://" in text and "@" in text:  # A program may print the password without the rest of its URL.
             logins = (text[start:end] for start, end in secret_spans(text) if text[end : end + 1] == "@")
-            yield from find([{"password": login.partition(":")[2]} for login in logins])
+            yield from filter(_is_unusual, (login.partition(":")[2] for login in logins))
 
 
-def _is_path(text: str) -> bool:
-    return "/" in text and os.path.exists(text)
+def _by_name(name: str, text: str) -> str:
+    """The end of a setting that a name marks as secret: all of it, or the value in `--api-key=VALUE`."""
+    if name and is_secret_setting(name, text):
+        return text
+    assignment = "=" in text and _ASSIGNMENT.fullmatch(text)
+    return assignment[2] if assignment and is_secret_setting(*assignment.groups()) else ""
+
+
+def _is_unusual(text: str) -> bool:
+    return not (_ORDINARY.fullmatch(text) or ("/" in text and os.path.exists(text)))
 
 
 def _named_strings(value: Any, name: str = "") -> Iterator[tuple[str, str]]:
@@ -95,6 +100,7 @@ def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tupl
             before = before[-1]  # Each word of a `command` is a list of pieces.
         is_pair = len(items) == 2 and before != "token"  # More likely a setting: ["token", "sentence"].
         is_named = isinstance(before, str) and (is_pair or before[:1] == "-") and "=" not in before[:-1]
+        is_named = is_named and not (isinstance(item, str) and item.startswith("--"))  # It was a switch.
         yield before if is_named and not is_secret_name(name) else name, item
 
 
@@ -109,7 +115,7 @@ def mask_data(value: Any, mark: str = MASK) -> Any:
     hide = _masker(known_values(), mark)
 
     def hide_named(name: str, text: str) -> str:
-        return mark if name and is_named_secret(name, text) and any(find({name: text})) else hide(text)
+        return mark if name and is_named_secret(name, text) and _is_unusual(text) else hide(text)
 
     return _copy(value, hide_named)
 
@@ -119,14 +125,8 @@ def scrub(value: Any) -> Any:
     hide = _masker(known_values(), MASK)
 
     def hide_named(name: str, text: str) -> str:
-        if name and is_secret_setting(name, text):
-            return MASK
-        assignment = "=" in text and _ASSIGNMENT.fullmatch(text)
-        return (
-            f"{assignment[1]}={MASK}"
-            if assignment and is_secret_setting(*assignment.groups())
-            else hide(text)
-        )
+        secret = _by_name(name, text)
+        return text.removesuffix(secret) + MASK if secret else hide(text)
 
     return _copy(value, hide_named)
 
@@ -189,10 +189,20 @@ def mask_terminal() -> None:
     """Mask whatever this process prints from now on, tracebacks included."""
     remember_environment()
     remember(sys.argv)
+
+    def hide(text: str) -> str:
+        return mask_text(text, _without_json_literals(known_values()))
+
     for stream in (sys.stdout, sys.stderr):
         # In place, since log handlers and others already hold the stream.
         if hasattr(stream, "__dict__") and "write" not in vars(stream):
-            vars(stream)["write"] = lambda text, write=stream.write: write(mask(text))
+            vars(stream)["write"] = lambda text, write=stream.write: write(hide(text))
+
+
+@functools.lru_cache(maxsize=1)
+def _without_json_literals(values: frozenset[str]) -> frozenset[str]:
+    """Masking these in a finished `--json` document would break it. Its strings are masked already."""
+    return frozenset(value for value in values if not re.fullmatch(r"[\d.e+-]+|true|false|null", value))
 
 
 def apparent_values() -> list[str]:

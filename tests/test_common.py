@@ -50,7 +50,9 @@ def test_a_variable_is_secret_by_its_name_or_its_value():
     for name in "EOS_TOKEN", "PAD_TOKEN", "MAX_TOKENS", "SORT_KEY", "TOKENIZER", "MODEL", "MONKEY":
         assert not is_secret_variable(name, made_up) and not is_secret_variable(name, None)
     assert not is_secret_variable("TURN_TOKEN", "<|start_of_turn_1|>")
-    assert not is_secret_variable("REWARD_KEY", "helpfulness")
+    assert not is_secret_variable("REWARD_KEY", "reward_model_v2_score")
+    assert not is_secret_variable("CHECKPOINT_KEY", f"runs/{made_up}")
+    assert not is_secret_variable("DATA_URL", f"https://host.example/train.jsonl?sig={made_up}")
 
 
 def test_variables_that_only_place_a_job():

@@ -183,6 +183,15 @@ def test_ordinary_text_and_data_are_left_alone():
     assert mask_text("abc123 0abc1234", ["abc123"]) == f"{MASK} 0abc1234"
 
 
+def test_a_secret_that_is_a_number_leaves_the_json_output_whole(project):
+    project.script("""
+        @step
+        def count(ctx): return [1234, os.environ["PIN"], "1 of 1"]
+        main(count().options(secrets=["PIN", "SWITCH"]))
+    """)
+    assert project.run(PIN="1234", SWITCH="1").column("result") == {"count": [1234, WITHHELD, "1 of 1"]}
+
+
 def test_an_untracked_file_with_a_token_stays_off_the_cluster(tmp_path, capsys):
     files = {"notes.txt": token("Notes"), "judge.yaml": f"api_key: {made_up('File')}", "data.txt": "plain"}
     for name, text in (files | {"fixture.txt": token("Committed")}).items():

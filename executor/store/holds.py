@@ -17,6 +17,7 @@ from executor.store.copies import copy_ledger
 from executor.store.leases import is_known_dead, this_holder
 from executor.store.ledger import Ledger
 from executor.store.records import Record, new_id
+from stepwell_common import secrets
 
 # Far longer than a lease, since nothing waits for this, and a laptop that slept should find its inputs.
 _ABANDONED_AFTER_SECONDS = 24 * 3600
@@ -51,7 +52,8 @@ class Hold:
 
         `id` is the driver's, if there is one: its entry shows other machines that the hold is alive.
         """
-        record = HoldRecord(id, launch, this_holder(), time.time(), list(steps), sorted(set(sources)))
+        urls = sorted({secrets.mask(url) if "://" in url else url for url in set(sources)})
+        record = HoldRecord(id, launch, this_holder(), time.time(), list(steps), urls)
         self._key = f"holds/{id}.json"
         try:
             self._ledger.files.write(self._key, record.to_bytes())

@@ -31,7 +31,7 @@ class Member:
         return digest(sorted(self.steps))[:16]
 
     def scrubbed(self) -> Self:
-        name = " ".join(secrets.scrub(self.name.split(" ")))
+        name = " ".join(secrets.scrub(secrets.mask(self.name).split(" ")))
         return dataclasses.replace(self, name=name, config=secrets.scrub(self.config))
 
 
