@@ -30,7 +30,7 @@ _WHOLE_WORD_BELOW = 12  # A shorter value may well be part of a digest or of ano
 _MAX_CACHED_LENGTH = 256
 
 _known: frozenset[str] = frozenset()
-_variables_seen: set[tuple[str, str]] = set()
+_variables_seen: set[tuple[bytes, bytes]] = set()
 
 
 def known_values() -> frozenset[str]:
@@ -55,9 +55,9 @@ def remember(value: Any) -> None:
 
 def remember_environment() -> None:
     """Remember the secrets in the environment. Call it again after users' code may have set more."""
-    new = dict(set(os.environ.items()) - _variables_seen)
-    _variables_seen.update(new.items())
-    remember(new)
+    new = set(os.environb.items()) - _variables_seen  # Reads of `os.environ` may be counted as a step's.
+    _variables_seen.update(new)
+    remember({os.fsdecode(name): os.fsdecode(value) for name, value in new})
 
 
 def find(value: Any) -> Iterator[str]:

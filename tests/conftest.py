@@ -13,6 +13,7 @@ from pathlib import Path
 
 import pytest
 
+from stepwell_common import secrets
 from tests.project import Project
 
 NOWHERE = "http://127.0.0.1:9"
@@ -66,6 +67,12 @@ def pytest_configure(config):
 def pytest_itemcollected(item):
     if item.path in FAST_FILES and not item.get_closest_marker("slow"):
         item.add_marker("fast")
+
+
+@pytest.fixture(autouse=True)
+def no_secrets_from_earlier_tests():
+    secrets._known = frozenset()
+    secrets._variables_seen.clear()
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -156,6 +156,7 @@ SETTINGS = {
     "post-training-evaluation.md": as_a_dpo_project,
     "post-training-models.md": as_a_dpo_project,
     "reruns.md": after_a_harmless_edit,
+    "secrets.md": lambda project: project.env.update(JUDGE_KEY="made-up-key-1"),
     "store.md": with_its_own_sweeps,
 }
 

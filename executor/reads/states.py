@@ -63,13 +63,12 @@ def variable_state(name: str, environment: Mapping[str, str]) -> str | None:
         }
         return short({each: state for each, state in states.items() if state})
     value = environment.get(name)
-    if is_placement_variable(name) or name.startswith("_STEPWELL"):
+    if is_placement_variable(name) or name.startswith("_STEPWELL") or is_secret_variable(name, value):
         return None
-    if is_secret_variable(name, value):
-        # Of a URL with a login, all else counts.
-        masked = secrets.scrub(value, []) if value and "://" in value else value
-        return short(masked) if masked != value else None
-    return MISSING if value is None else short(value)
+    if value is None:
+        return MISSING
+    # Of a URL with a login or a signature, all else counts.
+    return short(secrets.mask_text(value, ()) if "://" in value else value)
 
 
 def suffix_states(sources: Iterable[Source]) -> dict[str, str]:
