@@ -1,8 +1,8 @@
 """`command`: a step that runs an outside program, with the same caching, sweeps and resume as any other.
 
-`argv` parses a command line into text, artifacts and the project's files, by their `roles`. `code` hashes
-those files and their `dependencies`, and holds their bytes. `runner` starts the program as a `process` in an
-`overlay` of those bytes, and forwards its `metrics_file` to `ctx`.
+`argv` parses a command line into text, artifacts and the project's files. `code` hashes those files and their
+`dependencies`, and holds their bytes. `runner` starts the program as a `process` in an `overlay` of those
+bytes, has whatever else it reads recorded, and forwards its `metrics_file` to `ctx`.
 """
 
 from executor.external.argv import command

@@ -11,7 +11,7 @@ from typing import Any
 from executor.declare.sources import Source
 from executor.declare.steps import Step
 from executor.errors import UsageError
-from executor.external import roles, runner
+from executor.external import released, runner
 from executor.external.code import Code
 from executor.external.dependencies import KNOWN_SUFFIXES, MAX_BYTES, SCRIPT_SUFFIXES
 from executor.identity.snapshot import in_project
@@ -94,17 +94,14 @@ class _Parser:
         path, flag = text.removeprefix(option), option or (str(before) if takes_a_value else "")
         is_file = os.path.isfile(path)
         is_program = before is None and "/" in path and _is_project_program(path)
-        is_config = path.lower().endswith(KNOWN_SUFFIXES) or roles.is_config(flag)
-        if not (is_program or path.endswith(SCRIPT_SUFFIXES)) and roles.is_output(flag):
+        is_config = path.lower().endswith(KNOWN_SUFFIXES) or released.is_config(flag)
+        if not (is_program or path.endswith(SCRIPT_SUFFIXES)) and released.is_output(flag):
             return [text]
-        if is_file and not (is_program or is_config) and roles.is_data(flag, path):
+        if is_file and not (is_program or is_config) and released.is_data(flag, path):
             return [option, Source(path)]
         if not (is_file and (is_program or is_config)):
-            if os.path.isdir(path) and roles.is_config(flag):
+            if os.path.isdir(path) and released.is_config(flag):
                 self.config_folders.append(os.path.abspath(path))
-            elif isinstance(word, os.PathLike) and os.path.exists(path) and before not in (None, ""):
-                fix = f"Pass Source({path!r}) to depend on its content, or str(path) for its name alone."
-                raise UsageError(fix)
             return [text]
         if os.path.getsize(path) > MAX_BYTES // 4:
             return [option, Source(path)]

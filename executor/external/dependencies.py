@@ -1,7 +1,7 @@
 """Finding the project files that a program depends on, by static analysis.
 
-Finding too much costs a rerun after an edit, and finding too little gives a stale result. So every folder
-that an import could plausibly resolve to is searched.
+What is found here is hashed, and runs from a copy. Whatever else the program reads is recorded as it runs.
+Finding more or less than this changes the hashes of finished commands.
 """
 
 import ast
@@ -21,7 +21,7 @@ from itertools import pairwise
 from pathlib import Path
 
 from executor.errors import UsageError
-from executor.external import roles
+from executor.external import released
 from executor.identity import syntax
 from executor.identity.modules import Module
 from executor.identity.snapshot import in_project
@@ -169,7 +169,7 @@ class DependencyFinder:
         for line in config.splitlines():
             words = re.findall(r"[\w./+-]+", line.partition("#")[0])
             for key, word in pairwise(["", *words]):
-                if _is_code_path(key, word) and not roles.is_output(key):
+                if _is_code_path(key, word) and not released.is_output(key):
                     self._add_if_it_exists(word, folder)
 
     def _add_import(self, name: str, in_place: bool) -> None:
@@ -206,7 +206,7 @@ class DependencyFinder:
 
 def _is_code_path(key: str, path: str) -> bool:
     """Whether `path` is a script or a config. JSON is often a result, so it must be named as a config."""
-    is_json_config = path.endswith(".json") and roles.is_config(key, path)
+    is_json_config = path.endswith(".json") and released.is_config(key, path)
     return is_json_config or path.endswith((*_CONFIG_SUFFIXES, *SCRIPT_SUFFIXES))
 
 

@@ -19,6 +19,7 @@ from executor.external.code import Code
 from executor.external.metrics_file import MetricsReader
 from executor.external.overlay import Overlay
 from executor.external.process import ProcessTree
+from executor.reads.observer.files import child_variables
 from executor.reads.tracer import Program, Tracer
 from executor.store.artifacts import Artifact
 from executor.store.records import Outcome
@@ -132,7 +133,8 @@ def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, scra
     (hooks := scratch / "hooks").mkdir()
     shutil.copy(Path(__file__).with_name("wandb_hook.py"), hooks / "sitecustomize.py")
     search = [*map(overlay.path, code.dependencies.import_roots), variables.get("PYTHONPATH", "")]
-    variables["PYTHONPATH"] = f"{hooks}{os.pathsep}{Tracer.python_path(os.pathsep.join(map(str, search)))}"
+    observed = child_variables(os.pathsep.join(map(str, search)))["PYTHONPATH"]
+    variables["PYTHONPATH"] = f"{hooks}{os.pathsep}{observed}"
     # So that torchrun is found in an environment that was never activated.
     variables["PATH"] = os.pathsep.join([variables.get("PATH", os.defpath), os.path.dirname(sys.executable)])
     variables.setdefault("PYTHONUNBUFFERED", "1")

@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from typing import Any
 
 from executor.reads.observer.events import FOLDER, PROJECT, stamp
-from executor.reads.states import MISSING, UNSTABLE, Paths, entries, files_below, glob_base, is_noise
+from executor.reads.states import MISSING, UNSTABLE, Paths, belongs_to_a_tool, entries, files_below, glob_base
 
 type Event = list[Any]  # [time, kind, name, detail], as the observer reports it.
 type Input = tuple[str, str, str | None]  # A kind, a path, and its state unless the current one counts.
@@ -114,7 +114,11 @@ class Accesses:
     def _folder(self, folder: str, since: int, files: dict[str, str | None]) -> Iterator[Input]:
         """Count a folder that native code may have read, but not what the step wrote in it."""
         is_too_wide = f"{self._project}/".startswith(f"{folder.rstrip('/')}/") or folder == os.getcwd()
-        if is_too_wide or folder in (tempfile.gettempdir(), os.path.expanduser("~")) or is_noise(folder):
+        if (
+            is_too_wide
+            or folder in (tempfile.gettempdir(), os.path.expanduser("~"))
+            or belongs_to_a_tool(folder)
+        ):
             return
         if folder in self._written_in and not any(path.startswith(f"{folder}/") for path in files):
             return  # Python wrote there and read nothing, so it is an output folder.

@@ -146,6 +146,10 @@ def link_state(path: str) -> str:
     return short(os.path.relpath(target) if target.startswith(f"{os.getcwd()}/") else target)
 
 
+def belongs_to_a_tool(folder: str) -> bool:
+    return any(os.path.lexists(os.path.join(folder, marker)) for marker in _NOT_DATA_MARKERS)
+
+
 def is_noise(path: str) -> bool:
     """Whether an entry of a folder comes and goes as tools run: a store, a cache or one of our reports."""
     name = os.path.basename(path)
@@ -153,8 +157,7 @@ def is_noise(path: str) -> bool:
         return True
     if os.path.isdir(path):
         holds_reports = name == "reports" and glob.glob("*_selection.json", root_dir=path)
-        is_marked = any(os.path.lexists(os.path.join(path, marker)) for marker in _NOT_DATA_MARKERS)
-        return bool(name.startswith(".") or is_marked or holds_reports)
+        return bool(name.startswith(".") or belongs_to_a_tool(path) or holds_reports)
     stem = re.sub(r"(\.html|_selection\.json)$", "", path)
     return stem != path and os.path.exists(f"{stem}.html") and os.path.exists(f"{stem}_selection.json")
 

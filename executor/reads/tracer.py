@@ -19,7 +19,7 @@ from executor.reads import Reads, observer, scope
 from executor.reads.accesses import Accesses, Event
 from executor.reads.observer import calls  # noqa: F401  (imported once here, and not in each attempt)
 from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, Config, is_skipped, stamp
-from executor.reads.observer.files import paths_among
+from executor.reads.observer.files import child_variables, paths_among
 from executor.reads.observer.variables import salted
 from executor.reads.states import (
     OPTIONS,
@@ -35,11 +35,10 @@ from executor.reads.states import (
 from executor.store.cache import cache_root
 from executor.store.files import local_path
 
-_STARTUP = os.path.join(os.path.dirname(__file__), "startup")
 _OWN_LIBRARIES = {"cloudpickle", "psutil", "yaml", "sitecustomize"}  # Every worker has these loaded.
 _INTERPRETER_VARIABLE = re.compile(r"PYTHON\w+|LC_\w+|LANG|TZ|LD_PRELOAD")
 # In an identity, each definition has a digest under a label such as `load`, `load #2` or `Model's methods`.
-_DEFINITION = re.compile(r'"(\w+)(?:\'s methods)?(?: #\d+)?": "[0-9a-f]{64}"')
+_DEFINITION = re.compile(r'"(\w+)(?:\'s methods)?(?: #\d+)?": "(?:[0-9a-f]{64}|\[secret])"')
 _NOTEBOOK_CELL = re.compile(r"/ipykernel_\d+/")
 
 
@@ -97,10 +96,9 @@ class Tracer:
         # The raw bytes, since decoding them takes 100 times as long.
         self._raw_environment: dict[bytes, bytes] = os.environ._data.copy()  # type: ignore[attr-defined]
         self._replaced = {name: os.environ.get(name) for name in ("PYTHONPATH", CONFIG_VARIABLE)}
-        os.environ["PYTHONPATH"] = self.python_path(self._replaced["PYTHONPATH"])
-        os.environ[CONFIG_VARIABLE] = json.dumps(self._config)
         self._started, Tracer.current = time.time_ns(), self
         observer.start(self._config, self._events)
+        os.environ.update(child_variables(self._replaced["PYTHONPATH"]))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -114,12 +112,6 @@ class Tracer:
             os.unlink(self._config.file)
         if getattr(self._call.function, "warm", False):
             self._earlier[self._call.function.__qualname__] = self._observed()
-
-    @staticmethod
-    def python_path(given: str | None) -> str:
-        """Return a PYTHONPATH with which a Python reports what it reads."""
-        others = [entry for entry in (given or "").split(os.pathsep) if entry and entry != _STARTUP]
-        return os.pathsep.join([_STARTUP, *others])
 
     def expect(self, program: Program) -> dict[str, str]:
         """Count what a program's command line names. Returns the variables to start it with."""
@@ -210,7 +202,8 @@ class Tracer:
         if module:  # What an import does is hashed apart from what the module defines.
             return getattr(sys.modules.get(module), "__file__", None) in (None, *self._call.code)
         is_part_of_a_statement = name.startswith("<") and name != "<module>"
-        return is_part_of_a_statement or not self._hashed_names.isdisjoint(name.split("."))
+        definitions = (part.partition(".")[0] for part in name.split(".<locals>."))
+        return is_part_of_a_statement or not self._hashed_names.isdisjoint(definitions)
 
     @cached_property
     def _hashed_names(self) -> set[str]:

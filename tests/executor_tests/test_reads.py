@@ -95,7 +95,7 @@ def by_someone_else(script):
         ("subprocess.run(['cp', 'p.txt', 'q.txt'])", "file:p.txt"),
         (
             """code = 'import lib, os; open("p" + ".txt"); os.environ["MODEL"]'\n"""
-            "subprocess.run([sys.executable, '-c', code])",
+            "subprocess.run([sys.executable, '-c', code], env=os.environ | {'PYTHONPATH': '.'})",
             "code:lib.py file:p.txt env:MODEL",
         ),
         ("if not (pid := os.fork()): open('p.txt'); os._exit(0)\nos.waitpid(pid, 0)", "file:p.txt"),

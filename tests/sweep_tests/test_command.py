@@ -159,9 +159,8 @@ def test_a_command_line_as_one_string_is_refused():
         command("python train.py")
 
 
-def test_data_must_say_whether_its_content_or_its_name_counts(here):
-    with pytest.raises(UsageError, match="Source"):
-        command(["wc", here.write("words.txt", "one")])
+def test_a_source_is_hashed_by_its_content(here):
+    here.write("words.txt", "one")
     before = hash_of("wc", Source("words.txt"))
     here.write("words.txt", "two")
     assert hash_of("wc", Source("words.txt")) != before

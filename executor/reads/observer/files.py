@@ -4,18 +4,20 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import json
 import os
 import sys
 from posix import stat as _stat
 from types import CodeType
 
-from .events import FOLDER, PROJECT, STDLIB, log, outer_frame, stamp
+from .events import CONFIG_VARIABLE, FOLDER, PROJECT, STDLIB, log, outer_frame, stamp
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from collections.abc import Callable, Iterable
     from typing import Any
 
+_STARTUP = os.path.join(os.path.dirname(os.path.dirname(__file__)), "startup")
 _EXISTENCE_TESTS = {"exists", "lexists", "isfile", "isdir", "islink", "is_file", "is_dir", "is_symlink"}
 _RESOLVERS = {"realpath", "resolve"}
 
@@ -150,9 +152,19 @@ def _connected(database: Any) -> None:
         _written(name, "modify")
 
 
-def _started(argv: Any, folder: Any = None) -> None:
+def child_variables(python_path: str | None) -> dict[str, str]:
+    """Return the variables with which a Python reports to this log, given its own PYTHONPATH."""
+    entries = [entry for entry in (python_path or "").split(os.pathsep) if entry]
+    entries = entries if _STARTUP in entries else [_STARTUP, *entries]
+    return {"PYTHONPATH": os.pathsep.join(entries), CONFIG_VARIABLE: json.dumps(log.config)}
+
+
+def _started(argv: Any, folder: Any = None, env: Any = None) -> None:
     if log.caller(outer_frame()):
         log.add("program", "")
+        if env is None or type(env) is dict:  # The step may have replaced PYTHONPATH.
+            env = os.environ if env is None else env
+            env.update(child_variables(os.fsdecode(env.get("PYTHONPATH", ""))))
         words = ["-c", argv] if isinstance(argv, (str, bytes, os.PathLike)) else argv
         for word in paths_among(map(os.fsdecode, words)):
             _first("word", os.path.join(os.fsdecode(folder or ""), word))
@@ -208,7 +220,7 @@ _HANDLERS: dict[str, Callable[..., None]] = {
     "os.link": _linked,
     "os.symlink": _linked,
     "shutil.rmtree": lambda path, *_: _written(path),
-    "subprocess.Popen": lambda program, argv, folder, env: _started(argv, folder),
+    "subprocess.Popen": lambda program, argv, folder, env: _started(argv, folder, env),
     "os.posix_spawn": lambda program, argv, env: _started(argv),
     "os.exec": lambda program, argv, env: _started(argv),
     "os.system": _started,

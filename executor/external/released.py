@@ -1,7 +1,7 @@
-"""What a flag, a key or a file's name says that the file is for.
+"""The names by which the first release chose to put a file's content in a command's hash.
 
-A plain word does not say whether the program reads that file or writes it. Hashing an output would rerun
-the step each time, and not hashing an input would serve a stale result, so the names decide.
+Observation decides what a program reads, so no result is right or stale because of these patterns. They only
+keep finished commands under the hashes that they have. Never change or extend them.
 """
 
 import re
