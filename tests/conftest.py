@@ -50,6 +50,7 @@ os.environ.update(
     HF_HUB_OFFLINE="1",
     JAX_PLATFORMS="cpu",
     NO_GCE_CHECK="true",
+    STEPWELL_IGNORE_EDITS="1",  # Pinned hashes hold while posttrain is being worked on.
     TPU_SKIP_MDS_QUERY="1",
     WANDB_BASE_URL=NOWHERE,
     WANDB_ERROR_REPORTING="false",

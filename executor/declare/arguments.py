@@ -1,14 +1,16 @@
 """Copies and normalises a step's arguments when it is called.
 
 Arguments that hash as equal must behave as equal, so `1` becomes `1.0` where the annotation says
-float, and dicts are sorted.
+float. Dicts keep their order, except those of built-in steps and configs, to which it means nothing.
 """
 
+import argparse
 import contextlib
 import copy
 import dataclasses
 import functools
 import inspect
+import math
 import numbers
 import sys
 import types
@@ -22,6 +24,8 @@ from executor.errors import UsageError
 from executor.store.artifacts import Artifact
 
 MAX_DEPTH = 64
+_MAX_ITEMS_SHOWN = 100
+_BUILT_IN_PACKAGES = ("executor", "posttrain")
 _SCALARS = (str, int, float, types.NoneType)
 _UNSET: Any = object()
 
@@ -86,8 +90,12 @@ def item_hints(hint: Any, count: int) -> list[Any]:
     return [inner[0] if inner else Any] * count
 
 
-def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
-    """Copy `value` into its canonical form. Unhashable values pass through, and the encoder refuses them."""
+def is_built_in(definition: Any) -> bool:
+    return definition.__module__.partition(".")[0] in _BUILT_IN_PACKAGES
+
+
+def normalise(value: Any, hint: Any, where: str, sort: bool = False, depth: int = 0) -> Any:
+    """Copy `value` into its canonical form, with its dicts sorted if `sort`."""
     if depth > MAX_DEPTH:
         raise UsageError(f"{where} contains itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
     if value is None or isinstance(value, bool | str | Enum | Artifact):
@@ -97,7 +105,7 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
         return _number(value, options)
 
     def inner(item: Any, item_hint: Any) -> Any:
-        return normalise(item, item_hint, where, depth + 1)
+        return normalise(item, item_hint, where, sort or is_built_in(type(value)), depth + 1)
 
     if is_instance_of_dataclass(value):
         clone, hints = copy.copy(value), type_hints(value.__class__)
@@ -113,7 +121,7 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
     if isinstance(value, dict | types.MappingProxyType):
         key_hint, value_hint = typing.get_args(options.get(dict) or options.get(Mapping)) or (Any, Any)
         pairs = [(inner(key, key_hint), inner(item, value_hint)) for key, item in value.items()]
-        if not isinstance(value, OrderedDict):
+        if sort and not isinstance(value, OrderedDict):
             pairs.sort(key=lambda pair: _key_order(pair[0]))
         clone = copy.copy(value) if isinstance(value, dict) else {}
         clone.clear()
@@ -125,7 +133,17 @@ def normalise(value: Any, hint: Any, where: str, depth: int = 0) -> Any:
         cls = next((cls for cls in (type(value), *classes) if cls in options), type(value))
         items = map(inner, value, item_hints(options.get(cls), len(value)))
         return (list if cls in (Sequence, Iterable) else cls)(items)
-    return value
+    return _copied(value)
+
+
+def _copied(value: Any) -> Any:
+    """Copy an object, so that a loop which changes it between calls does not change the earlier steps."""
+    if hasattr(value, "__name__") or isinstance(value, functools.partial):
+        return value  # Code is found by its name.
+    try:
+        return copy.deepcopy(value)
+    except Exception:  # What cannot be copied cannot be hashed or sent either, and that error says more.
+        return value
 
 
 def _number(value: Any, options: Mapping[Any, Any]) -> Any:
@@ -168,4 +186,13 @@ def plain(value: Any) -> Any:
         return sorted(map(plain, value), key=str)
     if isinstance(value, functools.partial):
         return {"function": plain(value.func), "args": plain(value.args), **plain(value.keywords)}
-    return getattr(value, "__name__", None) or str(value)
+    if isinstance(value, argparse.Namespace | types.SimpleNamespace):
+        return plain(vars(value))
+    if fields := getattr(type(value), "__pydantic_fields__", None):
+        return {name: plain(getattr(value, name, None)) for name in fields}
+    if fields := getattr(type(value), "__attrs_attrs__", None):
+        return {field.name: plain(getattr(value, field.name, None)) for field in fields}
+    if hasattr(value, "tolist") and math.prod(getattr(value, "shape", [math.inf])) <= _MAX_ITEMS_SHOWN:
+        return plain(value.tolist())
+    has_text = type(value).__repr__ is not object.__repr__ or type(value).__str__ is not object.__str__
+    return getattr(value, "__name__", None) or (str(value) if has_text else f"<{type(value).__name__}>")

@@ -9,7 +9,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Concatenate, Protocol, overload
 
-from executor.declare.arguments import default_of, is_hashed, normalise, type_hints
+from executor.declare.arguments import default_of, is_built_in, is_hashed, normalise, type_hints
 from executor.declare.context import Context
 from executor.declare.estimates import EstimateFunction, Estimator
 from executor.declare.resources import Resources
@@ -187,7 +187,7 @@ class StepFunction[**P]:
             raise UsageError(f"{self.__name__}(): {error}. After ctx, it takes {names}.") from None
         call.apply_defaults()
         arguments = {
-            name: normalise(value, self._hints.get(name, Any), f"{self.__name__}({name})")
+            name: normalise(value, self._hints.get(name, Any), f"{self.__name__}({name})", is_built_in(self))
             for name, value in call.arguments.items()
         }
         return Step(self, arguments)

@@ -26,7 +26,7 @@ _BATCH_SIZE = 64
 _SPARE_READS = 400
 _LAUNCHES_PREDICTED = 4
 _HASH = re.compile(r"[0-9a-f]{64}")
-_CODE = ("code", "version")
+_CODE = ("code", "version", "edits")
 
 
 class LastLaunch(NamedTuple):

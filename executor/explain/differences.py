@@ -17,6 +17,8 @@ _MAX_SHOWN = 4
 _MAX_CAUSES = 20  # Caps inherited changes, so that a long chain takes linear time.
 _MAX_WIDTH = 60
 _VALUE = "value of "  # The label prefix of a global that is hashed by value.
+_CONTENT = "content of "  # That of its objects and paths, and of a computed default or class attribute.
+_EDIT = "edit to "  # That of a definition in posttrain which the user has edited.
 _LABEL_NAMES = {
     "whole module": "a module used as a whole",
     "statement run on import": "a top-level statement",
@@ -204,7 +206,7 @@ class _Diff:
         """Report globals whose value changed with no edit, as when read from a file or a flag."""
         edited = _differing(old.code, new.code)
         for label in edited:
-            if label.startswith(_VALUE) and label.removeprefix(_VALUE) not in edited:
+            if label.startswith((_VALUE, _CONTENT)) and _owner(label) not in edited:
                 yield Change(_edited(label))
 
     def _code(self, old: Term, new: Term) -> Iterator[str]:
@@ -214,6 +216,11 @@ class _Diff:
             for definitions, name in ((before, old.label), (after, new.label)):
                 definitions.pop(name, None)
                 definitions.pop(f"{name}'s methods", None)
+        edits = {name for name in (*before, *after) if name.startswith(_EDIT)}
+        for name in sorted(edits):
+            if before.pop(name, None) != (now := after.pop(name, None)):
+                verb = "was edited" if now else "is no longer edited"
+                yield f"posttrain's {_plain(name.removeprefix(_EDIT))} {verb}"
         if VERSION in before or VERSION in after:
             if before.get(VERSION) != after.get(VERSION):
                 yield f"version of {new.label}: {before.get(VERSION)!r} → {after.get(VERSION)!r}"
@@ -222,11 +229,15 @@ class _Diff:
         removed, added = _only_in(before, after), _only_in(after, before)
         if len(removed) == len(added) == 1:
             yield f"renamed or replaced: {removed.pop()} → {added.pop()}"
-        yield from (_edited(name) for name in edited if not name.startswith(_VALUE))
+        yield from (_edited(name) for name in edited if not name.startswith((_VALUE, _CONTENT)))
         yield from (f"{name} is now used" for name in added)
         yield from (f"{name} is no longer used" for name in removed)
         if old.label == new.label and not edited and before.keys() != after.keys():
             yield from (_edited(name) for name in before.keys() ^ after.keys() if name.startswith(_VALUE))
+            newly_hashed = (name for name in after if name.startswith(_CONTENT) and name not in before)
+            yield from (f"the {_plain(name)} is now hashed" for name in newly_hashed)
+            dropped = (name for name in before if name.startswith(_CONTENT) and name not in after)
+            yield from map(_edited, dropped)
 
     def _replaced(self, path: str, old: Term, new: Term) -> Change:
         before, after = self._shown(old), self._shown(new)
@@ -268,7 +279,12 @@ def _differing(before: Mapping[str, str], after: Mapping[str, str]) -> list[str]
 
 
 def _only_in(these: Mapping[str, str], others: Mapping[str, str]) -> list[str]:
-    return [_plain(name) for name in these if name not in others and not name.startswith(_VALUE)]
+    return [_plain(name) for name in these if name not in others and not name.startswith((_VALUE, _CONTENT))]
+
+
+def _owner(label: str) -> str:
+    """The label of the definition that a value's label belongs to."""
+    return re.split(r"[.']", label.removeprefix(_VALUE).removeprefix(_CONTENT))[0]
 
 
 def _plain(label: str) -> str:
@@ -278,9 +294,10 @@ def _plain(label: str) -> str:
 
 def _edited(label: str) -> str:
     name = _plain(label)
-    if name.startswith(_VALUE):
-        return f"the {name} changed"
-    return f"{name} {'were' if name.endswith(' methods') else 'was'} edited"
+    if name.startswith((_VALUE, _CONTENT)):
+        return f"the {name.replace(_CONTENT, _VALUE, 1)} changed"
+    is_plural = name.endswith(" methods") or name.startswith("annotations of ")
+    return f"{name} {'were' if is_plural else 'was'} edited"
 
 
 def _common_prefix_length(one: str, other: str) -> int:

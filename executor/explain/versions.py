@@ -76,6 +76,7 @@ class Version:
         if self.function == "command" and children.keys() >= {".argv", ".code"}:
             children |= self._command(children[".code"], identity["arguments"]["argv"])
         code = {VERSION: identity["version"]} if "version" in identity else identity["code"]
+        code = code | identity.get("edits", {})
         return Term(Kind.FUNCTION, self.function, children=children, code=code)
 
     @cached_property
@@ -116,14 +117,16 @@ class Version:
                 return self._sequence("{}", items)
             case {"dict": pairs}:
                 items = {f"[{self._key(key)}]": self._term(item, str(key)) for key, item in pairs}
-                return Term(Kind.MAPPING, value.get("type", ""), children=items)
+                state = value.get("state", {})  # Of a subclass.
+                items |= self._fields(state.get("fields", {}))
+                return Term(Kind.MAPPING, value.get("type", ""), children=items, code=state.get("code", {}))
             case {"type": name, "fields": fields}:
                 return Term(Kind.RECORD, name, children=self._fields(fields), code=value.get("code", {}))
             case {"step function": str(version), "name": name}:
                 return Term(Kind.FUNCTION, name, code={VERSION: version})
             case {"step function": body}:
                 return self._term(body)
-            case {"function": name, "code": {"": where}}:  # A library function: no edit changes it.
+            case {"function": name, "code": {"": where, **edits}} if not edits:  # A library's.
                 return Term(Kind.VALUE, name, canonical([where, value.get("captured")]))
             case {"function": name, "code": code}:
                 return Term(Kind.FUNCTION, name, children=self._captured(value), code=code)
@@ -132,6 +135,12 @@ class Version:
                 return Term(Kind.MAPPING, "partial", children=self._fields(fields))
             case {"method": name, "of": owner}:
                 return Term(Kind.MAPPING, name, children=self._fields({"__self__": owner}))
+            case {"array": [dtype, shape, content]}:
+                return Term(Kind.VALUE, f"{dtype}{shape} array {content[:8]}", canonical(value))
+            case {"object": name, "content": content}:
+                inputs = self._sequence("[]", value.get("inputs", [])).children
+                label = f"{name} {str(content)[:8]}"
+                return Term(Kind.MAPPING if inputs else Kind.VALUE, label, canonical(content), inputs)
             case dict():
                 shown = (f"{tag}({content})" for tag, content in scrub(value).items())
                 return Term(Kind.VALUE, " ".join(shown), canonical(value))

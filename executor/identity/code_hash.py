@@ -1,8 +1,9 @@
 """Hashes the code that a function uses, transitively, as one digest per definition.
 
 Functions and classes are hashed by their source. Variables are hashed by their source and, if computed or
-patched, by their live value too. A digest covers a definition's syntax and the labels of what it refers to.
-Labels are bare names, so no module name enters a hash. Their wording is hashed: never change it.
+patched, by their live value too, as are computed defaults and class attributes. A digest covers a
+definition's syntax and the labels of what it refers to. Labels are bare names, so no module name enters a
+hash. Their wording is hashed: never change it.
 """
 
 import ast
@@ -12,21 +13,33 @@ import re
 import sys
 import types
 from collections import Counter, deque
-from collections.abc import Callable, Hashable, Iterator
+from collections.abc import Callable, Hashable, Iterable, Iterator
 from typing import Any
 
-from executor.identity import live, notebook, syntax
+from executor.identity import introspection, live, notebook, syntax
+from executor.identity.computed import ComputedValues
+from executor.identity.derivation import Derivations, Derived
+from executor.identity.edits import Edits
+from executor.identity.introspection import Metadata
 from executor.identity.modules import Module
 from executor.identity.public_names import hashed_name
 from executor.identity.resolver import Global, Resolver, Target
 from executor.identity.side_effects import SideEffect, library_scope, side_effects_of
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import DottedName
-from executor.identity.values import ConstantEncoder, ValueOrigin, is_found_by_name, is_project_class
+from executor.identity.values import (
+    ContentEncoder,
+    OutlineEncoder,
+    ValueOrigin,
+    is_found_by_name,
+    is_project_class,
+)
 from executor.store.digests import digest
 
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
+_RUNS_LATER = syntax.Definition | ast.Lambda | ast.GeneratorExp
+_NOTHING = object()  # What a label describes if it turns out to add nothing.
 
 
 class CodeHasher:
@@ -41,10 +54,24 @@ class CodeHasher:
         self.live_values: dict[Global, ValueOrigin] = {}
         self.effects: dict[SideEffect, None] = {}
         self.whole_scripts: set[Module] = set()
-        self.of = functools.cache(lambda code: _Traversal(self).run(_Traversal.code, code))
-        self.methods_of = functools.cache(lambda cls: _Traversal(self).run(_Traversal.methods, cls))
+        self.derivations = Derivations(snapshot, self.resolver)
+        self.edits = Edits(lambda version: CodeHasher(version).of_name)
+        self.libraries: dict[Any, set[str]] = {}  # The top-level packages that each hashed function uses.
+        self.reads: dict[Any, frozenset[Metadata]] = {}  # What each may read of the code that it is given.
+        self.of = functools.cache(functools.partial(self._hash, _Traversal.code))
+        self.methods_of = functools.cache(functools.partial(self._hash, _Traversal.methods))
+        self.of_name = functools.partial(self._hash, _Traversal.named)
         self.effects_in = functools.cache(lambda module: side_effects_of(module, self.resolver))
         self.running = functools.cache(lambda: [*snapshot.loaded(), *snapshot.script()])
+
+    def _hash(self, start: Callable[..., Any], value: Any, reads: Iterable[Metadata] = ()) -> dict[str, str]:
+        """Digest what `value` uses. `reads` is the metadata that its caller reads."""
+        traversal = _Traversal(self, reads)
+        digests = traversal.run(start, value)
+        if not reads:
+            self.reads[value] = frozenset(traversal.reads)
+        self.libraries[value] = traversal.libraries
+        return digests
 
 
 class _Traversal:
@@ -54,25 +81,39 @@ class _Traversal:
     values must not count. `copied` means that workers get the code with a copy of the globals it uses.
     """
 
-    def __init__(self, hasher: CodeHasher) -> None:
+    def __init__(self, hasher: CodeHasher, reads: Iterable[Metadata]) -> None:
+        self.reads = set(reads)
+        self.libraries: set[str] = set()
         self._hasher, self._snapshot, self._resolver = hasher, hasher.snapshot, hasher.resolver
         self._labels: dict[Hashable, str] = {}
         self._uses: Counter[str] = Counter()
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._used: set[Target] = set()
         self._modules: dict[Module, None] = {}
+        self._definitions: dict[syntax.Definition, Module] = {}  # Those whose metadata may be read.
+        self._edits: dict[str, str] = {}
+        self._partial: set[Global] = set()
 
     def run(self, start: Callable[["_Traversal", Any], Any], value: Any) -> dict[str, str]:
         found = start(self, value)
         if not self._pending:
-            return {"": digest(found)} if found else {}
+            return ({"": digest(found)} if found else {}) | self._edits
         digests = {}
         while self._pending:
             label, describe = self._pending.popleft()
-            digests[label] = digest(describe())
+            if (description := describe()) is not _NOTHING:
+                digests[label] = digest(description)
+            if not self._pending:
+                self._add_metadata()
             if not self._pending:
                 self._add_effects()
-        return digests
+        return digests | self._edits
+
+    def named(self, dotted: str) -> list[str]:
+        """The labels of what a dotted name refers to, in a package that need not be imported."""
+        package, *rest = dotted.split(".")
+        targets = self._resolver.follow(syntax.Import(package), tuple(name for name in rest if name != "*"))
+        return [self._target(target, eager=False) for target in targets]
 
     def code(self, value: Any) -> str:
         """The label of a live function, class or module."""
@@ -83,6 +124,7 @@ class _Traversal:
         if is_found_by_name(value) and owner:
             module = self._snapshot.module_of(vars(owner))
             if module is None:
+                self._use_library(f"{owner.__name__}.{name}")
                 return hashed_name(owner.__name__, name)
             if name.partition(".")[0] in module.bindings:
                 return self._target(Global(module, name.partition(".")[0]), eager=True)
@@ -102,14 +144,14 @@ class _Traversal:
         skipped = set() if with_fields else live.field_names(cls)
         members, statements = [], []
         for base in filter(is_project_class, cls.__mro__):
-            members += [(name, part) for name, part in live.user_members(base) if name not in skipped]
+            members += [(base, name, part) for name, part in live.user_members(base) if name not in skipped]
             if module := live.module_of_class(self._snapshot, base):
                 statements += [(module, each) for each in live.class_attributes(base, module, skipped)]
+                self._definitions |= dict.fromkeys(self._class_source(base, module), module)
 
         def describe() -> Any:
-            encoder = self._encoder(ValueOrigin.COMPUTED)
             return [
-                [[name, encoder.member(part, self._function)] for name, part in members],
+                [[name, self._member(base, name, part)] for base, name, part in members],
                 [self._statement(module, statement, eager=False) for module, statement in statements],
             ]
 
@@ -117,12 +159,38 @@ class _Traversal:
             return None
         return self._label((cls, with_fields), f"{cls.__name__}'s methods", describe)
 
+    def _member(self, cls: type, name: str, part: Any) -> Any:
+        encoder, path = self._encoder(ValueOrigin.COMPUTED), f"{cls.__name__}.{name}"
+        module, is_function = live.module_of_class(self._snapshot, cls), isinstance(part, types.FunctionType)
+        if is_function:
+            outline = [self._function(part), encoder.captured(part, part.__name__)]
+        else:
+            outline = encoder.encode(part, f"the class attribute {path}")
+        if encoder.is_partial and not (module and self._is_determined(cls, module, path)):
+            self._content((cls, name, id(part)), path, part, module)
+        return outline
+
+    def _is_determined(self, cls: type, module: Module, path: str) -> bool:
+        """Whether a class's source alone determines the member at `path`."""
+        body: Any = [syntax.strip(statement) for statement in live.class_body(cls, module)]
+        computed = ComputedValues(self._hasher.derivations, module).in_class(body, cls, cls.__name__)
+        is_computed = any(re.match(rf"{re.escape(path)}\b", each.name) for each in computed)
+        return bool(body) and "<locals>" not in cls.__qualname__ and not is_computed
+
+    def _class_source(self, cls: type, module: Module) -> list[ast.ClassDef]:
+        if not module.path:
+            return list(filter(None, [notebook.class_source(cls, module.namespace or {})]))
+        return [ast.ClassDef(cls.__name__, [], [], live.class_body(cls, module), [], [])]
+
     def _notebook_fields(self, cls: type) -> Iterator[Any]:
         """Encode the field declarations of a notebook's dataclass or named tuple, which members omit."""
         for base in filter(is_project_class, cls.__mro__):
             module = live.module_of_class(self._snapshot, base)
             if module and not module.path and (fields := live.declared_fields(base)):
-                yield self._encoder(ValueOrigin.COMPUTED).encode(fields, f"{base.__name__}'s fields")
+                encoder, name = self._encoder(ValueOrigin.COMPUTED), f"{base.__name__}'s fields"
+                yield encoder.encode(fields, name)
+                if encoder.is_partial:
+                    self._content((base, "fields"), name, fields, module)
                 if statement := notebook.class_source(base, module.namespace or {}):
                     yield syntax.dump(syntax.strip(statement))
 
@@ -136,6 +204,7 @@ class _Traversal:
     def _target(self, target: Target, eager: bool) -> str:
         if isinstance(target, str):
             self._used.add(library_scope(target))
+            self._use_library(target)
             return target
         self._used.add(target)
         if isinstance(target, Module):
@@ -143,9 +212,31 @@ class _Traversal:
 
         def describe() -> Any:
             statements = target.module.bindings[target.name]
-            return [self._statement(target.module, statement, eager) for statement in statements]
+            described = [self._statement(target.module, each, eager, binds=True) for each in statements]
+            if eager and not target.module.stale_bytecode:
+                self._add_computed(target)
+            return described
 
         return self._label((target, eager), target.name, describe)
+
+    def _use_library(self, name: str) -> None:
+        self.libraries.add(name.partition(".")[0])
+        self._edits |= self._hasher.edits.reached_by(name)
+
+    def _add_computed(self, target: Global) -> None:
+        """Hash the defaults and class attributes that a definition computes on import."""
+        module = target.module
+        nodes = (node for each in module.bindings[target.name] for node in syntax.at_import_time(each))
+        definitions = [each for each in nodes if isinstance(each, syntax.Definition)]
+        if target.name not in (module.namespace or ()):
+            return
+        finder, value = ComputedValues(self._hasher.derivations, module), live.value_of(target)
+        for node in (each for each in definitions if each.name == target.name):
+            for computed in finder.of(syntax.strip(node), value, target.name):
+                self._content((target, computed.name), computed.name, computed.value, module)
+                holders = (Global(module, name) for name in computed.stored_in)
+                stored = (holder for holder in holders if live.value_of(holder) is not None)
+                self._hasher.live_values |= dict.fromkeys(stored, ValueOrigin.CONTENT)
 
     def _whole_module(self, module: Module, eager: bool) -> Any:
         if module.path and not module.is_python:
@@ -169,18 +260,33 @@ class _Traversal:
             return f"{function.__globals__.get('__name__')}.{code.co_qualname}"
 
         def describe() -> Any:
-            node = syntax.strip(live.source_of(code, module))
-            return self._syntax(module, node, syntax.global_names(code), eager=True, copied=True)
+            source = live.source_of(code, module)
+            self._note_metadata(module, source)
+            return self._syntax(
+                module, syntax.strip(source), syntax.global_names(code), eager=True, copied=True
+            )
 
         return self._label((code, module), code.co_name, describe)
 
-    def _statement(self, module: Module, statement: ast.stmt, eager: bool) -> Any:
+    def _statement(self, module: Module, statement: ast.stmt, eager: bool, binds: bool = False) -> Any:
+        """Describe a statement. With `binds`, it is hashed for the sake of a global that it binds."""
         node: Any = syntax.strip(statement)
+        # That global's live value shows all that the statement took from its inputs: in `N = len(TABLE)`, or
+        # in `args = parser.parse_args()`, the content of the object on the right does not matter.
+        is_spent = binds and eager and not any(isinstance(part, _RUNS_LATER) for part in ast.walk(node))
+        if not is_spent:
+            self._note_metadata(module, statement)
         global_names = syntax.global_names(syntax.compiled(node))
-        return self._syntax(module, node, global_names, eager, not module.importable)
+        return self._syntax(module, node, global_names, eager, not module.importable, is_spent)
 
     def _syntax(
-        self, module: Module, node: ast.AST, global_names: set[str], eager: bool, copied: bool
+        self,
+        module: Module,
+        node: ast.AST,
+        global_names: set[str],
+        eager: bool,
+        copied: bool,
+        is_spent: bool = False,
     ) -> Any:
         self._modules[module] = None
         parts = list(ast.walk(node))
@@ -192,7 +298,7 @@ class _Traversal:
                 targets = self._resolver.follow(origin, dotted[1:])
                 references += [[self._target(each, eager=False), self._patched(each)] for each in targets]
             if dotted[0] in global_names:
-                references.append(self._reference(module, dotted, eager, copied))
+                references.append(self._reference(module, dotted, eager, copied, is_spent))
                 if dotted[0] in _DYNAMIC_LOOKUPS or dotted[:2] == ("sys", "modules"):
                     references.append(self._target(module, eager))
         for call in (part for part in parts if isinstance(part, ast.Call)):
@@ -202,7 +308,9 @@ class _Traversal:
                 ]
         return [syntax.dump(node), references]
 
-    def _reference(self, module: Module, dotted: DottedName, eager: bool, copied: bool) -> Any:
+    def _reference(
+        self, module: Module, dotted: DottedName, eager: bool, copied: bool, is_spent: bool = False
+    ) -> Any:
         targets = self._resolver.resolve(module, dotted)
         labels = [self._target(target, eager) for target in targets]
         if not eager:
@@ -217,7 +325,9 @@ class _Traversal:
         origin = (
             ValueOrigin.PATCHED if is_patched else ValueOrigin.COMPUTED if targets else ValueOrigin.SOURCELESS
         )
-        return [labels, [self._live_value(holder, origin)]]
+        is_as_defined = len(own) == 1 and live.value_of(own[0]) is live.value_of(holder)
+        derived = self._hasher.derivations.of_global(own[0]) if is_as_defined else None
+        return [labels, [self._live_value(holder, origin, derived, with_content=not (derived or is_spent))]]
 
     def _patched(self, target: Target) -> str | None:
         """The label of a patched constant behind a late import, where only scalars can be checked."""
@@ -227,15 +337,66 @@ class _Traversal:
         replaced = simple and live.may_differ(target, target) and not target.module.stale_bytecode
         return self._live_value(target, ValueOrigin.PATCHED) if replaced else None
 
-    def _live_value(self, holder: Global, origin: ValueOrigin) -> str:
-        def describe() -> Any:
-            self._hasher.live_values[holder] = origin
-            return self._encoder(origin).encode(live.value_of(holder), f"the global {holder.name!r}")
+    def _live_value(
+        self, holder: Global, origin: ValueOrigin, derived: Derived | None = None, with_content: bool = True
+    ) -> str:
+        value = derived.neutral if derived else live.value_of(holder)
 
-        return self._label(("value", holder), f"value of {holder.name}", describe)
+        def outline() -> Any:
+            self._hasher.live_values.setdefault(holder, origin)
+            encoder = self._encoder(origin)
+            encoded = encoder.encode(value, f"the global {holder.name!r}")
+            self._partial |= {holder} if encoder.is_partial else set()
+            return encoded
 
-    def _encoder(self, origin: ValueOrigin) -> ConstantEncoder:
-        return ConstantEncoder(self.code, self.methods, origin)
+        def content() -> Any:
+            if holder not in self._partial:
+                return _NOTHING
+            self._hasher.live_values[holder] = ValueOrigin.CONTENT
+            return self._encode_content(value, f"the global {holder.name!r}", holder.module)
+
+        label = self._label(("value", holder), f"value of {holder.name}", outline)
+        if with_content:
+            self._label(("content", holder), f"content of {holder.name}", content)
+        return label
+
+    def _content(self, key: Hashable, name: str, value: Any, module: Module | None) -> None:
+        self._label(key, f"content of {name}", lambda: self._encode_content(value, name, module))
+
+    def _encode_content(self, value: Any, where: str, module: Module | None) -> Any:
+        return ContentEncoder(self.code, self.methods, file=module.path if module else None).encode(
+            value, where
+        )
+
+    def _encoder(self, origin: ValueOrigin) -> OutlineEncoder:
+        return OutlineEncoder(self.code, self.methods, origin)
+
+    def _note_metadata(self, module: Module, node: ast.AST) -> None:
+        """Hash the metadata that `node` reads by name. If it reads any other, all that is reached counts."""
+        definitions = introspection.definitions_in(node)
+        self._definitions |= {each: module for each in definitions if not introspection.is_step(each)}
+        for kind, subject in introspection.reads(node):
+            targets = [] if subject is None else self._resolver.resolve(module, subject)
+            named = [pair for target in targets for pair in introspection.named(target, subject or ())]
+            if kind is Metadata.DOCSTRINGS and not all(ast.get_docstring(each) for each, _ in named):
+                self.reads.add(kind)  # It may inherit one.
+            if not (named or (targets and all(isinstance(target, str) for target in targets))):
+                self.reads.add(kind)
+            for definition, owner in named:
+                self._metadata(kind, definition, owner)
+
+    def _add_metadata(self) -> None:
+        for kind in sorted(self.reads):
+            for definition, module in self._definitions.items():
+                self._metadata(kind, definition, module)
+
+    def _metadata(self, kind: Metadata, node: introspection.Documented, module: Module) -> None:
+        name = f"{kind} of {getattr(node, 'name', 'a module')}"
+        if kind is Metadata.DOCSTRINGS and (text := ast.get_docstring(node, clean=False)):
+            self._label((kind, name, text), name, lambda: text)
+        elif kind is Metadata.ANNOTATIONS and (hints := introspection.annotations(node)).keys:
+            names = {dotted[0] for dotted in syntax.dotted_names(hints)}
+            self._label((kind, node), name, lambda: self._syntax(module, hints, names, True, False))
 
     def _add_effects(self) -> None:
         imported = self._snapshot.with_imports(self._modules)

@@ -109,12 +109,13 @@ class Graph:
     def pinned_already(self, source: Source) -> Source | None:
         return self._pinned.get(_source_key(source))
 
-    def _encoder(self, slots: _Slots) -> Encoder:
+    def _encoder(self, function: StepFunction[...], slots: _Slots) -> Encoder:
         def slot(artifact: Artifact) -> dict[str, Any]:
             slots.append(({}, artifact))
             return slots[-1][0]
 
-        return Encoder(self.code.of, self.code.methods_of, slot)
+        code, reads = self.code, self.code.reads.get(function.body, frozenset())
+        return Encoder(lambda value: code.of(value, reads), lambda cls: code.methods_of(cls, reads), slot)
 
     def _draft(self, step: Step) -> _Draft:
         """Build the step's identity, with an empty slot for each artifact, which may have no hash yet."""
@@ -122,7 +123,7 @@ class Graph:
             self._functions[step.function] = self._draft_function(step.function)
         function, captured_slots = self._functions[step.function]
         slots = list(captured_slots)
-        encoder = self._encoder(slots)
+        encoder = self._encoder(step.function, slots)
         arguments = {
             name: encoder.encode(value, f"{step.function.__name__}'s argument {name}")
             for name, value in step.hashed_arguments.items()
@@ -139,8 +140,10 @@ class Graph:
         else:
             identity["version"] = function.version
             self.code.snapshot.module_of(getattr(function.body, "__globals__", globals()))  # Workers need it.
+            if edits := self.code.edits.reached_by(f"{function.__module__}.{function.__name__}"):
+                identity["edits"] = edits
         if not is_defined_in_a_file(function.body):
-            encoder = self._encoder(slots)
+            encoder = self._encoder(function, slots)
             identity["captured"] = encoder.captured(function.body, function.__name__, defaults=False)
         scope = getattr(function.body, "__globals__", {})
         secrets.remember([identity.get("captured"), {k: v for k, v in scope.items() if isinstance(v, str)}])

@@ -16,7 +16,7 @@ from executor.identity.modules import Module
 from executor.identity.resolver import Global
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import DottedName
-from executor.identity.values import is_found_by_name
+from executor.identity.values import ValueOrigin, fingerprint, is_found_by_name
 
 NO_LITERAL = object()
 _GENERATED_ATTRIBUTES = ("_abc_impl", "_fields", "_field_defaults")
@@ -24,7 +24,32 @@ _GENERATORS = ("collections", "namedtuple_", "dataclasses", "enum", "typing", "r
 
 
 def value_of(holder: Global) -> Any:
-    return (holder.module.namespace or {}).get(holder.name)
+    return look_up(holder.module.namespace or {}, holder.name)
+
+
+def look_up(namespace: dict[str, Any], dotted: str) -> Any:
+    """The value of a global, or of an attribute such as `Judge.prompt`. None if there is none."""
+    name, *attributes = dotted.split(".")
+    found = namespace.get(name)
+    for attribute in attributes:
+        found = getattr(found, attribute, None)
+    return found
+
+
+def assign(module: types.ModuleType, dotted: str, value: Any) -> None:
+    """Set what `look_up` reads."""
+    path, _, name = dotted.rpartition(".")
+    owner = look_up(vars(module), path) if path else module
+    owner = owner.__func__ if inspect.ismethod(owner) else owner
+
+    def merged(old: Any, new: Any) -> Any:  # A default that is a sentinel must stay the same object.
+        return old if fingerprint(old, ValueOrigin.CONTENT) == fingerprint(new, ValueOrigin.CONTENT) else new
+
+    if name == "__defaults__":
+        value = tuple(map(merged, owner.__defaults__, value))
+    elif name == "__kwdefaults__":
+        value = {key: merged(owner.__kwdefaults__[key], item) for key, item in value.items()}
+    setattr(owner, name, value)
 
 
 def find_global(snapshot: Snapshot, module: Module, dotted: DottedName) -> Global | None:
@@ -101,7 +126,7 @@ def user_members(cls: type) -> Iterator[tuple[str, Any]]:
     for name, member in sorted(vars(cls).items()):
         for part in _unwrapped(member):
             if isinstance(part, types.FunctionType):
-                if not _is_generated(part):
+                if not is_generated(part):
                     yield name, part
             elif part is not None and not (name[0] == name[-1] == "_" or name in _GENERATED_ATTRIBUTES):
                 yield name, part
@@ -110,14 +135,19 @@ def user_members(cls: type) -> Iterator[tuple[str, Any]]:
             yield name, field.default_factory
 
 
-def class_attributes(cls: type, module: Module, skipping: set[str]) -> list[ast.stmt]:
-    """A class body's assignments and decorated members, whose source says more than their live values."""
+def class_body(cls: type, module: Module) -> list[ast.stmt]:
+    """The statements of a class, or none if its source cannot be found by its name."""
     if "<locals>" not in cls.__qualname__ and not is_found_by_name(cls):
         return []
     body: list[ast.stmt] = module.tree.body
     for name in cls.__qualname__.replace(".<locals>", "").split("."):
         scopes = [n for s in body for n in syntax.at_import_time(s) if isinstance(n, syntax.Definition)]
         body = [statement for scope in scopes if scope.name == name for statement in scope.body]
+    return body
+
+
+def class_attributes(cls: type, module: Module, skipping: set[str]) -> list[ast.stmt]:
+    """A class body's assignments and decorated members, whose source says more than their live values."""
 
     def counts(statement: ast.stmt) -> bool:
         if isinstance(statement, ast.Assign | ast.AnnAssign):
@@ -125,7 +155,7 @@ def class_attributes(cls: type, module: Module, skipping: set[str]) -> list[ast.
             return getattr(target, "id", None) not in skipping
         return bool(getattr(statement, "decorator_list", None))
 
-    return list(filter(counts, body))
+    return list(filter(counts, class_body(cls, module)))
 
 
 def module_of_class(snapshot: Snapshot, cls: type) -> Module | None:
@@ -148,6 +178,6 @@ def _unwrapped(member: Any) -> list[Any]:
     return [member if isinstance(member, types.FunctionType) else getattr(member, "__wrapped__", member)]
 
 
-def _is_generated(function: types.FunctionType) -> bool:
+def is_generated(function: types.FunctionType) -> bool:
     origin = function.__globals__.get("__name__", "")
-    return function.__code__.co_filename == "<string>" or origin.startswith(_GENERATORS)
+    return function.__code__.co_filename.startswith(("<string>", "<attrs")) or origin.startswith(_GENERATORS)

@@ -5,6 +5,7 @@ tag, so no two different values share an encoding. The tags are hashed: never ch
 """
 
 import argparse
+import contextlib
 import dataclasses
 import datetime
 import functools
@@ -16,21 +17,32 @@ import random
 import re
 import sys
 import types
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Iterator
 from enum import Enum
 from pathlib import PurePath
 from typing import Any
 
 from executor.declare.arguments import MAX_DEPTH, is_hashed, is_instance_of_dataclass
+from executor.declare.sources import Source
 from executor.declare.steps import StepFunction
 from executor.errors import UsageError
+from executor.identity import objects, paths
 from executor.identity.snapshot import in_project
 from executor.store.artifacts import Artifact
 from executor.store.digests import canonical, digest
-from stepwell_common import secrets
+from stepwell_common.secrets import MASK
+from stepwell_common.variables import is_secret_variable
 
 _HASHED_AS_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
 _HASHED_AS_TEXT_BY_NAME = {("decimal", "Decimal"), ("fractions", "Fraction")}
+_LOCAL = {"opaque": "local"}  # In place of a secret or a path.
+_MIN_SECRET_LENGTH = 8  # A shorter value could match ordinary text.
+_NOT_ARGUMENTS = {
+    os.PathLike: "Pass Source(path) to depend on the file's content, or str(path) for its name alone.",
+    Iterator: "Pass a list of its items.",
+    random.Random: "Pass a seed, and make the generator inside the step.",
+}
 
 type Encode = Callable[[Any], Any]
 
@@ -45,7 +57,7 @@ class Encoder:
     def __init__(self, code: Encode, methods: Encode, artifact: Encode) -> None:
         self._code, self._methods, self._artifact = code, methods, artifact
         self._enclosing: list[int] = []
-        self._captured = 0
+        self._is_indirect = False
 
     def encode(self, value: Any, where: str) -> Any:
         if value is None or type(value) in (bool, int, float):
@@ -66,22 +78,25 @@ class Encoder:
         """Encode a function's closure, defaults and attributes, which its source does not show."""
         if not isinstance(function, types.FunctionType):
             return {}
-        values = {}
-        for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
-            if name != "__class__" and cell != types.CellType():
-                values[name] = cell.cell_contents
+        values = closure_of(function)
         if defaults:
             given = {"(defaults)": function.__defaults__, "(keyword defaults)": function.__kwdefaults__}
             values |= {name: value for name, value in given.items() if value}
         if "__file__" not in function.__globals__:  # In a file, the assignment is hashed instead.
             values |= {f".{name}": value for name, value in vars(function).items() if name[:2] != "__"}
-        self._captured += 1
-        try:
+        with self._indirectly():
             return {
                 name: self.encode(value, f"{name!r}, captured by {where}") for name, value in values.items()
             }
+
+    @contextlib.contextmanager
+    def _indirectly(self) -> Iterator[None]:
+        """Allow the paths and handles that closures and objects hold, though no argument may be one."""
+        was, self._is_indirect = self._is_indirect, True
+        try:
+            yield
         finally:
-            self._captured -= 1
+            self._is_indirect = was
 
     def _text(self, value: str) -> Any:
         return str(value)
@@ -102,9 +117,9 @@ class Encoder:
         if cls in (set, frozenset):
             return {"set": sorted((self.encode(item, where) for item in value), key=canonical)}
         if isinstance(value, dict | types.MappingProxyType):
-            # Argument dicts are already sorted. The order of any other dict is significant.
             pairs = [[self.encode(key, where), self.encode(value[key], f"{where}[{key!r}]")] for key in value]
-            return {"dict": pairs} | ({} if cls in (dict, types.MappingProxyType) else {"type": cls.__name__})
+            is_plain = cls in (dict, types.MappingProxyType)
+            return {"dict": pairs} | ({} if is_plain else self._dict_subclass(value, where))
         if cls in (bytes, bytearray):
             return {"bytes": hashlib.sha256(value).hexdigest()}
         if cls.__module__ == "numpy.dtypes":
@@ -113,7 +128,15 @@ class Encoder:
             return {cls.__name__: str(value)}
         if callable(value) and (encoded := self._callable(value, where)):
             return encoded
-        return self._object(value, where) if self._captured else self._unknown(value, where)
+        if not self._is_indirect:
+            _check_argument(value, where)
+        with self._indirectly():
+            return self._object(value, where)
+
+    def _dict_subclass(self, value: Any, where: str) -> dict[str, Any]:
+        with self._indirectly():
+            rest = self._record(type(value), _dict_state(value), where)
+        return {"type": rest.pop("type")} | ({"state": rest} if any(rest.values()) else {})
 
     def _record(self, cls: type, fields: dict[str, Any], where: str) -> Any:
         encoded = {name: self.encode(value, f"{where}.{name}") for name, value in fields.items()}
@@ -124,7 +147,9 @@ class Encoder:
         if isinstance(value, StepFunction):
             return {"step function": value.version or self.encode(value.body, where), "name": value.__name__}
         if isinstance(value, functools.partial):
-            parts = [value.func, list(value.args), dict(sorted(value.keywords.items()))]
+            flags = value.func.__code__.co_flags if inspect.isfunction(value.func) else 0
+            order = list if flags & inspect.CO_VARKEYWORDS else sorted  # Only `**kwargs` can see the order.
+            parts = [value.func, list(value.args), dict(order(value.keywords.items()))]
             return {"partial": self.encode(parts, where)}
         if hasattr(value, "cache_parameters") and not is_defined_in_a_file(value):
             return self.encode(value.__wrapped__, where)
@@ -140,74 +165,196 @@ class Encoder:
         return None
 
     def _object(self, value: Any, where: str) -> Any:
-        """Encode types that are refused as arguments but are common in closures and globals."""
         cls = type(value)
         if isinstance(value, PurePath):
             return {"path": self._text(str(value))}
-        if cls.__module__ == "logging":
-            return {"opaque": cls.__name__}
         if isinstance(value, re.Pattern):
             return {"pattern": [self.encode(value.pattern, where), value.flags]}
         if isinstance(value, types.ModuleType):
             return {"module": self._code(value)}
         if cls.__module__ == "numpy" and hasattr(value, "tobytes") and not value.dtype.hasobject:
-            content = hashlib.sha256(value.tobytes()).hexdigest()
-            return {"array": [str(value.dtype), list(value.shape), content]}
+            return {"array": objects.array_parts(value)}
         if isinstance(value, argparse.Namespace | types.SimpleNamespace):
             return self._record(cls, vars(value), where)
         if hasattr(value, "__dict__") and all(map(is_project_class, cls.__mro__[:-1])):
-            return self._record(cls, vars(value), where)
-        return self._unknown(value, where)
+            return self._record(cls, objects.attributes_of(value), where)
+        if objects.is_handle(value):
+            own = _own_attributes(value)
+            return self._record(cls, own, where) if own else {"opaque": cls.__name__}
+        return self._foreign(value, where)
 
-    def _unknown(self, value: Any, where: str) -> Any:
-        if isinstance(value, os.PathLike):
-            fix = "Pass Source(path) to depend on the file's content, or str(path) for its name alone."
-        else:
-            fix = "Use plain values, containers, enums, dataclasses, functions and artifacts."
-        raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
+    def _foreign(self, value: Any, where: str) -> Any:
+        """Encode an object of a library's class. Only a model's fields are shown: the rest may be huge."""
+        if objects.is_model(value):
+            return self._record(type(value), objects.parts_of(value), where)
+        inputs: list[Any] = []
+
+        def slot(artifact: Artifact) -> Any:
+            inputs.append(self._artifact(artifact))
+            return {"input": len(inputs)}
+
+        encoded = ContentEncoder(self._code, self._methods, slot).encode(value, where)
+        return encoded | ({"inputs": inputs} if inputs else {})
+
+
+class ContentEncoder(Encoder):
+    """Encodes all of a value but its secrets. Paths inside the project are relative to the module `file`."""
+
+    def __init__(
+        self, code: Encode, methods: Encode, artifact: Encode | None = None, file: str | None = None
+    ) -> None:
+        super().__init__(code, methods, artifact or self._undeclared)
+        self._is_indirect, self._file, self._secrets = True, file, _secret_values()
+        self._seen: dict[int, tuple[Any, Any]] = {}  # It holds each object, so that no id is used twice.
+        self._handles = 0
+        self._unreadable: list[str] = []
+        self._is_outermost = True
+
+    def _text(self, value: str) -> Any:
+        text = _masked(value, self._secrets)
+        return {"location": paths.portable(text, self._file)} if paths.is_absolute_path(text) else text
+
+    def _undeclared(self, artifact: Artifact) -> Any:
+        """A step cannot read an artifact that is not its argument, except by a source's location."""
+        return {"artifact": self._text(artifact.location) if isinstance(artifact, Source) else None}
+
+    def _object(self, value: Any, where: str) -> Any:
+        self._handles += objects.is_handle(value)
+        return super()._object(value, where)
+
+    def _foreign(self, value: Any, where: str) -> Any:
+        if id(value) not in self._seen:
+            content = self._whole(value, where) if self._is_outermost else self._content(value, where)
+            self._seen[id(value)] = value, {"object": type(value).__name__, "content": content}
+        return self._seen[id(value)][1]
+
+    def _whole(self, value: Any, where: str) -> str | None:
+        """Refuse an object with unreadable parts, unless it holds handles too, as a client does."""
+        self._is_outermost, self._handles, self._unreadable = False, 0, []
+        content = self._content(value, where)
+        self._is_outermost = True
+        if self._unreadable and not self._handles:
+            fix = "Make it inside the step, from plain values or a Source."
+            raise UsageError(f"Cannot hash {self._unreadable[0]} does not reveal its content. {fix}")
+        return content
+
+    def _content(self, value: Any, where: str) -> str | None:
+        cls = type(value)
+        try:
+            parts = objects.parts_of(value)
+        except objects.Unreadable:
+            self._unreadable.append(f"{where}: a {cls.__name__}")
+            return None
+        library = None if is_project_class(cls) else cls.__module__.partition(".")[0]
+        return digest([library, self._record(cls, parts, where)])
 
 
 class ValueOrigin(Enum):
     """Where a global's live value came from, which decides how much of it must be hashed."""
 
     COMPUTED = "computed"  # The source computes it. The value adds the computation's inputs.
-    PATCHED = "patched"  # It differs from its source, so every readable part of it counts.
-    SOURCELESS = "sourceless"  # As in a notebook. The whole value must be hashable, or it is refused.
+    PATCHED = "patched"  # It differs from its source.
+    SOURCELESS = "sourceless"  # As in a notebook.
+    CONTENT = "content"  # Any of these, with paths or objects that the source does not determine.
 
 
-class ConstantEncoder(Encoder):
-    """Encodes the live value of a module's global."""
+class OutlineEncoder(Encoder):
+    """Encodes a global's value, with placeholders for libraries' objects and computed absolute paths.
+
+    That is enough where the source determines the value, as in `Path(__file__).parent`. Elsewhere, if the
+    outline `is_partial`, the value's content is hashed too.
+    """
 
     def __init__(self, code: Encode, methods: Encode, origin: ValueOrigin) -> None:
-        super().__init__(code, methods, artifact=lambda _: {"opaque": "Artifact"})
-        self._captured = 1
-        self._origin = origin
-        self._secrets = secrets.apparent_values()
-
-    def member(self, part: Any, function: Encode) -> Any:
-        if isinstance(part, types.FunctionType):
-            return [function(part), self.captured(part, part.__name__)]
-        return self.encode(part, "a class attribute")
+        super().__init__(code, methods, self._undeclared)
+        self._is_indirect, self._origin, self._secrets = True, origin, _secret_values()
+        self.is_partial = False
 
     def _text(self, value: str) -> Any:
-        # Paths and credentials differ between machines that must agree on the hash.
-        may_be_path = self._origin is ValueOrigin.COMPUTED and value[:1] == "/"
-        is_path = may_be_path and os.path.isdir("/" + value.split("/")[1])
-        return {"opaque": "local"} if is_path or value in self._secrets else str(value)
+        if (text := _masked(value, self._secrets)) == MASK:
+            return _LOCAL
+        if self._origin is ValueOrigin.COMPUTED and paths.is_absolute_path(text):
+            self.is_partial = True
+            return _LOCAL
+        return text
 
-    def _unknown(self, value: Any, where: str) -> Any:
+    def _undeclared(self, artifact: Artifact) -> Any:
+        self.is_partial |= isinstance(artifact, Source)
+        return {"opaque": "Artifact"}
+
+    def _dict_subclass(self, value: Any, where: str) -> dict[str, Any]:
+        shown_by_source = [{}, *({"default_factory": cls} for cls in (int, float, list, set, dict))]
+        self.is_partial |= is_project_class(type(value)) or _dict_state(value) not in shown_by_source
+        return {"type": type(value).__name__}
+
+    def _foreign(self, value: Any, where: str) -> Any:
         if self._origin is not ValueOrigin.COMPUTED and (state := _random_state(value)):
             return {"random": hashlib.sha256(repr(state).encode()).hexdigest()}
-        if self._origin is ValueOrigin.SOURCELESS:
-            return super()._unknown(value, where)
+        self.is_partial = True
         return {"opaque": type(value).__name__}
 
 
-def fingerprint(value: Any, origin: ValueOrigin) -> str:
+def fingerprint(value: Any, origin: ValueOrigin, file: str | None = None) -> str:
     """Digest a global's value, with code by name only: enough to check that two processes agree on it."""
-    origin = ValueOrigin.PATCHED if origin is ValueOrigin.SOURCELESS else origin
-    encoder = ConstantEncoder(lambda code: code.__name__, lambda _: None, origin)
+    encoder: Encoder = OutlineEncoder(_by_name, _no_methods, origin)
+    if origin is ValueOrigin.CONTENT:
+        encoder = ContentEncoder(_by_name, _no_methods, file=file)
     return digest(encoder.encode(value, "a constant"))
+
+
+def has_content(value: Any) -> bool:
+    """Whether `value` holds more than its outline shows."""
+    encoder = OutlineEncoder(_by_name, _no_methods, ValueOrigin.COMPUTED)
+    encoder.encode(value, "a constant")
+    return encoder.is_partial
+
+
+def _by_name(code: Any) -> str:
+    return code.__name__
+
+
+def _no_methods(cls: type) -> None:
+    return None
+
+
+def _check_argument(value: Any, where: str) -> None:
+    fixes = [fix for cls, fix in _NOT_ARGUMENTS.items() if isinstance(value, cls)]
+    if fixes or objects.is_handle(value):
+        fix = fixes[0] if fixes else "Make it inside the step, and pass its settings."
+        raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
+
+
+def _dict_state(value: Any) -> dict[str, Any]:
+    """What an instance of a subclass of dict holds besides its items."""
+    state = {name: item for name, item in objects.attributes_of(value).items() if name not in value}
+    factory = value.default_factory if isinstance(value, defaultdict) else None
+    return state | ({"default_factory": factory} if factory else {})
+
+
+def _own_attributes(handle: Any) -> dict[str, Any]:
+    """The attributes that the project's subclass adds to a handle, such as a client's model and prompt."""
+    members = (each for cls in filter(is_project_class, type(handle).__mro__) for each in vars(cls).values())
+    names = {name for each in members if inspect.isfunction(each) for name in each.__code__.co_names}
+    return {name: item for name, item in vars(handle).items() if name in names} if names else {}
+
+
+def _secret_values() -> tuple[str, ...]:
+    return _secrets_among(tuple(os.environb.items()))
+
+
+@functools.lru_cache(maxsize=1)
+def _secrets_among(environment: tuple[tuple[bytes, bytes], ...]) -> tuple[str, ...]:
+    variables = {os.fsdecode(name): os.fsdecode(value) for name, value in environment}
+    found = {value for name, value in variables.items() if is_secret_variable(name, value)}
+    return tuple(
+        sorted((value for value in found if len(value) >= _MIN_SECRET_LENGTH), key=len, reverse=True)
+    )
+
+
+def _masked(text: str, secrets: tuple[str, ...]) -> str:
+    for secret in secrets:
+        text = text.replace(secret, MASK)
+    return str(text)
 
 
 def _random_state(value: Any) -> Any:
@@ -237,6 +384,12 @@ def is_project_class(cls: type) -> bool:
     module = sys.modules.get(cls.__module__)
     path = getattr(module, "__file__", None)
     return in_project(path) if path else cls.__module__.partition(".")[0] not in sys.stdlib_module_names
+
+
+def closure_of(function: types.FunctionType) -> dict[str, Any]:
+    empty = types.CellType()
+    cells = zip(function.__code__.co_freevars, function.__closure__ or (), strict=True)
+    return {name: cell.cell_contents for name, cell in cells if name != "__class__" and cell != empty}
 
 
 def _name(value: Any) -> tuple[str | None, str | None]:

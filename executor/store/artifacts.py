@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 
 class Artifact(ABC):
@@ -27,3 +27,7 @@ class Artifact(ABC):
     def result(self) -> Any:
         """The JSON value that the step returned. A source has none."""
         return None
+
+    def __deepcopy__(self, memo: dict[int, Any]) -> Self:
+        """An artifact never changes, so the copy of an argument shares those that it holds."""
+        return self

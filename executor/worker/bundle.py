@@ -96,7 +96,13 @@ def make_bundle(graph: "Graph") -> Bundle:
             else:
                 scripts.append(file)
     constants = [
-        Constant(var.module.name, var.name, origin, fingerprint(value, origin), try_to_pickle(value))
+        Constant(
+            var.module.name,
+            var.name,
+            origin,
+            fingerprint(value, origin, var.module.path),
+            try_to_pickle(value),
+        )
         for var, origin in graph.code.live_values.items()
         if var.module.importable
         for value in [live.value_of(var)]

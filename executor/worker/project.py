@@ -18,6 +18,7 @@ from typing import Any
 import cloudpickle
 
 from executor.errors import UsageError
+from executor.identity import live
 from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.bundle import Bundle, Replay, SourceFile
 from stepwell_common import secrets
@@ -83,17 +84,15 @@ class Project(importlib.abc.MetaPathFinder):
     def _match_constants(self) -> None:
         for constant in self.bundle.constants:
             module = importlib.import_module(constant.module)
-            if (
-                hasattr(module, constant.name)
-                and fingerprint(getattr(module, constant.name), constant.origin) == constant.fingerprint
-            ):
+            found = fingerprint(live.look_up(vars(module), constant.name), constant.origin, module.__file__)
+            if found == constant.fingerprint and hasattr(module, constant.name.partition(".")[0]):
                 continue
             if constant.pickled is None:
                 raise UsageError(
                     f"{constant.module}.{constant.name} was changed after its import, and its new value "
                     "cannot be sent to a worker. Pass what the step needs as an argument."
                 )
-            setattr(module, constant.name, pickle.loads(constant.pickled))
+            live.assign(module, constant.name, pickle.loads(constant.pickled))
 
     def _extend_to_spawned_children(self) -> None:
         """A child that multiprocessing spawns would otherwise import the files as they are by then."""

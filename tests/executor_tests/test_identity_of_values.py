@@ -15,9 +15,10 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from executor import Resources, Source, UsageError, setting, step
+from executor import Resources, Source, UsageError, command, setting, step
 from executor.declare import source_files
 from executor.identity.graph import Graph
+from posttrain import Reading
 
 seeded = settings(derandomize=True, deadline=None, max_examples=60, database=None)
 
@@ -68,7 +69,7 @@ def same(a, b):
     if type(a) is not type(b):
         return False
     if isinstance(a, dict):
-        return a.keys() == b.keys() and all(same(a[key], b[key]) for key in a)
+        return list(a) == list(b) and all(same(a[key], b[key]) for key in a)
     if isinstance(a, list | tuple):
         return len(a) == len(b) and all(map(same, a, b))
     return a == b
@@ -88,10 +89,14 @@ def test_arguments_hash_alike_exactly_when_they_are_the_same(group):
     st.dictionaries(st.text(max_size=3) | st.integers(), values, max_size=5),
     st.randoms(use_true_random=False),
 )
-def test_dict_order_is_neither_hashed_nor_seen(mapping, rng):
+def test_dict_order_is_seen_and_hashed_except_in_built_in_configs(mapping, rng):
     shuffled = dict(rng.sample(list(mapping.items()), len(mapping)))
-    assert hash_of(anything(mapping)) == hash_of(anything(shuffled))
-    assert list(anything(mapping).arguments["value"]) == list(anything(shuffled).arguments["value"])
+    assert list(anything(shuffled).arguments["value"]) == list(shuffled)
+    assert (hash_of(anything(mapping)) == hash_of(anything(shuffled))) == (list(mapping) == list(shuffled))
+    first, second = (command(["true"], config={"nested": each}) for each in (mapping, shuffled))
+    assert hash_of(first) == hash_of(second)
+    pairs = [("prompt", "q"), ("chosen", "a")]
+    assert len({hash_of(anything(Reading(columns=dict(each)))) for each in (pairs, pairs[::-1])}) == 1
 
 
 @seeded

@@ -2,6 +2,7 @@
 
 import hashlib
 import io
+import json
 import os
 import re
 import subprocess
@@ -13,6 +14,7 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from executor.errors import UsageError
+from executor.identity import edits
 from executor.identity.graph import Graph
 from executor.identity.snapshot import OWN_PACKAGES, in_project
 from executor.store.files import local_path
@@ -70,6 +72,8 @@ def make_package(
     for package in filter(Path.is_dir, OWN_PACKAGES):
         for path in _walk(package, set()):
             contents[str(path.relative_to(package.parent))] = path.read_bytes()
+    if originals := edits.originals():
+        contents[edits.ORIGINALS] = json.dumps(originals).encode()
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(contents.items()):
