@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import dataclasses
+import io
 import os
 import sys
 from collections.abc import Callable, Iterator
@@ -20,6 +21,8 @@ from stepwell_common.text import printable
 
 if TYPE_CHECKING:  # Commands that only read a store use this module too, and need no driver.
     from executor.driver.session import Session
+
+launch_in_progress: argparse.Namespace | None = None  # Its flags also hold for a `run` in the code it calls.
 
 
 def settings_from(args: argparse.Namespace) -> Settings:
@@ -50,6 +53,9 @@ def json_output(wanted: bool) -> Iterator[Callable[[Any], None]]:
 
 def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Namespace) -> int:
     """Run a command, and turn the errors that we raise on purpose into a message and a status."""
+    global launch_in_progress
+    launch_in_progress = args if hasattr(args, "detach") else None
+    escape_unprintable()
     try:
         if hasattr(args, "detach") and not args.dry_run and (args.detach or settings_from(args).regions):
             background.split(args.detach, args.json)
@@ -57,6 +63,11 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     except (UsageError, StoreError) as error:
         print(f"error: {printable(str(error))}", file=sys.stderr)
         return 2 if isinstance(error, UsageError) else 1
+    except UnicodeError as error:
+        if sys.getfilesystemencoding() != "ascii":
+            raise
+        print(f"error: {error}. This locale has only ASCII. Set PYTHONUTF8=1.", file=sys.stderr)
+        return 2
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), 1)
         return 1
@@ -70,6 +81,14 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
         if isinstance(interrupt, Interrupted):
             print(f"Stopped. Run the same command {again}to resume.", file=sys.stderr)
         return getattr(interrupt, "exit_status", 130)
+    finally:
+        launch_in_progress = None
+
+
+def escape_unprintable() -> None:
+    """Have standard output escape what the locale cannot show, as standard error does."""
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")
 
 
 def cost_as_json(session: "Session") -> dict[str, Any]:

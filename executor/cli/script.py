@@ -11,9 +11,16 @@ from pathlib import Path
 from typing import Any, NoReturn
 
 from executor.cli import flags
-from executor.cli.command_line import conclude, cost_as_json, exit_status, json_output, settings_from
+from executor.cli.command_line import (
+    conclude,
+    cost_as_json,
+    escape_unprintable,
+    exit_status,
+    json_output,
+    settings_from,
+)
+from executor.cli.script_flags import launch_flags, newly_forced
 from executor.config.overrides import override, parse_assignments
-from executor.config.settings import load_settings
 from executor.declare.arguments import is_instance_of_dataclass, plain, type_hints
 from executor.declare.steps import Step, StepFunction
 from executor.driver.budget.report import CostReport
@@ -21,6 +28,7 @@ from executor.driver.display.graph import draw
 from executor.driver.display.summary import plan_table, results, steps_as_json, tally
 from executor.driver.inspection import open_session
 from executor.driver.reruns.prompt import RerunChoice
+from executor.driver.session import Session
 from executor.errors import RunFailed, UsageError
 from executor.identity.graph import Graph, children_of, map_steps, steps_in
 from executor.identity.snapshot import restart_if_stale
@@ -40,18 +48,32 @@ def run[T](
     yes: bool = False,
     keep: bool = False,
 ) -> T:
-    """Finish `steps` (a step, or a list, dict or dataclass of them), and return the same shape, finished."""
-    graph = Graph()
+    """Finish `steps` (a step, or a list, dict or dataclass of them), and return the same shape, finished.
+
+    In a script, the launch flags on its command line hold too, and take precedence.
+    """
+    escape_unprintable()
+    graph, args = Graph(), launch_flags()
     targets = graph.add(steps_in(steps))
-    settings = load_settings(store=store and os.fspath(store), workers=workers, budget=budget)
-    answer = RerunChoice(yes, keep, in_code=True)
-    with open_session(
-        graph, settings, [force] if isinstance(force, str) else force, answer=answer
-    ) as session:
+    given = {"store": store and os.fspath(store), "workers": workers, "budget": budget}
+    settings = settings_from(
+        argparse.Namespace(**vars(args) | {k: v for k, v in given.items() if vars(args)[k] is None})
+    )
+    forced = [*([force] if isinstance(force, str) else force), *newly_forced(graph, args.force, lenient=True)]
+    answer = RerunChoice(yes or args.yes, keep, in_code=True)
+    with json_output(args.json) as emit, open_session(graph, settings, forced, answer=answer) as session:
         session.plan(targets)
         name = graph.nodes[targets[-1]].name
-        session.register(name, _members(graph, steps, name, config=None))
-        session.execute(targets)
+        members = _members(graph, steps, name, config=None)
+        if not args.dry_run:
+            session.register(name, members)
+            session.execute(targets)
+        elif session.steps.planned():
+            emit(_as_json(session, _show_plan(session, members, args)))
+            print("The script stops here, since what follows may need these results.", file=sys.stderr)
+            sys.exit(0)
+        else:
+            print(tally(session.steps.values()))
     if failed := [each for each in session.steps.values() if each.state is State.FAILED]:
         raise RunFailed(
             "\n\n".join(f"{each.node.name} failed:\n{each.error}\nLog: {each.log}" for each in failed)
@@ -106,19 +128,16 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         shape, config = _built(steps, config, parse_assignments(args.overrides))
         graph = Graph()
         targets = _targets(graph, shape)
-        with open_session(graph, settings, args.force, answer=RerunChoice(args.yes)) as session:
+        with open_session(
+            graph, settings, newly_forced(graph, args.force), answer=RerunChoice(args.yes)
+        ) as session:
             session.plan(targets)
             states, name, costs = session.steps.values(), Path(sys.argv[0]).stem, None
             members = _members(graph, shape, " ".join([name, *args.overrides]), config)
             try:
-                if args.graph:
-                    print(draw(states, args.graph))
-                    return 0
                 if args.dry_run:
-                    members = [member.scrubbed() for member in members]
-                    costs = CostReport(session.quoter, session.steps, members, as_asked=not args.local)
-                    print(plan_table(states), costs.text(), tally(states), sep="\n\n")
-                    costs.check()
+                    if costs := _show_plan(session, members, args):
+                        costs.check()
                     return 0
                 session.register(name, members)
                 if any(each.state is State.PLANNED for each in states):
@@ -129,8 +148,24 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
                 return conclude(session)
             finally:
                 if args.json:
-                    document = {"steps": steps_as_json(states, session.ledger.files)}
-                    emit(costs.add_to(document) if costs else document | cost_as_json(session))
+                    emit(_as_json(session, costs))
+
+
+def _show_plan(session: Session, members: list[Member], args: argparse.Namespace) -> CostReport | None:
+    """Print what `--dry-run` or `--graph` asks for."""
+    states = session.steps.values()
+    if args.graph:
+        print(draw(states, args.graph))
+        return None
+    members = [member.scrubbed() for member in members]
+    costs = CostReport(session.quoter, session.steps, members, as_asked=not args.local)
+    print(plan_table(states), costs.text(), tally(states), sep="\n\n")
+    return costs
+
+
+def _as_json(session: Session, costs: CostReport | None) -> dict[str, Any]:
+    document = {"steps": steps_as_json(session.steps.values(), session.ledger.files)}
+    return costs.add_to(document) if costs else document | cost_as_json(session)
 
 
 def _built(steps: Any, config: Any, assignments: dict[str, str]) -> tuple[Any, Any]:
