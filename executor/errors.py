@@ -13,6 +13,20 @@ class StoreError(Exception):
     """The store cannot be reached or written, or has lost something that it recorded."""
 
 
+class NoAccess(StoreError, PermissionError):
+    """A file or folder in the store belongs to another user."""
+
+    def __init__(self, error: OSError, store: str) -> None:
+        folder = shlex.quote(store)
+        super().__init__(
+            f"You have no access to {error.filename}. To share this store, have its owner run "
+            f"`chgrp -R GROUP {folder} && chmod -R g+rwX {folder}`. Or choose another with --store."
+        )
+
+    def __reduce__(self) -> tuple[type, tuple[str]]:
+        return StoreError, (str(self),)
+
+
 class RunFailed(Exception):
     """`run` could not finish every step."""
 

@@ -7,8 +7,9 @@ from executor.api.store import Store, refresh_runs
 from executor.config.settings import Settings, load_settings
 from executor.cost.prices import Cost
 from executor.errors import StoreError
-from executor.gc.folders import Kind
+from executor.gc.folders import OPTIONAL, Kind
 from executor.gc.inventory import Inventory
 from executor.gc.liveness import Roots
+from executor.gc.versions import Unfinished
 from executor.store.files import local_path
 from executor.store.names import aliases, is_match, match_steps

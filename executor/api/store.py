@@ -1,18 +1,20 @@
 """`Store`: list, inspect, cancel and garbage-collect the steps in a store."""
 
 import os
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 from executor.api import cancel, logs, lookup, provenance, status
 from executor.config.settings import load_settings
 from executor.errors import StoreError, UsageError
 from executor.gc.collect import collect
+from executor.gc.folders import OPTIONAL
 from executor.gc.inventory import FolderFiles, Inventory, take_inventory
 from executor.gc.liveness import Roots
-from executor.store.files import damage, local_path
+from executor.store.files import local_path
 from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
+from executor.store.outputs import damage_to
 from executor.store.stored_steps import StoredStep, read_steps
 from executor.tracking import runs
 
@@ -54,7 +56,7 @@ class Store:
             replaced = "it or one of its inputs was replaced, or removed by gc"
             reason = replaced if found.state == "stale" else f"its state is {found.state}"
             raise StoreError(f"{step} has no current output: {reason}. Run its experiment again.")
-        if problem := damage(self._ledger.home(made.store), made.folder, made.files):
+        if problem := damage_to(self._ledger, made):
             raise StoreError(
                 f"The output of {step} is damaged: {problem}. It is rebuilt when a step next needs it, "
                 f"or at once if you run its experiment with --force {made.hash[:12]}."
@@ -74,13 +76,18 @@ class Store:
         """Stop a step or a launch, and wait for it. `on_wait` is told how many steps have to checkpoint."""
         return cancel.cancel(self._ledger, name, load_settings().grace_seconds, on_wait)
 
-    def inventory(self, roots: Roots | None = None) -> Inventory:
-        """Classify the store's files. With `roots`, whatever those do not need is garbage too."""
-        return take_inventory(self._ledger, roots)
+    def inventory(self, roots: Roots | None = None, include: Collection[str] = ()) -> Inventory:
+        """Classify the store's files. With `roots`, whatever those do not need is garbage too.
+
+        `include` names the kinds that are garbage only on request, as `stepwell gc --include` does.
+        """
+        if unknown := next((name for name in include if name not in OPTIONAL), None):
+            raise UsageError(f"gc cannot include {unknown!r}. Choose from {', '.join(OPTIONAL)}.")
+        return take_inventory(self._ledger, roots, [OPTIONAL[name] for name in include])
 
     def collect(self, inventory: Inventory) -> list[FolderFiles]:
         """Delete the inventory's garbage, except what has come into use since. Returns what was deleted."""
-        return collect(self._ledger, inventory.garbage, inventory.roots)
+        return collect(self._ledger, inventory.garbage, inventory.roots, inventory.include)
 
     def launched_with(self, hashes: set[str]) -> set[str]:
         """The other steps of every launch that had all of these."""

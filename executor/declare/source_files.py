@@ -4,7 +4,6 @@ import functools
 import glob
 import hashlib
 import os
-import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,14 +13,12 @@ from executor.errors import UsageError
 from executor.store.bucket import filesystem
 from executor.store.cache import cache_folder
 from executor.store.digests import digest
-from executor.store.files import local_path
+from executor.store.files import local_path, seconds_until_settled
+from executor.store.views import CLUTTER
 
-_IGNORED_NAMES = {"__pycache__", ".git", ".DS_Store", ".ipynb_checkpoints"}
+_IGNORED_NAMES = {".git", *CLUTTER}
 _CHANGE_MARKERS = ("generation", "ETag", "etag", "md5Hash", "blob_id", "LastModified", "mtime")
 _MIN_BYTES_TO_CACHE = 2**20
-# File times are coarse, so a file this fresh could change again and keep its marker.
-_MTIME_TICK_SECONDS = 0.05
-_COARSE_MTIME_TICK_SECONDS = 2.0
 
 
 @dataclass(frozen=True)
@@ -58,8 +55,7 @@ def _local_files(path: str) -> Iterator[tuple[str, _File]]:
 
 def _local_file(path: str) -> _File:
     stat = os.stat(path)
-    tick = _MTIME_TICK_SECONDS if stat.st_ctime_ns % 10**9 else _COARSE_MTIME_TICK_SECONDS
-    settled = time.time() - stat.st_ctime > tick
+    settled = not seconds_until_settled(stat.st_ctime_ns)
     marker = f"{stat.st_ino}/{stat.st_mtime_ns}/{stat.st_ctime_ns}"
     return _File(path, stat.st_size, marker if settled else None)
 

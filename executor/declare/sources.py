@@ -8,12 +8,15 @@ from pathlib import Path
 from typing import ClassVar, Self
 
 from executor.declare.source_files import fetch, file_digest, list_files
+from executor.declare.source_watch import SourceWatch
 from executor.errors import UsageError
 from executor.store.artifacts import Artifact
-from executor.store.cache import cached
 from executor.store.copies import Copier, send
 from executor.store.digests import digest
-from executor.store.files import Files, local_path
+from executor.store.fetched import cached, saved_names
+from executor.store.files import Disk, Files, local_path, portable
+from executor.store.manifests import Manifest
+from executor.store.views import extras, view
 
 
 @dataclass(frozen=True)
@@ -34,7 +37,7 @@ class Source(Artifact):
         files = list_files(self.url)
         if list(files) == [""]:
             return file_digest(files[""])
-        return digest({name: file_digest(file) for name, file in files.items()})
+        return digest({portable(name): file_digest(file) for name, file in files.items()})
 
     @property
     def pinned(self) -> str:
@@ -48,10 +51,21 @@ class Source(Artifact):
         vars(clone).update(_pinned=pin, _url=self.url)
         return clone
 
+    def watch(self) -> None:
+        """Have `check_unchanged` notice from now on even a change that is undone."""
+        if type(self).pin is Source.pin:
+            vars(self)["_watches"] = [SourceWatch(self.url)]
+
     def check_unchanged(self) -> None:
         # A subclass pins immutable content, and pinning again could only find a newer version.
         if self.is_copied and self.pin() != self.pinned:
             raise UsageError(f"{self.location} changed after the run was planned. Run the command again.")
+        for watch in vars(self).get("_watches", ()):
+            if path := watch.change():
+                raise UsageError(
+                    f"{self.location} changed while this step ran: something wrote to {path}. If the step "
+                    "did, have it copy what it needs to ctx.out. If not, run the command again."
+                )
 
     @property
     def is_copied(self) -> bool:
@@ -71,18 +85,19 @@ class Source(Artifact):
         if not self.is_copied or self.url.startswith(f"{copier.files.root}/"):
             return self
 
-        def fill(target: Files, folder: str) -> dict[str, int]:
-            base = self.path.parent if self._only_name else self.path
-            names = [name or self._only_name for name in list_files(self.url)]
-            sizes = {name: (base / name).stat().st_size for name in names}
-            for name in sizes:
-                send(base, name, target, folder)
-            self.check_unchanged()
-            return sizes
-
-        clone, folder = copy.copy(self), copier.ensure(self.copy_id, os.path.basename(self.url), fill)
+        clone = copy.copy(self)
+        folder = copier.ensure(self.copy_id, os.path.basename(self.url), copy.copy(self)._send)
         vars(clone).update(_url=copier.files.url(f"{folder}/{self._only_name}").rstrip("/"), _is_a_copy=True)
         return clone
+
+    def _send(self, target: Files, folder: str) -> Manifest:
+        self.watch()
+        base = self.path.parent if self._only_name else self.path
+        names = [name or self._only_name for name in list_files(self.url)]
+        sizes = {name: (base / name).stat().st_size for name in names}
+        digests = {name: send(base, name, target, folder) for name in sizes}
+        self.check_unchanged()
+        return Manifest(sizes, digests)
 
     @property
     def is_file(self) -> bool:
@@ -114,11 +129,16 @@ class Source(Artifact):
                 fetch(file.url, folder / (name or self._only_name))
             self.check_unchanged()
 
-        return cached("sources", f"{cache_prefix(pin)}-{digest(self.url)[:16]}", download) / self._only_name
+        folder = cached("sources", f"{cache_prefix(pin)}-{digest(self.url)[:16]}", download)
+        if extras(Disk(str(folder.parent)), folder.name, names := saved_names(folder)):
+            folder = view(folder, names)
+        if "_watches" in vars(self):
+            vars(self)["_watches"].append(SourceWatch(str(folder / self._only_name)))
+        return folder / self._only_name
 
     def __getstate__(self) -> dict[str, object]:
-        """Drop the cached `path`: a copy may have another URL, or be on another machine."""
-        return {name: value for name, value in vars(self).items() if name != "path"}
+        """Drop the cached `path` and the watches: a copy may have another URL, or be on another machine."""
+        return {name: value for name, value in vars(self).items() if name not in ("path", "_watches")}
 
 
 def cache_prefix(pin: str) -> str:

@@ -6,11 +6,13 @@ from typing import Any
 
 from executor.driver.reruns.plan_request import PlanRequest
 from executor.driver.session import Session
+from executor.gc.versions import arguments_digest
 from executor.plan.planner import Plan, matching
 from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
 from executor.store.launches import Launch, Member, record_launch
 from executor.tracking.runs import publish_runs
+from stepwell_common import secrets
 
 
 class InspectionSession(Session):
@@ -62,6 +64,7 @@ class InspectionSession(Session):
             "function": step.node.function,
             "hash": step.node.hash,
             "state": step.state,
+            "arguments": arguments_digest(secrets.scrub(step.node.identity)),
             "inputs": step.node.inputs,
             "sources": [source.url for source in step.node.sources],
             "in_code": self._guard.answer.in_code,

@@ -1,5 +1,6 @@
 """The `command` step: start the program, forward its metrics, and stop it on a notice or a pause."""
 
+import contextlib
 import json
 import os
 import re
@@ -8,7 +9,7 @@ import signal
 import sys
 import tempfile
 import time
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, cast
 
@@ -16,6 +17,7 @@ from executor.declare.context import Context
 from executor.declare.steps import step
 from executor.errors import UsageError
 from executor.external.code import Code
+from executor.external.leftovers import keep_leftovers
 from executor.external.metrics_file import MetricsReader
 from executor.external.overlay import Overlay
 from executor.external.process import ProcessTree
@@ -46,9 +48,9 @@ def command(
     """Run the program. The result is each metric's last value, plus any result that it reports."""
     with (
         tempfile.TemporaryDirectory(prefix="stepwell-", ignore_cleanup_errors=True) as temporary,
-        # On the file system of the output, so that saving a checkpoint is a rename.
-        tempfile.TemporaryDirectory(dir=_work_folder(ctx), ignore_cleanup_errors=True) as checkpoints,
+        _staging_folder(cast(AttemptContext, ctx), Path(temporary)) as staging,
     ):
+        checkpoints = str(staging / "checkpoints")
         scratch, last = Path(temporary).resolve(), ctx.last_checkpoint
         overlay = Overlay(scratch / "code", code.dependencies.files, code.folder)
         paths = {
@@ -71,7 +73,7 @@ def command(
         variables["STEPWELL_OOM_RETRIES"], kills_before = str(ctx.oom_retries), oom_kills()
         variables |= _observe([*argv, *env.values()], env, code, overlay)
         _set_up_python(variables, code, overlay, scratch)
-        _set_up_wandb(variables, config, scratch)
+        _set_up_wandb(variables, config, scratch, staging)
         metrics = MetricsReader(ctx, Path(paths["metrics"]), Path(checkpoints))
         folder = code.folder if code.is_local else str(overlay.path(code.folder))
         try:
@@ -88,10 +90,19 @@ def command(
     return metrics.progress.result
 
 
-def _work_folder(ctx: Context) -> Path:
-    folder = ctx.out.with_name(f"{ctx.out.name}.work")
-    folder.mkdir(exist_ok=True)
-    return folder
+@contextlib.contextmanager
+def _staging_folder(ctx: AttemptContext, scratch: Path) -> Iterator[Path]:
+    """A folder beside the output, so that saving a checkpoint is a rename. What is left in it is kept."""
+    (work := ctx.out.with_name(f"{ctx.out.name}.work")).mkdir(exist_ok=True)
+    staging, has_succeeded = Path(tempfile.mkdtemp(dir=work)), False
+    (staging / "checkpoints").mkdir()
+    try:
+        yield staging
+        has_succeeded = True
+    finally:
+        if keep_leftovers(ctx.out, staging / "checkpoints", scratch / "wandb", staging) and not has_succeeded:
+            ctx.save_partial_output()
+        shutil.rmtree(staging, ignore_errors=True)
 
 
 def _monitor(ctx: AttemptContext, process: ProcessTree, metrics: MetricsReader, checkpoints: Path) -> None:
@@ -142,12 +153,19 @@ def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, scra
         variables["PYTHONSAFEPATH"] = "1"  # Or -m would prefer the working directory to the overlay.
 
 
-def _set_up_wandb(variables: dict[str, str], config: dict[str, Any] | None, scratch: Path) -> None:
+def _set_up_wandb(
+    variables: dict[str, str], config: dict[str, Any] | None, scratch: Path, staging: Path
+) -> None:
     """Keep the program's W&B client offline and silent, unless the user set WANDB_MODE=online."""
     variables.setdefault("WANDB_ERROR_REPORTING", "false")
     variables.setdefault("WANDB_X_STATS_COREWEAVE_METADATA_BASE_URL", _CLOSED_PORT)
     if variables.get("WANDB_MODE", "disabled") == "disabled":
-        variables |= {"WANDB_MODE": "offline", "WANDB_DIR": str(scratch)}
+        variables |= {
+            "WANDB_MODE": "offline",
+            "WANDB_DIR": str(scratch),
+            "WANDB_DATA_DIR": str(staging / "data"),
+        }
+        variables["_STEPWELL_WANDB_ARTIFACTS"] = str(staging / "wandb" / "artifacts")
     if variables["WANDB_MODE"] == "offline":
         variables.setdefault("WANDB_BASE_URL", _CLOSED_PORT)
         variables.setdefault("WANDB_SILENT", "true")

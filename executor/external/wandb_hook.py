@@ -12,6 +12,7 @@ import importlib.machinery
 import importlib.util
 import json
 import os
+import shutil
 import sys
 from collections.abc import Mapping
 from typing import Any
@@ -35,6 +36,18 @@ def _append_row(**row: Any) -> None:
         file.write(json.dumps(row) + "\n")
 
 
+def _copy_artifact(artifact: Any, run_id: str) -> None:
+    """Copy an artifact's files to `NAME/v0`, `NAME/v1` and so on. Offline, the client only lists them."""
+    name = artifact.name.partition(":")[0].replace(f"run-{run_id}-", "").replace(f"-{run_id}", "")
+    versions = os.path.join(os.environ["_STEPWELL_WANDB_ARTIFACTS"], name)
+    os.makedirs(versions, exist_ok=True)
+    folder = os.path.join(versions, f"v{len(os.listdir(versions))}")
+    for path, entry in artifact.manifest.entries.items():
+        if entry.local_path:
+            os.makedirs(os.path.dirname(os.path.join(folder, path)), exist_ok=True)
+            shutil.copyfile(entry.local_path, os.path.join(folder, path))
+
+
 def _patch(wandb: Any) -> None:
     run, summary = wandb.sdk.wandb_run.Run, wandb.sdk.wandb_summary.Summary
     original_log, original_update = run.log, summary.update
@@ -55,7 +68,14 @@ def _patch(wandb: Any) -> None:
         _append_row(result=_numbers(values))
         original_update(self, values)
 
+    def log_artifact(self: Any, *arguments: Any, **options: Any) -> Any:
+        artifact = original_log_artifact(self, *arguments, **options)
+        _copy_artifact(artifact, self.id)
+        return artifact
+
     run.log, summary.update = log, update
+    if "_STEPWELL_WANDB_ARTIFACTS" in os.environ:
+        original_log_artifact, run._log_artifact = run._log_artifact, log_artifact
 
 
 class _ImportHook:

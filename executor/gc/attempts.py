@@ -1,18 +1,18 @@
 """Read every attempt in a store, and tell whether it is still current.
 
 The records are read one by one while others write, so each conclusion rests on something that stays true:
-an attempt is over if its ending or its holder's death was seen, and replaced if its successor was seen.
+an attempt is over if its ending or its holder's death was seen, and retired if its marker was seen.
 """
 
 import dataclasses
-from collections import defaultdict
+from collections import Counter, defaultdict
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from executor.store import checkpoints
 from executor.store.leases import is_known_dead
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome, SavedCheckpoint
-from executor.store.stored_steps import closure
 
 _TWO_HEARTBEATS_SECONDS = 10
 
@@ -23,17 +23,23 @@ class Attempt:
     ending: Ending | None
     checkpoints: list[SavedCheckpoint]
     stopped: float | None  # When it can last have written. None while it runs.
-    is_head: bool  # It is the latest at its hash, and is not retired.
-    is_stale: bool = False  # Something upstream of it has been replaced.
+    is_retired: bool  # It, or a later attempt at its hash, has the marker.
+    is_current: bool = True  # Nothing upstream of it is retired either, so a launch could serve it.
+    is_void: bool = False  # It is retired, or an input commit that it stands on can never count again.
+    is_replaced: bool = False  # It is void, and a current attempt at its hash has finished.
+    is_continued: bool = False  # A later attempt has taken over its checkpoints.
 
     @property
     def commit(self) -> Ending | None:
         return self.ending if self.ending and self.ending.outcome is Outcome.DONE else None
 
     @property
-    def is_current(self) -> bool:
-        """Whether a launch would serve its output, or resume from its checkpoints."""
-        return self.is_head and not self.is_stale
+    def is_resumable(self) -> bool:
+        return not (self.commit or self.is_void or self.is_continued)
+
+    @property
+    def key(self) -> tuple[str, int]:
+        return self.claim.hash, self.claim.attempt
 
 
 def read_attempts(ledger: Ledger) -> list[Attempt]:
@@ -41,19 +47,33 @@ def read_attempts(ledger: Ledger) -> list[Attempt]:
     heads = ledger.heads()
     numbers = [(hash, number + 1) for hash, head in heads.items() for number in range(head.attempt)]
     claims = list(filter(None, ledger.files.each(lambda item: ledger.claim(*item), numbers)))
-    latest = {claim.hash: claim.attempt for claim in claims}  # A claim that cannot be read replaces nothing.
+    marked = ledger.files.each(lambda item: ledger.is_retired(*item), numbers)
+    retired = dict(number for number, is_marked in zip(numbers, marked, strict=True) if is_marked)
 
     def read(claim: Claim) -> Attempt:
         # In this order: a holder may commit and then exit, and may checkpoint until it has ended.
         is_dead = is_known_dead(claim.holder)
         ending = ledger.ending(claim.hash, claim.attempt)
         stopped = _last_write(ledger, claim, ending) if ending or is_dead else None
-        is_head = claim.attempt == latest[claim.hash] and not heads[claim.hash].retired
-        return Attempt(claim, ending, checkpoints.recorded(ledger, claim), stopped, is_head)
+        is_retired = claim.attempt <= retired.get(claim.hash, 0)
+        return Attempt(claim, ending, checkpoints.recorded(ledger, claim), stopped, is_retired)
 
     attempts = ledger.files.each(read, claims)
-    stale = _stale(attempts)
-    return [dataclasses.replace(each, is_stale=each.claim.hash in stale) for each in attempts]
+    stale = _resting_on_retired(attempts, lambda each: True)
+    finished = {each.claim.hash for each in attempts if each.commit and each.key not in stale}
+    # Until a stale step is replaced, early cutoff may yet carry its commit over.
+    void = _resting_on_retired(attempts, lambda each: each.claim.hash in finished)
+    continued = _continued(attempts)
+    return [
+        dataclasses.replace(
+            each,
+            is_current=each.key not in stale,
+            is_void=each.key in void,
+            is_replaced=each.key in void and each.claim.hash in finished,
+            is_continued=each.key in continued,
+        )
+        for each in attempts
+    ]
 
 
 def _last_write(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
@@ -64,11 +84,33 @@ def _last_write(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
     return min(silent, ending.ended) if ending else silent
 
 
-def _stale(attempts: list[Attempt]) -> set[str]:
-    current = {(each.claim.hash, each.claim.id) for each in attempts if each.is_head}
-    replaced = {(each.claim.hash, each.claim.id) for each in attempts} - current
+def _resting_on_retired(attempts: list[Attempt], spreads: Callable[[Attempt], bool]) -> set[tuple[str, int]]:
+    """The retired attempts, and those on a commit of only such attempts. `spreads` limits the recursion."""
+    holders = Counter(each.claim.id for each in attempts)  # Several attempts may repeat one commit id.
     built_on = defaultdict(list)
-    for claim in (each.claim for each in attempts if each.is_head):
-        for commit in claim.inputs.items():
-            built_on[commit].append((claim.hash, claim.id))
-    return {hash for hash, _ in closure(replaced, built_on) & current}
+    for each in attempts:
+        for id in each.claim.inputs.values():
+            built_on[id].append(each)
+    found, stack = set(), [each for each in attempts if each.is_retired]
+    while stack:
+        if (each := stack.pop()).key not in found:
+            found.add(each.key)
+            if each.is_retired or spreads(each):
+                holders[each.claim.id] -= 1
+                stack += [] if holders[each.claim.id] else built_on[each.claim.id]
+    return found
+
+
+def _continued(attempts: list[Attempt]) -> set[tuple[str, int]]:
+    inherited = {
+        (it.claim.hash, saved.id): it.claim.attempt for it in attempts for saved in it.claim.checkpoints
+    }
+    done = {(it.claim.hash, it.claim.origin): it.claim.attempt for it in attempts if it.commit}
+    found = set()
+    for each in attempts:
+        claim = each.claim
+        newest = each.checkpoints[len(claim.checkpoints) :] or each.checkpoints
+        heirs = [inherited.get((claim.hash, saved.id), 0) for saved in newest]
+        if max([done.get((claim.hash, claim.origin), 0), *heirs]) > claim.attempt:
+            found.add(each.key)
+    return found

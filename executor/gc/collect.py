@@ -13,18 +13,23 @@ from executor.errors import StoreError
 from executor.gc.folders import Kind
 from executor.gc.inventory import FolderFiles, merged, take_inventory
 from executor.gc.liveness import Roots
-from executor.store import cache, holds, space
+from executor.store import cache, fetched, holds, space
 from executor.store.ledger import Ledger
 
 _MAX_ROUNDS = 5
 
 
-def collect(ledger: Ledger, agreed: Collection[FolderFiles], roots: Roots | None = None) -> list[FolderFiles]:
+def collect(
+    ledger: Ledger,
+    agreed: Collection[FolderFiles],
+    roots: Roots | None = None,
+    include: Collection[Kind] = (),
+) -> list[FolderFiles]:
     """Delete the `agreed` folders' files if they are still garbage, and return those that were deleted."""
     urls = {item.url for item in agreed}
     for _ in range(_MAX_ROUNDS):
         round = _open_round(ledger)
-        garbage = [item for item in take_inventory(ledger, roots).garbage if item.url in urls]
+        garbage = [item for item in take_inventory(ledger, roots, include).garbage if item.url in urls]
         if _retire(ledger, round, merged(item.folder.retires for item in garbage)):
             holds.drop_dead_holds(ledger)
             return [item for item in garbage if _remove(item)]
@@ -66,7 +71,7 @@ def _remove(item: FolderFiles) -> bool:
             except OSError as error:
                 raise StoreError(f"Cannot remove {error.filename}: {error.strerror}.") from None
             if folder.kind is Kind.FETCHED:
-                cache.forget_sizes(Path(item.url))
+                fetched.forget(Path(item.url))
             if path := folder.files.local(folder.key):
                 for parent, _, _ in os.walk(path, topdown=False):
                     with contextlib.suppress(OSError):  # It holds something that stays.

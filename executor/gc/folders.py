@@ -1,5 +1,8 @@
 """The folders that records name: what each is for, and which of its files Stepwell wrote."""
 
+import contextlib
+import functools
+import json
 import math
 import os
 import re
@@ -8,11 +11,11 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from executor.gc.attempts import Attempt
-from executor.store.files import Files, Stat
+from executor.store.files import Files, Stat, native
 from executor.store.holds import Retirement
 
-# In an attempt's work folder: an outside program's scratch, and writes that were cut off.
-_SCRATCH = re.compile(r"tmp\w{8}/|(checkpoints/)?\.draft-")
+_DRAFT = re.compile(r"(checkpoints/)?\.draft-")  # A write of Stepwell's own that was cut off.
+_UNFINISHED = re.compile(r"tmp\w{8}/|checkpoints/")  # An outside program's folders, and checkpoints.
 _CLOCK_SKEW_SECONDS = 2
 
 
@@ -25,6 +28,10 @@ class Kind(StrEnum):
     LABELLED = "labelled checkpoints"
     LOG = "logs and histories"
     FOREIGN = "files that may not be Stepwell's"
+    UNREPLACED = "outputs not yet replaced"
+    EARLIER = "earlier versions"
+    OTHERS = "other projects' results"
+    PARTIAL = "partial outputs"
 
     UNREACHED = "not reached"
     SUPERSEDED = "superseded outputs"
@@ -43,9 +50,18 @@ class Kind(StrEnum):
         return self.rank >= Kind.UNREACHED.rank
 
 
+# These stay unless they are asked for by these names.
+OPTIONAL = {
+    "unreplaced": Kind.UNREPLACED,
+    "earlier-versions": Kind.EARLIER,
+    "other-projects": Kind.OTHERS,
+    "partial": Kind.PARTIAL,
+}
+
+
 @dataclass(frozen=True)
 class Folder:
-    """A classified folder. `owns` says whether Stepwell wrote a file in it, given its relative path."""
+    """A classified folder. `owns` says whether its step wrote a file in it, given the relative path."""
 
     kind: Kind
     step: str
@@ -53,6 +69,7 @@ class Folder:
     key: str
     owns: Callable[[str, Stat], bool] = lambda name, stat: True
     retires: Retirement | None = None  # What must be retired before its files are deleted.
+    may_own: Callable[[str, Stat], bool] = lambda name, stat: False  # Likely, but it could be a user's.
 
 
 def top(key: str) -> str:
@@ -77,9 +94,12 @@ def recorded(
     return Folder(kind, attempt.claim.name, files, key, owns, retires)
 
 
-def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[Folder]:
-    """The folders of files that an ended attempt never recorded. Only their times show that they are its own.
+def leftovers(
+    attempt: Attempt, files: Files, created: Callable[[str], bool], is_home: bool = True
+) -> Iterator[Folder]:
+    """The folders of files that an ended attempt never recorded.
 
+    A file's times can only show that it is not the attempt's own. `created` says that it is, given its key.
     Only its home store gets its output and checkpoints.
     """
     claim, stopped = attempt.claim, attempt.stopped or 0
@@ -89,12 +109,32 @@ def leftovers(attempt: Attempt, files: Files, is_home: bool = True) -> Iterator[
         return claim.started - 1 <= stat.modified <= stopped if was_copied else stat.changed <= stopped
 
     def is_left_over(name: str, stat: Stat) -> bool:
-        is_ours = _SCRATCH.match(name) or (is_home and name.startswith("checkpoints/"))
+        is_ours = _DRAFT.match(name) or (_UNFINISHED.match(name) and (is_home or name.startswith("tmp")))
         return bool(is_ours) and is_from_attempt(name, stat)
 
+    def dead(key: str, may_own: Callable[[str, Stat], bool]) -> Folder:
+        def owns(name: str, stat: Stat) -> bool:
+            return may_own(name, stat) and bool(_DRAFT.match(name) or created(f"{key}/{name}"))
+
+        return Folder(Kind.DEAD, claim.name, files, key, owns, may_own=may_own)
+
     if is_home and not attempt.commit:
-        yield Folder(Kind.DEAD, claim.name, files, claim.folder, is_from_attempt)
-    yield Folder(Kind.DEAD, claim.name, files, claim.work, is_left_over)
+        yield dead(claim.folder, is_from_attempt)
+    yield dead(claim.work, is_left_over)
+
+
+def journal(attempt: Attempt, files: Files) -> Callable[[str], bool]:
+    """Whether the attempt is known to have created a file, given its key. The list is read on first use."""
+
+    @functools.cache
+    def keys() -> set[str]:
+        found = set()
+        for line in (files.read(attempt.claim.journal) or b"").splitlines():
+            with contextlib.suppress(ValueError):  # A kill or a full disk cut it short.
+                found.add(f"{top(attempt.claim.folder)}/{native(json.loads(line))}")
+        return found
+
+    return lambda key: key in keys()
 
 
 def _is_original_since(files: Files, moment: float) -> bool:

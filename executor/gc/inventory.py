@@ -3,7 +3,7 @@
 import dataclasses
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
 from pathlib import Path, PurePosixPath
 
@@ -16,7 +16,8 @@ from executor.store.holds import Retirement, live_holds
 from executor.store.ledger import Ledger
 
 _LOG = re.compile(
-    r"[^/]+/\d+\.work/(log(\.rank\d+)?\.txt|history\.jsonl|heartbeat\.json|cancel|checkpoints/[^/]+\.json)"
+    r"[^/]+/\d+\.work/(log(\.rank\d+)?\.txt|(history|created)\.jsonl|cancel|"
+    r"(heartbeat|manifest)\.json|checkpoints/[^/]+\.json)"
 )
 
 
@@ -47,16 +48,17 @@ class Inventory:
     launches: list[str]  # The names of those that are alive,
     running: list[str]  # and of the steps that are.
     roots: Roots | None
+    include: Collection[Kind] = ()
 
     @property
     def garbage(self) -> list[FolderFiles]:
         return [item for item in self.contents if item.folder.kind.is_garbage]
 
 
-def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
+def take_inventory(ledger: Ledger, roots: Roots | None = None, include: Collection[Kind] = ()) -> Inventory:
     """Classify a store's files. This writes nothing to it."""
     holds = live_holds(ledger)
-    liveness = Liveness(ledger, holds, roots)
+    liveness = Liveness(ledger, holds, roots, include)
     by_root: dict[tuple[str, str], dict[str, Folder]] = defaultdict(dict)
     for folder in [*liveness.folders(), *_cache_folders(liveness)]:
         folders = by_root[folder.files.root, top(folder.key)]
@@ -66,7 +68,7 @@ def take_inventory(ledger: Ledger, roots: Roots | None = None) -> Inventory:
         folders[folder.key] = folder
     contents = [item for some in ledger.files.each(_sort_files, by_root.values()) for item in some]
     launches, running = [hold.launch for hold in holds], [claim.name for claim in liveness.running]
-    return Inventory(list(map(_mark_if_used, contents)), launches, running, roots)
+    return Inventory(list(map(_mark_if_used, contents)), launches, running, roots, include)
 
 
 def merged(retirements: Iterable[Retirement | None]) -> Retirement | None:
@@ -80,7 +82,8 @@ def _sort_files(folders: dict[str, Folder]) -> list[FolderFiles]:
     first = next(iter(folders.values()))
     files, root = first.files, top(first.key)
     contents = {key: FolderFiles(folder) for key, folder in folders.items()}
-    logs, foreign = (FolderFiles(Folder(kind, first.step, files, root)) for kind in (Kind.LOG, Kind.FOREIGN))
+    kinds = (Kind.LOG, Kind.PARTIAL, Kind.FOREIGN)
+    logs, partial, foreign = (FolderFiles(Folder(kind, first.step, files, root)) for kind in kinds)
     for name, stat in files.stats(root).items():
         key = f"{root}/{name}"
         folder = next((folders[it] for it in map(str, PurePosixPath(key).parents) if it in folders), None)
@@ -88,9 +91,11 @@ def _sort_files(folders: dict[str, Folder]) -> list[FolderFiles]:
             logs.sizes[key] = stat.size
         elif folder and folder.owns(key.removeprefix(f"{folder.key}/"), stat):
             contents[folder.key].sizes[key] = stat.size
+        elif folder and folder.may_own(key.removeprefix(f"{folder.key}/"), stat):
+            partial.sizes[key] = stat.size
         else:
             foreign.sizes[key] = stat.size
-    return [item for item in (*contents.values(), logs, foreign) if item.sizes]
+    return [item for item in (*contents.values(), logs, partial, foreign) if item.sizes]
 
 
 def _cache_folders(liveness: Liveness) -> Iterator[Folder]:

@@ -4,18 +4,21 @@ Several attempts may name one folder, as when a result was kept over an edit. Ea
 kind that comes first in `Kind` wins. So a folder is garbage only if no attempt at all has a use for it.
 """
 
+from collections import defaultdict
 from collections.abc import Collection, Iterator
 from dataclasses import dataclass
 
 from executor.gc.attempts import Attempt, read_attempts
-from executor.gc.folders import Folder, Kind, leftovers, recorded, top
+from executor.gc.folders import Folder, Kind, journal, leftovers, recorded, top
+from executor.gc.projects import used_by_others
 from executor.gc.sources import source_urls, sourced_folders
+from executor.gc.versions import Unfinished, earlier_versions
 from executor.store import checkpoints
 from executor.store.copies import copy_ledger
 from executor.store.digests import digest
-from executor.store.files import damage
-from executor.store.holds import HoldRecord, Retirement
+from executor.store.holds import HoldRecord, Retirement, collected
 from executor.store.ledger import Ledger
+from executor.store.outputs import damage_to
 from executor.store.records import Ending
 from executor.store.stored_steps import closure
 
@@ -26,25 +29,46 @@ class Roots:
 
     steps: Collection[str]
     sources: Collection[str] = ()
+    unfinished: Collection[Unfinished] = ()
+    folders: Collection[str] = ()  # Where the project's experiments are.
 
 
 class Liveness:
-    """Works out which attempts and copies are still needed. With no `roots`, every step is a root."""
+    """Works out which attempts and copies are still needed. With no `roots`, every step is a root.
 
-    def __init__(self, ledger: Ledger, holds: list[HoldRecord], roots: Roots | None) -> None:
+    The optional kinds in `include` become garbage.
+    """
+
+    def __init__(
+        self, ledger: Ledger, holds: list[HoldRecord], roots: Roots | None, include: Collection[Kind] = ()
+    ) -> None:
         self.attempts = read_attempts(ledger)
         self.running = [each.claim for each in self.attempts if each.stopped is None]
         self._is_idle = not (holds or self.running)
-        self._ledger = ledger
-        heads = {each.claim.hash: each for each in self.attempts if each.is_head}
-        inputs = {hash: each.claim.inputs for hash, each in heads.items()}
+        self._ledger, self._include, self._collected = ledger, include, collected(ledger)
+        self._by_hash = defaultdict(list)
+        for each in self.attempts:
+            self._by_hash[each.claim.hash].append(each)
+        claims = [each.claim for each in self.attempts]
+        inputs = {claim.hash: claim.inputs for claim in claims}
         held = [hash for hold in holds for hash in hold.steps]
         self.busy = {*held, *(hash for claim in self.running for hash in (claim.hash, *claim.inputs))}
-        wanted = closure([*self.busy, *(roots.steps if roots else heads)], inputs)
+        wanted = closure([*self.busy, *(roots.steps if roots else inputs)], inputs)
+        self._spared: dict[str, Kind] = {}
+        if roots and Kind.EARLIER not in include:
+            earlier = earlier_versions(claims, roots.unfinished)
+            self._spared |= dict.fromkeys(closure(earlier, inputs), Kind.EARLIER)
+        if roots and Kind.OTHERS not in include:
+            theirs = used_by_others(ledger, claims, roots.folders)
+            self._spared |= dict.fromkeys(closure(theirs, inputs), Kind.OTHERS)
         self._stores = sorted({each.claim.store for each in self.attempts if each.claim.store})
 
         # An experiment may take a folder in the store as a source, and cannot even be planned without it.
-        readers = (each.claim for each in self.attempts if not roots or each.claim.hash in wanted)
+        readers = (
+            each.claim
+            for each in self.attempts
+            if each.claim.hash in wanted or each.claim.hash in self._spared
+        )
         urls = {url for claim in readers for url in source_urls(claim)}
         urls.update(*(hold.sources for hold in holds), roots.sources if roots else ())
         folders = {top(each.claim.folder) for each in self.attempts}
@@ -68,25 +92,46 @@ class Liveness:
                 yield from (Folder(Kind.IN_USE, claim.name, files, key) for key in (claim.folder, claim.work))
             return
         if made := attempt.commit:
-            kind = Kind.OUTPUT if attempt.is_current else Kind.SUPERSEDED
-            if claim.hash not in self._wanted and attempt.is_current:
-                kind = Kind.UNREACHED
-            elif claim.hash in self.busy and not attempt.is_current:
-                kind = Kind.IN_USE
             files = self._ledger.home(made.store)
-            yield recorded(kind, attempt, files, made.folder, made.files, _retirement(attempt))
+            yield recorded(
+                self._output_kind(attempt), attempt, files, made.folder, made.files, _retirement(attempt)
+            )
         if not claim.kept:  # Otherwise the folders are another attempt's.
-            yield from leftovers(attempt, home)
+            created = (
+                (lambda key: True) if Kind.PARTIAL in self._include else journal(attempt, self._ledger.files)
+            )
+            yield from leftovers(attempt, home, created)
             if claim.store:
-                yield from leftovers(attempt, self._ledger.files, is_home=False)
+                yield from leftovers(attempt, self._ledger.files, created, is_home=False)
+
+    def _output_kind(self, attempt: Attempt) -> Kind:
+        hash = attempt.claim.hash
+        if attempt.is_current:
+            return self._if_wanted(hash, Kind.OUTPUT)
+        if hash in self.busy:
+            return Kind.IN_USE
+        is_due = attempt.is_replaced or attempt.key in self._collected or Kind.UNREPLACED in self._include
+        if is_due and (attempt.is_retired or not self._rests_on_live_work(attempt)):
+            return Kind.SUPERSEDED
+        return self._if_wanted(hash, Kind.UNREPLACED)
+
+    def _rests_on_live_work(self, attempt: Attempt) -> bool:
+        """Whether an earlier attempt at its hash is of use. To retire this one would retire that too."""
+        earlier = (each for each in self._by_hash[attempt.claim.hash] if each.key < attempt.key)
+        return any(it.is_current if it.commit else it.is_resumable and it.checkpoints for it in earlier)
+
+    def _if_wanted(self, hash: str, kind: Kind) -> Kind:
+        return kind if hash in self._wanted else self._spared.get(hash, Kind.UNREACHED)
+
+    def _stays(self, attempt: Attempt) -> bool:
+        return not self._if_wanted(attempt.claim.hash, Kind.OUTPUT).is_garbage
 
     def _checkpoint_folders(self, attempt: Attempt, is_last_resume: bool) -> Iterator[Folder]:
         claim, kind, retires = attempt.claim, Kind.SPENT, None
         if attempt.stopped is None or claim.hash in self._sourced:
             kind = Kind.IN_USE
-        elif attempt.is_current and not attempt.commit:
-            kind = Kind.RESUMABLE if claim.hash in self._wanted else Kind.UNREACHED
-            retires = _retirement(attempt)
+        elif attempt.is_resumable:
+            kind, retires = self._if_wanted(claim.hash, Kind.RESUMABLE), _retirement(attempt)
         labelled = checkpoints.labelled(attempt.checkpoints) if is_last_resume else []
         for saved in attempt.checkpoints:
             its = Kind.LABELLED if saved in labelled and kind.is_garbage else kind
@@ -94,7 +139,7 @@ class Liveness:
 
     def _copy_folders(self, store: str) -> Iterator[Folder]:
         ledger, uses = copy_ledger(store), self._uses_of_copies()
-        wanted = (each for each in self.attempts if each.is_current and each.claim.hash in self._wanted)
+        wanted = (each for each in self.attempts if each.commit and not self._output_kind(each).is_garbage)
         originals = {digest(each.claim.id): each.commit for each in wanted}
         for copy in read_attempts(ledger):
             claim = copy.claim
@@ -106,23 +151,23 @@ class Liveness:
                 kind = uses.get(claim.hash, Kind.COPY if self._is_idle else Kind.IN_USE)
                 if kind is Kind.COPY and copy.is_current and self._is_lost(originals.get(claim.hash)):
                     kind = Kind.OUTPUT  # It is all that is left of it.
-                retires = Retirement(copies=[(store, claim.hash, claim.attempt)]) if copy.is_head else None
+                retires = Retirement(copies=[(store, claim.hash, claim.attempt)]) if copy.is_current else None
                 yield recorded(kind, copy, ledger.files, made.folder, made.files, retires)
-            yield from leftovers(copy, ledger.files)
+            yield from leftovers(copy, ledger.files, created=lambda key: True)
 
     def _uses_of_copies(self) -> dict[str, Kind]:
         """What a copy of each output and checkpoint would be for, by the hash that it is recorded under."""
         uses: list[tuple[str, Kind]] = []
         for each in self.attempts:
-            resumes = each.is_current and not each.commit and each.claim.hash in self._wanted
+            resumes = each.is_resumable and self._stays(each)
             kind = Kind.IN_USE if each.stopped is None else Kind.RESUMABLE if resumes else Kind.COPY
             uses += [(saved.id, kind) for saved in each.checkpoints]
             uses.append((each.claim.id, Kind.IN_USE if each.claim.hash in self.busy else Kind.COPY))
         return {digest(id): kind for id, kind in sorted(uses, key=lambda use: -use[1].rank)}
 
     def _is_lost(self, made: Ending | None) -> bool:
-        return bool(made and damage(self._ledger.home(made.store), made.folder, made.files))
+        return bool(made and damage_to(self._ledger, made))
 
 
 def _retirement(attempt: Attempt) -> Retirement | None:
-    return Retirement(steps=[(attempt.claim.hash, attempt.claim.attempt)]) if attempt.is_head else None
+    return None if attempt.is_retired else Retirement(steps=[attempt.key])

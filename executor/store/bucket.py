@@ -11,13 +11,14 @@ from typing import Any
 
 from executor.errors import StoreError, UsageError, require
 from executor.store import space
-from executor.store.files import Disk, Files, Stat, Version, local_path
+from executor.store.files import Disk, Files, Stat, Version, local_path, native, portable
 
 _RETRY_SECONDS = 900
 _PARALLEL_REQUESTS = 16
 _MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
 # Checksums come first, since a copy to another bucket keeps them.
 _STAMPS = ("md5Hash", "crc32c", "ETag", "etag", "generation", "LastModified", "mtime")
+_PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotImplementedError, TypeError, UnicodeError)
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
 
 
@@ -132,10 +133,10 @@ class Bucket(Files):
 
     def _find(self, folder: str) -> dict[str, dict[str, Any]]:
         found = self._request(lambda: self._fs.find(self._path(folder), detail=True), if_missing={})
-        return {path.removeprefix(f"{self._path(folder)}/"): info for path, info in found.items()}
+        return {native(path.removeprefix(f"{self._path(folder)}/")): info for path, info in found.items()}
 
     def _path(self, key: str) -> str:
-        return f"{self._prefix}/{key}"
+        return f"{self._prefix}/{portable(key)}"
 
     def _new_path(self, key: str) -> str:
         """The path of `key`, with its folder made on file systems that have folders."""
@@ -176,16 +177,21 @@ def _prefixes(hashes: Iterable[str]) -> Iterator[str]:
             yield from (f"{shard[0][:2]}/{shard[0] if len(shard) == 1 else ''}" for shard in shards)
 
 
+def _modified(info: dict[str, Any]) -> float:
+    written = info.get("mtime") or info.get("LastModified") or 0
+    return written.timestamp() if isinstance(written, datetime.datetime) else written
+
+
 def _stat(info: dict[str, Any]) -> Stat:
-    written = info.get("mtime") or info.get("LastModified") or time.time()
-    seconds = written.timestamp() if isinstance(written, datetime.datetime) else written
+    seconds = _modified(info) or time.time()
     return Stat(info["size"], seconds, seconds, bool(info.get("islink")))
 
 
 def _version(info: dict[str, Any]) -> Version:
-    return Version(info["size"], next((str(info[key]) for key in _STAMPS if info.get(key)), ""))
+    stamp = next((str(info[key]) for key in _STAMPS if info.get(key)), "")
+    return Version(info["size"], stamp, int(_modified(info) * 1e9))
 
 
 def _is_permanent(error: Exception) -> bool:
     refused = getattr(error, "code", None) in (400, 401, 403) or "Credentials" in type(error).__name__
-    return refused or isinstance(error, FileNotFoundError | PermissionError | NotImplementedError | TypeError)
+    return refused or isinstance(error, _PERMANENT_ERRORS)

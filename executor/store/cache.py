@@ -1,4 +1,4 @@
-"""This machine's cache: digests of big sources, fetched files and attempts' scratch. It is safe to delete.
+"""This machine's cache: digests of big files, fetched files and attempts' scratch. It is safe to delete.
 
 A process that uses a fetched folder holds a shared lock on it until it ends, which keeps `stepwell gc` away.
 Each lock is one byte of a single file, so that any number of them take one descriptor.
@@ -7,21 +7,32 @@ Each lock is one byte of a single file, so that any number of them take one desc
 import contextlib
 import fcntl
 import functools
-import json
 import os
 import tempfile
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from pathlib import Path
 
-from executor.errors import StoreError
+from executor.errors import UsageError
 from executor.store.digests import digest
-from executor.store.files import Disk, damage, sizes_in
 
 _used_here: set[Path] = set()  # A process's own locks do not block it, so they are tracked here.
 
 
 def cache_root() -> Path:
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stepwell"
+    """This user's cache. Users who share a cache folder or a home get one each."""
+    return _own_folder(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"), os.geteuid())
+
+
+@functools.cache
+def _own_folder(base: str, user: int) -> Path:
+    spare = f"stepwell-{user}"
+    for folder in (Path(base, "stepwell"), Path(base, spare), Path(tempfile.gettempdir(), spare)):
+        with contextlib.suppress(OSError):
+            folder.mkdir(0o700, parents=True, exist_ok=True)
+            with tempfile.TemporaryFile(dir=folder) as probe:  # Some mounts give every file one owner.
+                if folder.stat().st_uid == os.fstat(probe.fileno()).st_uid:
+                    return folder
+    raise UsageError(f"Cannot keep a cache in {base}. Set XDG_CACHE_HOME to a folder that you can write to.")
 
 
 def cache_folder(name: str) -> Path:
@@ -30,41 +41,24 @@ def cache_folder(name: str) -> Path:
     return folder
 
 
-def cached(kind: str, key: str, fill: Callable[[Path], object], sizes: dict[str, int] | None = None) -> Path:
-    """Return the cached folder for `key`. `fill` makes it if it, or any of its files, is missing.
-
-    Unless the caller knows the files' `sizes`, they are saved beside the folder when it is filled.
-    """
-    folder = cache_folder(kind) / key
+def use(folder: Path) -> None:
+    """Keep gc away from a fetched folder until this process ends."""
     _used_here.add(folder)
     with contextlib.suppress(OSError):  # Where locks do not work, gc cannot get its own either.
         _lock(folder, fcntl.LOCK_SH)
-    disk = Disk(str(folder.parent))
-    expected = _saved_sizes(folder) if sizes is None else sizes
-    if expected is not None and folder.is_dir() and not damage(disk, key, expected):
-        return folder
-    with tempfile.TemporaryDirectory(dir=folder.parent, prefix=f"{key}.draft-") as draft:
-        fill(Path(draft))
-        if problem := damage(disk, os.path.basename(draft), sizes or {}):
-            raise StoreError(f"What was fetched into {folder} is not as it was recorded: {problem}.")
-        folder.mkdir(exist_ok=True)
-        for name in (found := sizes_in(Path(draft))):  # One by one, since others may be reading the rest.
-            (folder / name).parent.mkdir(parents=True, exist_ok=True)
-            os.replace(Path(draft, name), folder / name)
-    if sizes is None:
-        disk.write(f"{key}.json", json.dumps(found).encode())
-    return folder
 
 
-def forget_sizes(folder: Path) -> None:
-    Path(f"{folder}.json").unlink(missing_ok=True)
-
-
-def _saved_sizes(folder: Path) -> dict[str, int] | None:
+@contextlib.contextmanager
+def filling(folder: Path) -> Iterator[None]:
+    """Wait until no other process is filling a fetched folder, and keep them waiting until the block ends."""
+    turn = Path(f"{folder}.fill")
+    with contextlib.suppress(OSError):
+        _lock(turn, fcntl.LOCK_EX)
     try:
-        return json.loads(Path(f"{folder}.json").read_bytes())
-    except (FileNotFoundError, ValueError):
-        return None
+        yield
+    finally:
+        with contextlib.suppress(OSError):
+            _lock(turn, fcntl.LOCK_UN)
 
 
 @contextlib.contextmanager

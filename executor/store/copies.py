@@ -3,7 +3,6 @@
 A copy is made under the same protocol as a step's output, with its own records in the region's store.
 """
 
-import hashlib
 import tempfile
 import time
 from collections.abc import Callable, Mapping
@@ -12,15 +11,17 @@ from pathlib import Path
 from executor.errors import StoreError
 from executor.store.bucket import open_files
 from executor.store.digests import digest
-from executor.store.files import Files, damage
+from executor.store.files import Files
 from executor.store.heartbeat import Heartbeat
 from executor.store.leases import Observer, this_holder
 from executor.store.ledger import Ledger
+from executor.store.manifests import Manifest, backdate, describe, digest_files, verify
 from executor.store.records import Claim, Ending, Outcome, new_id
+from executor.store.views import extras, without_clutter
 
 _POLL_SECONDS = 0.5
 
-type Fill = Callable[[Files, str], Mapping[str, int]]  # Writes into a folder, and returns the files' sizes.
+type Fill = Callable[[Files, str], Manifest]  # Writes files into a folder, and describes them.
 
 
 class Copier:
@@ -31,21 +32,31 @@ class Copier:
         self.moved = 0
         self._ledger, self._lease_seconds = copy_ledger(store), lease_seconds
 
-    def folder(self, id: str, name: str, home: Files, folder: str, sizes: Mapping[str, int]) -> str:
+    def folder(
+        self,
+        id: str,
+        name: str,
+        home: Files,
+        folder: str,
+        sizes: dict[str, int],
+        digests: Mapping[str, str] | None = None,
+    ) -> str:
         """Copy `folder` from `home` unless it is here already, and return its key in this store."""
         if home.root == self.files.root or not sizes:
             return folder
 
-        def fill(target: Files, into: str) -> Mapping[str, int]:
+        def fill(target: Files, into: str) -> Manifest:
+            sent = {}
             for file, size in sizes.items():
                 with tempfile.TemporaryDirectory() as scratch:
                     if not (local := home.local(folder)):
                         home.fetch(folder, [file], local := Path(scratch))
-                    if (local / file).stat().st_size != size:
+                    if (local / file).stat().st_size == size:
+                        sent[file] = send(local, file, target, into)
+                    if file not in sent or (digests and digests[file] != sent[file]):
                         url = home.url(f"{folder}/{file}")
                         raise StoreError(f"{url} is damaged. Run the command again to rebuild it.")
-                    send(local, file, target, into)
-            return sizes
+            return Manifest(sizes, sent)
 
         return self.ensure(id, name, fill)
 
@@ -69,22 +80,28 @@ class Copier:
         heartbeat = Heartbeat(self._ledger, claim)
         ending = claim.ending(Outcome.FAILED)
         try:
-            ending = claim.ending(Outcome.DONE, files=dict(fill(self.files, claim.folder)))
+            sent = fill(self.files, claim.folder)
+            if local := self.files.local(claim.folder):
+                backdate(local, sent.files)
+            manifest = describe(self.files, claim.folder, sent.files, sent.digests)
+            ending = claim.ending(Outcome.DONE, **vars(manifest))
         finally:
             heartbeat.stop()
             self._ledger.end(ending, durable=True)
-        if problem := damage(self.files, ending.folder, ending.files):
+        if problem := _damage(self.files, ending):
             raise StoreError(f"The {claim.name} in {self.files.root} is not as it was written: {problem}.")
         self.moved += sum(ending.files.values())
 
 
-def send(source: Path, name: str, target: Files, folder: str) -> None:
-    """Upload one file, and verify its digest."""
+def send(source: Path, name: str, target: Files, folder: str) -> str:
+    """Upload one file. Returns its digest, once the upload is seen to have the same."""
     target.publish(source, folder, [name])
-    with open(source / name, "rb") as file:
-        if hashlib.file_digest(file, "sha256").hexdigest() != target.sha256(f"{folder}/{name}"):
-            url = target.url(f"{folder}/{name}")
-            raise StoreError(f"{url} differs from what was sent. Run the command again.")
+    sent = digest_files(source, {name: (source / name).stat().st_size})[name]
+    if sent != target.sha256(f"{folder}/{name}"):
+        raise StoreError(
+            f"{target.url(f'{folder}/{name}')} differs from what was sent. Run the command again."
+        )
+    return sent
 
 
 def existing(store: str, id: str) -> Ending | None:
@@ -95,7 +112,13 @@ def existing(store: str, id: str) -> Ending | None:
 
 def _is_usable(ledger: Ledger, ending: Ending) -> bool:
     counts = ending.outcome is Outcome.DONE and not ledger.is_retired(ending.hash, ending.attempt)
-    return counts and not damage(ledger.files, ending.folder, ending.files)
+    return counts and not _damage(ledger.files, ending)
+
+
+def _damage(files: Files, copy: Ending) -> str | None:
+    if added := without_clutter(extras(files, copy.folder, copy.files)):
+        return f"{added[0]} was added"
+    return verify(files, copy.folder, Manifest(copy.files, copy.digests, copy.stamps))
 
 
 def copy_ledger(store: str) -> Ledger:

@@ -4,16 +4,23 @@ A missing file is None or an empty listing. A file that cannot be reached is nev
 """
 
 import contextlib
+import functools
 import hashlib
 import io
 import itertools
 import os
 import shutil
 import stat
+import sys
+import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple
+
+from executor.errors import NoAccess
+
+_TICK_SECONDS, _COARSE_TICK_SECONDS = 0.05, 2.0
 
 
 class Stat(NamedTuple):
@@ -26,12 +33,32 @@ class Stat(NamedTuple):
 class Version(NamedTuple):
     size: int
     stamp: str  # Metadata that every write changes.
+    written: int  # Nanoseconds. Unlike the stamp, a new link or mode leaves this alone.
 
 
 def local_path(url: str) -> str | None:
     """The absolute path that `url` names on this machine, or None if it is remote."""
     path = url.removeprefix("file://")
     return None if "://" in path else os.path.abspath(os.path.expanduser(path))
+
+
+def seconds_until_settled(nanoseconds: int) -> float:
+    """How long a file with this time could still be written to and keep it, since file times are coarse."""
+    tick = _TICK_SECONDS if nanoseconds % 10**9 else _COARSE_TICK_SECONDS
+    age = time.time() - nanoseconds / 1e9
+    return min(tick, tick - age) if abs(age) < tick else 0
+
+
+def portable(name: str) -> str:
+    """A file's name as other machines know it. In an ASCII locale, Python has escaped its UTF-8 bytes."""
+    return name if name.isascii() else name.encode(errors="surrogateescape").decode(errors="surrogateescape")
+
+
+def native(name: str) -> str:
+    """A file's name as this process must spell it."""
+    if name.isascii() or sys.getfilesystemencoding() != "ascii":
+        return portable(name)
+    return os.fsdecode(name.encode(errors="surrogateescape"))
 
 
 def sizes_in(folder: str | Path) -> dict[str, int]:
@@ -54,14 +81,14 @@ def entries_in(folder: str | Path, follow_links: bool) -> Iterator[tuple[str, os
                 yield prefix + entry.name, entry
 
 
-def damage(files: "Files", folder: str, recorded: dict[str, int], may_grow: bool = False) -> str | None:
-    """What is wrong with a folder's files, if they are not as they were recorded."""
-    found = files.sizes(folder) if recorded else {}
+def damage(files: "Files", folder: str, recorded: dict[str, int]) -> str | None:
+    """What is wrong with a folder's files, judging by their sizes alone."""
+    found = files.versions(folder, recorded)
     for name, size in recorded.items():
         if name not in found:
             return f"{name} is missing"
-        if found[name] < size or (found[name] > size and not may_grow):
-            return f"{name} has {found[name]} bytes in place of {size}"
+        if found[name].size != size:
+            return f"{name} has {found[name].size} bytes in place of {size}"
     return None
 
 
@@ -137,6 +164,8 @@ class Files(ABC):
 
 
 class Disk(Files):
+    """Files in a local folder. If other users may write to that, they get its access to all below it."""
+
     def __init__(self, root: str) -> None:
         self.root = root
 
@@ -149,12 +178,16 @@ class Disk(Files):
                 return file.readall()
         except FileNotFoundError:
             return None
+        except PermissionError as error:
+            raise NoAccess(error, self.root) from None
 
     def exists(self, key: str) -> bool:
         try:
             return bool(os.stat(self.url(key)))
         except FileNotFoundError:
             return False
+        except PermissionError as error:
+            raise NoAccess(error, self.root) from None
 
     def sha256(self, key: str) -> str:
         with open(self.url(key), "rb") as file:
@@ -164,7 +197,52 @@ class Disk(Files):
         os.replace(self._draft(key, data, durable=False), self.url(key))
 
     def mark(self, key: str) -> None:
-        os.close(_open_to_write(self.url(key)))
+        os.close(self._open_new(self.url(key), os.O_RDONLY))  # Another user may have made it already.
+
+    def make_folder(self, path: str | Path) -> None:
+        """Make a folder and its parents, unless they exist."""
+        try:
+            os.mkdir(path)
+        except FileExistsError:
+            return
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            Path(path).mkdir(exist_ok=True)
+        except PermissionError as error:
+            raise NoAccess(error, self.root) from None
+        if str(path).startswith(f"{self.root}/"):
+            self.share(path)
+
+    def share(self, path: str | Path) -> None:
+        """In a shared store, let its other users read a new file, or write in a new folder."""
+        if self.is_shared:
+            root = self._root_stat
+            with contextlib.suppress(OSError):  # Some mounts have fixed modes.
+                mode = (it := os.stat(path)).st_mode
+                wanted = 0o077 if stat.S_ISDIR(mode) else 0o055 if mode & stat.S_IXUSR else 0o044
+                if missing := root.st_mode & wanted & ~mode:
+                    os.chmod(path, stat.S_IMODE(mode) | missing)
+                if it.st_gid != root.st_gid:
+                    os.chown(path, -1, root.st_gid)
+
+    @functools.cached_property
+    def _root_stat(self) -> os.stat_result:
+        return os.stat(self.root)
+
+    @property
+    def is_shared(self) -> bool:
+        return bool(self._root_stat.st_mode & 0o022)
+
+    def _open_new(self, path: str, flags: int) -> int:
+        try:
+            descriptor = os.open(path, flags | os.O_CREAT, 0o666)
+        except FileNotFoundError:
+            self.make_folder(os.path.dirname(path))
+            descriptor = os.open(path, flags | os.O_CREAT, 0o666)
+        except PermissionError as error:
+            raise NoAccess(error, self.root) from None
+        self.share(path)
+        return descriptor
 
     def create(self, key: str, data: bytes, durable: bool = False) -> bool:
         draft = self._draft(key, data, durable)
@@ -178,7 +256,7 @@ class Disk(Files):
 
     def _draft(self, key: str, data: bytes, durable: bool) -> str:
         draft = f"{self.url(key).rpartition('/')[0]}/.draft-{os.urandom(8).hex()}"
-        descriptor = _open_to_write(draft)
+        descriptor = self._open_new(draft, os.O_WRONLY)
         try:
             while data:
                 data = data[os.write(descriptor, data) :]
@@ -218,7 +296,7 @@ class Disk(Files):
         for name in names:
             with contextlib.suppress(FileNotFoundError, NotADirectoryError):
                 it = os.stat(f"{self.root}/{folder}/{name}")
-                found[name] = Version(it.st_size, f"{it.st_mtime_ns}/{it.st_ctime_ns}")
+                found[name] = Version(it.st_size, f"{it.st_mtime_ns}/{it.st_ctime_ns}", it.st_mtime_ns)
         return found
 
     def unlink(self, key: str) -> None:
@@ -233,24 +311,14 @@ class Disk(Files):
         target = self.local(folder)
         for name in names:
             if source != target:
-                _copy(source / name, target / name)
+                self.make_folder((target / name).parent)
+                shutil.copyfile(source / name, target / name)
+                self.share(target / name)
             if durable:
                 with open(target / name, "rb") as file:
                     os.fsync(file.fileno())
 
     def fetch(self, folder: str, names: Iterable[str], target: Path) -> None:
         for name in names:
-            _copy(self.local(folder) / name, target / name)
-
-
-def _open_to_write(path: str) -> int:
-    try:
-        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-    except FileNotFoundError:
-        os.makedirs(os.path.dirname(path), exist_ok=True)
-        return os.open(path, os.O_WRONLY | os.O_CREAT, 0o666)
-
-
-def _copy(source: Path, target: Path) -> None:
-    target.parent.mkdir(parents=True, exist_ok=True)
-    shutil.copyfile(source, target)
+            (target / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(self.local(folder) / name, target / name)

@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import os
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass, field
@@ -40,6 +41,7 @@ class Launch(Record):
     name: str
     steps: dict[str, list[str]]  # The name and function of each hash.
     members: list[Member]
+    directory: str = ""  # The working directory, by which gc tells whose launch it was.
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
@@ -48,7 +50,7 @@ class Launch(Record):
 
 def record_launch(ledger: Ledger, launch: Launch) -> bool:
     """Make `launch` the latest, unless it is so already. Returns whether `runs/` may lack something of it."""
-    data = launch.to_bytes()
+    data = dataclasses.replace(launch, directory=os.getcwd()).to_bytes()
     suffix = f"-{digest(data.decode())[:16]}.json"
     earlier = sorted(ledger.files.names("launches"))
     if earlier and earlier[-1].endswith(suffix):

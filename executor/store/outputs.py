@@ -1,5 +1,8 @@
 """`Output`: read a finished step's result and files."""
 
+import contextlib
+import json
+import os
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -7,10 +10,11 @@ from typing import Any
 
 from executor.errors import StoreError
 from executor.store.artifacts import Artifact
-from executor.store.cache import cached
 from executor.store.copies import Copier
-from executor.store.files import Disk, Files, damage
+from executor.store.fetched import cached
+from executor.store.files import Files, entries_in
 from executor.store.ledger import Commit, Ledger
+from executor.store.manifests import Manifest, describe, digest_files, verify
 from executor.store.records import Ending
 from executor.store.withheld import guarded
 
@@ -46,40 +50,77 @@ class Output(Artifact):
 
     @cached_property
     def path(self) -> Path:
+        return self._local()
+
+    def _local(self) -> Path:
         files, folder = self._nearest
         if (local := files.local(folder)) and local.exists():
             return local
 
         def fetch(target: Path) -> None:
-            if problem := damage(files, folder, self.ending.files):
+            if problem := verify(files, folder, Manifest(self.ending.files)):
                 raise StoreError(f"The output of {self.name} is damaged: {problem}. Rerun it with --force.")
             files.fetch(folder, self.ending.files, target)
 
-        return cached("outputs", self.commit.id, fetch, self.ending.files)
+        return cached("outputs", self.commit.id, fetch, manifest_of(self.ledger, self.ending))
 
     def damage(self) -> str | None:
         made = self.ledger.ending(self.hash, self.commit.attempt)
         if made is None or made.id != self.commit.id:
             return "its record cannot be read"
-        return damage(self.ledger.home(made.store), made.folder, made.files)
-
-    def check_nothing_lost(self) -> None:
-        """Raise if files have gone since a reader was given their path, as it may have seen only some."""
-        if "path" in vars(self):
-            problem = damage(Disk(str(self.path.parent)), self.path.name, self.ending.files, may_grow=True)
-        else:
-            problem = damage(*self._nearest, self.ending.files, True) if "_nearest" in vars(self) else None
-        if problem:
-            raise StoreError(
-                f"The input {self.name} was damaged while this step ran: {problem}. Run the command again."
-            )
+        return damage_to(self.ledger, made)
 
     @cached_property
     def _nearest(self) -> tuple[Files, str]:
         made, home = self.ending, self.ledger.home(self.ending.store)
         if self.copier is None:
             return home, made.folder
-        return self.copier.files, self.copier.folder(made.id, self.name, home, made.folder, made.files)
+        digests = manifest_of(self.ledger, made).digests
+        return self.copier.files, self.copier.folder(
+            made.id, self.name, home, made.folder, made.files, digests
+        )
 
     def __repr__(self) -> str:
         return f"<Output of {self.name}>"
+
+
+def damage_to(ledger: Ledger, made: Ending) -> str | None:
+    """What is wrong with a committed output, if its files are not as they were."""
+    home, manifest = ledger.home(made.store), manifest_of(ledger, made)
+    problem = verify(home, made.folder, manifest)
+    if problem and (local := home.local(made.folder)) and _mend_links(local, made.folder):
+        return verify(home, made.folder, manifest)
+    return problem
+
+
+def manifest_of(ledger: Ledger, made: Ending, complete: bool = False) -> Manifest:
+    """What an output's files should be.
+
+    Early versions recorded only sizes. With `complete`, such an output on a disk is digested, once, so that a
+    change from now on is noticed.
+    """
+    home, key = ledger.home(made.store), f"{made.folder}.work/manifest.json"
+    if made.digests or not made.files or not (local := home.local(made.folder)):
+        return Manifest(made.files, made.digests, made.stamps)
+    if saved := Ledger(home).read_json(key):
+        return Manifest(**saved)
+    if not complete or verify(home, made.folder, Manifest(made.files)):
+        return Manifest(made.files)
+    manifest = describe(home, made.folder, made.files, digest_files(local, made.files))
+    with contextlib.suppress(OSError):
+        home.create(key, json.dumps(vars(manifest)).encode())
+    return manifest
+
+
+def _mend_links(local: Path, folder: str) -> bool:
+    """Make relative the absolute links that early versions left in an output, which a move has broken."""
+    mended = False
+    for name, entry in entries_in(local, follow_links=False):
+        if entry.is_symlink() and not os.path.exists(entry):
+            _, is_inside, target = os.readlink(entry).partition(f"/{folder}/")
+            if is_inside:
+                with contextlib.suppress(OSError):
+                    os.unlink(entry)
+                    os.symlink(os.path.relpath(local / target, (local / name).parent), entry)
+                    mended = True
+    return mended

@@ -9,6 +9,7 @@ from enum import StrEnum
 from typing import Any, Self
 
 from executor.errors import UsageError
+from executor.store.files import native
 from stepwell_common import secrets
 
 FORMAT = 1
@@ -47,6 +48,9 @@ class Record:
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
+        for by_file in ("files", "digests", "stamps"):
+            if not "".join(values.get(by_file, ())).isascii():  # The writer may have had another locale.
+                values = values | {by_file: {native(name): it for name, it in values[by_file].items()}}
         return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
 
 
@@ -141,6 +145,11 @@ class Claim(Record):
     @property
     def history(self) -> str:
         return f"{self.work}/history.jsonl"
+
+    @property
+    def journal(self) -> str:
+        """The list of the files that the attempt is known to have created, until it commits."""
+        return f"{self.work}/created.jsonl"
 
     @property
     def heartbeat(self) -> str:

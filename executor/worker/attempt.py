@@ -17,18 +17,18 @@ from executor.hardware.devices import device_names
 from executor.reads.tracer import Call, Tracer
 from executor.store import checkpoints, space
 from executor.store.bucket import open_files
-from executor.store.files import damage
 from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
-from executor.store.outputs import Output
+from executor.store.outputs import damage_to
 from executor.store.records import Claim, Ending, Outcome
 from executor.store.withheld import WITHHELD
-from executor.worker import provenance
+from executor.worker import provenance, write_guard
 from executor.worker.bundle import Bundle
 from executor.worker.context import AttemptContext, StopAttempt
 from executor.worker.failures import format_error, is_out_of_memory
 from executor.worker.gang import Gang
+from executor.worker.inputs import Input
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Update
 from executor.worker.logs import LogWriter
 from executor.worker.pickling import unpack_call
@@ -132,7 +132,7 @@ class _Attempt:
 
     def _call_and_catch(self) -> Ending:
         try:
-            with self._worker.project.running():
+            with self._worker.project.running(), write_guard.guarding(self._ctx.out, self._workspace.journal):
                 return self._call()
         except StopAttempt as stop:
             return self._ending(stop.outcome)
@@ -151,11 +151,10 @@ class _Attempt:
         self._gang.init_distributed()
         sources = [source.copied_by(copier) if copier else source for source in job.sources]
         self._ctx.begin(sources)
-        inputs: list[Output] = []
 
-        def output(hash: str, name: str) -> Output:
-            inputs.append(Output(self._ledger, hash, job.inputs[hash], name, copier))
-            return inputs[-1]
+        def output(hash: str, name: str) -> Input:
+            self._ctx.inputs.append(Input(self._ledger, hash, job.inputs[hash], name, copier))
+            return self._ctx.inputs[-1]
 
         function, arguments = unpack_call(job.call, sources, output)
         self._worker.project.set_up()
@@ -167,7 +166,6 @@ class _Attempt:
         manifest = self._workspace.publish_output(self._should_fsync())
         if not _inputs_are_current(self._ledger, job):
             return self._ending(Outcome.SUPERSEDED)
-        self._ledger.files.each(Output.check_nothing_lost, inputs)
         return self._ending(Outcome.DONE, result=result, **vars(manifest))
 
     def _ending(self, outcome: Outcome, **details: Any) -> Ending:
@@ -225,7 +223,7 @@ def _damaged_input(ledger: Ledger, job: Job, known: Ending | None) -> str | None
         ending = known if is_known else ledger.ending(hash, commit.attempt)
         if not ending:
             return None
-        problem = damage(ledger.home(ending.store), ending.folder, ending.files, may_grow=True)
+        problem = damage_to(ledger, ending)
         return f"Its input {ending.folder.partition('/')[0]} is damaged: {problem}." if problem else None
 
     return next(filter(None, ledger.files.each(check, job.inputs)), None)

@@ -23,6 +23,7 @@ from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 from executor.worker.gang import Gang
 from executor.worker.history import History
+from executor.worker.inputs import Input
 from executor.worker.jobs import Job, Update
 from executor.worker.usage import UsageTracker
 from executor.worker.workspace import Workspace
@@ -55,6 +56,7 @@ class AttemptContext:
         self.rank, self.hosts = gang.rank, gang.hosts
         self.oom_retries = job.oom_retries
         self.status = Status()
+        self.inputs: list[Input] = []
         self._last_active = self._last_saved = time.monotonic()
         self._job, self._claim, self._ledger, self._workspace = job, claim, ledger, workspace
         self._gang, self.notice, self._emit = gang, notice, emit
@@ -118,20 +120,27 @@ class AttemptContext:
             raise StopAttempt(reason)
 
     def begin(self, sources: Sequence[Source]) -> None:
-        """Check the sources, clear the output and restore the history. Call it before the step."""
+        """Check the inputs, clear the output and restore the history. Call it before the step."""
         self._sources = sources
-        self._check_sources()
+        for source in sources:
+            source.watch()
+        self._check_inputs()
         self._workspace.fresh_folder(self._claim.folder)
         for last in self._saved[-1:]:
             self._history.restore((self._ledger.files.read(last.history) or b"")[: last.history_bytes])
 
     def finish(self) -> None:
-        """Check the sources and copy kept checkpoints to the output. Call it after the step."""
+        """Check the inputs and copy kept checkpoints to the output. Call it after the step."""
         self._longest_gap = math.inf  # The final upload may be long, and is not a stall.
-        self._check_sources()
+        self._check_inputs()
         by_label = {each.keep: each for each in self._saved if each.keep and self._gang.is_leader}
         for label, kept in by_label.items():
             shutil.copytree(self._workspace.fetch_checkpoint(kept), self.out / "checkpoints" / str(label))
+
+    def save_partial_output(self) -> None:
+        """Upload what an attempt that will not commit has in `out`, if that is only on this machine."""
+        self._longest_gap = math.inf
+        self._workspace.upload_partial_output()
 
     def is_stalled(self) -> bool:
         """Whether the step has stopped reporting. One that has shown long gaps is given longer."""
@@ -139,7 +148,7 @@ class AttemptContext:
         return self.status.done > 0 and time.monotonic() - self._last_active > limit
 
     def _save(self, step: int, key: str, keep: str | None) -> None:
-        self._check_sources()  # Or a later run could resume from work done on an edited source.
+        self._check_inputs()  # Or a later run could resume from work done on an edited input.
         files, claim = self._workspace.publish(key), self._claim
         saved = SavedCheckpoint(step, key, files, claim.history, self._history.size, keep, claim.store)
         self._workspace.sync()
@@ -156,9 +165,10 @@ class AttemptContext:
     def _resumed_at(self) -> int:
         return self._claim.checkpoints[-1].step if self._claim.checkpoints else 0
 
-    def _check_sources(self) -> None:
+    def _check_inputs(self) -> None:
         for source in self._sources:
             source.check_unchanged()
+        self._ledger.files.each(Input.check_unchanged, self.inputs)
 
     def _stop_reason(self) -> Outcome | None:
         if not self.status.heeds_notice:

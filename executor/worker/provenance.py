@@ -15,7 +15,7 @@ def of_launch() -> dict[str, Any]:
     if VARIABLE in os.environ:
         return json.loads(os.environ[VARIABLE])
     script = Path(sys.argv[0]).absolute()
-    in_script_folder = script.suffix == ".py" and script.is_file()
+    in_script_folder = script.suffix == ".py" and script.name != "__main__.py" and script.is_file()
     return {
         "command": [Path(sys.executable).name, *sys.orig_argv[1:]],
         "directory": os.getcwd(),

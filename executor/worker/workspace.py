@@ -10,12 +10,12 @@ import threading
 from pathlib import Path
 
 from executor.errors import StoreError, UsageError
-from executor.store import space
+from executor.store import fetched, space
 from executor.store.cache import cache_folder
 from executor.store.copies import Copier
-from executor.store.files import damage, entries_in, sizes_in
+from executor.store.files import Disk, damage, entries_in, sizes_in
 from executor.store.ledger import Ledger
-from executor.store.manifests import Manifest, backdate, digest_files
+from executor.store.manifests import Manifest, backdate, describe, digest_files
 from executor.store.records import Claim, SavedCheckpoint
 from executor.worker.gang import Gang
 
@@ -29,7 +29,12 @@ class Workspace:
         self._log_key = claim.log_of(self._gang.rank)
         in_place = ledger.files.local(claim.work)
         work = in_place or self._scratch_path(claim.work)
-        os.makedirs(work, exist_ok=True)
+        self._make_folder(work)
+        self.journal = f"{work}/{os.path.basename(claim.journal)}"
+        if (disk := self._disk(work)) and disk.is_shared:  # Or they would get this user's umask.
+            for key in (self._log_key, claim.history, claim.journal):
+                disk.mark(key)
+        self._manifest = Manifest({})
         self.log, self.history = (f"{work}/{os.path.basename(key)}" for key in (self._log_key, claim.history))
         self._to_upload = {} if in_place else {self._log_key: self.log, claim.history: self.history}
         self._paths: dict[str, Path] = {}
@@ -47,7 +52,7 @@ class Workspace:
         if self._gang.is_leader and folder.exists():
             shutil.rmtree(folder)
         self._gang.gather(None)
-        folder.mkdir(parents=True, exist_ok=True)
+        self._make_folder(folder)
         return folder
 
     def publish(self, key: str, durable: bool = True) -> dict[str, int]:
@@ -55,7 +60,8 @@ class Workspace:
         space.check_room(self.path(key))
         self._gang.gather(None)
         if self._gang.is_leader or not self._home.local(key):
-            _copy_outside_links(self.path(key))
+            _settle_links(self.path(key))
+            self._share(self.path(key))
         self._gang.gather(None)
         sizes = sizes_in(self.path(key))
         if durable or self._scratch:  # Otherwise the files were written in place, and that is all.
@@ -77,7 +83,13 @@ class Workspace:
         # Where ranks uploaded different files under one name, only the bucket knows which it kept.
         for name in {name for part in parts for name in part if part[name] != digests[name]}:
             digests[name] = self._home.sha256(f"{key}/{name}")
-        return Manifest(sizes, digests, {n: it.stamp for n, it in self._home.versions(key, sizes).items()})
+        self._manifest = describe(self._home, key, sizes, digests)
+        return self._manifest
+
+    def upload_partial_output(self) -> None:
+        key, local = self._claim.folder, self.path(self._claim.folder)
+        if not self._home.local(key):
+            self._home.publish(local, key, [name for name, it in entries_in(local, False) if it.is_file()])
 
     def fetch_checkpoint(self, checkpoint: SavedCheckpoint) -> Path:
         """Return a local folder with the whole checkpoint, downloading it from its region if needed."""
@@ -110,23 +122,50 @@ class Workspace:
                     self._synced[key] = len(data)
 
     def close(self, committed: bool) -> None:
+        if committed and self._manifest.files:  # The commit lists the files from now on.
+            with contextlib.suppress(OSError):
+                os.unlink(self.journal)
         if self._scratch:
             if committed and self._gang.hosts == 1:  # The next step here then need not download it.
                 with contextlib.suppress(OSError):
-                    (self._scratch / self._claim.folder).rename(cache_folder("outputs") / self._claim.id)
+                    fetched.adopt(
+                        "outputs", self._claim.id, self._scratch / self._claim.folder, self._manifest
+                    )
             shutil.rmtree(self._scratch, ignore_errors=True)
+
+    def _disk(self, path: Path) -> Disk | None:
+        """The store on a disk that `path` is in, if it is not scratch."""
+        disks = (files for files in (self._home, self._ledger.files) if isinstance(files, Disk))
+        return next((disk for disk in disks if str(path).startswith(f"{disk.root}/")), None)
+
+    def _make_folder(self, path: Path) -> None:
+        disk.make_folder(path) if (disk := self._disk(path)) else path.mkdir(parents=True, exist_ok=True)
+
+    def _share(self, folder: Path) -> None:
+        """Libraries often write files that only their owner can read."""
+        if (disk := self._disk(folder)) and disk.is_shared:
+            for parent, folders, files in folder.walk():
+                for name in folders + files:
+                    disk.share(parent / name)
 
     def _scratch_path(self, key: str) -> Path:
         self._scratch = self._scratch or cache_folder("scratch") / f"{self._claim.id}-{self._gang.rank}"
         return self._scratch / key
 
 
-def _copy_outside_links(folder: Path) -> None:
-    """Replace each link out of `folder` with a copy, since what it points to could change or go."""
+def _settle_links(folder: Path) -> None:
+    """Replace each link out of `folder` with a copy, since what it points to could change or go.
+
+    The others become relative, so that the folder can move.
+    """
     for link in [Path(entry) for _, entry in entries_in(folder, follow_links=False) if entry.is_symlink()]:
-        target = link.resolve()
+        target, parent = Path(os.path.realpath(link)), link.parent.resolve()
         if not target.exists():
             raise UsageError(f"{link} is a link to {target}, which does not exist. Remove it.")
-        if not target.is_relative_to(folder.resolve()):
-            link.unlink()
+        if parent.is_relative_to(target):
+            raise UsageError(f"{link} is a link to {target}, a folder that holds it. Remove it.")
+        link.unlink()
+        if target.is_relative_to(folder.resolve()):
+            link.symlink_to(os.path.relpath(target, parent))
+        else:
             shutil.copytree(target, link) if target.is_dir() else shutil.copy(target, link)

@@ -5,7 +5,8 @@ import sys
 from collections import Counter
 from typing import Any
 
-from executor.api import Inventory, Kind, Store
+from executor import UsageError
+from executor.api import OPTIONAL, Inventory, Kind, Store
 from executor.cli.command_line import json_output
 from stepwell.commands.arguments import add_store_arguments
 from stepwell.commands.gc_roots import roots_of
@@ -24,15 +25,27 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         help="also remove all that these scripts and sweep files do not reach; overrides follow their file, "
         "and flags go in quotes with it",
     )
+    parser.add_argument(
+        "--include",
+        nargs="+",
+        action="extend",
+        default=[],
+        choices=list(OPTIONAL),
+        metavar="KIND",
+        help=f"also remove these, which otherwise stay: {', '.join(OPTIONAL)}",
+    )
     parser.add_argument("--dry-run", action="store_true", help="show what would go, and stop")
     parser.add_argument("--yes", "-y", action="store_true", help="remove without asking")
     add_store_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
+    for name in () if args.keep else args.include:
+        if OPTIONAL[name] in (Kind.EARLIER, Kind.OTHERS):
+            raise UsageError(f"--include {name} needs --keep, to name the experiments that you still want.")
     with json_output(args.json) as emit:
         store = Store(args.store)
-        inventory = store.inventory(roots_of(store, args.keep) if args.keep else None)
+        inventory = store.inventory(roots_of(store, args.keep) if args.keep else None, args.include)
         print(_summary(inventory))
         removed = []
         if not inventory.garbage:
@@ -60,8 +73,12 @@ def _confirm(args: argparse.Namespace, amount: str) -> bool:
 
 
 def _summary(inventory: Inventory) -> str:
+    hints = {kind: f"--include {name}" for name, kind in OPTIONAL.items() if kind not in inventory.include}
     lines = [
-        ["can go" if it["garbage"] else "stays", it["kind"], size(it["bytes"]), count(it["files"], "file")]
+        [
+            *("can go" if it["garbage"] else "stays", it["kind"], size(it["bytes"])),
+            *(count(it["files"], "file"), f"to remove: {hints[it['kind']]}" if it["kind"] in hints else ""),
+        ]
         for it in _kinds(inventory)
     ]
     parts = [table(lines)] if lines else []

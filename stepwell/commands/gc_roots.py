@@ -5,7 +5,7 @@ import shlex
 from pathlib import Path
 
 from executor import UsageError
-from executor.api import Roots, Store
+from executor.api import Roots, Store, Unfinished
 from stepwell.commands.plans import Request, get_plan, is_cut_short
 from stepwell_common.text import count, printable
 from stepwell_common.yaml_file import read_yaml
@@ -14,6 +14,8 @@ from stepwell_common.yaml_file import read_yaml
 def roots_of(store: Store, words: list[str]) -> Roots:
     steps: set[str] = set()
     sources: set[str] = set()
+    unfinished: list[Unfinished] = []
+    folders = {os.getcwd()}
     for file, *arguments in _launches(words):
         found = get_plan(Request(file, [], arguments), store.url)
         if is_cut_short(found):
@@ -26,6 +28,9 @@ def roots_of(store: Store, words: list[str]) -> Roots:
         later = store.launched_with(hashes) if _is_a_search(file) else set()
         steps |= hashes | later
         sources.update(url for step in found for url in step["sources"])
+        planned = (step for step in found if step["state"] == "planned")
+        unfinished += [Unfinished(it["function"], it["arguments"], it.get("earlier")) for it in planned]
+        folders.add(os.path.dirname(os.path.abspath(file)))
         finished = sum(step["state"] == "cached" for step in found)
         print(
             f"{printable(' '.join([file, *arguments]))} reaches {count(len(found), 'step')}, "
@@ -33,7 +38,7 @@ def roots_of(store: Store, words: list[str]) -> Roots:
             + (f", and {count(len(later), 'step')} of later trials." if later else ".")
         )
     print()
-    return Roots(steps, sources)
+    return Roots(steps, sources, unfinished, folders)
 
 
 def _launches(words: list[str]) -> list[list[str]]:

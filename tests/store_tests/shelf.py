@@ -1,6 +1,7 @@
 """A store that is filled through the real protocol, but without processes, so that any state is cheap."""
 
 import dataclasses
+import json
 import time
 
 from executor.gc.collect import collect
@@ -32,6 +33,7 @@ class Shelf:
         assert self.ledger.acquire(claim)
         if not claim.kept:
             self.ledger.home(claim.store).write(f"{claim.folder}/weights", b"12345")
+            self.files.write(claim.journal, json.dumps(f"{attempt}/weights").encode())
             self.files.write(claim.log, b"hello\n")
         for step, label in (save if isinstance(save, tuple) else (save, None) for save in saves):
             key = f"{claim.work}/checkpoints/{step}"
@@ -47,11 +49,18 @@ class Shelf:
     def make(self, name, *inputs, outcome=Outcome.DONE, **fields):
         return self.end(self.start(name, *inputs, **fields), outcome)
 
-    def garbage(self, keep=None):
-        return take_inventory(self.ledger, roots(keep)).garbage
+    def force(self, name):
+        self.ledger.retire(digest(name), self.ledger.latest_attempt(digest(name)))
 
-    def gc(self, keep=None):
-        return collect(self.ledger, self.garbage(keep), roots(keep))
+    def remake(self, name, *inputs, **fields):
+        self.force(name)
+        return self.make(name, *inputs, **fields)
+
+    def garbage(self, keep=None, include=()):
+        return take_inventory(self.ledger, roots(keep), include).garbage
+
+    def gc(self, keep=None, include=()):
+        return collect(self.ledger, self.garbage(keep, include), roots(keep), include)
 
     def payload(self, store=None):
         """The folders that hold an output or a checkpoint, as `train/1` and `train/1@4`."""

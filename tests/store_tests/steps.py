@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import subprocess
 import time
 from pathlib import Path
 
@@ -25,7 +26,7 @@ def join(ctx, parts, meanwhile=None):
     folder = parts.path
     if meanwhile and os.path.exists(meanwhile):
         os.remove(meanwhile)
-        (folder / "b").unlink()
+        subprocess.run(["rm", folder / "b"], check=True)
     return "".join(path.read_text() for path in sorted(folder.iterdir()))
 
 
@@ -64,3 +65,21 @@ def fill_the_last_block(ctx, data, disk: str):
         fill(disk)
         os.truncate(Path(disk, "filler"), Path(disk, "filler").stat().st_size - 20_000)
     return "." * 50_000
+
+
+@step
+def python_in(ctx, data, statements):
+    """Returns each statement's error."""
+
+    def error_of(statement):
+        try:
+            exec(f"import os, shutil; {statement}", {"d": data.path, "out": ctx.out})
+        except PermissionError as error:
+            return str(error)
+
+    return list(map(error_of, statements))
+
+
+@step
+def shell_in(ctx, data, script):
+    subprocess.run(f"OUT={ctx.out}; {script}", shell=True, cwd=data.path, check=True)

@@ -34,7 +34,7 @@ def test_an_input_that_is_damaged_after_the_plan_is_rebuilt_before_it_is_read(tm
 def test_a_step_whose_input_loses_a_file_under_it_commits_nothing(tmp_path):
     (once := tmp_path / "once").touch()
     joined = join(shards(), str(once))
-    with pytest.raises(RunFailed, match="damaged while this step ran: b is missing"):
+    with pytest.raises(RunFailed, match="changed while this step ran: b is missing"):
         run(joined, store=tmp_path / "store")
     assert run(joined, store=tmp_path / "store").result == "aabbcc"
 
@@ -53,7 +53,7 @@ def test_fetched_files_are_fetched_again_if_they_are_damaged(bucket):
         output = Output(shelf.ledger, claim.hash, Commit(1, claim.id), "train")
         return [output.path / "weights", source.pinned_to(source.pin()).path / "weights"]
 
-    for harm in (lambda path: path.write_text("1"), lambda path: shutil.rmtree(path.parent)):
+    for harm in (lambda path: path.write_text("54321"), lambda path: shutil.rmtree(path.parent)):
         for path in weights():
             harm(path)
         assert [path.read_text() for path in weights()] == ["12345", "12345"]

@@ -77,10 +77,12 @@ def test_checkpoints_are_listed_with_the_one_that_a_resume_would_use(old, stepwe
 
 def test_gc_keeps_what_a_sweep_and_a_script_with_overrides_reach(old, stepwell):
     def unreached(*experiments):
-        garbage = stepwell("gc", "--json", "--yes", "--keep", *experiments).json["garbage"]
+        garbage = stepwell("gc", "--json", "--yes", *include, "--keep", *experiments).json["garbage"]
         return {each["step"] for each in garbage if each["kind"] == "not reached"}
 
+    include = ["--include", "other-projects"]  # The store was made in another folder.
     assert unreached("sweep.yaml", "experiment.py", "lr=0.75") == set()
+    include.append("earlier-versions")  # The old score could be carried over to the unfinished one.
     assert unreached("experiment.py", "lr=0.25") == {"train"}
     plan = old.run("--dry-run")
     assert plan.column("state") == {"count": "cached", "train": "planned", "score": "planned"}

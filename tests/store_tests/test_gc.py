@@ -34,13 +34,14 @@ def shelf(tmp_path):
 def clutter(shelf):
     """Returns the latest attempts, after one of each kind of garbage."""
     shelf.make("eval", shelf.make("data"))
-    data = shelf.make("data")
+    data = shelf.remake("data")
+    shelf.make("eval", data)
     shelf.make("train", data, outcome=Outcome.LOST, saves=[(1, "best"), 2])
     train = shelf.make("train", data, saves=[3])
     return data, train, shelf.make("paused", data, outcome=Outcome.PAUSED, saves=[1, 2])
 
 
-NEEDED = {"data/2", "train/2", "train/1@1", "paused/1@1", "paused/1@2"}
+NEEDED = {"data/2", "eval/2", "train/2", "train/1@1", "paused/1@1", "paused/1@2"}
 
 
 @pytest.mark.parametrize("service", ["disk", "bucket", "gcs_bucket"])
@@ -64,7 +65,7 @@ def test_a_step_that_has_not_finished_keeps_what_it_would_resume_from(shelf, out
 
 def test_a_running_step_keeps_what_it_writes_and_reads_and_a_killed_one_does_not(shelf):
     reader = shelf.start("reader", shelf.make("middle", shelf.make("data")), saves=[1])
-    shelf.make("middle")
+    shelf.remake("middle")
     shelf.start("killed", holder=DEAD, saves=[1])
     shelf.start("remote", holder={"space": "another machine"})
     shelf.gc(keep=["killed"])
@@ -86,7 +87,7 @@ def test_what_is_not_reached_stops_counting_and_its_labelled_checkpoints_stay(sh
 def test_a_folder_stays_while_a_kept_result_points_at_it(shelf):
     old = shelf.make("old")
     shelf.make("new", id=old.id, kept=Kept(old.hash, 1, old.hash, old.folder, 1, []))
-    shelf.make("old")
+    shelf.remake("old")
     shelf.gc(keep=["new"])
     assert shelf.payload() == {"old/1"}
     shelf.gc(keep=[])
@@ -118,10 +119,10 @@ def test_a_glob_into_a_bucket_store_keeps_what_it_matches(bucket):
 
 
 def test_a_step_that_has_to_run_again_keeps_its_source(shelf):
-    first, _ = shelf.make("train"), shelf.make("train")
+    first, _ = shelf.make("train"), shelf.remake("train")
     probe = shelf.make("probe", provenance={"sources": {shelf.files.url(first.folder): "pin"}})
     shelf.ledger.retire(probe.hash, 1)
-    shelf.gc()
+    shelf.gc(include=[Kind.UNREPLACED])
     assert shelf.payload() == {"train/1", "train/2"}
 
 
@@ -129,7 +130,7 @@ def test_a_file_that_was_edited_stays_even_if_it_is_no_longer(shelf):
     edited = shelf.files.local(f"{shelf.make('train').folder}/weights")
     edited.write_text("mine")
     os.utime(edited, (time.time() + 60,) * 2)
-    shelf.make("train")
+    shelf.remake("train")
     shelf.gc()
     assert edited.read_text() == "mine"
 
@@ -155,7 +156,7 @@ def test_files_of_other_people_stay_and_no_link_is_followed(shelf, tmp_path):
     shutil.move(outside.local("older"), shelf.files.local(dead.folder))
     top = shelf.files.local(moved.folder).parent
     top.symlink_to(top.rename(outside.local("moved")))
-    shelf.gc(keep=[])
+    shelf.gc(keep=[], include=[Kind.PARTIAL])
     assert not shelf.gc(keep=[])
     assert all(map(shelf.files.exists, [*notes, f"{dead.folder}/older", f"{moved.folder}/weights"]))
     assert shelf.payload() == {"grown/1"}
@@ -168,6 +169,69 @@ def test_a_store_that_was_copied_loses_the_same_files(shelf, tmp_path):
     copy = Shelf(shutil.copytree(shelf.files.root, tmp_path / "copy"))
     copy.gc()
     assert copy.payload() == NEEDED < shelf.payload()
+
+
+def test_a_file_that_a_dead_attempt_is_not_known_to_have_made_goes_only_on_request(shelf):
+    dead = shelf.start("train", holder=DEAD)
+    unknown = [f"{dead.folder}/notes", f"{dead.work}/checkpoints/notes", f"{dead.work}/tmp12345678/model"]
+    for key in unknown:
+        shelf.files.write(key, b"mine")
+    shelf.gc()
+    assert not shelf.payload() and all(map(shelf.files.exists, unknown))
+    shelf.gc(include=[Kind.PARTIAL])
+    assert not any(map(shelf.files.exists, unknown))
+
+
+def test_a_forced_output_and_what_stands_on_it_stay_until_each_is_replaced(shelf):
+    shelf.make("eval", shelf.make("train", shelf.make("data")))
+    shelf.remake("data", outcome=Outcome.FAILED)
+    shelf.gc()
+    assert shelf.payload() == {"data/1", "train/1", "eval/1"}
+    data = shelf.make("data")
+    shelf.gc()
+    assert shelf.payload() == {"data/3", "train/1", "eval/1"}
+    shelf.make("eval", shelf.make("train", data))
+    shelf.gc()
+    assert shelf.payload() == {"data/3", "train/2", "eval/2"}
+    shelf.force("train")
+    shelf.gc(include=[Kind.UNREPLACED])
+    assert shelf.payload() == {"data/3"}
+
+
+def test_every_variant_stays_until_it_or_a_later_one_is_retired(shelf):
+    one, two = shelf.make("data"), shelf.make("data")
+    shelf.make("train", one, outcome=Outcome.PAUSED, saves=[1])
+    shelf.make("train", two, outcome=Outcome.PAUSED, saves=[2])
+    shelf.make("eval", one), shelf.make("eval", two)
+    shelf.gc()
+    assert shelf.payload() == {"data/1", "data/2", "train/1@1", "train/2@2", "eval/1", "eval/2"}
+    shelf.make("eval", shelf.remake("data"))
+    shelf.gc()
+    assert shelf.payload() == {"data/3", "eval/3"}
+
+
+def test_a_commit_counts_while_any_attempt_that_repeats_its_id_does(shelf):
+    data = shelf.make("data")
+    shelf.make("train", data, outcome=Outcome.PAUSED, saves=[1])
+    shelf.make("eval", data), shelf.make("eval", shelf.make("other"))
+    shelf.remake("data", id=data.id)
+    shelf.gc()
+    assert shelf.payload() == {"data/2", "other/1", "train/1@1", "eval/1", "eval/2"}
+
+
+def test_checkpoints_stay_while_their_input_may_yet_be_carried_over(shelf):
+    shelf.make("train", shelf.make("tokens", shelf.make("data")), outcome=Outcome.PAUSED, saves=[1])
+    shelf.remake("data")
+    shelf.gc()
+    assert shelf.payload() == {"data/2", "tokens/1", "train/1@1"}
+
+
+def test_gc_retires_no_attempt_above_one_that_counts(shelf):
+    good = shelf.make("eval", shelf.make("good"))
+    shelf.make("eval", shelf.make("bad"))
+    shelf.remake("bad")
+    shelf.gc(include=[Kind.UNREPLACED])
+    assert "eval/1" in shelf.payload() and not any(shelf.ledger.is_retired(good.hash, n) for n in (1, 2))
 
 
 def copy_into(region, shelf, claim):
@@ -213,8 +277,8 @@ def test_this_machines_cache_loses_what_is_the_stores_and_is_not_in_use(shelf):
     going.append(f"sources/{cache_prefix('pin')}-x")
     for folder in [*staying, *going]:
         here.write(f"{folder}/weights", b"12345")
-    use = "from executor.store.cache import cached; "
-    use += f"cached('outputs', '{used.id}', None, {{}}); print(); input()"
+    use = "from executor.store.fetched import Manifest, cached; "
+    use += f"cached('outputs', '{used.id}', None, Manifest({{}})); print(); input()"
     with subprocess.Popen(
         [sys.executable, "-uc", use], stdin=subprocess.PIPE, stdout=subprocess.PIPE
     ) as user:
@@ -305,12 +369,12 @@ def test_a_launch_plans_again_after_gc_and_is_safe_from_it_once_it_is_announced(
     targets = graph.add([join(shards())])
     with Session(graph, Settings(store=shelf.files.root)) as session:
         session.plan(targets)
-        assert shelf.gc(keep=[])
+        assert shelf.gc(keep=[], include=[Kind.OTHERS])
         session.register("launch", [])
         assert [row.state for row in session.steps.values()] == [State.PLANNED, State.PLANNED]
         session.execute(targets)
-        assert not shelf.gc(keep=[])
-    assert shelf.gc(keep=[])
+        assert not shelf.gc(keep=[], include=[Kind.OTHERS])
+    assert shelf.gc(keep=[], include=[Kind.OTHERS])
 
 
 def test_a_launch_carries_out_the_verdict_of_a_gc_that_has_frozen(shelf):

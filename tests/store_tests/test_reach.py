@@ -57,3 +57,41 @@ def test_an_experiment_whose_needs_are_unknown_stops_gc(
     (shelf := Shelf(project.folder / "outputs")).make("train")
     assert message in stepwell("gc", "--yes", "--keep", "experiment.py", status=status).err
     assert shelf.payload() == {"train/1"}
+
+
+def test_other_projects_and_earlier_versions_go_only_when_they_are_named(project, stepwell, monkeypatch):
+    def removed(*include):
+        flags = ["--include", *include] if include else []
+        garbage = stepwell("gc", "--json", "--yes", *flags, "--keep", "experiment.py").json["garbage"]
+        return sorted(each["step"] for each in garbage)
+
+    shelf = Shelf(project.folder / "outputs")
+    here = {"directory": str(project.folder), "command": ["python", "old.py"]}
+    shelf.make("ours", provenance=here)
+    shelf.make("theirs", shelf.make("shared", provenance=here), provenance={"directory": "/elsewhere"})
+    shelf.make("next door", provenance=here | {"command": ["python", "other/experiment.py"]})
+    shelf.make("same path", provenance=here | {"git": {"commit": "a" * 40}})
+    project.script(EXPERIMENT + "main(build)")
+    project.run()
+    project.edit("experiment.py", "    if config.x", "    print('harmless')\n    if config.x")
+    monkeypatch.chdir(project.folder)
+    assert removed() == ["ours"]
+    assert removed("other-projects") == ["next door", "same path", "shared", "theirs"]
+    assert removed("earlier-versions") == ["trial"]
+
+
+def test_a_failed_steps_own_files_go_and_a_users_stay(project, stepwell):
+    project.script("""
+        @step
+        def train(ctx):
+            (ctx.out / "half").write_text("12345")
+            os.system(f"echo mine > {ctx.out}/notes")
+            raise ValueError
+        main(train())
+    """)
+    project.run(status=1)
+    store = project.folder / "outputs"
+    assert "to remove: --include partial" in stepwell("gc", "--yes", "--store", store).out
+    assert [path.name for path in store.glob("train-*/1/*")] == ["notes"]
+    stepwell("gc", "--yes", "--store", store, "--include", "partial")
+    assert not list(store.glob("train-*/1/*"))

@@ -1,0 +1,94 @@
+"""Watch what a step's Python code writes: refuse writes to its inputs, and list the files that it creates.
+
+Permissions would not stop root, and `shutil.copy` would carry them over to a step's own copies. Native code
+and other programs pass unseen, so `Input` checks again afterwards.
+"""
+
+import contextlib
+import errno
+import functools
+import json
+import os
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+_WRITES = os.O_WRONLY | os.O_RDWR | os.O_CREAT | os.O_TRUNC
+# For each audit event, the positions of the paths that it changes and of their `dir_fd`s.
+_CHANGES = {
+    "os.link": [(1, 3)],
+    "os.mkdir": [(0, 2)],
+    "os.remove": [(0, 1)],
+    "os.rename": [(0, 2), (1, 3)],
+    "os.rmdir": [(0, 1)],
+    "os.symlink": [(1, 2)],
+    "os.utime": [(0, 3)],
+    "shutil.rmtree": [(0, 1)],
+}
+
+
+@dataclass
+class _Guard:
+    top: str  # The step's folder, with a slash. Files are listed by their paths from there.
+    own: tuple[str, ...]
+    journal: str
+    listed: set[str] = field(default_factory=set)
+    inputs: dict[str, str] = field(default_factory=dict)  # The name of each, by its real path with a slash.
+
+    def check(self, path: str) -> None:
+        if folder := next(filter(f"{path}/".startswith, self.inputs), None):
+            problem = f"A step cannot change its input {self.inputs[folder]}. Copy what you need to ctx.out"
+            raise PermissionError(errno.EROFS, problem, path)
+
+    def note(self, path: str) -> None:
+        if path.startswith(self.own) and path not in self.listed:
+            self.listed.add(path)
+            with contextlib.suppress(OSError), open(self.journal, "a") as journal:
+                journal.write(json.dumps(path.removeprefix(self.top)) + "\n")
+
+
+_guard: _Guard | None = None  # An audit hook belongs to the process, and cannot be removed.
+
+
+@contextlib.contextmanager
+def guarding(output: os.PathLike[str], journal: str) -> Iterator[None]:
+    """Guard the attempt that writes to `output`. `journal` gets a line for each file that it creates."""
+    global _guard
+    _install()
+    out = os.path.realpath(output)
+    _guard = _Guard(f"{os.path.dirname(out)}/", (f"{out}/", f"{out}.work/checkpoints/"), journal)
+    try:
+        yield
+    finally:
+        _guard = None
+
+
+def protect(folder: os.PathLike[str], name: str) -> None:
+    """Refuse writes below `folder`, which holds the input `name`, for the rest of the attempt."""
+    if _guard:
+        _guard.inputs = _guard.inputs | {f"{os.path.realpath(folder)}/": name}  # Threads may be reading it.
+
+
+@functools.cache
+def _install() -> None:
+    sys.addaudithook(_audit)
+
+
+def _audit(event: str, arguments: tuple[Any, ...]) -> None:
+    if (guard := _guard) is None:
+        return
+    if (event == "open" and arguments[2] & _WRITES) or event == "os.truncate":
+        if isinstance(arguments[0], int):
+            return
+        path = os.path.realpath(os.fsdecode(arguments[0]))
+        if event == "open" and arguments[2] & os.O_CREAT:
+            guard.note(path)
+        elif sys._getframe(1).f_code.co_filename.endswith("/memmap.py"):
+            return  # By default NumPy maps a file for writing, though most callers only read it.
+        guard.check(path)
+    elif event in _CHANGES and guard.inputs:
+        for path, dir_fd in ((arguments[i], arguments[j]) for i, j in _CHANGES[event]):
+            if not isinstance(path, int) and dir_fd in (None, -1):
+                parent, name = os.path.split(os.fsdecode(path).rstrip("/"))  # These act on a link itself.
+                guard.check(os.path.normpath(os.path.join(os.path.realpath(parent), name)))
