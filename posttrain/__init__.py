@@ -8,8 +8,10 @@ from posttrain.hub import HubModel
 from posttrain.pipeline import Pipeline, dpo, sft
 from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, Training
 from posttrain.steps.evaluate import evaluate
+from posttrain.steps.export import export
 from posttrain.steps.generate import generate
-from posttrain.steps.models import download, export
+from posttrain.steps.models import download
+from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
@@ -31,6 +33,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "publish",
     "reference_logprobs",
     "sft",
     "tokenize",

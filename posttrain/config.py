@@ -79,6 +79,9 @@ class RunConfig(KnowsOtherNames):
     final_evals: dict[str, str | Artifact] | None = None
     prompts: str | Artifact | tuple[str, ...] | None = None
     sampling: Sampling = setting(Sampling())
+    adapter_only: bool = added(False)
+    publish_to: str | None = added(None)
+    publish_private: bool = added(True)
 
     micro_batch: int | None = setting(None, identity=False)
     profile_steps: tuple[int, int] | None = setting(None, identity=False)
@@ -90,6 +93,12 @@ class RunConfig(KnowsOtherNames):
         positive(self, "keep_every")
         listed = isinstance(self.metrics, list | tuple) and all(map(callable, self.metrics))
         check(listed, "metrics", self.metrics, "a list of functions")
+        check(
+            bool(self.adapter) or not self.adapter_only,
+            "adapter_only",
+            True,
+            "false when all the weights are trained",
+        )
         continues = self.continue_from is not None or self.continue_checkpoint is None
         check(continues, "continue_checkpoint", self.continue_checkpoint, "left out without continue_from")
         self._check_names()

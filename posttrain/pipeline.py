@@ -11,10 +11,12 @@ from posttrain.data.datasets import data_artifact, datasets_and_weights, named_d
 from posttrain.data.templates import template_text
 from posttrain.data.versions import has_only_single_turns
 from posttrain.hub import HubModel
-from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Reading, Training
+from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Reading, Training, added
 from posttrain.steps.evaluate import evaluate
+from posttrain.steps.export import export
 from posttrain.steps.generate import generate
-from posttrain.steps.models import download, export
+from posttrain.steps.models import download, has_merged_adapters
+from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
@@ -31,6 +33,7 @@ class Pipeline:
     eval: Step
     export: Step
     generate: Step | None
+    publish: Step | None = added(None)
 
 
 def dpo(config: DpoConfig) -> Pipeline:
@@ -43,7 +46,7 @@ def dpo(config: DpoConfig) -> Pipeline:
         model = _model_artifact(config.reference or config.model)
         caches = filter(None, (shared.data, shared.final_data))
         references = [
-            shared.with_resources(reference_logprobs(model, data, shared.compute)) for data in caches
+            shared.with_resources(reference_logprobs(model, data, _compute(config, model))) for data in caches
         ]
     train = train_dpo(
         model=shared.model,
@@ -81,7 +84,7 @@ class _SharedSteps:
         self.model = self.tokenizer = _model_artifact(config.model)
         if config.tokenizer is not None and config.tokenizer != config.model:
             self.tokenizer = _model_artifact(config.tokenizer, weights=False)
-        self.compute = Compute(config.precision, config.micro_batch, config.profile_steps)
+        self.compute = _compute(config, self.model)
         self.template = template_text(config.chat_template)
         self.kwargs, columns = config.chat_template_kwargs or None, config.columns or {}
 
@@ -156,7 +159,7 @@ class _SharedSteps:
         # In any other case training has scored every set, so evaluation needs no accelerator.
         if self.final_data or config.continue_from or checkpoint not in (None, "best"):
             evaluation = self.with_resources(evaluation)
-        exported = export(self.model, train, checkpoint, self.tokenizer, self.template)
+        exported = export(self.model, train, checkpoint, self.tokenizer, self.template, config.adapter_only)
         samples = None
         if config.prompts:
             prompts = config.prompts
@@ -176,7 +179,13 @@ class _SharedSteps:
             samples = self.with_name(self.with_resources(samples))
         reference = references[0] if references else None
         evaluation, exported = self.with_name(evaluation), self.with_name(exported)
-        return Pipeline(self.data, self.stats, reference, train, evaluation, exported, samples)
+        published = None
+        if config.publish_to is not None:
+            upload = publish(
+                exported, config.publish_to, private=config.publish_private, evaluation=evaluation
+            )
+            published = self.with_name(upload)
+        return Pipeline(self.data, self.stats, reference, train, evaluation, exported, samples, published)
 
     def with_resources(self, step: Step) -> Step:
         return step.options(resources=self.config.resources)
@@ -184,6 +193,11 @@ class _SharedSteps:
     def with_name(self, step: Step) -> Step:
         """Add `_sft` to an SFT step's name, to tell it from that of a DPO run in the same graph."""
         return step if self.pairs else step.options(name=f"{step.name}_sft")
+
+
+def _compute(config: RunConfig, model: Artifact) -> Compute:
+    later_stage = config.precision == "bfloat16" and has_merged_adapters(model)
+    return Compute(config.precision, config.micro_batch, config.profile_steps, later_stage)
 
 
 def _model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -> Artifact:

@@ -41,6 +41,8 @@ def model_folder(path: Path) -> Path:
     for folder in (path, path / "merged"):
         if (folder / "config.json").is_file():
             return folder
+    if (path / "adapter").is_dir():
+        raise UsageError(f"{path} holds an adapter but no model. Export it without adapter_only.")
     raise UsageError(f"{path} is not a Hugging Face model folder: it has no config.json.")
 
 
@@ -145,7 +147,7 @@ def write_merged(out: Path, base: Path, run: Path | None) -> None:
     adapter = read_lora_config(run) if run else None
     # BLAS's threads spin between products, which slows any training run on the same machine.
     with threadpool_limits(1), open_weights(base if adapter else run or base) as weights:
-        read = _merged_reader(weights, run, adapter) if run and adapter else weights.read
+        read = merged_reader(weights, run) if run and adapter else weights.read
         write_weights(out, weights.shapes, read)
     config = read_json(config_folder(base, run) / "config.json")
     config.pop("auto_map", None)
@@ -155,8 +157,13 @@ def write_merged(out: Path, base: Path, run: Path | None) -> None:
 def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) -> None:
     out.mkdir()
     shutil.copyfile(run / ADAPTER_WEIGHTS, out / ADAPTER_WEIGHTS)
+    shutil.copyfile(run / ADAPTER_CONFIG, out / ADAPTER_CONFIG)
+    set_origin(out, base_name, revision)
+
+
+def set_origin(adapter: Path, base_name: str, revision: str | None) -> None:
     origin = {"base_model_name_or_path": base_name, "revision": revision}
-    write_json(out / ADAPTER_CONFIG, read_json(run / ADAPTER_CONFIG) | origin)
+    write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | origin)
 
 
 def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str | None, stops: list[int]) -> None:
@@ -180,8 +187,11 @@ def _target_modules(names: Iterable[str]) -> list[str]:
     return sorted({name.split(".")[-3] for name in names})
 
 
-def _merged_reader(weights: Weights, run: Path, adapter: Lora) -> Callable[[str], np.ndarray]:
-    tensors, scale = read_adapter(run), np.float32((adapter.alpha or adapter.rank) / adapter.rank)
+def merged_reader(weights: Weights, run: Path, sign: int = 1) -> Callable[[str], np.ndarray]:
+    """Return a reader of the weights plus the update of the adapter in `run`, or minus it."""
+    adapter = read_lora_config(run)
+    assert adapter
+    tensors, scale = read_adapter(run), np.float32(sign * (adapter.alpha or adapter.rank) / adapter.rank)
     factors = {}
     for layer in sorted({name.rpartition(".lora_")[0] for name in tensors}):
         a, b = (tensors.get(f"{layer}.lora_{side}.weight") for side in "AB")

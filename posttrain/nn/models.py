@@ -1,13 +1,14 @@
 """Loads Hugging Face weights onto the devices, creates LoRA adapters, and converts both back.
 
 A policy is two pytrees. With LoRA, `frozen` is the base model and `trained` holds the adapters. In full
-fine-tuning, `frozen` is None and `trained` is the model.
+fine-tuning, `frozen` is None and `trained` is the model. In low precision, a model that earlier stages merged
+adapters into has an `Unmerged` as `frozen`.
 """
 
 import functools
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import equinox as eqx
 import haliax as hax
@@ -19,12 +20,12 @@ from jax.sharding import NamedSharding
 from levanter.adaptor import lora
 
 from executor import UsageError
-from posttrain.hf import folders
+from posttrain.hf import folders, stages
 from posttrain.hf.dimensions import check_shardable
-from posttrain.hf.weights import Weights, open_weights
+from posttrain.hf.weights import Weights
 from posttrain.nn.architecture import architecture
 from posttrain.nn.decoder import Decoder
-from posttrain.nn.devices import FSDP_AXES, mesh
+from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
 from posttrain.settings import Lora
 
 type PyTree = Any
@@ -33,39 +34,75 @@ _MAX_GATHER_BYTES = 2**27  # bytes; a larger stack of layers might not fit on on
 _loaded: dict[tuple, PyTree] = {}
 
 
-def load(folder: Path, dtype: str, run: Path | None = None) -> PyTree:
-    """Load a fresh model, which the caller may donate. With `run`, the weights come from there."""
+class Unmerged(NamedTuple):
+    """A model and the adapters of its earlier stages, which a cast of merged weights would round away."""
+
+    model: PyTree  # without them; or None if it is trained, and then the trained weights include them
+    adapters: PyTree
+
+
+class _WithAdapter(eqx.Module):
+    """A linear layer with an earlier stage's adapter. It gets no dropout, and another can wrap it."""
+
+    wrapped: hax.nn.Linear
+    lora: lora.LowRankLinear
+
+    def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
+        return self.wrapped(x) + self.lora.lora_B(self.lora.lora_A(x) * self.lora.scale)
+
+
+def load(folder: Path, dtype: str, run: Path | None = None, without: Path | None = None) -> PyTree:
+    """Load a fresh model, to donate if need be: `run`'s weights if given, less the adapter `without`."""
     _loaded.clear()
-    described = architecture(folders.config_folder(folder, run))
-    check_shardable(described.attention.Embed.size, jax.device_count())
+    blank = _blank(folders.config_folder(folder, run))
     try:
-        with open_weights(run or folder) as weights:
-            return _load_sharded(eqx.filter_eval_shape(Decoder.init, described), weights.read, dtype)
+        with stages.open_without(run or folder, without) as weights:
+            return _load_sharded(blank, weights.read, dtype)
     except (KeyError, ValueError) as error:
         raise UsageError(f"The weights in {run or folder} do not match config.json: {error}") from error
 
 
 def load_cached(folder: Path, dtype: str) -> PyTree:
-    """Load a model and keep it for the worker's next step, which in a sweep needs the same one."""
+    """Load a frozen model and keep it for the worker's next step, which in a sweep needs the same one."""
     files = tuple((file, file.stat().st_ctime_ns) for file in sorted(folder.iterdir()))
     key = files, dtype
     if key not in _loaded:
-        _loaded[key] = load(folder, dtype)
+        _loaded[key] = _load_frozen(folder, dtype)
     return _loaded[key]
+
+
+def load_earlier_stages(folder: Path, dtype: str) -> Unmerged | None:
+    """Load `frozen` for training all the weights of this model."""
+    earlier = stages.merged_adapters(folder) if is_low_precision(dtype) else None
+    return Unmerged(None, load_adapters(earlier, folder)) if earlier else None
 
 
 def load_policy(base: Path, run: Path | None, dtype: str) -> tuple[PyTree, PyTree]:
     """Load `frozen` and `trained`. An adapter stays unmerged, as bfloat16 would round most of it away."""
-    if run and not folders.read_lora_config(run):
-        return None, load(base, dtype, run)
-    model = load_cached(base, dtype)
-    return (model, load_adapters(model, run, base)) if run else (None, model)
+    if run and folders.read_lora_config(run):
+        return load_cached(base, dtype), load_adapters(run, base)
+    return _load_frozen(base, dtype, run) if run else load_cached(base, dtype), None
 
 
-def load_adapters(model: PyTree, run: Path, base: Path) -> PyTree:
-    """Load the adapter in `run` for `model`, which came from `base`."""
+def _load_frozen(folder: Path, dtype: str, run: Path | None = None) -> PyTree:
+    earlier = (run and stages.merged_adapters(run)) or stages.merged_adapters(folder)
+    if not (earlier and is_low_precision(dtype)):
+        return load(folder, dtype, run)
+    return Unmerged(
+        load(folder, dtype, run, earlier), load_adapters(earlier, folders.config_folder(folder, run))
+    )
+
+
+def _blank(folder: Path) -> PyTree:
+    described = architecture(folder)
+    check_shardable(described.attention.Embed.size, jax.device_count())
+    return eqx.filter_eval_shape(Decoder.init, described)
+
+
+def load_adapters(run: Path, base: Path) -> PyTree:
+    """Load the adapter in `run` for the model in `base`."""
     adapter, tensors = folders.read_lora_config(run), folders.read_adapter(run)
-    blank = init_adapters(model, adapter, np.asarray(0, np.uint32))
+    blank = eqx.filter_eval_shape(init_adapters, _blank(base), adapter, np.asarray(0, np.uint32))
     try:
         adapters = _load_sharded(blank, tensors.__getitem__, "float32")
         if unexpected := tensors.keys() - to_hf_weights(adapters).shapes.keys():
@@ -78,7 +115,7 @@ def load_adapters(model: PyTree, run: Path, base: Path) -> PyTree:
 @eqx.filter_jit
 def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> PyTree:
     """Initialize LoRA as PEFT does, with A uniform and B zero, so that learning rates carry over."""
-    key = jax.random.key(seed)
+    key, base = jax.random.key(seed), base.model if isinstance(base, Unmerged) else base
     alpha = adapter.alpha or adapter.rank
     config = lora.LoraConfig(list(adapter.target_modules), adapter.rank, alpha, zero_init_b=True)
     adapters = lora.filter_lora_params(lora.loraize(base, config, key))
@@ -99,10 +136,23 @@ def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
     def attach(layer: PyTree, adapter: PyTree) -> PyTree:
         return lora.LoraLinear(layer, adapter.lora) if isinstance(adapter, lora.LoraLinear) else layer
 
-    def is_layer(node: PyTree) -> bool:
-        return isinstance(node, hax.nn.Linear | hax.NamedArray)
+    def attach_earlier(layer: PyTree, adapter: PyTree) -> PyTree:
+        if not isinstance(adapter, lora.LoraLinear):
+            return layer
+        if frozen is None:  # Trained weights are float32, so the adapter can be taken out before the cast.
+            weight = layer.weight - adapter.lora.merge().rearrange(layer.weight.axes)
+            layer = eqx.tree_at(lambda layer: layer.weight, layer, weight)
+        return _WithAdapter(layer, adapter.lora)
 
-    model = trained if frozen is None else jax.tree.map(attach, frozen, trained, is_leaf=is_layer)
+    def is_layer(node: PyTree) -> bool:
+        return isinstance(node, hax.nn.Linear | hax.NamedArray | _WithAdapter)
+
+    frozen, earlier = frozen if isinstance(frozen, Unmerged) else (frozen, None)
+    model, adapters = (trained, None) if frozen is None else (frozen, trained)
+    if earlier is not None:
+        model = jax.tree.map(attach_earlier, model, earlier, is_leaf=is_layer)
+    if adapters is not None:
+        model = jax.tree.map(attach, model, adapters, is_leaf=is_layer)
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf, model)
 
 

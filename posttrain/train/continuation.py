@@ -51,8 +51,8 @@ def check_continuable(run: Path, adapter: Lora | None) -> None:
         raise UsageError(f"continue_from trained {earlier}, but `adapter` asks for {given}. {_OTHERWISE}")
 
 
-def load_weights(model: Path, run: Path, frozen: PyTree, adapter: Lora | None) -> PyTree:
-    return models.load_adapters(frozen, run, model) if adapter else models.load(model, "float32", run)
+def load_weights(model: Path, run: Path, adapter: Lora | None) -> PyTree:
+    return models.load_adapters(run, model) if adapter else models.load(model, "float32", run)
 
 
 def load_optimizer(state: TrainState, run: Path) -> TrainState:

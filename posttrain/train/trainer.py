@@ -96,9 +96,11 @@ class Trainer:
         if self.continues:
             continuation.check_continuable(self.continues, adapter)
         with _timed(ctx, "load", step):
-            self.frozen = models.load_cached(model, compute.precision) if adapter else None
+            self.frozen = (models.load_cached if adapter else models.load_earlier_stages)(
+                model, compute.precision
+            )
             if self.continues:
-                trained = continuation.load_weights(model, self.continues, self.frozen, adapter)
+                trained = continuation.load_weights(model, self.continues, adapter)
             elif adapter:
                 trained = models.init_adapters(self.frozen, adapter, seed)
             else:

@@ -1,0 +1,87 @@
+"""Keeps the adapters of earlier stages apart from the weights that they were merged into.
+
+A LoRA update is often smaller than bfloat16's rounding step, so casting merged weights gives back the base
+model. An export therefore also holds `all_adapters`: the adapters of all its stages, side by side as one.
+Taking that out of the float32 weights leaves weights that can be cast, and an adapter to run beside them.
+"""
+
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+
+import ml_dtypes
+import numpy as np
+
+from executor import UsageError
+from posttrain.hf import folders
+from posttrain.hf.weights import Weights, open_weights
+from posttrain.settings import Lora
+
+ALL_ADAPTERS = "all_adapters"
+_MEASURED_ROWS = 128  # of each matrix
+
+
+def merged_adapters(model: Path) -> Path | None:
+    """Find the adapter that is merged into the weights of this model folder."""
+    if (model / ALL_ADAPTERS).is_dir():
+        return model / ALL_ADAPTERS
+    with suppress(UsageError):  # Version 0.1.0 exported only the last stage's, beside the model.
+        if model.name == "merged" and folders.read_lora_config(model.with_name("adapter")):
+            return model.with_name("adapter")
+    return None
+
+
+@contextmanager
+def open_without(folder: Path, adapters: Path | None) -> Iterator[Weights]:
+    """Open a model's weights, with merged `adapters` taken out again."""
+    with open_weights(folder) as weights:
+        yield (
+            weights._replace(read=folders.merged_reader(weights, adapters, sign=-1)) if adapters else weights
+        )
+
+
+def write_all_adapters(out: Path, adapters: list[Path], origin: tuple[str, str | None] | None) -> None:
+    """Write one adapter whose update is the sum of these. Its rank is the sum of theirs."""
+    stages = [
+        (lora, folders.read_adapter(each)) for each in adapters if (lora := folders.read_lora_config(each))
+    ]
+    shapes = {
+        name: tensor.shape for _, tensors in stages for name, tensor in tensors.items() if ".lora_" in name
+    }
+
+    def joined(name: str) -> np.ndarray:
+        axis, parts = int(".lora_B." in name), []
+        for lora, tensors in stages:
+            blank = np.zeros(
+                (shapes[name][0], lora.rank) if axis else (lora.rank, shapes[name][1]), np.float32
+            )
+            scale = (lora.alpha or lora.rank) / lora.rank if axis else 1
+            parts.append(scale * tensors.get(name, blank))
+        return np.concatenate(parts, axis)
+
+    out.mkdir(parents=True)
+    folders.write_trained(out, Weights(shapes, joined), Lora(sum(lora.rank for lora, _ in stages)))
+    if origin and all(tensors.keys() <= shapes.keys() for _, tensors in stages):
+        folders.set_origin(out, *origin)
+
+
+def origin_of(adapter: Path) -> tuple[str, str | None] | None:
+    """Return the name and revision of the model that this adapter alone turns into the trained one."""
+    config = folders.read_json(adapter / folders.ADAPTER_CONFIG)
+    return (name, config.get("revision")) if (name := config.get("base_model_name_or_path")) else None
+
+
+def kept_in_bfloat16(trained: Path, base: Path) -> float:
+    """Measure how much of all stages' update survives a cast: the cast update, projected on the true one."""
+    kept = whole = 0.0
+    with open_weights(trained) as after, open_without(base, merged_adapters(base)) as before:
+        for name in (name for name, shape in after.shapes.items() if before.shapes.get(name) == shape):
+            rows = slice(None, None, max(1, after.shapes[name][0] // _MEASURED_ROWS))
+            new, old = (each.read(name)[rows].astype(np.float32) for each in (after, before))
+            kept += float(((_cast(new) - _cast(old)) * (new - old)).sum(dtype=float))
+            whole += float(np.square(new - old).sum(dtype=float))
+    return round(min(max(kept / whole, 0.0), 1.0), 3) if whole else 1.0
+
+
+def _cast(weights: np.ndarray) -> np.ndarray:
+    return weights.astype(ml_dtypes.bfloat16).astype(np.float32)
