@@ -15,7 +15,7 @@ from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Read
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
-from posttrain.steps.models import download, has_merged_adapters
+from posttrain.steps.models import download
 from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
@@ -46,7 +46,7 @@ def dpo(config: DpoConfig) -> Pipeline:
         model = _model_artifact(config.reference or config.model)
         caches = filter(None, (shared.data, shared.final_data))
         references = [
-            shared.with_resources(reference_logprobs(model, data, _compute(config, model))) for data in caches
+            shared.with_resources(reference_logprobs(model, data, shared.compute)) for data in caches
         ]
     train = train_dpo(
         model=shared.model,
@@ -84,7 +84,7 @@ class _SharedSteps:
         self.model = self.tokenizer = _model_artifact(config.model)
         if config.tokenizer is not None and config.tokenizer != config.model:
             self.tokenizer = _model_artifact(config.tokenizer, weights=False)
-        self.compute = _compute(config, self.model)
+        self.compute = Compute(config.precision, config.micro_batch, config.profile_steps)
         self.template = template_text(config.chat_template)
         self.kwargs, columns = config.chat_template_kwargs or None, config.columns or {}
 
@@ -193,11 +193,6 @@ class _SharedSteps:
     def with_name(self, step: Step) -> Step:
         """Add `_sft` to an SFT step's name, to tell it from that of a DPO run in the same graph."""
         return step if self.pairs else step.options(name=f"{step.name}_sft")
-
-
-def _compute(config: RunConfig, model: Artifact) -> Compute:
-    later_stage = config.precision == "bfloat16" and has_merged_adapters(model)
-    return Compute(config.precision, config.micro_batch, config.profile_steps, later_stage)
 
 
 def _model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -> Artifact:

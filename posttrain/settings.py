@@ -107,8 +107,6 @@ class Compute:
     precision: Precision = "float32"
     micro_batch: int | None = setting(None, identity=False)
     profile_steps: tuple[int, int] | None = setting(None, identity=False)
-    # Only for the hash. Version 0.1.0 rounded away a model's merged adapters, so its results must not count.
-    later_stage: bool = added(False)
 
     def __post_init__(self) -> None:
         _check_choice("precision", self.precision, get_args(Precision))

@@ -6,7 +6,7 @@ from pathlib import Path
 from executor import Artifact, Context, Estimate, Hardware, Step, step
 from posttrain.settings import Compute, Loss, added
 from posttrain.steps.inputs import as_list, checked_model
-from posttrain.steps.models import expected_dimensions
+from posttrain.steps.models import expected_dimensions, later_stage_version
 from posttrain.steps.tokenize import estimate_stats, expected_sets
 
 _COMPUTE = Compute()
@@ -44,7 +44,7 @@ def _describe(result: dict) -> str:
     return "\n".join([f"{'':<{width}}{'before':>10}{'after':>10}", *rows])
 
 
-@step(version="1", estimate=_estimate, describe=_describe)
+@step(version="1", version_for=later_stage_version, estimate=_estimate, describe=_describe)
 def evaluate(
     ctx: Context,
     model: Artifact,

@@ -8,13 +8,16 @@ from executor import Artifact, Context, setting, step
 from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
+from posttrain.steps.models import later_stage_version
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
 
 
 def _version(arguments: Mapping[str, Any]) -> str | None:
     files = [] if isinstance(arguments["prompts"], list) else [arguments["prompts"]]
-    return data_version(files, {}, arguments["tokenizer"] or arguments["model"], arguments["chat_template"])
+    tokenizer = arguments["tokenizer"] or arguments["model"]
+    versions = data_version(files, {}, tokenizer, arguments["chat_template"]), later_stage_version(arguments)
+    return versions[0] if versions[1] is None else f"{versions[0] or 1}+{versions[1]}"
 
 
 def _describe(result: dict) -> str:

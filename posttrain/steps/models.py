@@ -3,7 +3,9 @@
 import functools
 import json
 import shutil
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 import fsspec
 
@@ -29,7 +31,16 @@ def expected_dimensions(model: Artifact) -> ModelDims:
     return ModelDims.from_config(config)
 
 
-def has_merged_adapters(model: Artifact) -> bool:
+def later_stage_version(arguments: Mapping[str, Any]) -> str | None:
+    """Give a new version to the calls in which 0.1.0 rounded a model's merged adapters away."""
+    return (
+        "2"
+        if arguments["compute"].precision == "bfloat16" and _has_merged_adapters(arguments["model"])
+        else None
+    )
+
+
+def _has_merged_adapters(model: Artifact) -> bool:
     """Whether a model is an export with LoRA merged into it, even if the step that makes it has not run."""
     if isinstance(model, Source):
         files, folder = fsspec.url_to_fs(model.url)
@@ -39,7 +50,7 @@ def has_merged_adapters(model: Artifact) -> bool:
         return False
     run = model.arguments["run"]
     training = run.arguments.get("training") if isinstance(run, Step) else None
-    return bool(run and getattr(training, "adapter", True)) or has_merged_adapters(model.arguments["model"])
+    return bool(run and getattr(training, "adapter", True)) or _has_merged_adapters(model.arguments["model"])
 
 
 def _built_in(step: Step) -> str | None:

@@ -10,6 +10,7 @@ import pytest
 from safetensors.numpy import load_file, save_file
 
 from executor import UsageError
+from executor.identity.graph import Graph
 from posttrain import Lora, Sampling, dpo, export
 from posttrain.hf import folders, stages
 from posttrain.nn import devices, models
@@ -92,7 +93,9 @@ def test_all_adapters_turns_the_first_base_into_the_last_stage(bench, first, sec
 
 def test_only_a_later_stage_in_bfloat16_has_a_new_hash(bench, first, second):
     def is_later(**changes):
-        return dpo(replace(second, **changes)).reference.arguments["compute"].later_stage
+        graph = Graph()
+        [hash] = graph.add([dpo(replace(second, **changes)).reference])
+        return graph.nodes[hash].identity["version"] == "2"
 
     path = bench(second.model).path
     assert is_later() and is_later(model=str(path)) and is_later(model=str(path / "merged"))
