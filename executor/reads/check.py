@@ -1,6 +1,8 @@
 """Checking, before a result is served, that what its step read is still as it was."""
 
 import os
+import shutil
+import subprocess
 from collections.abc import Iterator, Mapping, Sequence
 
 from executor.declare.sources import Source
@@ -38,7 +40,7 @@ def changed(
     """Say what differs on this machine from what a step read, or return None if nothing does.
 
     `env` holds only the variables of the step's `options(env=)`, which are laid over `os.environ` here.
-    `sources` are the step's, pinned, and `untracked` is the setting. A `remote` step sees neither this
+    `sources` are the step's, pinned, and `untracked` is the setting. A step that ran `remote` saw neither this
     shell's variables nor this machine's disk, so it is compared only on its declared variables, the
     project, and the paths outside the project that exist here too.
     """
@@ -72,9 +74,20 @@ def _changes(
             if then == UNSTABLE:
                 yield f"{name} changed while the step ran"
             elif (now := paths.state(kind, path)) != then:
-                is_lacking = now == MISSING or (kind == "glob" and not os.path.isdir(glob_base(path)))
-                if not (remote and os.path.isabs(name) and is_lacking):
+                if not (remote and _is_on_one_machine_only(kind, name, then, now)):
                     phrase = "{} is gone" if now == MISSING else "{} now exists" if then == MISSING else None
                     yield (phrase or _PHRASES[kind]).format(name)
         elif kind not in _PHRASES and key != OPTIONS:
             yield f"it read {name}, which only a newer Stepwell can check"
+
+
+def _is_on_one_machine_only(kind: str, name: str, there: str, here: str) -> bool:
+    """Whether a path is outside the project and only on the cluster, or inside it and never sent there."""
+    if os.path.isabs(name):
+        return here == MISSING or (kind == "glob" and not os.path.isdir(glob_base(name)))
+    if there != MISSING:
+        return False
+    if any(part.startswith(".") and part != ".." for part in name.split("/")):
+        return True
+    command = ["git", "check-ignore", "--quiet", "--", name]
+    return bool(shutil.which("git")) and subprocess.run(command, capture_output=True).returncode == 0

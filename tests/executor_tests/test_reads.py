@@ -215,6 +215,14 @@ def test_reads_mean_the_same_in_a_moved_project(here, tmp_path, monkeypatch):
     assert (changed(reads, {}), changed(reads, {}, remote=True)) == (f"{outside} is gone", None)
 
 
+def test_a_file_that_is_never_sent_to_a_cluster_is_not_missed_there(here):
+    reads = trace("os.path.exists('.local'), os.path.exists('big.bin'), os.path.exists('sent')")
+    assert os.system("git init -q; echo '*.bin' > .gitignore; touch .local big.bin") == 0
+    assert (changed(reads, {}), changed(reads, {}, remote=True)) == (".local now exists", None)
+    Path("sent").touch()
+    assert changed(reads, {}, remote=True) == "sent now exists"
+
+
 def test_a_source_counts_only_by_its_suffix(here):
     def pinned(name):
         return [Source(name).pinned_to(Source(name).pin())]
