@@ -23,17 +23,21 @@ class Accesses:
         self._first: dict[str, dict[str, tuple[int, Any]]] = defaultdict(dict)  # By kind and path.
         self._made: set[str] = set()  # Nothing at or below these was there for the step to read.
         self._written: set[str] = set()
+        probed: set[str] = set()
         for time, kind, path, detail in events:
             if kind in ("replace", "modify"):
                 self._add_write(kind, path, before=detail)
             elif kind == "returned":
                 self._first[kind][path] = time, None
-            elif kind in ("read", "handed", "word", "list", "glob", "link", "exists", "size"):
+            elif kind in ("read", "handed", "mentioned", "word", "list", "glob", "link", "exists", "size"):
                 caller, seen = detail
+                probed.update([path] if caller != PROJECT else [])
                 # Of tests, the last one counts, so that a step can wait for a file.
                 is_wanted = kind in ("exists", "size") or path not in self._first[kind]
                 if is_wanted and not self._is_library_housekeeping(kind, path, caller):
                     self._first[kind][path] = time, seen
+        for path in probed & self._first["mentioned"].keys():  # The library did take that word for a folder.
+            self._first["handed"].setdefault(path, self._first["mentioned"][path])
         self._written_in = {parent for path in self._written for parent in _parents(path)}
 
     def is_made(self, path: str) -> bool:

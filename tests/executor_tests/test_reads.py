@@ -123,6 +123,7 @@ def test_what_is_recorded(here, body, expected):
         ("d = 'data'; dataset.dataset(format='csv', source=[f'{d}/a.csv']).to_table()", "file:data/a.csv"),
         ("dataset.dataset('data', format='csv').to_table()", "tree:data"),
         ("csv.write_csv(csv.read_csv('data/a.csv'), 'q.txt')", "file:data/a.csv"),
+        ("dataset.field('data'), csv.read_csv('data/a.csv').group_by('data')", "file:data/a.csv"),
         ("print('p.txt', 'a'.join(['data', 'q.txt']), 'data'.split('/'))", ""),
     ],
 )

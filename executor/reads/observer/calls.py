@@ -10,8 +10,10 @@ from __future__ import annotations
 import builtins
 import contextlib
 import functools
+import os
 import sys
 from _thread import get_ident
+from itertools import islice
 from types import CodeType, FrameType, FunctionType, MethodType, ModuleType
 
 from . import files
@@ -26,14 +28,12 @@ monitoring = sys.monitoring
 _EVENTS = monitoring.events
 _CALLERS, _CALLEES = 3, 4  # The tool ids that are not set aside for debuggers, coverage and profilers.
 _PATIENCE = 100  # How many calls in a row may show nothing.
-_SHORT = 16  # A longer collection is searched only while it holds paths.
-_MAPPERS = {
-    "map",
-    "imap",
-    "imap_unordered",
-    "starmap",
-    "submit",
-}  # They call a reader on the project's behalf.
+_SHORT = 16  # A longer collection is searched only if a path is among its first items.
+# What values are known to be: anything, paths, or parts of an expression, whose folders may only start a path.
+_ANY, _PATHS, _FILES = "any", "paths", "files"
+_PATH_WORDS = ("path", "dir", "folder", "file", "source", "root", "uri", "url")  # In a parameter's name.
+# These call a reader on the project's behalf.
+_MAPPERS = {"map", "imap", "imap_unordered", "starmap", "submit"}
 
 _misses: dict[tuple[int, int], int] = {}  # By call site: the id of the code, and the offset.
 _watched: dict[int, CodeType] = {}  # Holding the code keeps its id from being used again.
@@ -42,14 +42,7 @@ _unreturned: dict[tuple[int, int], list[tuple[str, Any]]] = {}  # Handed paths, 
 
 
 def start() -> None:
-    for tool in (_CALLERS, _CALLEES):
-        if monitoring.get_tool(tool) is None:
-            monitoring.use_tool_id(tool, "stepwell")
-    monitoring.register_callback(_CALLERS, _EVENTS.PY_START, _on_start)
-    monitoring.register_callback(_CALLERS, _EVENTS.CALL, _on_call)
-    monitoring.register_callback(_CALLERS, _EVENTS.LINE, _on_return)
-    monitoring.register_callback(_CALLERS, _EVENTS.PY_RETURN, _on_return)
-    monitoring.register_callback(_CALLEES, _EVENTS.PY_START, _on_library_start)
+    _register()
     if _watched:  # An earlier step in this process has switched events off.
         _misses.clear()
         monitoring.restart_events()
@@ -58,6 +51,18 @@ def start() -> None:
 
 def stop() -> None:
     monitoring.set_events(_CALLERS, 0)
+
+
+@functools.lru_cache(maxsize=None)
+def _register() -> None:
+    for tool in (_CALLERS, _CALLEES):
+        if monitoring.get_tool(tool) is None:
+            monitoring.use_tool_id(tool, "stepwell")
+    monitoring.register_callback(_CALLERS, _EVENTS.PY_START, _on_start)
+    monitoring.register_callback(_CALLERS, _EVENTS.CALL, _on_call)
+    monitoring.register_callback(_CALLERS, _EVENTS.LINE, _on_return)
+    monitoring.register_callback(_CALLERS, _EVENTS.PY_RETURN, _on_return)
+    monitoring.register_callback(_CALLEES, _EVENTS.PY_START, _on_library_start)
 
 
 def _on_start(code: CodeType, offset: int) -> Any:
@@ -103,18 +108,19 @@ def _on_call(code: CodeType, offset: int, callee: Any, first: Any) -> Any:
                 monitoring.set_local_events(_CALLEES, function.__code__, _EVENTS.PY_START)
             _armed[id(function.__code__)], _watched[id(function.__code__)] = _PATIENCE, function.__code__
         elif not found:
-            _hand(frame, _named_in_call(frame), files_only=True)
+            _hand(frame, _named_in_call(frame), _FILES)
     elif callee is map or (owner == STDLIB and function and function.__name__ in _MAPPERS):
         values = list(_named_in_call(frame))
         if any(callable(value) and _owner_of_native(value) == LIBRARY for value in [first, *values]):
-            _hand(frame, values, files_only=True)
+            _hand(frame, values, _FILES)
     return None
 
 
 def _on_library_start(code: CodeType, offset: int) -> None:
     frame = sys._getframe(1)
     if log.is_open and frame.f_back and log.owner(frame.f_back) == PROJECT:
-        _hand(frame.f_back, frame.f_locals.values())
+        for name, value in list(frame.f_locals.items()):
+            _hand(frame.f_back, [value], _PATHS if any(word in name for word in _PATH_WORDS) else _ANY)
     if (left := _armed.pop(id(code), 0)) > 0:
         _armed[id(code)] = left - 1
     else:
@@ -194,32 +200,33 @@ def _loads(code: CodeType) -> list[tuple[tuple[int, int], str, Any]]:
     ]
 
 
-def _hand(frame: FrameType, values: Iterable[Any], files_only: bool = False) -> bool:
+def _hand(frame: FrameType, values: Iterable[Any], how: str = _ANY) -> bool:
     """Report the paths among a call's arguments, and say whether there were any."""
-    found = [_hand_value(frame, value, files_only, depth=3) for value in list(values)]
+    found = [_hand_path(frame, text, how) for value in list(values) for text in _texts_in(value, depth=3)]
     if any(found):
         _misses[id(frame.f_code), frame.f_lasti] = 0
     return any(found)
 
 
-def _hand_value(frame: FrameType, value: Any, files_only: bool, depth: int) -> bool:
+def _texts_in(value: Any, depth: int) -> list[str]:
     kind = type(value)
-    if issubclass(kind, str) or kind.__name__ == "PosixPath":
-        text = str.__str__(value) if issubclass(kind, str) else str(value)
-        return len(text) < 1024 and "\n" not in text and _hand_path(frame, text, files_only)
+    if kind.__name__ == "PosixPath":
+        return [os.path.join(".", value)]
+    if issubclass(kind, str):
+        return [str.__str__(value)] if len(value) < 1024 and "\n" not in value else []
     if not (depth and kind in (list, tuple, set, dict)):
-        return False
-    found = False
-    with contextlib.suppress(RuntimeError):  # Another thread is changing it.
-        for item in value.values() if kind is dict else value:
-            if _hand_value(frame, item, files_only, depth - 1):
-                found = True
-            elif len(value) > _SHORT:
-                break
-    return found
+        return []
+    items = value.values() if kind is dict else value
+    try:
+        texts = [text for item in islice(items, _SHORT) for text in _texts_in(item, depth - 1)]
+        if len(items) > _SHORT and any(map(stamp, texts)):
+            return [text for item in items for text in _texts_in(item, depth - 1)]
+    except RuntimeError:  # Another thread is changing it.
+        return []
+    return texts
 
 
-def _hand_path(frame: FrameType, text: str, files_only: bool) -> bool:
+def _hand_path(frame: FrameType, text: str, how: str) -> bool:
     if not (path := log.path(text)):
         return text.startswith("/")
     if ("handed", path) in log.seen:
@@ -230,10 +237,12 @@ def _hand_path(frame: FrameType, text: str, files_only: bool) -> bool:
         matches = files.glob_matches(path)
         if ("glob", path) not in log.seen:
             log.add("glob", path, [LIBRARY, matches])
-        return any([_hand_path(frame, match, files_only) for match in matches])  # noqa: C419
-    if before == FOLDER and files_only:  # It may be only the start of a longer path.
+        return _hand(frame, matches, how)
+    # "data" may be a folder, but is as often a column or a mesh's axis.
+    kind = "mentioned" if before == FOLDER and how == _ANY and "/" not in text else "handed"
+    if (before == FOLDER and how == _FILES) or (kind, path) in log.seen:
         return False
-    log.add("handed", path, [PROJECT, before])
+    log.add(kind, path, [PROJECT, before])
     _unreturned.setdefault((get_ident(), id(frame.f_code)), []).append((path, before))
     monitoring.set_local_events(_CALLERS, frame.f_code, _EVENTS.CALL | _EVENTS.LINE | _EVENTS.PY_RETURN)
-    return True
+    return kind == "handed"
