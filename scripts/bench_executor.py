@@ -37,6 +37,7 @@ from stepwell_common.text import table
 
 PROGRAMS = Path(__file__).with_name("executor_workloads")
 STEPWELL = [sys.executable, "with_stepwell.py"]
+WARM = "Stepwell, warm=True"
 CACHED_RUNS = 5
 HEADINGS = ["cold CPU s", "kernel s", "wall s", "MB", "cached CPU s", "kernel s", "wall s", "MB"]
 SWITCHES = {
@@ -111,6 +112,7 @@ def beside_peers(args: argparse.Namespace) -> None:
     snakemake = "-m snakemake --cores all --force-use-threads --scheduler greedy --quiet all"
     tools = {
         "Stepwell": ("stepwell", sys.executable, "with_stepwell.py"),
+        WARM: ("stepwell", sys.executable, "with_stepwell.py"),
         "Luigi": ("luigi", python, "with_luigi.py"),
         "Marin": ("marin-core", python, "with_marin.py"),
         "Snakemake": ("snakemake", python, *snakemake.split()),
@@ -121,6 +123,7 @@ def beside_peers(args: argparse.Namespace) -> None:
         version = subprocess.check_output([command[0], "-c", ask], text=True).strip()
         with new_project() as folder:
             env = {"MEMBERS": args.members, "MARIN_PREFIX": folder / "outputs"}
+            env |= {"WARM": 1} if name == WARM else {}
             cold = colds[name] = measure(command, folder, args.limit, **env)
             if cold.finished:
                 made = sum(1 for _ in folder.glob("outputs/**/export.txt"))
@@ -130,10 +133,11 @@ def beside_peers(args: argparse.Namespace) -> None:
     print(f"{args.members:,} members, {3 * args.members + 2:,} steps")
     print(table([["tool", "version", *HEADINGS], *rows]))
     for kind, costs in (("Cold", colds), ("Cached", cacheds)):
-        ours = costs.pop("Stepwell")
+        ours, warm = costs.pop("Stepwell"), costs.pop(WARM)
         peer = min(costs, key=costs.__getitem__)
         ratio = f"{'' if costs[peer].finished else 'over '}{costs[peer].cpu / ours.cpu:.2f}"
         print(f"{kind}: the best peer, {peer}, takes {ratio} times Stepwell's CPU.")
+        print(f"With warm=True, {costs[peer].cpu / warm.cpu:.2f} times.")
 
 
 def growth(args: argparse.Namespace) -> None:

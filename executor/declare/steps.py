@@ -154,6 +154,7 @@ class StepFunction[**P]:
         describe: Callable[[Any], str] | None = None,
         estimate: EstimateFunction | None = None,
         version_for: VersionFor | None = None,
+        warm: bool | str = False,
     ) -> None:
         if not hasattr(body, "__name__"):
             raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
@@ -165,7 +166,10 @@ class StepFunction[**P]:
             raise UsageError(f"The step {self.__name__} must be a plain function, without async or yield.")
         if version_for and version is None:
             raise UsageError(f"The step {self.__name__} has version_for=, so it needs a version= too.")
+        if not isinstance(warm, bool | str):
+            raise UsageError(f"warm must be True, False or the name of a group of steps, not {warm!r}.")
         self.body = body
+        self.warm = f"{self.__module__}.{self.__qualname__}" if warm is True else warm or None
         self.version = None if version is None else str(version)
         self.version_for = version_for
         self.describe = describe
@@ -210,16 +214,16 @@ class StepFunction[**P]:
         module = sys.modules.get(self.__module__)
         if self.__module__ != "__main__" and getattr(module, self.__qualname__, None) is self:
             return self.__qualname__
-        return _unpickle_step_function, (self.body, self.version, self.signature)
+        return _unpickle_step_function, (self.body, self.version, self.signature, self.warm)
 
 
 def _unpickle_step_function(
-    body: Any, version: str | None, signature: inspect.Signature
+    body: Any, version: str | None, signature: inspect.Signature, warm: str | None
 ) -> StepFunction[...]:
     """Rebuild a script's step function in a worker. Every attempt does this, so it skips `__init__`."""
     function = object.__new__(StepFunction)
     functools.update_wrapper(function, body)
-    vars(function).update(body=body, version=version, signature=signature)
+    vars(function).update(body=body, version=version, signature=signature, warm=warm)
     vars(function).update(describe=None, estimate=None, version_for=None)
     return function
 
@@ -237,6 +241,7 @@ def step(
     describe: Callable[[Any], str] | None = None,
     estimate: EstimateFunction | None = None,
     version_for: VersionFor | None = None,
+    warm: bool | str = False,
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
     """Turn a function into a step function.
@@ -244,5 +249,7 @@ def step(body: Any = None, /, **declared: Any) -> Any:
     `version` is hashed in place of the function's code. `describe` formats the step's result for the end
     of a run. `estimate` predicts runtime and memory from `hardware` and any of the step's arguments.
     `version_for` is given a call's arguments, and returns a version for that call, or None for `version`.
+    Each attempt starts in a clean process, unless `warm` lets calls share one: those of this function if it
+    is True, or those of every function with the same string.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

@@ -15,6 +15,7 @@ from executor.store.launches import Member
 from executor.store.ledger import Commit
 from executor.store.records import Claim, new_id
 from executor.worker import provenance
+from executor.worker.bundle import leading_imports
 from executor.worker.jobs import Job, Pause
 from executor.worker.pickling import CallPickler
 from stepwell_common import secrets
@@ -25,6 +26,7 @@ class Dispatch:
         self.pauses: Mapping[str, Pause] = {}
         self._graph, self.settings = graph, settings
         self._packer = CallPickler(graph)
+        self._leading_imports = cache(lambda body: leading_imports(body, graph.code.snapshot))
         self._configs = {hash: member.config for member in reversed(members) for hash in member.steps}
 
     def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
@@ -51,12 +53,20 @@ class Dispatch:
             | secrets.scrub(details),
         )
         call = self._packer.pack(node)
-        how, pause, masked = (
+        function = node.step.function
+        return Job(
+            claim,
+            call,
+            inputs,
+            node.sources,
             node.step.how,
+            self.settings,
+            place,
             self.pauses.get(hash),
-            _secrets_for(node, call, region is not None),
+            warm=function.warm,
+            imports=self._leading_imports(function.body),
+            masked=_secrets_for(node, call, region is not None),
         )
-        return Job(claim, call, inputs, node.sources, how, self.settings, place, pause, masked=masked)
 
     @cached_property
     def _provenance(self) -> dict[str, Any]:

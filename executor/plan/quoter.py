@@ -62,11 +62,12 @@ class Quoter:
             if estimated.estimate
             else runs and median_estimate(runs)
         ):
+            is_warm = step.node.step.function.warm  # Otherwise every attempt starts in a new process.
             quote = dataclasses.replace(
                 quote,
                 seconds=best.seconds * self._share_left(step),
                 setup_seconds=best.setup_seconds,
-                warm_setup_seconds=best.warm_setup_seconds or 0,
+                warm_setup_seconds=(best.warm_setup_seconds or 0) if is_warm else best.setup_seconds,
                 memory=int(best.memory) or None,
                 rough=best.rough,
             )

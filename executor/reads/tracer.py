@@ -67,7 +67,7 @@ class Tracer:
     """Observes the step that runs inside it, and its child processes, which report to the file `log`."""
 
     current: ClassVar["Tracer | None"] = None
-    # A warm call may use whatever earlier calls left in memory. By function.
+    # A warm call may use whatever earlier calls left in memory.
     _earlier: ClassVar[dict[str, Reads]] = {}
 
     def __init__(self, call: Call, settings: Settings, log: str) -> None:
@@ -87,6 +87,8 @@ class Tracer:
             declared=tuple(call.how.variables),
             salt=os.urandom(16).hex(),
         )
+        # The built-in steps share a process, but no data.
+        self._sharing = call.function.__qualname__ if self._config.built_in else call.function.warm or ""
         self._events: list[Event] = []
         self._child_events: list[Event] = []
         self._log_offset = 0
@@ -111,7 +113,7 @@ class Tracer:
         with contextlib.suppress(FileNotFoundError):
             os.unlink(self._config.file)
         if getattr(self._call.function, "warm", False):
-            self._earlier[self._call.function.__qualname__] = self._observed()
+            self._earlier[self._sharing] = self._observed()
 
     def expect(self, program: Program) -> dict[str, str]:
         """Count what a program's command line names. Returns the variables to start it with."""
@@ -132,7 +134,7 @@ class Tracer:
     def _observed(self) -> Reads:
         events = sorted([*self._events, *self._child_events], key=lambda event: event[0])
         found = dict(self._path_reads(events)) | dict(self._variable_reads())
-        for key, state in self._earlier.get(self._call.function.__qualname__, {}).items():
+        for key, state in self._earlier.get(self._sharing, {}).items():
             found[key] = state if found.get(key, state) == state else UNSTABLE
         return found
 

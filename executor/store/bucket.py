@@ -27,6 +27,13 @@ def open_files(url: str) -> Files:
     return Disk(path) if (path := local_path(url)) else Bucket(url)
 
 
+def import_filesystem(url: str) -> None:
+    """Import the libraries for a bucket, without connecting to it."""
+    import fsspec
+
+    fsspec.get_filesystem_class(url.partition("://")[0])
+
+
 def filesystem(url: str) -> tuple[Any, str]:
     import fsspec  # A tenth of a second, which a local run need not pay.
 

@@ -27,11 +27,18 @@ def _start_time(process: psutil.Process) -> float:
     return process.create_time() - psutil.boot_time()
 
 
-@functools.cache
 def this_holder() -> dict[str, Any]:
-    process = psutil.Process()
-    host = socket.gethostname()
-    return {"host": host, "space": _process_space(), "pid": process.pid, "born": _start_time(process)}
+    return _holder(os.getpid())
+
+
+@functools.cache
+def _holder(pid: int) -> dict[str, Any]:
+    try:  # What psutil would read. Each attempt's fork does this, and psutil takes ten times as long.
+        with open("/proc/self/stat", "rb", buffering=0) as stat:
+            born = int(stat.read().rpartition(b")")[2].split()[19]) / os.sysconf("SC_CLK_TCK")
+    except OSError:
+        born = _start_time(psutil.Process())
+    return {"host": socket.gethostname(), "space": _process_space(), "pid": pid, "born": born}
 
 
 def is_known_dead(holder: dict[str, Any]) -> bool:

@@ -16,7 +16,8 @@ from executor.errors import UsageError
 from executor.hardware.devices import device_names
 from executor.reads.tracer import Call, Tracer
 from executor.store import checkpoints, space
-from executor.store.bucket import open_files
+from executor.store.bucket import import_filesystem, open_files
+from executor.store.files import local_path
 from executor.store.heartbeat import Heartbeat, HeartbeatThread
 from executor.store.leases import this_holder
 from executor.store.ledger import Ledger
@@ -54,9 +55,25 @@ class Worker:
         self.logs = LogWriter()  # It forks, so it comes before any thread.
         self.notice = threading.Event()
         self.project, self.emit, self.die = Project(bundle), emit, die
-        self.heartbeat_thread = HeartbeatThread()
         self.last_ending: Ending | None = None  # Saves a read, since the next step usually depends on it.
         self.functions_run: set[str] = set()
+
+    @functools.cached_property
+    def heartbeat_thread(self) -> HeartbeatThread:
+        return HeartbeatThread()
+
+    def prepare(self, sample: Job) -> bool:
+        """Do once what every fork would otherwise do. If that fails, the attempt will try it and say why."""
+        try:
+            self.project.set_up(sample.imports)
+            this_holder()
+            if local_path(store := sample.settings.store):
+                _record_libraries(store)
+            else:
+                import_filesystem(store)  # Opening it would start a thread.
+        except BaseException:
+            return False
+        return True
 
     def attempt(self, job: Job) -> Ended | ClaimLost | Died:
         gang = Gang(job.rank_info)
@@ -128,7 +145,7 @@ class _Attempt:
             return ClaimLost(hash, discard_worker=True)
         self._worker.last_ending = winner
         # After a failure nothing is known about the state of the process.
-        return Ended(hash, winner, discard_worker=bool(winner.error) or self._worker.project.is_dirty())
+        return Ended(hash, winner, discard_worker=bool(winner.error))
 
     def _call_and_catch(self) -> Ending:
         try:
@@ -156,8 +173,8 @@ class _Attempt:
             self._ctx.inputs.append(Input(self._ledger, hash, job.inputs[hash], name, copier))
             return self._ctx.inputs[-1]
 
+        self._worker.project.begin_attempt()
         function, arguments = unpack_call(job.call, sources, output)
-        self._worker.project.set_up()
         call = Call(function, self._claim.identity, job.sources, job.how, self._worker.project.bundle.sources)
         with Tracer(call, job.settings, f"{self._workspace.log}.reads"):
             returned = function.execute(self._ctx, arguments)

@@ -7,6 +7,7 @@ script never runs a second time: only its statements that configure something a 
 
 import ast
 import dataclasses
+import dis
 import marshal
 import os
 import sys
@@ -15,12 +16,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from executor.identity import live, syntax
+from executor.identity.snapshot import Snapshot
 from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.pickling import pickled, try_to_pickle
 
 if TYPE_CHECKING:
     from executor.identity.graph import Graph
     from executor.identity.side_effects import SideEffect
+
+# All that a run of import statements compiles to, with a function's prologue.
+_IMPORTING = ("IMPORT_", "STORE_", "LOAD_CONST", "LOAD_SMALL_INT", "POP_TOP", "SWAP", "EXTENDED_ARG", "NOP")
+_PROLOGUE = ("RESUME", "MAKE_CELL", "COPY_FREE_VARS")
 
 
 @dataclass(frozen=True)
@@ -110,6 +116,24 @@ def make_bundle(graph: "Graph") -> Bundle:
     effects = sorted(graph.code.effects, key=lambda each: (not each.module.importable, each.statement.lineno))
     replays = list(filter(None, map(_replay, effects)))
     return Bundle(modules, scripts, constants, replays, list(map(os.path.abspath, sys.path)), os.getcwd())
+
+
+def leading_imports(function: Any, snapshot: Snapshot) -> tuple[str, ...]:
+    """The installed libraries that a function imports before it does anything else.
+
+    A worker can import those once, for all its forks. A later import may depend on what precedes it.
+    """
+    names: list[str] = []
+    constant = None
+    for instruction in dis.get_instructions(function) if hasattr(function, "__code__") else ():
+        if not instruction.opname.startswith(_IMPORTING + _PROLOGUE):
+            break
+        if instruction.opname == "IMPORT_NAME":
+            if not (name := instruction.argval) or snapshot.find(name.partition(".")[0]):
+                break
+            names += [name, *(f"{name}.{inner}" for inner in constant or ())]
+        constant = instruction.argval  # Just before an import, the names that it takes from the module.
+    return tuple(name for name in names if name.partition(".")[0] not in sys.stdlib_module_names)
 
 
 def _replay(effect: "SideEffect") -> Replay | None:

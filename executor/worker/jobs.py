@@ -51,6 +51,8 @@ class Job:
     moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None
     masked: tuple[str, ...] = field(default=(), repr=False)  # The secrets that the driver has found.
+    warm: str | None = None  # Jobs with the same label may share a process.
+    imports: tuple[str, ...] = ()  # The libraries that the function starts by importing.
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,8 @@ if TYPE_CHECKING:
     from executor.identity.graph import Graph, Node
 
 _CachedFunction = type(functools.cache(print))
+# By its pickle, each function that this process has loaded. A warm one keeps its script's globals and caches.
+_loaded: dict[bytes, tuple[Any, dict[int, Any]]] = {}
 
 
 class CallPickler:
@@ -57,9 +59,25 @@ def unpack_call(
     call: bytes, sources: Sequence[Source], bind: Callable[[str, str], Artifact]
 ) -> tuple[StepFunction[...], Mapping[str, Any]]:
     """The inverse of `CallPickler.pack`. `bind(hash, name)` gives the artifact for an input."""
-    unpickler = _Unpickler(io.BytesIO(call))
-    unpickler.look_up = lambda kind, *key: sources[key[0]] if kind == "source" else bind(*key)
-    (function, names), arguments = unpickler.load(), unpickler.load()
+    stream, references = io.BytesIO(call), []
+
+    def look_up(kind: str, *key: Any) -> Artifact:
+        references.append(key)
+        return sources[key[0]] if kind == "source" else bind(*key)
+
+    unpickler: Any
+    if start := next(filter(call.startswith, _loaded), None):
+        stream.seek(len(start))
+        (function, names), memo = _loaded[start]
+        unpickler = _ResumingUnpickler(stream)
+        unpickler.look_up, unpickler.memo = look_up, memo.copy()
+    else:
+        unpickler = _Unpickler(stream)
+        unpickler.look_up = look_up
+        function, names = unpickler.load()
+        if not references:
+            _loaded[call[: stream.tell()]] = (function, names), unpickler.memo.copy()
+    arguments = unpickler.load()
     for value in (function.body, *names.values(), *arguments.values()):
         value = getattr(value, "body", value)
         if isinstance(value, types.FunctionType) and value.__globals__.get("__name__") == "__main__":
@@ -157,12 +175,20 @@ def _code(marshalled: bytes, cell: Any) -> types.CodeType:
     return code
 
 
-class _Unpickler(pickle.Unpickler):
+class _WithReferences:
     look_up: Callable[..., Artifact]
 
     def find_class(self, module: str, name: str) -> Any:
         is_a_reference = (module, name) == (__name__, _reference.__name__)
-        return self.look_up if is_a_reference else super().find_class(module, name)
+        return self.look_up if is_a_reference else super().find_class(module, name)  # type: ignore[misc]
+
+
+class _Unpickler(_WithReferences, pickle.Unpickler):
+    pass
+
+
+class _ResumingUnpickler(_WithReferences, pickle._Unpickler):
+    """The slower unpickler, written in Python. Only it can continue from another's memo."""
 
 
 def _reference(*key: Any) -> NoReturn:

@@ -10,7 +10,6 @@ import multiprocessing.spawn
 import os
 import pickle
 import sys
-import types
 from collections.abc import Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
@@ -19,7 +18,7 @@ import cloudpickle
 
 from executor.errors import UsageError
 from executor.identity import live
-from executor.identity.values import ValueOrigin, fingerprint
+from executor.identity.values import fingerprint
 from executor.worker.bundle import Bundle, Replay, SourceFile
 from stepwell_common import secrets
 
@@ -29,7 +28,6 @@ class Project(importlib.abc.MetaPathFinder):
 
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
-        self._as_imported: dict[str, Any] = {}
         self._is_set_up = False
         sys.path[:] = bundle.search_path
         sys.meta_path.insert(0, self)
@@ -44,7 +42,7 @@ class Project(importlib.abc.MetaPathFinder):
         return importlib.util.spec_from_file_location(
             name,
             file.path,
-            loader=_Loader(file, self._as_imported),
+            loader=_Loader(file),
             submodule_search_locations=file.folders or None,
         )
 
@@ -62,24 +60,23 @@ class Project(importlib.abc.MetaPathFinder):
                 os.environ.clear()
                 os.environb.update(environment)
 
-    def set_up(self) -> None:
+    def set_up(self, imports: Sequence[str] = ()) -> None:
         """Do what the driver's process had done to the code by the time it was hashed."""
+        os.chdir(self.bundle.folder)
         for replay in self.bundle.replays:
-            if replay.sets_seed or not self._is_set_up:
-                _replay(replay)
-        if not self._is_set_up:
-            self._match_constants()
-            self._is_set_up = True
-        self._as_imported |= {
-            name: _state(sys.modules[name]) for name in self._as_imported if name in sys.modules
-        }
+            _replay(replay)
+        self._match_constants()
+        for name in imports:
+            with contextlib.suppress(ModuleNotFoundError):  # It may be an attribute of a module.
+                importlib.import_module(name)
+        self._is_set_up = True
 
-    def is_dirty(self) -> bool:
-        """Whether a step has changed a module's variables, which could change the result of the next."""
-        return any(
-            name in sys.modules and _state(sys.modules[name]) != was
-            for name, was in self._as_imported.items()
-        )
+    def begin_attempt(self) -> None:
+        if not self._is_set_up:
+            self.set_up()
+        for replay in self.bundle.replays:
+            if replay.sets_seed:
+                _replay(replay)
 
     def _match_constants(self) -> None:
         for constant in self.bundle.constants:
@@ -129,26 +126,9 @@ def _replay(replay: Replay) -> None:
         exec(marshal.loads(replay.code), namespace)
 
 
-def _state(module: types.ModuleType) -> Any:
-    variables = {name: value for name, value in vars(module).items() if name[:2] != "__"}
-    data = {
-        name: value
-        for name, value in variables.items()
-        if not (callable(value) or isinstance(value, types.ModuleType))
-    }
-    try:
-        return fingerprint(data, ValueOrigin.PATCHED)
-    except (UsageError, RuntimeError):  # It is too deep to follow, or a thread is changing it.
-        return object()
-
-
 class _Loader(importlib.abc.SourceLoader):
-    def __init__(self, file: SourceFile, states: dict[str, Any]) -> None:
-        self._file, self._states = file, states
-
-    def exec_module(self, module: types.ModuleType) -> None:
-        super().exec_module(module)
-        self._states[module.__name__] = _state(module)
+    def __init__(self, file: SourceFile) -> None:
+        self._file = file
 
     def get_filename(self, fullname: str) -> str:
         return self._file.path

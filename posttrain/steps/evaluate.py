@@ -44,7 +44,7 @@ def _describe(result: dict) -> str:
     return "\n".join([f"{'':<{width}}{'before':>10}{'after':>10}", *rows])
 
 
-@step(version="1", version_for=later_stage_version, estimate=_estimate, describe=_describe)
+@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=_estimate, describe=_describe)
 def evaluate(
     ctx: Context,
     model: Artifact,

@@ -31,7 +31,7 @@ def _describe(result: dict) -> str:
     return f"{text}\nA cast of merged/ to bfloat16 keeps {kept:.0%} of the update: {advice}"
 
 
-@step(version="1", estimate=_estimate, describe=_describe)
+@step(version="1", warm="posttrain", estimate=_estimate, describe=_describe)
 def export(
     ctx: Context,
     model: Artifact,

@@ -24,7 +24,7 @@ def _describe(result: dict) -> str:
     return f"{result['samples']} pairs of answers are in samples.json"
 
 
-@step(version="1", version_for=_version, describe=_describe)
+@step(version="1", warm="posttrain", version_for=_version, describe=_describe)
 def generate(
     ctx: Context,
     model: Artifact,

@@ -41,7 +41,7 @@ def publish(
     return uploading.options(name="publish", secrets=[] if uses_login else [_TOKEN])
 
 
-@step(version="1", describe=lambda result: f"{result['folder']}/ is at {result['url']}")
+@step(version="1", warm="posttrain", describe=lambda result: f"{result['folder']}/ is at {result['url']}")
 def upload(
     ctx: Context,
     export: Artifact,

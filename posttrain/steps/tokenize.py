@@ -60,7 +60,7 @@ def estimate_stats() -> Estimate:
     return Estimate(0.1, memory=TOKENIZER_BYTES)
 
 
-@step(version="1", version_for=_version, estimate=_estimate)
+@step(version="1", warm="posttrain", version_for=_version, estimate=_estimate)
 def tokenize(
     ctx: Context,
     tokenizer: Artifact,
@@ -85,7 +85,7 @@ def tokenize(
     return write_training_cache(ctx.out, encoder, files, _files(validation or {}), holdout, weights)
 
 
-@step(version="1", estimate=_estimate)
+@step(version="1", warm="posttrain", estimate=_estimate)
 def tokenize_suites(
     ctx: Context,
     tokenizer: Artifact,
@@ -104,7 +104,7 @@ def tokenize_suites(
     return write_eval_cache(ctx.out, encoder, {}, _files(suites), _HOLDOUT)
 
 
-@step(version="1", version_for=_version, estimate=_estimate)
+@step(version="1", warm="posttrain", version_for=_version, estimate=_estimate)
 def tokenize_evals(
     ctx: Context,
     tokenizer: Artifact,
@@ -137,7 +137,7 @@ def _describe_stats(result: dict) -> str:
     return "\n".join(line(name, stats) for name, stats in result["sets"].items())
 
 
-@step(version="1", estimate=estimate_stats, describe=_describe_stats)
+@step(version="1", warm="posttrain", estimate=estimate_stats, describe=_describe_stats)
 def cache_stats(ctx: Context, data: Artifact) -> dict:
     """Report the size, length percentiles and dropped rows of each set that `tokenize` made."""
     from posttrain.data import token_cache

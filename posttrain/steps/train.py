@@ -38,7 +38,7 @@ def estimate_training(
     return runtime_estimates.training(expected_dimensions(model), sets, training, compute, hardware)
 
 
-@step(version="1", version_for=later_stage_version, estimate=_estimate_reference)
+@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=_estimate_reference)
 def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: Compute = _COMPUTE) -> dict:
     """Compute the log-prob of every answer in `data`, once for all runs on this model and data."""
     from posttrain.data import token_cache
@@ -52,7 +52,7 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
     return {"scored": {name: len(examples) for name, examples in sets.items()}}
 
 
-@step(version="1", version_for=later_stage_version, estimate=estimate_training)
+@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=estimate_training)
 def train_dpo(
     ctx: Context,
     model: Artifact,
@@ -84,7 +84,7 @@ def train_dpo(
     )
 
 
-@step(version="1", version_for=later_stage_version, estimate=estimate_training)
+@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=estimate_training)
 def train_sft(
     ctx: Context,
     model: Artifact,

@@ -1,32 +1,37 @@
-"""The benchmark's graph, in Stepwell with its default settings. With DEPTH, one long chain instead."""
+"""The benchmark's graph, in Stepwell with its default settings. With DEPTH, one long chain instead.
+
+With WARM, the calls of each function share a process, as the steps of the other tools do.
+"""
 
 import functools
 import os
 
 from executor import Artifact, Context, main, step
 
+WARM = "WARM" in os.environ
 
-@step
+
+@step(warm=WARM)
 def download(ctx: Context) -> None:
     (ctx.out / "download.txt").write_text("download")
 
 
-@step
+@step(warm=WARM)
 def tokenize(ctx: Context, after: Artifact) -> None:
     (ctx.out / "tokenize.txt").write_text("tokenize")
 
 
-@step
+@step(warm=WARM)
 def train(ctx: Context, after: Artifact, seed: int) -> None:
     (ctx.out / "train.txt").write_text("train")
 
 
-@step
+@step(warm=WARM)
 def evaluate(ctx: Context, after: Artifact) -> None:
     (ctx.out / "evaluate.txt").write_text("evaluate")
 
 
-@step
+@step(warm=WARM)
 def export(ctx: Context, after: Artifact) -> None:
     (ctx.out / "export.txt").write_text("export")
 

@@ -45,7 +45,7 @@ def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet
             return [os.getcwd(), sorted(os.listdir(helper.HERE)), os.environ["DB_PASS"][::-1]]
         @step
         def read(ctx, counted, n: int):
-            return [(counted.path / "words").read_text(), counted.url, os.getpid()]
+            return [(counted.path / "words").read_text(), counted.url, os.getppid()]
         near = Resources(regions=["{CENTRAL}"])
         first = count(Source("corpus.txt")).options(resources=near, secrets=["DB_PASS"])
         far = Resources(regions=["{EAST}"], accelerator="H100:1")

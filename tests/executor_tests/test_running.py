@@ -220,7 +220,7 @@ def test_steps_overlap_as_resources_allow_in_reused_workers(project):
         @step
         def alone(ctx, n: int):
             note("in"); time.sleep(0.1); note("out")
-            return os.getpid()
+            return os.getppid()
         whole = Resources(cpus=10_000)
         main([meet("a", "b").options(name="a"), meet("b", "a").options(name="b"),
               *(alone(n).options(name=f"alone{n}", resources=whole) for n in range(4))])

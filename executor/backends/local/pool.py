@@ -1,4 +1,4 @@
-"""A pool of warm worker processes."""
+"""A pool of workers, each prepared for one kind of job."""
 
 import contextlib
 import os
@@ -8,7 +8,7 @@ import signal
 import subprocess
 import tempfile
 import time
-from collections.abc import Mapping
+from collections.abc import Hashable
 from multiprocessing.connection import Pipe
 
 import psutil
@@ -27,14 +27,20 @@ _WATCHDOG = ["/bin/sh", "-c", "trap '' TERM INT HUP; read line; kill -9 0"]
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
 _EXIT_SECONDS = 1.0
 _BATCH_SECONDS = 0.005
+_IDLE_KINDS = 3  # For each slot. A pipeline's steps take turns, and may each need a worker of their own.
+
+
+def _kind(job: Job) -> Hashable:
+    """Jobs of one kind can be run by one worker."""
+    return frozenset(job.how.variables.items()), job.warm or job.imports, job.rank_info
 
 
 class _WorkerProcess:
     """A worker process, in its own process group together with its children."""
 
-    def __init__(self, bundle: Bundle, env: Mapping[str, str]) -> None:
-        self.env = dict(env)
-        self.holds_devices = False
+    def __init__(self, bundle: Bundle, job: Job) -> None:
+        self.kind = _kind(job)
+        self.holds_devices = self.has_begun = self.has_notice = False
         self.oom_kills_before = oom_kills()
         self.connection, child_end = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `stop`.
@@ -42,7 +48,7 @@ class _WorkerProcess:
             self.process = subprocess.Popen(
                 python_command(_SERVE.format(child_end.fileno())),
                 # A fixed hash seed keeps the iteration order of sets the same after a resume.
-                env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": "0", **env},
+                env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": "0", **job.how.variables},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -56,7 +62,7 @@ class _WorkerProcess:
             stderr=subprocess.DEVNULL,
             process_group=self.process.pid,
         )
-        self.send(bundle)
+        self.send((bundle, job))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The next poll reports a dead worker.
@@ -85,23 +91,24 @@ class _WorkerProcess:
 
 class LocalBackend:
     def __init__(self, bundle: Bundle, max_idle: int, if_killed: Outcome = Outcome.FAILED) -> None:
-        self.bundle, self._max_idle, self._if_killed = bundle, max_idle, if_killed
+        self.bundle, self._max_idle, self._if_killed = bundle, _IDLE_KINDS * max_idle, if_killed
         self._busy: dict[str, _WorkerProcess] = {}
         self._idle: list[_WorkerProcess] = []
 
     def submit(self, job: Job) -> None:
         worker = self._busy[job.claim.hash] = self._worker_for(job)
         worker.holds_devices |= bool(job.how.resources.accelerator)
+        worker.has_begun = worker.has_notice = False
         worker.send(job)
 
     def _worker_for(self, job: Job) -> _WorkerProcess:
         # A process holds its devices until it exits, so reuse that process or stop it.
-        wants_devices = bool(job.how.resources.accelerator)
+        wants_devices, kind = bool(job.how.resources.accelerator), _kind(job)
         for worker in list(self._idle):
-            blocks_devices = wants_devices and worker.holds_devices and worker.env != job.how.variables
+            blocks_devices = wants_devices and worker.holds_devices and worker.kind != kind
             if blocks_devices or worker.process.poll() is not None:
                 self._stop_idle(worker)
-        matching = [worker for worker in self._idle if worker.env == job.how.variables]
+        matching = [worker for worker in self._idle if worker.kind == kind]
         matching = [worker for worker in matching if wants_devices or not worker.holds_devices]
         if matching:
             chosen = max(reversed(matching), key=lambda worker: worker.holds_devices)
@@ -110,7 +117,7 @@ class LocalBackend:
         spare = [worker for worker in self._idle if not worker.holds_devices]
         if len(spare) >= self._max_idle:
             self._stop_idle(spare[0])
-        return _WorkerProcess(self.bundle, job.how.variables)
+        return _WorkerProcess(self.bundle, job)
 
     def _stop_idle(self, worker: _WorkerProcess) -> None:
         self._idle.remove(worker)
@@ -142,6 +149,9 @@ class LocalBackend:
         except (EOFError, OSError):
             event = None
         if isinstance(event, Update):
+            if worker.has_notice and not worker.has_begun:  # It may have gone to the previous job's fork.
+                worker.process.terminate()
+            worker.has_begun = True
             return event
         del self._busy[hash]
         if event is None:
@@ -153,6 +163,7 @@ class LocalBackend:
         return event
 
     def give_notice(self, hash: str) -> None:
+        self._busy[hash].has_notice = True
         self._busy[hash].process.terminate()
 
     def kill(self, hash: str) -> None:
@@ -160,7 +171,8 @@ class LocalBackend:
 
     def is_frozen(self, hash: str) -> bool:
         with contextlib.suppress(KeyError, psutil.Error):
-            return psutil.Process(self._busy[hash].process.pid).status() == psutil.STATUS_STOPPED
+            server = psutil.Process(self._busy[hash].process.pid)
+            return any(each.status() == psutil.STATUS_STOPPED for each in [server, *server.children()])
         return False
 
     def close(self) -> None:
