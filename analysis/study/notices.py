@@ -29,7 +29,13 @@ class Notice:
 
 def find_notices(study: Study, lengths: Mapping[Run, float | None]) -> list[Notice]:
     """List a study's warnings. `lengths` gives each run's last step, where it is known."""
-    return [*data_notices(study.runs), *_completeness(study, lengths), *_seeds(study), *_grouping(study)]
+    return [
+        *data_notices(study.runs),
+        *_completeness(study, lengths),
+        *_seeds(study),
+        *_grouping(study),
+        *_libraries(study.runs),
+    ]
 
 
 def batch_size(run: Run) -> float | None:
@@ -124,6 +130,23 @@ def _grouping(study: Study) -> Iterator[Notice]:
         yield Notice(
             "idle_exclude", "Nothing excluded", f"No run matches {' and '.join(map(str, conditions))}."
         )
+
+
+def _libraries(runs: Sequence[Run]) -> Iterator[Notice]:
+    users: dict[str, dict[str, list[Run]]] = {}
+    for run in runs:
+        recorded = run.metadata.get("libraries")
+        for name, versions in recorded.items() if isinstance(recorded, dict) else ():
+            used = " and ".join(map(str, versions)) if isinstance(versions, list) else str(versions)
+            users.setdefault(name, {}).setdefault(used, []).append(run)
+    sentences = [
+        f"{name} is " + "; ".join(f"{used} for {_names(members, 2)}" for used, members in sides.items()) + "."
+        for name, sides in users.items()
+        if len(sides) > 1
+    ]
+    if sentences:
+        text = " ".join([*sentences, "That may explain a difference between groups."])
+        yield Notice("libraries", "Different library versions", text)
 
 
 def _mixes_code(study: Study) -> bool:

@@ -73,6 +73,11 @@ class Source(Artifact):
         return type(self).pin is Source.pin and "_is_a_copy" not in vars(self)
 
     @property
+    def packages(self) -> frozenset[str]:
+        """If it is a program, the top-level packages that its files import."""
+        return frozenset()
+
+    @property
     def copy_id(self) -> str:
         return f"source {self.pinned} {self._only_name}"
 

@@ -14,7 +14,7 @@ from executor.identity.graph import Graph, Node
 from executor.store.launches import Member
 from executor.store.ledger import Commit
 from executor.store.records import Claim, new_id
-from executor.worker import provenance
+from executor.worker import libraries, provenance
 from executor.worker.bundle import leading_imports
 from executor.worker.jobs import Job, Pause
 from executor.worker.pickling import CallPickler
@@ -34,6 +34,7 @@ class Dispatch:
         details = {
             "arguments": plain(node.step.arguments),
             "accelerator": place.demand.kind if place.demand and place.demand.chips else None,
+            "imports": libraries.imported_by(node),
             "sources": {source.location: source.pinned for source in node.sources},
         }
         secrets.remember(details)  # Unlike the identity, these have the arguments that are not hashed.

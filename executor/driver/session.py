@@ -2,6 +2,7 @@
 
 import contextlib
 import signal
+import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Self
 
@@ -20,6 +21,7 @@ from executor.driver.registration import Registration
 from executor.driver.reruns.explainer import Explainer
 from executor.driver.reruns.guard import RerunGuard
 from executor.driver.reruns.prompt import RerunChoice
+from executor.explain import upgrades
 from executor.identity.graph import Graph
 from executor.plan.planner import Plan, make_plan, matching
 from executor.plan.quoter import Quoter
@@ -87,6 +89,7 @@ class Session:
         self.quoter.replacing = plan.replacing
         unseen = [hash for hash in plan.why if hash not in self.steps]
         plan.why |= self._explainer.explain(plan, unseen)
+        self._note_upgrades(plan)
         self.steps.apply(plan)
         places = self._site.preview([self.steps[hash] for hash in unseen]) if unseen else ()
         for hash, (place, moved_bytes) in zip(unseen, places, strict=True):
@@ -124,6 +127,11 @@ class Session:
             if self.spend.is_exhausted:  # That matters only if it has kept something from running.
                 self.is_paused = any(self.steps[task.hash].state is State.PLANNED for task in tasks)
                 self.halted = self.spend.pause_message() if self.is_paused else None
+
+    def _note_upgrades(self, plan: Plan) -> None:
+        found = {hash: commit for hash, commit in plan.commits.items() if hash not in self.steps}
+        if notice := upgrades.notice(self.graph, self.ledger, found):
+            print(notice, file=sys.stderr)
 
     def _confirm_reruns(self) -> None:
         with self._ignoring_unread_damage():

@@ -1,6 +1,8 @@
 """An outside program's files, as a source that reads them once and keeps their bytes."""
 
+import functools
 import os
+import re
 from dataclasses import dataclass
 from pathlib import Path
 from typing import ClassVar
@@ -9,6 +11,8 @@ from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.external.dependencies import KNOWN_SUFFIXES, Dependencies, DependencyFinder
 from executor.store.digests import digest
+
+_IMPORT = re.compile(rb"^[ \t]*(?:from|import) +(\w+)", re.MULTILINE)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,11 @@ class Code(Source):
     @property
     def dependencies(self) -> Dependencies:
         return vars(self)["_dependencies"]
+
+    @functools.cached_property
+    def packages(self) -> frozenset[str]:
+        files = self.dependencies.files.values()
+        return frozenset(name.decode() for file in files for name in _IMPORT.findall(file.content))
 
     @property
     def is_local(self) -> bool:

@@ -70,7 +70,7 @@ class CodeHasher:
         digests = traversal.run(start, value)
         if not reads:
             self.reads[value] = frozenset(traversal.reads)
-        self.libraries[value] = traversal.libraries
+        self.libraries.setdefault(value, set()).update(traversal.libraries)
         return digests
 
 

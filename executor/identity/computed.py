@@ -38,8 +38,11 @@ class ComputedValues:
             return
         calls = [each for each in node.decorator_list if isinstance(each, ast.Call)]
         arguments = [part for call in calls for part in (*call.args, *(kw.value for kw in call.keywords))]
-        if not all(self._is_pure(each, scope) for each in arguments):
+        given = [self._derivations.of_expression(each, self._module, scope) for each in arguments]
+        if not all(given):
             yield Computed(f"{name}'s decorators", _closures(value))
+        elif unexplained := self._unexplained(value, [each.actual for each in given if each]):
+            yield Computed(f"{name}'s decorators", unexplained)
         if isinstance(node, ast.ClassDef):
             yield from self.in_class(node.body, value, name) if isinstance(value, type) else ()
         else:
@@ -79,6 +82,22 @@ class ComputedValues:
         for parameter in (each for each in impure if each in defaults and not is_handle(defaults[each])):
             tables = _default_tables(name, f"{name}.__wrapped__")
             yield Computed(f"{name}.{parameter}", defaults[parameter], tables)
+
+    def _unexplained(self, value: Any, given: list[Any]) -> list[Any]:
+        """What the project's wrappers captured, but for their arguments, literals and mutable caches."""
+        found, snapshot = [], self._derivations.snapshot
+        for wrapper in filter(inspect.isfunction, _layers(value)):
+            if wrapper.__closure__ and (module := snapshot.module_of(wrapper.__globals__)):
+                literals = [node.value for node in ast.walk(module.tree) if isinstance(node, ast.Constant)]
+                found += [
+                    item
+                    for item in closure_of(wrapper).values()
+                    if not (callable(item) or is_handle(item) or isinstance(item, dict | list | set))
+                    and not any(
+                        type(item) is type(each) and repr(item) == repr(each) for each in given + literals
+                    )
+                ]
+        return found
 
     def _is_shown(self, value: Any, node: ast.expr | None, scope: Mapping[str, Any]) -> bool:
         return is_handle(value) or self._derivations.of_value(value, node, self._module, scope) is not None
@@ -121,10 +140,14 @@ def _is_undefined(default: Any) -> bool:
     return type(default).__name__ in ("PydanticUndefinedType", "_Nothing")
 
 
-def _closures(value: Any) -> Any:
+def _closures(value: Any) -> list[Any]:
     """What the decorators around a function have captured."""
+    return [closure_of(layer) if inspect.isfunction(layer) else layer for layer in _layers(value)]
+
+
+def _layers(value: Any) -> Iterator[Any]:
+    """A decorated function's wrappers, from the outermost in."""
     value = value.body if isinstance(value, StepFunction) else getattr(value, "__func__", value)
-    if not inspect.isfunction(value):
-        return value
-    inner = [_closures(value.__wrapped__)] if hasattr(value, "__wrapped__") else []
-    return [closure_of(value), *inner]
+    yield value
+    if inspect.isfunction(value) and hasattr(value, "__wrapped__"):
+        yield from _layers(value.__wrapped__)

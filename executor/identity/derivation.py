@@ -9,8 +9,10 @@ import ast
 import copy
 import dataclasses
 import functools
+import inspect
 import os
 import sys
+import tempfile
 from collections.abc import Mapping
 from enum import Enum
 from typing import Any, NamedTuple
@@ -25,7 +27,7 @@ from executor.identity.values import ValueOrigin, fingerprint, has_content
 from stepwell_common.secrets import MASK
 from stepwell_common.variables import is_placement_variable, is_secret_variable
 
-# By top-level package. Names may be added, but each addition reruns the steps that it concerns.
+# By top-level package. A change here reruns the steps that it concerns.
 _PURE = {
     "builtins": "bool bytes dict float frozenset int len list max min object range round set sorted str sum "
     "tuple classmethod property staticmethod format join lower replace rstrip split strip upper",
@@ -33,6 +35,7 @@ _PURE = {
     "with_suffix",
     "posixpath": "abspath basename dirname expanduser join normpath realpath",
     "posix": "fspath getcwd",
+    "tempfile": "gettempdir",
     "collections": "Counter OrderedDict defaultdict deque",
     "functools": "partial",
     "re": "compile",
@@ -80,8 +83,11 @@ class Derivations:
         """Derive `expression`. None if that does not give `value`."""
         if not (expression and (derived := self.of_expression(expression, module, scope))):
             return None
+        # A new temporary folder has another name each time, and its name does not matter.
+        is_scratch = any(syntax.callee(node)[-1:] == ("mkdtemp",) for node in ast.walk(expression))
+        origin = ValueOrigin.COMPUTED if is_scratch else ValueOrigin.CONTENT
         try:
-            found, actual, neutral = (fingerprint(each, ValueOrigin.CONTENT) for each in (value, *derived))
+            found, actual, neutral = (fingerprint(each, origin) for each in (value, *derived))
         except UsageError:
             return None
         return Derived(value, value if neutral == found else derived.neutral) if actual == found else None
@@ -138,11 +144,26 @@ class _Evaluation(ast.NodeTransformer):
         if self._library_name(node.func) in ("os.getenv", "os.environ.get"):
             variables = self._variables(node.args[0])
             node.func = self._slot(lambda key, default=None: variables.get(key, default))
-        elif _is_pure(function := self._evaluate(self.visit(node.func))):
-            node.func = self._slot(function)
-        else:
+            return self.generic_visit(node)
+        if self._library_name(node.func) == "tempfile.mkdtemp":
+            return self._slot(tempfile.gettempdir())
+        if not _is_pure(function := self._evaluate(self.visit(node.func))):
             raise _Undetermined
-        return self.generic_visit(node)
+        node.func = self._slot(function)
+        self.generic_visit(node)
+        if function.__name__ in ("resolve", "realpath"):
+            self._check_links(
+                function.__self__ if inspect.ismethod(function) else self._evaluate(node.args[0])
+            )
+        return node
+
+    def _check_links(self, path: str | os.PathLike[str]) -> None:
+        """A link such as `/models/latest` is an input, unless it only leads to the module itself."""
+        given, file = os.path.abspath(path), os.path.abspath(self._module.path or "")
+        shared = os.path.commonpath([given, file])
+        expected = os.path.join(os.path.realpath(shared), os.path.relpath(given, shared))
+        if os.path.realpath(given) != os.path.normpath(expected):
+            raise _Undetermined
 
     def _named(self, dotted: syntax.DottedName) -> Any:
         if dotted[0] in self._slots or dotted[0] in self._scope:

@@ -6,6 +6,7 @@ import os
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from executor.declare.arguments import is_instance_of_dataclass
@@ -33,6 +34,7 @@ class Node:
     identity: dict[str, Any]  # Exactly what was hashed.
     inputs: tuple[str, ...]
     sources: tuple[Source, ...]  # Pinned.
+    packages: frozenset[str] = frozenset()  # The top-level names of the libraries that its code imports.
 
     @property
     def function(self) -> str:
@@ -54,6 +56,7 @@ class Graph:
         self.hashes: dict[Step, str] = {}
         self._pinned: dict[tuple[type, str], Source] = {}
         self._functions: dict[StepFunction[...], _Draft] = {}
+        self._packages: dict[Step, set[str]] = {}
 
     def add(self, steps: Iterable[Step]) -> list[str]:
         """Hash `steps` and everything that they depend on. Returns their hashes."""
@@ -109,13 +112,19 @@ class Graph:
     def pinned_already(self, source: Source) -> Source | None:
         return self._pinned.get(_source_key(source))
 
-    def _encoder(self, function: StepFunction[...], slots: _Slots) -> Encoder:
+    def _encoder(self, function: StepFunction[...], slots: _Slots, packages: set[str]) -> Encoder:
         def slot(artifact: Artifact) -> dict[str, Any]:
             slots.append(({}, artifact))
             return slots[-1][0]
 
         code, reads = self.code, self.code.reads.get(function.body, frozenset())
-        return Encoder(lambda value: code.of(value, reads), lambda cls: code.methods_of(cls, reads), slot)
+
+        def hashed(how: Callable[..., Any], value: Any) -> Any:
+            digests = how(value, reads)
+            packages.update(code.libraries[value])
+            return digests
+
+        return Encoder(partial(hashed, code.of), partial(hashed, code.methods_of), slot)
 
     def _draft(self, step: Step) -> _Draft:
         """Build the step's identity, with an empty slot for each artifact, which may have no hash yet."""
@@ -123,7 +132,8 @@ class Graph:
             self._functions[step.function] = self._draft_function(step.function)
         function, captured_slots = self._functions[step.function]
         slots = list(captured_slots)
-        encoder = self._encoder(step.function, slots)
+        self._packages[step] = set(self.code.libraries.get(step.function.body, ()))
+        encoder = self._encoder(step.function, slots, self._packages[step])
         arguments = {
             name: encoder.encode(value, f"{step.function.__name__}'s argument {name}")
             for name, value in step.hashed_arguments.items()
@@ -139,11 +149,13 @@ class Graph:
             identity["code"] = self.code.of(function.body)
         else:
             identity["version"] = function.version
-            self.code.snapshot.module_of(getattr(function.body, "__globals__", globals()))  # Workers need it.
+            # Workers need its module, whose imports also stand in for those of the unhashed code.
+            if module := self.code.snapshot.module_of(getattr(function.body, "__globals__", globals())):
+                self.code.libraries[function.body] = {n.partition(".")[0] for n in module.imported_names()}
             if edits := self.code.edits.reached_by(f"{function.__module__}.{function.__name__}"):
                 identity["edits"] = edits
         if not is_defined_in_a_file(function.body):
-            encoder = self._encoder(function, slots)
+            encoder = self._encoder(function, slots, self.code.libraries.setdefault(function.body, set()))
             identity["captured"] = encoder.captured(function.body, function.__name__, defaults=False)
         scope = getattr(function.body, "__globals__", {})
         secrets.remember([identity.get("captured"), {k: v for k, v in scope.items() if isinstance(v, str)}])
@@ -162,9 +174,12 @@ class Graph:
         hash = self.hashes[step] = digest(identity)
         secrets.remember([identity["arguments"], step.how.variables])
         secrets.remember_values(os.environ.get(name, "") for name in step.how.secrets)
+        packages = frozenset(self._packages.pop(step).union(*(each.packages for each in sources.values())))
         if hash not in self.nodes:
             name = secrets.mask(step.name)
-            self.nodes[hash] = Node(hash, name, step, identity, tuple(inputs), tuple(sources.values()))
+            self.nodes[hash] = Node(
+                hash, name, step, identity, tuple(inputs), tuple(sources.values()), packages
+            )
 
 
 def _source_key(source: Source) -> tuple[type, str]:

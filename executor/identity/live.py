@@ -39,8 +39,8 @@ def look_up(namespace: dict[str, Any], dotted: str) -> Any:
 def assign(module: types.ModuleType, dotted: str, value: Any) -> None:
     """Set what `look_up` reads."""
     path, _, name = dotted.rpartition(".")
-    owner = look_up(vars(module), path) if path else module
-    owner = owner.__func__ if inspect.ismethod(owner) else owner
+    owner: Any = look_up(vars(module), path) if path else module
+    owner = getattr(owner, "__func__", owner)
 
     def merged(old: Any, new: Any) -> Any:  # A default that is a sentinel must stay the same object.
         return old if fingerprint(old, ValueOrigin.CONTENT) == fingerprint(new, ValueOrigin.CONTENT) else new

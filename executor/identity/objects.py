@@ -22,12 +22,17 @@ type Parts = dict[str, Any]
 # package lists its handles' base classes, or "*" if it has no other kind.
 _HANDLES = {
     **dict.fromkeys(("logging", "loguru", "structlog", "tqdm", "tempfile", "filelock"), "*"),
-    **dict.fromkeys(("_thread", "threading", "concurrent", "multiprocessing", "asyncio", "_asyncio"), "*"),
-    **dict.fromkeys(("queue", "_queue", "_contextvars", "weakref", "subprocess", "selectors"), "*"),
-    **dict.fromkeys(("_socket", "_ssl", "sqlite3", "httpcore", "grpc", "redis", "pymongo"), "*"),
+    **dict.fromkeys(("_thread", "threading", "multiprocessing", "asyncio", "_asyncio", "queue"), "*"),
+    **dict.fromkeys(("_queue", "_contextvars", "weakref", "selectors", "_socket", "_ssl"), "*"),
+    **dict.fromkeys(("httpcore", "grpc"), "*"),
     **dict.fromkeys(("httpx", "openai", "anthropic", "botocore"), "BaseClient"),
     "builtins": "member_descriptor getset_descriptor",
     "collections": "_tuplegetter",
+    "concurrent": "Executor",
+    "subprocess": "Popen",
+    "sqlite3": "Connection Cursor",
+    "redis": "Redis",
+    "pymongo": "MongoClient",
     "os": "_Environ",
     "http": "HTTPConnection",
     "urllib3": "RequestMethods",
@@ -52,19 +57,19 @@ def is_handle(value: Any) -> bool:
     """Whether `value` has no content: a logger, lock, console, pool, client, output file or sentinel."""
     if isinstance(value, io.IOBase) and not isinstance(value, io.StringIO | io.BytesIO):
         return not _is_open_for_reading(value)
-    return type(value) is object or _is_handle_class(type(value))
+    return type(value) is object or _is_handle_class(value.__class__)
 
 
 def is_model(value: Any) -> bool:
     """Whether `value` is a record of pydantic or attrs, which is explained field by field."""
-    return hasattr(type(value), "__attrs_attrs__") or ("pydantic", "BaseModel") in _lineage(type(value))
+    return hasattr(type(value), "__attrs_attrs__") or ("pydantic", "BaseModel") in _lineage(value.__class__)
 
 
 def parts_of(value: Any) -> Parts:
     """Return the values that determine how `value` behaves, without its lazily filled caches."""
     if isinstance(value, io.IOBase) and _is_open_for_reading(value):
         return {"content": Source(value.name).pin()}  # type: ignore[attr-defined]
-    for base in _lineage(type(value)):
+    for base in _lineage(value.__class__):
         if base in _CONTENT:
             return _CONTENT[base](value)
     return _pickled_state(value)
@@ -88,13 +93,13 @@ def array_parts(array: Any) -> list[Any]:
 
 
 @functools.cache
-def _lineage(cls: type) -> list[tuple[str, str]]:
+def _lineage(cls: Any) -> list[tuple[str, str]]:
     """The top-level package and the name of each of a class's bases. These outlive a library's refactors."""
     return [(str(base.__module__).partition(".")[0], base.__name__) for base in cls.__mro__]
 
 
 @functools.cache
-def _is_handle_class(cls: type) -> bool:
+def _is_handle_class(cls: Any) -> bool:
     listed = ((name, _HANDLES.get(package, "").split()) for package, name in _lineage(cls))
     return any(name in names or names == ["*"] for name, names in listed)
 
@@ -114,7 +119,7 @@ def _pickled_state(value: Any) -> Parts:
         return attributes
     if isinstance(reduced, str):  # A singleton.
         return {"(name)": reduced}
-    build, arguments, state, items, pairs, *_ = *reduced, None, None, None
+    build, arguments, state, items, pairs = [*reduced, None, None, None][:5]
     is_constructor = build is type(value) or getattr(build, "__module__", None) == "copyreg"
     parts = {
         "(built by)": [] if is_constructor else [build],

@@ -60,6 +60,11 @@ def _inputs_digest(inputs: dict[str, str]) -> str:
     return digest(inputs)[:16]
 
 
+def shared_name(value: Any) -> str:
+    """The name of the file in which `write_shared` keeps a value."""
+    return f"{digest(value)[:16]}.json"
+
+
 class Ledger:
     """Reads and writes a store's records."""
 
@@ -192,7 +197,7 @@ class Ledger:
 
     def write_shared(self, kind: str, value: Any) -> str:
         """Write a JSON value that many records refer to, once. Returns its key."""
-        key = f"{kind}/{digest(value)[:16]}.json"
+        key = f"{kind}/{shared_name(value)}"
         if not self.files.exists(key):
             self.files.write(key, json.dumps(value).encode())
         return key

@@ -13,6 +13,7 @@ from executor.store.launches import Member, read_launches
 from executor.store.ledger import Ledger
 from executor.store.records import history_rows
 from executor.store.stored_steps import StoredStep, read_steps
+from executor.worker.libraries import versions_in_run
 from stepwell_common import secrets
 
 type History = list[dict[str, Any]]
@@ -100,7 +101,8 @@ class RunReader:
                 | ({"made_by": claim.kept.maker} if claim.kept else {})
                 for claim in claims
             ],
-            "code": _distinct(list(map(it.identity.get, ("function", "version", "code"))) for it in needed),
+            "code": _distinct(_code_of(claim.identity) for claim in needed),
+            "libraries": versions_in_run(self._ledger, needed),
             "inputs": _distinct(pin for claim in needed for pin in claim.provenance["sources"].values()),
             "revision": digest([(step.claim.id, step.state) for step in self._steps_of(member)])[:16],
         }
@@ -161,6 +163,11 @@ class _MetricNames:
             for other in claim.inputs:
                 lineages[claim.hash] |= lineages.get(other, 0)
         return lineages
+
+
+def _code_of(identity: dict[str, Any]) -> list[Any]:
+    edits = [identity["edits"]] if "edits" in identity else []
+    return [*map(identity.get, ("function", "version", "code")), *edits]
 
 
 def _distinct(values: Iterable[Any]) -> str:

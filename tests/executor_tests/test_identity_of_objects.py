@@ -91,6 +91,9 @@ def identity(tmp_path_factory, monkeypatch):
         "class C:\n    T = string.Template(IN)\nX = C()",
         "@functools.cache\ndef X(a, lr=IN): return lr",
         "def times(k): return lambda f: lambda: k * f()\n@times(int(IN))\ndef X(): return 1",
+        "def scaled(f):\n    k = IN\n    return functools.wraps(f)(lambda: k * f())\n@scaled\ndef X(): return 1",
+        "import subprocess\nX = subprocess.run(['echo', IN], capture_output=True)",
+        "HERE = Path(__file__).parent\n_ = (HERE / 'last').symlink_to(IN)\nX = (HERE / 'last').resolve()",
         "import httpx\nclass C(httpx.Client):\n    def __init__(self): self.model = IN\nX = C()",
     ],
 )
@@ -109,6 +112,8 @@ def test_a_value_counts_by_its_content_wherever_the_project_is(identity, top):
         "X = os.path.join(os.path.dirname(__file__), 'data'), random.Random(0), string.Template('$a')",
         "@dataclasses.dataclass\nclass C:\n    model: str\n"
         "    seen: list = dataclasses.field(default_factory=list)\nX = C('/usr/llama')",
+        "import tempfile\nX = Path(tempfile.mkdtemp(dir=Path(__file__).parent)) / 'scratch'",
+        "def times(k=2): return lambda f: lambda: k * f()\n@times()\n@times(1 + 2)\ndef X(): return 1",
         "parser = argparse.ArgumentParser(description=__doc__)\nX = parser.parse_args([])",
         "K = 2\nclass X:\n    A = K * 2\n    B = [A]\n    lock = threading.Lock()\n"
         "    def f(self, t=np.float32): ...",
