@@ -9,6 +9,7 @@ hash. Their wording is hashed: never change it.
 import ast
 import functools
 import hashlib
+import io
 import re
 import sys
 import types
@@ -22,6 +23,7 @@ from executor.identity.derivation import Derivations, Derived
 from executor.identity.edits import Edits
 from executor.identity.introspection import Metadata
 from executor.identity.modules import Module
+from executor.identity.objects import is_handle
 from executor.identity.public_names import hashed_name
 from executor.identity.resolver import Global, Resolver, Target
 from executor.identity.side_effects import SideEffect, library_scope, side_effects_of
@@ -212,7 +214,8 @@ class _Traversal:
 
         def describe() -> Any:
             statements = target.module.bindings[target.name]
-            described = [self._statement(target.module, each, eager, binds=True) for each in statements]
+            binds = not _hides_its_inputs(live.value_of(target))
+            described = [self._statement(target.module, each, eager, binds) for each in statements]
             if eager and not target.module.stale_bytecode:
                 self._add_computed(target)
             return described
@@ -224,13 +227,16 @@ class _Traversal:
         self._edits |= self._hasher.edits.reached_by(name)
 
     def _add_computed(self, target: Global) -> None:
-        """Hash the defaults and class attributes that a definition computes on import."""
+        """Hash what a definition computes on import, and the variables that a handle is made from."""
         module = target.module
         nodes = (node for each in module.bindings[target.name] for node in syntax.at_import_time(each))
         definitions = [each for each in nodes if isinstance(each, syntax.Definition)]
         if target.name not in (module.namespace or ()):
             return
         finder, value = ComputedValues(self._hasher.derivations, module), live.value_of(target)
+        for statement in module.bindings[target.name] if _hides_its_inputs(value) else ():
+            if variables := self._hasher.derivations.variables_in(statement, module):
+                self._content((target, statement), target.name, variables, module)
         for node in (each for each in definitions if each.name == target.name):
             for computed in finder.of(syntax.strip(node), value, target.name):
                 self._content((target, computed.name), computed.name, computed.value, module)
@@ -269,7 +275,7 @@ class _Traversal:
         return self._label((code, module), code.co_name, describe)
 
     def _statement(self, module: Module, statement: ast.stmt, eager: bool, binds: bool = False) -> Any:
-        """Describe a statement. With `binds`, it is hashed for the sake of a global that it binds."""
+        """Describe a statement. With `binds`, it is here for the sake of a global whose value is hashed."""
         node: Any = syntax.strip(statement)
         # That global's live value shows all that the statement took from its inputs: in `N = len(TABLE)`, or
         # in `args = parser.parse_args()`, the content of the object on the right does not matter.
@@ -418,3 +424,8 @@ class _Traversal:
                     eager = not module.importable and effect.changes_imported_code | effect.changes_a_library
                     describe = functools.partial(self._statement, effect.module, effect.statement, eager)
                     self._label(effect, "statement run on import", describe)
+
+
+def _hides_its_inputs(value: Any) -> bool:
+    """Whether `value` is a handle such as a client, whose settings only its statement shows."""
+    return is_handle(value) and not isinstance(value, io.IOBase)

@@ -27,6 +27,7 @@ from executor.identity.values import ValueOrigin, fingerprint, has_content
 from stepwell_common.secrets import MASK
 from stepwell_common.variables import is_placement_variable, is_secret_variable
 
+_ENVIRON, _GETENV = "os.environ", ("os.getenv", "os.environ.get")
 # By top-level package. A change here reruns the steps that it concerns.
 _PURE = {
     "builtins": "bool bytes dict float frozenset int len list max min object range round set sorted str sum "
@@ -103,6 +104,23 @@ class Derivations:
         except Exception:  # It needs a placement variable.
             return Derived(actual, MASK)
 
+    def variables_in(self, statement: ast.stmt, module: Module) -> dict[str, str | None]:
+        """The values of the environment variables that a statement names, if they count."""
+        found = {}
+        for node in ast.walk(statement):
+            match node:
+                case ast.Subscript(reader, ast.Constant(str(name))) | ast.Call(
+                    reader, [ast.Constant(str(name)), *_]
+                ):
+                    if self.library_name(reader, module) in (_ENVIRON, *_GETENV) and _counts(name):
+                        found[name] = os.environ.get(name)
+        return found
+
+    def library_name(self, node: ast.expr, module: Module) -> str | None:
+        dotted = syntax.dotted_name(node)
+        targets = self.resolver.resolve(module, dotted) if dotted else []
+        return targets[0] if targets and isinstance(targets[0], str) else None
+
 
 def assigned(statements: list[ast.stmt]) -> ast.expr | None:
     """The right-hand side, if `statements` are one plain assignment."""
@@ -136,12 +154,12 @@ class _Evaluation(ast.NodeTransformer):
         return self._slot(self._named(dotted)) if dotted else self.generic_visit(node)
 
     def visit_Subscript(self, node: ast.Subscript) -> ast.AST:
-        if self._library_name(node.value) == "os.environ":
+        if self._library_name(node.value) == _ENVIRON:
             return self._slot(self._variables(node.slice)[self._evaluate(node.slice)])
         return self.generic_visit(node)
 
     def visit_Call(self, node: ast.Call) -> ast.AST:
-        if self._library_name(node.func) in ("os.getenv", "os.environ.get"):
+        if self._library_name(node.func) in _GETENV:
             variables = self._variables(node.args[0])
             node.func = self._slot(lambda key, default=None: variables.get(key, default))
             return self.generic_visit(node)
@@ -190,17 +208,14 @@ class _Evaluation(ast.NodeTransformer):
     def _variables(self, key: ast.expr) -> dict[str, str]:
         """The environment that a read of `key` sees. Only a variable that never counts may be read."""
         name = ast.literal_eval(key)
-        value, is_placement = os.environ.get(name), is_placement_variable(name)
-        if not (is_placement or is_secret_variable(name, value)):
+        if _counts(name):
             raise _Undetermined
-        if value is None or (self._neutral and is_placement):
+        if (value := os.environ.get(name)) is None or (self._neutral and is_placement_variable(name)):
             return {}
         return {name: MASK if self._neutral else value}
 
     def _library_name(self, node: ast.expr) -> str | None:
-        dotted = syntax.dotted_name(node)
-        targets = self._owner.resolver.resolve(self._module, dotted) if dotted else []
-        return targets[0] if targets and isinstance(targets[0], str) else None
+        return self._owner.library_name(node, self._module)
 
     def _slot(self, value: Any) -> ast.Name:
         self._slots[name := f"<{len(self._slots)}>"] = value
@@ -209,6 +224,10 @@ class _Evaluation(ast.NodeTransformer):
     def _evaluate(self, node: ast.expr) -> Any:
         code = compile(ast.fix_missing_locations(ast.Expression(node)), "<expression>", "eval")
         return eval(code, self._module.namespace or {}, self._slots)
+
+
+def _counts(variable: str) -> bool:
+    return not (is_placement_variable(variable) or is_secret_variable(variable, os.environ.get(variable)))
 
 
 def _is_constant(name: str) -> bool:

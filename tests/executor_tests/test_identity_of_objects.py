@@ -91,9 +91,11 @@ def identity(tmp_path_factory, monkeypatch):
         "class C:\n    T = string.Template(IN)\nX = C()",
         "@functools.cache\ndef X(a, lr=IN): return lr",
         "def times(k): return lambda f: lambda: k * f()\n@times(int(IN))\ndef X(): return 1",
-        "def scaled(f):\n    k = IN\n    return functools.wraps(f)(lambda: k * f())\n@scaled\ndef X(): return 1",
+        "def scaled(f):\n    k = IN\n    return functools.wraps(f)(lambda: k)\n@scaled\ndef X(): ...",
         "import subprocess\nX = subprocess.run(['echo', IN], capture_output=True)",
         "HERE = Path(__file__).parent\n_ = (HERE / 'last').symlink_to(IN)\nX = (HERE / 'last').resolve()",
+        "import httpx\nX = httpx.Client(base_url='http://localhost:' + IN)",
+        "import httpx\nT = string.Template(IN)\nX = httpx.Client(base_url=T.template)",
         "import httpx\nclass C(httpx.Client):\n    def __init__(self): self.model = IN\nX = C()",
     ],
 )
