@@ -18,8 +18,10 @@ from executor.config.settings import Region, Settings
 from executor.cost.offers import Offers
 from executor.driver.loop import Driver
 from executor.identity.graph import Graph
+from executor.plan.cutoff import EarlyCutoff
 from executor.plan.planner import make_plan
 from executor.plan.state import State, StepTable
+from executor.plan.variants import ReadsChecker
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec, InputData
 from executor.schedule.scheduler import Scheduler
@@ -146,7 +148,8 @@ class Simulation:
         return sum(node.step.arguments["seconds"] for node in self.graph.nodes.values()) / self.held_seconds
 
     def _drive(self, until):
-        plan = make_plan(self.graph, self.targets, self.ledger, {})
+        checker = ReadsChecker(self.ledger)
+        plan = make_plan(self.graph, self.targets, self.ledger, {}, checker)
         states = StepTable(self.graph, self.ledger)
         states.apply(plan)
         slice_ = Resources(accelerator="v5p-8")
@@ -159,7 +162,10 @@ class Simulation:
             fleet.observe(name, [HostSpec(8, 2**37, "v5p-8", 4)] * self.world.slices_a_region)
         self.ours, self.heard = {}, []
         scheduler = Scheduler(tasks, states, fleet)
-        driver = Driver(states, {}, scheduler, self.ledger, self, Silence(), self._job, lambda: self.now)
+        cutoff = EarlyCutoff(self.graph, self.ledger, states, checker, lambda _: None)
+        driver = Driver(
+            states, {}, checker, cutoff, scheduler, self.ledger, self, Silence(), self._job, lambda: self.now
+        )
         while driver.start_ready():
             if self.now > until:
                 return False

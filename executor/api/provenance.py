@@ -38,6 +38,9 @@ def why_it_ran(ledger: Ledger, hash: str, name: str) -> dict[str, Any]:
         changes = [f"kept from {kept.hash[:12]}, over an edit that was declared harmless:", *kept.changes]
         why = f"{changes[0]} {'; '.join(kept.changes)}"
         return record | {"why": why, "earlier": kept.hash, "changes": changes, "kept": True}
+    if step and (kept := step.claim.kept) and kept.hash != hash:
+        why = f"it did not run: its inputs came out the same, so it has the work of {kept.hash[:12]}"
+        return record | {"why": why, "earlier": kept.hash, "changes": [why], "kept": True}
     # A launch that only resumes a step does not know why it first ran.
     causes = (reason for reason in reasons_for(ledger, hash) if not reason["why"].startswith("attempt "))
     return record | next(causes, {"why": "the store has no record of why"})
@@ -46,7 +49,10 @@ def why_it_ran(ledger: Ledger, hash: str, name: str) -> dict[str, Any]:
 def _kept_attempt(ledger: Ledger, claim: Claim) -> Claim | None:
     """This attempt, or the one that it resumed, if its work was kept over an edit."""
     newest_first = reversed(ledger.claims_up_to(claim))
-    return next((each for each in newest_first if each.kept and each.origin == claim.origin), None)
+    return next(
+        (each for each in newest_first if each.kept and each.kept.changes and each.origin == claim.origin),
+        None,
+    )
 
 
 def _attempt(ledger: Ledger, claim: Claim) -> dict[str, Any]:

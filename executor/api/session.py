@@ -35,20 +35,19 @@ def histories(session: Session, plan: Plan, hash: str) -> list[History]:
     ledger, node = session.ledger, session.graph.nodes[hash]
     inputs = {other: plan.commits[other].id for other in node.inputs if other in plan.commits}
     latest = plan.heads[hash].attempt if hash in plan.heads and len(inputs) == len(node.inputs) else 0
-    found = []
-    for attempt in range(latest, plan.replacing.get(hash, 0), -1):
-        if ledger.is_retired(hash, attempt):
+    found: list[History] = []
+    for claim in ledger.newest_claims(hash, latest):
+        if claim.attempt <= plan.replacing.get(hash, 0):
             break
-        claim, ending = ledger.claim(hash, attempt), ledger.ending(hash, attempt)
-        if claim and ending and ending.outcome in (Outcome.PAUSED, Outcome.DONE):
-            finished = ending.outcome is Outcome.DONE
-            if claim.inputs != inputs or (finished and attempt < latest):
-                break
+        ending, finished = ledger.ending(hash, claim.attempt), hash in plan.commits and not found
+        if not ending or claim.inputs != inputs or session.checker.changed(node, ending.reads, claim.id):
+            continue
+        if ending.outcome is (Outcome.DONE if finished else Outcome.PAUSED):
             found.append(History(finished, ending.progress, history_rows(ledger.files.read(claim.history))))
     return found[::-1]
 
 
 def summaries(session: Session, members: Collection[Member]) -> list[dict[str, Any]]:
     """Each member's final metrics and results, under the names that reports use."""
-    reader = RunReader(session.ledger, members)
+    reader = RunReader(session.ledger, members, session.steps.used_attempts())
     return [reader.summary(member, reader.history(member)) for member in members]

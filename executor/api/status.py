@@ -60,7 +60,11 @@ def _detail(ledger: Ledger, step: StoredStep) -> str:
         return ending.error.splitlines()[-1][:100]
     if ending and step.state == "done":
         took = duration(max(0, ending.ended - claim.started))
-        return f"kept from {claim.kept.hash[:12]}" if claim.kept else f"took {took}"
+        return (
+            f"kept from {claim.kept.hash[:12]}"
+            if claim.kept and claim.kept.hash != claim.hash
+            else f"took {took}"
+        )
     if ending:
         return "at {} of {}".format(*ending.progress) if ending.progress else ""
     beat = ledger.read_json(claim.heartbeat) or {}

@@ -155,6 +155,7 @@ class StepFunction[**P]:
         estimate: EstimateFunction | None = None,
         version_for: VersionFor | None = None,
         warm: bool | str = False,
+        notes: Sequence[str] = (),
     ) -> None:
         if not hasattr(body, "__name__"):
             raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
@@ -173,6 +174,7 @@ class StepFunction[**P]:
         self.version = None if version is None else str(version)
         self.version_for = version_for
         self.describe = describe
+        self.notes = (notes,) if isinstance(notes, str) else tuple(notes)
         self.settings = {p.name: p.default for p in parameters if isinstance(p.default, dataclasses.Field)}
         self.signature = inspect.Signature(
             [
@@ -242,6 +244,7 @@ def step(
     estimate: EstimateFunction | None = None,
     version_for: VersionFor | None = None,
     warm: bool | str = False,
+    notes: Sequence[str] = (),
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
     """Turn a function into a step function.
@@ -251,5 +254,6 @@ def step(body: Any = None, /, **declared: Any) -> Any:
     `version_for` is given a call's arguments, and returns a version for that call, or None for `version`.
     Each attempt starts in a clean process, unless `warm` lets calls share one: those of this function if it
     is True, or those of every function with the same string.
+    `notes` names keys of the result that only say where it came from: early cutoff does not compare them.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

@@ -10,7 +10,7 @@ from executor.declare.arguments import plain
 from executor.declare.resources import Resources
 from executor.errors import UsageError
 from executor.hardware.places import Place
-from executor.identity.graph import Graph, Node
+from executor.identity.graph import ENV, Graph, Node
 from executor.store.launches import Member
 from executor.store.ledger import Commit
 from executor.store.records import Claim, new_id
@@ -32,6 +32,7 @@ class Dispatch:
     def job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
         node, region = self._graph.nodes[hash], self.settings.regions.get(place.region)
         details = {
+            **({ENV: node.env} if node.env or ENV in node.identity else {}),
             "arguments": plain(node.step.arguments),
             "accelerator": place.demand.kind if place.demand and place.demand.chips else None,
             "imports": libraries.imported_by(node),

@@ -13,15 +13,17 @@ from executor.driver.foreign import ForeignAttempts
 from executor.driver.supervisor import Submission, Supervisor
 from executor.errors import UsageError
 from executor.hardware.places import LOCAL, Place
+from executor.plan.cutoff import EarlyCutoff
 from executor.plan.state import State, StepTable
+from executor.plan.variants import ReadsChecker
 from executor.schedule.scheduler import Scheduler
 from executor.store import space
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
-from executor.store.ledger import Commit, Head, Ledger
-from executor.store.records import Claim, Ending, Outcome
+from executor.store.ledger import Commit, Ledger
+from executor.store.records import Claim, Ending, Outcome, history_rows
 from executor.worker.failures import output_shows_oom
-from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Queued, Update
+from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Pause, Queued, Update
 from executor.worker.logs import wait_for_log
 from executor.worker.workspace import Workspace
 
@@ -39,6 +41,8 @@ class Driver:
         self,
         steps: StepTable,
         replacing: Mapping[str, int],
+        checker: ReadsChecker,
+        cutoff: EarlyCutoff,
         scheduler: Scheduler,
         ledger: Ledger,
         backend: Backend,
@@ -49,11 +53,11 @@ class Driver:
         self.must_replan = False
         self._steps, self._replacing, self._scheduler, self._ledger = steps, replacing, scheduler, ledger
         self._backend, self._display, self._make_job, self._clock = backend, display, make_job, clock
-        self._observer = Observer(ledger)
+        self._checker, self._cutoff, self._observer = checker, cutoff, Observer(ledger)
         self._submissions: dict[str, Submission] = {}
         self._supervisor = Supervisor(backend, scheduler, self._observer, clock)
         self._foreign = ForeignAttempts(ledger, self._observer, clock)
-        self._submitted: set[str] = set()
+        self._submitted = checker.trusted  # The ids of our claims.
         self._cancelled: set[str] = set()
         self._stopping = self._saw_a_stop = False
 
@@ -116,24 +120,50 @@ class Driver:
             self._finish(hash, commit, State.CACHED)
         elif not head.ended:
             self._follow_foreign(hash, head.attempt)
+        elif (reused := self._cut_off(hash)) and reused.outcome is Outcome.DONE:
+            self._finish(hash, Commit(reused.attempt, reused.id), State.CACHED)
         elif isinstance(place, UsageError):
             self._fail(hash, str(place))
         else:
-            self._submit(hash, head.attempt + 1, place)
+            self._submit(hash, place, reused)
 
-    def _submit(self, hash: str, attempt: int, place: Place) -> None:
+    def _cut_off(self, hash: str) -> Ending | None:
+        """Take over earlier work on the same inputs, unless the step is forced or this is a retry."""
+        is_forced = self._steps[hash].attempts <= self._replacing.get(hash, -1)
+        if (
+            is_forced
+            or self._scheduler.failure_counts.get(hash)
+            or not (reused := self._cutoff.take_over(hash))
+        ):
+            return None
+        self._steps.set_head(hash, self._steps[hash].head.after(reused))
+        return reused
+
+    def _submit(self, hash: str, place: Place, reused: Ending | None) -> None:
+        attempt = self._steps[hash].attempts + 1
         try:
             job = self._make_job(hash, attempt, self._steps.input_commits(hash), place)
         except UsageError as error:
             self._fail(hash, str(error))
             return
-        if oom_retries := self._scheduler.failure_counts[hash][Outcome.OUT_OF_MEMORY]:
-            job = dataclasses.replace(job, oom_retries=oom_retries)
+        if reused and job.pause and self._has_paused_at(job.pause, reused):
+            self._steps.progressed(hash, Status("", *(reused.progress or ())), reused.region)
+            self._scheduler.ended(hash, Outcome.PAUSED)
+            return
+        oom_retries = self._scheduler.failure_counts[hash][Outcome.OUT_OF_MEMORY]
+        job = dataclasses.replace(job, oom_retries=oom_retries, index_key=self._cutoff.index_key(hash))
         self._steps.started(hash, place.region)
         self._steps.set_log(hash, job.claim.log)
         self._submissions[hash] = Submission(job, self._clock())
         self._submitted.add(job.claim.id)
         self._backend.submit(job)
+
+    def _has_paused_at(self, pause: Pause, ending: Ending) -> bool:
+        if ending.outcome is not Outcome.PAUSED:
+            return False
+        target = pause.target(ending.progress[1] if ending.progress else 0)
+        rows = history_rows(self._ledger.files.read(f"{ending.folder}.work/history.jsonl"))
+        return any(pause.metric in row and row["_step"] >= target for row in rows)
 
     def _handle(self, event: Event) -> None:
         submission = self._submissions[event.hash]
@@ -264,13 +294,14 @@ class Driver:
             self._foreign_ended(seen)
         else:
             claim, status = seen
-            self._steps.set_head(hash, Head(claim.attempt, ended=False))
+            head = dataclasses.replace(self._steps[hash].head, attempt=claim.attempt, ended=False)
+            self._steps.set_head(hash, head)
             self._update(hash, status, claim.region)
 
     def _foreign_ended(self, ending: Ending) -> None:
         hash = ending.hash
         self._saw_a_stop |= ending.outcome is Outcome.STOPPED
-        self._steps.set_head(hash, Head.after(ending))
+        self._steps.set_head(hash, self._ledger.head(hash))
         if commit := self._usable_commit(hash):
             self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
         elif ending.outcome is Outcome.LOST or self._is_our_failure(ending):
@@ -281,21 +312,22 @@ class Driver:
 
     def _is_our_failure(self, ending: Ending) -> bool:
         """Whether another driver's failure counts as ours. A retry by each driver would only multiply it."""
-        same_work = ending.inputs == self._input_ids(ending.hash) and self._counts(
-            ending.hash, ending.attempt
+        same_work = (
+            ending.inputs == self._input_ids(ending.hash)
+            and ending.attempt > self._replacing.get(ending.hash, 0)
+            and not self._checker.changed(self._steps[ending.hash].node, ending.reads, ending.id)
         )
         cancelled = ending.hash in self._cancelled and ending.outcome is not Outcome.DONE
         return cancelled or (same_work and ending.outcome is Outcome.FAILED)
 
     def _usable_commit(self, hash: str) -> Commit | None:
-        head = self._steps[hash].head
-        return head.commit(self._input_ids(hash)) if self._counts(hash, head.attempt) else None
+        step, above = self._steps[hash], self._replacing.get(hash, 0)
+        self._checker.refresh()  # An input that has just run may have written what this step reads.
+        chosen = self._checker.choose(step.node, step.head, self._input_ids(hash), above)
+        return chosen if isinstance(chosen, Commit) else None
 
     def _input_ids(self, hash: str) -> dict[str, str]:
         return {other: commit.id for other, commit in self._steps.input_commits(hash).items()}
-
-    def _counts(self, hash: str, attempt: int) -> bool:
-        return attempt > self._replacing.get(hash, 0)
 
     def _show(self) -> None:
         for hash in self._scheduler.changes():

@@ -72,5 +72,5 @@ class Registration:
 
     def _publish(self, members: list[Member]) -> None:
         with space.unless_full():  # Runs are derived: the next report writes them.
-            publish_runs(self._ledger, members)
+            publish_runs(self._ledger, members, self._steps.used_attempts())
         self._published = time.monotonic()

@@ -23,9 +23,11 @@ from executor.driver.reruns.guard import RerunGuard
 from executor.driver.reruns.prompt import RerunChoice
 from executor.explain import upgrades
 from executor.identity.graph import Graph
+from executor.plan.cutoff import EarlyCutoff
 from executor.plan.planner import Plan, make_plan, matching
 from executor.plan.quoter import Quoter
 from executor.plan.state import State, StepTable
+from executor.plan.variants import ReadsChecker, promote
 from executor.schedule.capacity import Task
 from executor.schedule.scheduler import Canaries, Scheduler
 from executor.store.drivers import EVERYTHING
@@ -61,7 +63,8 @@ class Session:
         self.quoter = Quoter(graph, settings, self.ledger, self.steps)
         self.spend = SpendTracker(self.quoter, self.steps)
         self._registration = Registration(self.ledger, settings, self.steps)
-        self._explainer = Explainer(graph, self.ledger)
+        self.checker = ReadsChecker(self.ledger, settings.untracked)
+        self._explainer = Explainer(graph, self.ledger, self.checker)
         self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice())
         self._forecast = forecast or (lambda: CostReport(self.quoter, self.steps))
         self._site: Site = open_site(settings, graph, self.ledger, self.steps, self.quoter)
@@ -84,7 +87,7 @@ class Session:
 
     def plan(self, targets: Sequence[str], check_files: bool = True) -> Plan:
         """Find out what is finished, and why and where the rest would run. Writes nothing to the store."""
-        plan = make_plan(self.graph, targets, self.ledger, self._replacing, check_files)
+        plan = make_plan(self.graph, targets, self.ledger, self._replacing, self.checker, check_files)
         self._replacing, self._unused_plan = plan.replacing, (targets, plan) if check_files else None
         self.quoter.replacing = plan.replacing
         unseen = [hash for hash in plan.why if hash not in self.steps]
@@ -122,6 +125,7 @@ class Session:
             planned_for, plan = self._unused_plan or ((), None)
             plan = plan if plan and planned_for == targets else self.plan(targets)
             self._unused_plan = None
+            self._promote()
             tasks = self._tasks(plan)
             must_plan = bool(tasks) and not self.spend.is_exhausted and self._drive(tasks)
             if self.spend.is_exhausted:  # That matters only if it has kept something from running.
@@ -191,6 +195,12 @@ class Session:
             background.hand_over(name, self.ledger.files, where, document())
         background.launched(name, self.ledger.files, self._registration.become_driver(name), document)
 
+    def _promote(self) -> None:
+        """Have commands and reports show the variants that this launch uses."""
+        commits = {hash: step.output.commit for hash, step in self.steps.items() if step.output}
+        if self._is_registered and promote(self.ledger, {h: self.steps[h].head for h in commits}, commits):
+            self._registration.runs_outdated = True
+
     def _tasks(self, plan: Plan) -> list[Task]:
         tasks: dict[str, Task] = {}
         for hash in (hash for hash in plan.why if self.steps[hash].state is State.PLANNED):
@@ -210,8 +220,23 @@ class Session:
         scheduler = Scheduler(tasks, self.steps, self._site.capacity(), self._canaries)
         display = open_display(self.steps, list(scheduler.tasks))
         backend = self.spend.around(self._site.backend())
+        cutoff = EarlyCutoff(
+            self.graph,
+            self.ledger,
+            self.steps,
+            self.checker,
+            self._explainer.earlier,
+        )
         driver = Driver(
-            self.steps, self._replacing, scheduler, self.ledger, backend, display, self._dispatch.job
+            self.steps,
+            self._replacing,
+            self.checker,
+            cutoff,
+            scheduler,
+            self.ledger,
+            backend,
+            display,
+            self._dispatch.job,
         )
         try:
             with Interrupts() as interrupts:
@@ -230,6 +255,7 @@ class Session:
             for hash in scheduler.tasks:
                 if self.steps[hash].state in (State.RUNNING, State.ELSEWHERE):
                     self.steps.set_state(hash, State.PLANNED)
+        self._promote()
         if interrupts.received:
             raise Interrupted(interrupts.received)
         self.halted = scheduler.halted

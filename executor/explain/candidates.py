@@ -5,7 +5,6 @@ size of the store hardly matters.
 """
 
 import contextlib
-import hashlib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator
@@ -15,8 +14,8 @@ from typing import NamedTuple
 
 from executor.explain.versions import Version
 from executor.identity.graph import Graph, Node
+from executor.plan.cutoff import digest_with
 from executor.store.cache import cache_folder
-from executor.store.digests import canonical
 from executor.store.files import Disk
 from executor.store.launches import Launch
 from executor.store.ledger import Ledger
@@ -25,7 +24,6 @@ _MAX_STEPS_SCANNED = 300_000
 _BATCH_SIZE = 64
 _SPARE_READS = 400
 _LAUNCHES_PREDICTED = 4
-_HASH = re.compile(r"[0-9a-f]{64}")
 _CODE = ("code", "version", "edits")
 
 
@@ -111,12 +109,8 @@ class Candidates:
                 identity = node.identity
                 if code := code_by_launch[launch].get(node.function, {}):
                     identity = {key: value for key, value in identity.items() if key not in _CODE} | code
-                was[node.hash] = _digest_with(canonical(identity), was)
+                was[node.hash] = digest_with(identity, was)
             yield from was.values()
-
-
-def _digest_with(identity: str, was: dict[str, str]) -> str:
-    return hashlib.sha256(_HASH.sub(lambda hash: was.get(hash[0], hash[0]), identity).encode()).hexdigest()
 
 
 def _launches(ledger: Ledger) -> Iterator[tuple[int, Launch]]:

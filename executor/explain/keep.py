@@ -1,12 +1,6 @@
-"""`stepwell keep`: reuses a step's earlier work across an edit that the user has declared harmless.
+"""`stepwell keep`: reuses a step's earlier work across an edit that the user has declared harmless."""
 
-The new hash gets a claim and an ending like any other attempt. They point to the old attempt's folder and
-repeat its commit id, so no file is copied, and regional copies stay valid.
-"""
-
-import dataclasses
 import functools
-import time
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass, field
 from typing import Any
@@ -14,16 +8,16 @@ from typing import Any
 from executor.errors import StoreError
 from executor.explain.differences import Difference
 from executor.identity.graph import Graph, Node
+from executor.plan.cutoff import claim_fields
 from executor.plan.planner import Plan
+from executor.plan.variants import ReadsChecker
 from executor.store import checkpoints
 from executor.store.holds import Hold
-from executor.store.leases import Observer, is_known_dead, this_holder
+from executor.store.leases import is_known_dead
 from executor.store.ledger import Head, Ledger
-from executor.store.records import Claim, Ending, Kept, Outcome, new_id
+from executor.store.records import new_id
+from executor.store.reuse import find_commit, reads_of, reuse, same_output, work_seconds
 from executor.store.stored_steps import StoredStep, read_steps
-from stepwell_common import secrets
-
-_MAX_BYTES_COMPARED = 10**9
 
 
 @dataclass(frozen=True)
@@ -60,9 +54,15 @@ class KeepPlanner:
     """Decides what can be kept. It writes nothing."""
 
     def __init__(
-        self, graph: Graph, ledger: Ledger, plan: Plan, differences: Mapping[str, Difference]
+        self,
+        graph: Graph,
+        ledger: Ledger,
+        plan: Plan,
+        checker: ReadsChecker,
+        differences: Mapping[str, Difference],
     ) -> None:
         self._graph, self._ledger, self._plan, self._differences = graph, ledger, plan, differences
+        self._checker = checker
         code_only = {each.earlier.hash for each in differences.values() if each.is_code_only}
         self._entries = read_steps(ledger, code_only) if code_only else {}
         self._commits = {hash: commit.id for hash, commit in plan.commits.items()}
@@ -71,7 +71,7 @@ class KeepPlanner:
     def decide(self, excluded: Mapping[str, str]) -> KeepPlan:
         """Sort changed steps into reusable and refused. `excluded` gives extra refusals, with reasons."""
         decision, entries = KeepPlan(), list(self._entries.values())
-        work = self._ledger.files.each(lambda entry: _reusable_seconds(self._ledger, entry), entries)
+        work = self._ledger.files.each(lambda entry: work_seconds(self._ledger, entry), entries)
         seconds = {entry.claim.hash: each for entry, each in zip(entries, work, strict=True)}
         for hash in (hash for hash in self._plan.why if hash in self._differences):
             node, difference = self._graph.nodes[hash], self._differences[hash]
@@ -107,49 +107,22 @@ class KeepPlanner:
         ours = None if head.ended else self._ledger.claim(node.hash, head.attempt)
         if ours and not ours.kept and not is_known_dead(ours.holder):
             return f"it is running: wait, or `stepwell cancel {node.hash[:12]}`"
+        if change := self._checker.changed(node, reads_of(self._ledger, old)):
+            return f"more than code differs: {change}"
         unchanged = [(other, other) for other in node.inputs if other in old.claim.inputs]
         for before, now in difference.inputs + unchanged:
             name = self._graph.nodes[now].name
             if now not in self._commits:
                 return f"its input {name} has to run"
-            if self._commits[now] != old.claim.inputs[before] and not self._same_output(before, now):
+            id = old.claim.inputs[before]
+            if self._commits[now] != id and not self._same_output(before, id, now):
                 return f"its input {name} was rerun, and its output may differ"
         return None
 
-    def _compare_outputs(self, before: str, now: str) -> bool:
-        commit, old = self._plan.commits.get(now), self._entries[before].ending
-        new = commit and self._ledger.ending(now, commit.attempt)
-        if not (old and new and (old.result, old.files) == (new.result, new.files)):
-            return False
-
-        def content(made: Ending) -> list[str]:
-            return [
-                self._ledger.home(made.store).sha256(f"{made.folder}/{name}") for name in sorted(made.files)
-            ]
-
-        try:
-            return sum(new.files.values()) <= _MAX_BYTES_COMPARED and content(old) == content(new)
-        except (OSError, StoreError):
-            return False
-
-
-def _reusable_seconds(ledger: Ledger, entry: StoredStep) -> float | None:
-    """Total runtime of an attempt and those it resumed. None if it left no output or checkpoint."""
-    has_output = entry.ending and entry.ending.outcome in (Outcome.DONE, Outcome.PAUSED)
-    if not (has_output or checkpoints.saved_by(ledger, entry.claim)):
-        return None
-    claim: Claim | None = entry.claim
-    seconds = 0.0
-    while claim and claim.origin == entry.claim.origin:
-        if claim.kept:
-            return seconds + claim.kept.seconds
-        ending = entry.ending if claim is entry.claim else ledger.ending(claim.hash, claim.attempt)
-        if ending and ending.outcome is not Outcome.LOST:
-            seconds += max(0, ending.ended - claim.started)
-        else:  # Its loss may have been noticed days later.
-            seconds += max(0, (ledger.read_json(claim.heartbeat) or {}).get("time", 0) - claim.started)
-        claim = ledger.claim(claim.hash, claim.attempt - 1) if claim.attempt > 1 else None
-    return seconds
+    def _compare_outputs(self, before: str, id: str, now: str) -> bool:
+        commit, notes = self._plan.commits.get(now), self._graph.nodes[now].step.function.notes
+        new = self._ledger.ending(now, commit.attempt) if commit else None
+        return same_output(self._ledger, find_commit(self._ledger, before, id), new, notes)
 
 
 def keep(ledger: Ledger, reusable: Collection[Reusable], hold: Hold) -> set[str]:
@@ -180,38 +153,5 @@ def _layers(reusable: Collection[Reusable]) -> list[list[Reusable]]:
 
 
 def _commit(ledger: Ledger, work: Reusable) -> bool:
-    node, old = work.node, work.old.claim
-    maker = old.kept.maker if old.kept else old.hash
-    claim = dataclasses.replace(
-        old,
-        hash=node.hash,
-        attempt=work.attempt,
-        name=node.name,
-        function=node.function,
-        inputs=work.inputs,
-        holder=this_holder(),
-        started=time.time(),
-        identity=secrets.scrub(node.identity),
-        kept=Kept(old.hash, old.attempt, maker, old.folder, work.seconds, work.difference.details),
-    )
-
-    def is_this_keep(other: Claim | None) -> bool:
-        return other is not None and (other.kept, other.inputs) == (claim.kept, claim.inputs)
-
-    # No work happens between claim and ending, so anyone may finish an interrupted keep.
-    last = ledger.claim(node.hash, work.attempt - 1) if work.attempt > 1 else None
-    is_open = last is not None and not ledger.has_ended(last)
-    if last and is_open and is_this_keep(last):
-        claim = last
-    elif (last and is_open and not Observer(ledger).look(last.hash, last.attempt, time.monotonic())) or not (
-        ledger.acquire(claim) or is_this_keep(ledger.claim(claim.hash, claim.attempt))
-    ):
-        return False
-    made = work.old.ending
-    if made and made.outcome in (Outcome.DONE, Outcome.PAUSED):
-        names = ("files", "digests", "stamps", "result", "progress", "devices")
-        details = {name: getattr(made, name) for name in names}
-        ending = claim.ending(made.outcome, **details)
-    else:
-        ending = claim.ending(Outcome.STOPPED, progress=made and made.progress)
-    return ledger.end(ending).outcome is ending.outcome
+    claim = claim_fields(work.node, work.attempt, work.inputs)
+    return reuse(ledger, work.old, work.difference.details, **claim) is not None

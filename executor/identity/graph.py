@@ -19,7 +19,9 @@ from executor.identity.values import Encoder, is_defined_in_a_file
 from executor.store.artifacts import Artifact
 from executor.store.digests import digest
 from stepwell_common import secrets
+from stepwell_common.variables import is_secret_variable
 
+ENV = "env"
 _RECURSION_LIMIT = 10_000  # Each `elif`, and each term of a sum, adds a level to a syntax tree.
 
 type _Slots = list[tuple[dict[str, Any], Artifact]]  # Each dict is filled in once its artifact has a hash.
@@ -39,6 +41,11 @@ class Node:
     @property
     def function(self) -> str:
         return self.step.function.__name__
+
+    @property
+    def env(self) -> str:
+        """A digest of its `options(env=)`, or "" if it has none."""
+        return _env_digest(self.step)
 
     @property
     def program(self) -> tuple[str, ...]:
@@ -171,7 +178,11 @@ class Graph:
                 slot["source"], sources[id(source)] = source.pinned, source
             else:
                 raise UsageError(f"{step.name} was given {artifact!r}, which is neither a Step nor a Source.")
-        hash = self.hashes[step] = digest(identity)
+        hash = digest(identity)
+        # `env` stays out of the hash, but two steps of one graph that differ in it must not be merged.
+        if hash in self.nodes and self.nodes[hash].env != (env := _env_digest(step)):
+            hash = digest(identity := identity | {ENV: env})
+        self.hashes[step] = hash
         secrets.remember([identity["arguments"], step.how.variables])
         secrets.remember_values(os.environ.get(name, "") for name in step.how.secrets)
         packages = frozenset(self._packages.pop(step).union(*(each.packages for each in sources.values())))
@@ -180,6 +191,13 @@ class Graph:
             self.nodes[hash] = Node(
                 hash, name, step, identity, tuple(inputs), tuple(sources.values()), packages
             )
+
+
+def _env_digest(step: Step) -> str:
+    variables = {
+        name: value for name, value in step.how.variables.items() if not is_secret_variable(name, value)
+    }
+    return digest([variables, step.how.runtime_env])[:16] if variables or step.how.runtime_env else ""
 
 
 def _source_key(source: Source) -> tuple[type, str]:

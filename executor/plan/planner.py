@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from executor.errors import UsageError
 from executor.identity.graph import Graph, Node
+from executor.plan.variants import ReadsChecker
 from executor.store.holds import collected
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.names import aliases, match_steps
@@ -28,12 +29,18 @@ class Plan:
 
 
 def make_plan(
-    graph: Graph, targets: Sequence[str], ledger: Ledger, replacing: dict[str, int], check_files: bool = True
+    graph: Graph,
+    targets: Sequence[str],
+    ledger: Ledger,
+    replacing: dict[str, int],
+    checker: ReadsChecker,
+    check_files: bool = True,
 ) -> Plan:
     """Plan `targets` and their inputs. `replacing` says which attempts the user has forced out.
 
     Files are checked only where they will be used, so a deleted intermediate costs nothing until then.
     """
+    checker.refresh()
     order = graph.upstream(targets)
     heads = ledger.heads(order)
     replacing = replacing | {hash: head.attempt for hash, head in heads.items() if head.retired}
@@ -43,7 +50,7 @@ def make_plan(
     while True:
         plan = Plan(heads, replacing=replacing | {hash: heads[hash].attempt for hash in damaged})
         for hash in order:
-            _decide(plan, graph, graph.nodes[hash], ledger, damaged.get(hash))
+            _decide(plan, graph, graph.nodes[hash], ledger, checker, damaged.get(hash))
         used = {other for hash in plan.why for other in graph.nodes[hash].inputs}.union(checked_targets)
         unchecked = [hash for hash in used - checked if hash in plan.commits] if check_files else []
         outputs = [Output(ledger, hash, plan.commits[hash], graph.nodes[hash].name) for hash in unchecked]
@@ -67,19 +74,24 @@ def _checked_targets(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Se
     return ends if len(ends) <= _MAX_SINKS_CHECKED else []
 
 
-def _decide(plan: Plan, graph: Graph, node: Node, ledger: Ledger, damage: str | None) -> None:
+def _decide(
+    plan: Plan, graph: Graph, node: Node, ledger: Ledger, checker: ReadsChecker, damage: str | None
+) -> None:
     head = plan.heads.get(node.hash, Head())
     waiting_for = [other for other in node.inputs if other not in plan.commits]
-    commit = None if waiting_for else head.commit({other: plan.commits[other].id for other in node.inputs})
+    inputs = {other: plan.commits[other].id for other in node.inputs if other in plan.commits}
+    chosen = None if waiting_for else checker.choose(node, head, inputs, plan.replacing.get(node.hash, 0))
     if damage:
         plan.why[node.hash] = f"its output is damaged: {damage}"
     elif head.attempt <= plan.replacing.get(node.hash, -1):
         plan.why[node.hash] = "forced"
-    elif commit:
-        plan.commits[node.hash] = commit
+    elif isinstance(chosen, Commit):
+        plan.commits[node.hash] = chosen
+    elif chosen and head.is_done:
+        plan.why[node.hash] = chosen
     elif not head.attempt:
         plan.why[node.hash] = NEW
-    elif head.commit_id:
+    elif head.is_done:
         names = ", ".join(graph.nodes[other].name for other in waiting_for[:3])
         plan.why[node.hash] = f"its input {names} runs again" if names else "one of its inputs was replaced"
     else:

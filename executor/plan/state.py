@@ -82,6 +82,10 @@ class StepTable(Mapping[str, StepState]):
         outputs = (self[other].output for other in self[hash].node.inputs)
         return {output.hash: output.commit for output in outputs if output}
 
+    def used_attempts(self) -> dict[str, int]:
+        """The attempt whose output each finished step has."""
+        return {hash: step.output.commit.attempt for hash, step in self._steps.items() if step.output}
+
     def apply(self, plan: Plan) -> None:
         """Take in a new plan. What this launch has done, failed or skipped keeps that state."""
         for hash in (hash for hash in self._graph.nodes if hash in plan.commits or hash in plan.why):
@@ -123,7 +127,11 @@ class StepTable(Mapping[str, StepState]):
     def ended(self, ending: Ending) -> None:
         """Record the end of an attempt. One that was superseded or never started may have no claim."""
         step = self[ending.hash]
-        head = step.head if ending.outcome in (Outcome.SUPERSEDED, Outcome.UNSTARTED) else Head.after(ending)
+        head = (
+            step.head
+            if ending.outcome in (Outcome.SUPERSEDED, Outcome.UNSTARTED)
+            else step.head.after(ending)
+        )
         seconds = step.seconds + time.monotonic() - step.started
         self._update(ending.hash, head=head, seconds=seconds, error=ending.error)
 

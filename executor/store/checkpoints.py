@@ -4,12 +4,16 @@ A checkpoint exists once its record does. A new attempt pins, in its claim, the 
 predecessor had at that moment, so whatever a late holder writes afterwards is never seen.
 """
 
+from collections.abc import Callable
+
 from executor.store import copies
 from executor.store.files import damage
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
 
 NEWEST_RETAINED = 2
+
+type ReadsTest = Callable[[str | None], bool]  # Whether the undeclared reads with this id still hold.
 
 
 def saved_by(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
@@ -35,19 +39,28 @@ def labelled(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:
     return list({each.keep: each for each in checkpoints if each.keep}.values())
 
 
-def resumable(ledger: Ledger, hash: str, attempt: int, inputs: dict[str, str]) -> Claim | None:
-    """The claim of `attempt`, if a successor with these `inputs` would resume its work."""
-    claim = ledger.claim(hash, attempt) if attempt else None
-    if claim is None or claim.inputs != inputs or ledger.is_retired(hash, attempt):
-        return None
-    ending = ledger.ending(hash, attempt)
-    return None if ending and ending.outcome is Outcome.DONE else claim
+def resumable(
+    ledger: Ledger, hash: str, latest: int, inputs: dict[str, str], is_unchanged: ReadsTest = lambda _: True
+) -> Claim | None:
+    """The unfinished attempt, up to `latest`, whose work a successor with these `inputs` would resume."""
+    origins = set()
+    for claim in ledger.newest_claims(hash, latest):
+        is_last_of_its_work = claim.origin not in origins
+        origins.add(claim.origin)
+        if is_last_of_its_work and claim.inputs == inputs:
+            ending, saved = ledger.ending(hash, claim.attempt), saved_by(ledger, claim)
+            is_usable = is_unchanged(saved[0].reads) if saved else claim.attempt == latest
+            if is_usable and not (ending and ending.outcome is Outcome.DONE):
+                return claim
+    return None
 
 
-def intact(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
+def intact(ledger: Ledger, claim: Claim, is_unchanged: ReadsTest = lambda _: True) -> list[SavedCheckpoint]:
     """The checkpoints that a successor can take over. It resumes from the last."""
     found = []
     for each in saved_by(ledger, claim):
+        if not is_unchanged(each.reads):
+            break
         if not damage_to(ledger, each):
             found.append(each)
         elif each.keep:

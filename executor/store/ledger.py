@@ -1,18 +1,19 @@
 """The commit protocol: who may work on a hash, and which of its attempts counts.
 
 Attempts at a hash are numbered from 1. Each has one claim and one ending, both create-only and never
-deleted. Only the latest attempt counts: a hash is finished if that one is done and was built on the
-commits of its inputs that count now.
+deleted. A done attempt counts until it is retired, and it serves a launch whose inputs are the commits that
+it was built on. Several can count at once, if they read different files or stand on different commits.
 
 A done attempt also gets an empty marker whose name says so, which lets a listing answer for thousands of
-steps. Without the marker, the ending is read. Another marker retires an attempt that `--force` replaces.
+steps. Without the marker, the ending is read. Another marker retires an attempt and all before it.
 """
 
 import dataclasses
 import json
 import re
 import time
-from collections.abc import Iterable
+from collections import defaultdict
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,26 +35,44 @@ class Commit:
 
 
 @dataclass(frozen=True)
+class Variant:
+    """A done attempt, as its marker describes it."""
+
+    commit: Commit
+    built_on: str  # A digest of its inputs' commits.
+    reads: str | None = None  # The id of what it read without declaring it.
+
+    @classmethod
+    def of(cls, ending: Ending) -> "Variant":
+        return cls(Commit(ending.attempt, ending.id), _inputs_digest(ending.inputs), ending.reads)
+
+
+@dataclass(frozen=True)
 class Head:
-    """The latest attempt at a hash. Attempt 0 means that there has been none."""
+    """The latest attempt at a hash, and the done attempts that count. Attempt 0 means that there is none."""
 
     attempt: int = 0
     ended: bool = True
-    commit_id: str | None = None
-    built_on: str | None = None
-    retired: bool = False
+    variants: tuple[Variant, ...] = ()  # Newest first.
+    retired_up_to: int = 0
 
-    def commit(self, inputs: dict[str, str]) -> Commit | None:
-        """The commit, if the attempt is done and was built on exactly these commits."""
-        if self.commit_id and self.built_on == _inputs_digest(inputs):
-            return Commit(self.attempt, self.commit_id)
-        return None
+    @property
+    def retired(self) -> bool:
+        return 0 < self.attempt <= self.retired_up_to
 
-    @classmethod
-    def after(cls, ending: Ending) -> "Head":
-        if ending.outcome is Outcome.DONE:
-            return cls(ending.attempt, True, ending.id, _inputs_digest(ending.inputs))
-        return cls(ending.attempt)
+    @property
+    def is_done(self) -> bool:
+        return bool(self.variants) and self.variants[0].commit.attempt == self.attempt
+
+    def built_on(self, inputs: dict[str, str]) -> list[Variant]:
+        """The variants that were built on exactly these commits."""
+        wanted = self.variants and _inputs_digest(inputs)
+        return [variant for variant in self.variants if variant.built_on == wanted]
+
+    def after(self, ending: Ending) -> "Head":
+        is_new = ending.outcome is Outcome.DONE and ending.attempt > self.retired_up_to
+        variants = (Variant.of(ending), *self.variants) if is_new else self.variants
+        return Head(ending.attempt, True, variants, self.retired_up_to)
 
 
 def _inputs_digest(inputs: dict[str, str]) -> str:
@@ -131,27 +150,32 @@ class Ledger:
         """The latest attempt at each of `hashes` that has one, or at every hash, in at most 256 listings."""
         wanted = None if hashes is None else set(hashes)
         names = self.files.sharded_names(self._folder, _SHARDS if wanted is None else wanted)
-        latest: dict[str, tuple[int, str, list[str]]] = {}
-        retired = set()
+        latest: dict[str, tuple[int, str]] = {}
+        variants: dict[str, list[Variant]] = defaultdict(list)
+        retired: dict[str, int] = {}
         for name in (name for name in names if wanted is None or name[:64] in wanted):
             match name.split("."):
                 case [hash, attempt, "claim" | "end" | "made" as kind, *marker] if attempt.isdigit():
-                    found = int(attempt), kind, marker[:2]  # Within an attempt: claim, then end, then made.
+                    found = int(attempt), kind  # Within an attempt: claim, then end, then made.
                     latest[hash] = max(found, latest.get(hash, found))
-                case [hash, attempt, "retired"]:
-                    retired.add((hash, attempt))
-        heads = {
-            hash: Head(attempt, kind != "claim", *marker)  # type: ignore[arg-type]
-            for hash, (attempt, kind, marker) in latest.items()
-        }
-        unmarked = [hash for hash, head in heads.items() if head.ended and not head.commit_id]
+                    if len(marker) >= 2:
+                        variants[hash].append(Variant(Commit(int(attempt), marker[0]), *marker[1:3]))
+                case [hash, attempt, "retired"] if attempt.isdigit():
+                    retired[hash] = max(int(attempt), retired.get(hash, 0))
+        heads = {}
+        for hash, (number, last) in latest.items():
+            counting = [each for each in variants[hash] if each.commit.attempt > retired.get(hash, 0)]
+            counting.sort(key=lambda each: -each.commit.attempt)
+            heads[hash] = Head(number, last != "claim", tuple(counting), retired.get(hash, 0))
+        unmarked = [hash for hash, (_, last) in latest.items() if last == "end"]
         endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
-        heads |= {ending.hash: Head.after(ending) for ending in endings if ending}
-        gone = [hash for hash, head in heads.items() if (hash, str(head.attempt)) in retired]
-        return heads | {hash: dataclasses.replace(heads[hash], retired=True) for hash in gone}
+        return heads | {ending.hash: heads[ending.hash].after(ending) for ending in endings if ending}
+
+    def head(self, hash: str) -> Head:
+        return self.heads([hash]).get(hash, Head())
 
     def retire(self, hash: str, attempt: int) -> None:
-        """Invalidate an attempt's output and checkpoints."""
+        """Invalidate the outputs and checkpoints of an attempt, and of all before it."""
         self.files.mark(self._key(hash, attempt, "retired"))
 
     def is_retired(self, hash: str, attempt: int) -> bool:
@@ -163,8 +187,17 @@ class Ledger:
         return at_least
 
     def is_current(self, hash: str, commit: Commit) -> bool:
-        is_latest = self.latest_attempt(hash, commit.attempt) == commit.attempt
-        return is_latest and not self.is_retired(hash, commit.attempt)
+        """Whether a commit still counts."""
+        since = range(commit.attempt, self.latest_attempt(hash, commit.attempt) + 1)
+        return not any(self.is_retired(hash, attempt) for attempt in since)
+
+    def newest_claims(self, hash: str, latest: int) -> Iterator[Claim]:
+        """The readable claims from attempt `latest` back to the last that was retired, which is left out."""
+        for attempt in range(latest, 0, -1):
+            if self.is_retired(hash, attempt):
+                return
+            if claim := self.claim(hash, attempt):
+                yield claim
 
     def claim(self, hash: str, attempt: int) -> Claim | None:
         return Claim.from_bytes(self.files.read(self._key(hash, attempt, "claim")))
@@ -191,7 +224,7 @@ class Ledger:
         if not self.files.create(self._key(ending.hash, ending.attempt, "end"), ending.to_bytes(), durable):
             return self.ending(ending.hash, ending.attempt) or ending
         if ending.outcome is Outcome.DONE:
-            marker = f"made.{ending.id}.{_inputs_digest(ending.inputs)}"
+            marker = ".".join(filter(None, ["made", ending.id, _inputs_digest(ending.inputs), ending.reads]))
             self.files.mark(self._key(ending.hash, ending.attempt, marker))
         return ending
 

@@ -70,6 +70,7 @@ class SavedCheckpoint(Record):
     history_bytes: int  # and how much of that had been written.
     keep: str | None = None
     store: str | None = None
+    reads: str | None = None  # The id of what the work in it had read without declaring it.
 
     @property
     def id(self) -> str:
@@ -85,7 +86,7 @@ class Kept:
     maker: str  # The hash that really ran, however often its work has been kept since,
     folder: str  # where it wrote,
     seconds: float  # and how long it took.
-    changes: list[str]
+    changes: list[str]  # The edits that were declared harmless. With none, the work is simply the same.
 
 
 @dataclass(frozen=True)
@@ -192,6 +193,7 @@ class Ending(Record):
     ended: float = 0
     nonce: str = field(default_factory=new_id)
     usage: Usage | None = None
+    reads: str | None = None  # The id of what it read without declaring it.
     digests: dict[str, str] = field(default_factory=dict)  # Each file's SHA-256. Early versions have none.
     stamps: dict[str, str] = field(default_factory=dict)  # Each file's metadata, which any write changes.
 

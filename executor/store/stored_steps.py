@@ -25,23 +25,30 @@ class StoredStep:
         return "stale" if is_stale else str(self.ending.outcome)
 
 
-def read_steps(ledger: Ledger, hashes: Iterable[str] | None = None) -> dict[str, StoredStep]:
-    """Read each of `hashes` that was ever attempted (by default, all), and everything upstream of them."""
+def read_steps(
+    ledger: Ledger, hashes: Iterable[str] | None = None, attempts: Mapping[str, int] | None = None
+) -> dict[str, StoredStep]:
+    """Read each of `hashes` that was ever attempted (by default, all), and everything upstream of them.
+
+    A launch passes the `attempts` that it uses, since someone else's variant may be later.
+    """
     found: dict[str, StoredStep] = {}
     asked: set[str] = set()
     wanted = None if hashes is None else set(hashes)
     while wanted is None or wanted:
         heads = ledger.heads(wanted)
-        steps = ledger.files.each(lambda item: _read(ledger, *item), heads.items())
+        steps = ledger.files.each(
+            lambda item: _read(ledger, *item, (attempts or {}).get(item[0])), heads.items()
+        )
         found |= {step.claim.hash: step for step in steps if step}
         asked |= heads.keys() | (wanted or set())
         wanted = {other for step in steps if step for other in step.claim.inputs} - asked
     return found | {hash: replace(found[hash], stale=True) for hash in _stale(found)}
 
 
-def _read(ledger: Ledger, hash: str, head: Head) -> StoredStep | None:
-    claim = ledger.claim(hash, head.attempt)
-    return StoredStep(claim, ledger.ending(hash, head.attempt), stale=head.retired) if claim else None
+def _read(ledger: Ledger, hash: str, head: Head, attempt: int | None) -> StoredStep | None:
+    claim = ledger.claim(hash, attempt := attempt or head.attempt)
+    return StoredStep(claim, ledger.ending(hash, attempt), attempt <= head.retired_up_to) if claim else None
 
 
 def _stale(steps: dict[str, StoredStep]) -> set[str]:

@@ -27,9 +27,9 @@ _SAMPLES = "samples.json"
 class RunReader:
     """Joins the metrics and results of each member's steps into one history and one summary."""
 
-    def __init__(self, ledger: Ledger, members: Iterable[Member]) -> None:
+    def __init__(self, ledger: Ledger, members: Iterable[Member], attempts: Mapping[str, int]) -> None:
         self._ledger = ledger
-        self._steps = read_steps(ledger, {hash for member in members for hash in member.steps})
+        self._steps = read_steps(ledger, {hash for member in members for hash in member.steps}, attempts)
         self._rows = functools.lru_cache(maxsize=32)(self._read_rows)
 
     def state(self, member: Member) -> str:
@@ -184,8 +184,8 @@ def _flat(result: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     return flat
 
 
-def publish_runs(ledger: Ledger, members: list[Member]) -> None:
-    reader = RunReader(ledger, members)
+def publish_runs(ledger: Ledger, members: list[Member], attempts: Mapping[str, int] | None = None) -> None:
+    reader = RunReader(ledger, members, attempts or {})
 
     def publish(member: Member) -> None:
         folder, metadata = f"runs/{member.id}", reader.metadata(member)

@@ -5,6 +5,7 @@ import dataclasses
 import functools
 import json
 import math
+import os
 import shutil
 import sys
 import threading
@@ -12,8 +13,10 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-from executor.errors import UsageError
+from executor.errors import StoreError, UsageError
 from executor.hardware.devices import device_names
+from executor.hardware.places import LOCAL
+from executor.reads.records import changed_since, record
 from executor.reads.tracer import Call, Tracer
 from executor.store import checkpoints, space
 from executor.store.bucket import import_filesystem, open_files
@@ -91,16 +94,28 @@ class Worker:
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED))
         if problem := _damaged_input(ledger, job, self.last_ending):  # The next plan rebuilds that input.
             return Ended(claim.hash, claim.ending(Outcome.SUPERSEDED, error=problem))
-        previous = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs)
+
+        @functools.cache
+        def is_unchanged(reads: str | None) -> bool:
+            if reads is None:
+                return True
+            os.chdir(self.project.bundle.folder)
+            return not changed_since(ledger, reads, job.how.variables, job.sources, job.settings.untracked)
+
+        previous = checkpoints.resumable(ledger, claim.hash, claim.attempt - 1, claim.inputs, is_unchanged)
         claim = dataclasses.replace(
             claim,
             holder=this_holder(),
             started=time.time(),
             origin=previous.origin if previous else claim.id,
-            checkpoints=checkpoints.intact(ledger, previous) if previous else [],
+            checkpoints=checkpoints.intact(ledger, previous, is_unchanged) if previous else [],
             provenance=claim.provenance | {"libraries": _record_libraries(job.settings.store)},
         )
-        return claim if ledger.acquire(claim) else ClaimLost(claim.hash)
+        if not ledger.acquire(claim):
+            return ClaimLost(claim.hash)
+        if job.index_key:
+            ledger.files.write(job.index_key, claim.hash.encode())
+        return claim
 
 
 class _Attempt:
@@ -110,8 +125,10 @@ class _Attempt:
         secrets.remember_values(job.masked)
         self._workspace = Workspace(self._ledger, claim, gang)
         self._ctx = AttemptContext(
-            job, claim, self._ledger, self._workspace, gang, worker.notice, worker.emit
+            job, claim, self._ledger, self._workspace, gang, worker.notice, worker.emit, self._record_reads
         )
+        self._tracer: Tracer | None = None
+        self._reads = claim.checkpoints[-1].reads if claim.checkpoints else None
         self._cancelled_at: float | None = None
         self._is_warm = claim.function in worker.functions_run
         worker.functions_run.add(claim.function)
@@ -152,9 +169,11 @@ class _Attempt:
             with self._worker.project.running(), write_guard.guarding(self._ctx.out, self._workspace.journal):
                 return self._call()
         except StopAttempt as stop:
+            self._record_reads_at_an_early_end()
             return self._ending(stop.outcome)
         except BaseException as error:
             text = format_error(error)
+            self._record_reads_at_an_early_end()
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
             if space.is_full(error) or not space.has_room(self._ctx.out):
@@ -176,8 +195,9 @@ class _Attempt:
         self._worker.project.begin_attempt()
         function, arguments = unpack_call(job.call, sources, output)
         call = Call(function, self._claim.identity, job.sources, job.how, self._worker.project.bundle.sources)
-        with Tracer(call, job.settings, f"{self._workspace.log}.reads"):
+        with Tracer(call, job.settings, f"{self._workspace.log}.reads") as self._tracer:
             returned = function.execute(self._ctx, arguments)
+        self._record_reads()
         result = _as_json(returned)
         self._ctx.finish()
         manifest = self._workspace.publish_output(self._should_fsync())
@@ -185,12 +205,26 @@ class _Attempt:
             return self._ending(Outcome.SUPERSEDED)
         return self._ending(Outcome.DONE, result=result, **vars(manifest))
 
+    def _record_reads(self) -> str | None:
+        """Store what every rank has read so far without declaring it. Returns the record's id."""
+        ranks = self._gang.gather(self._tracer.reads() if self._tracer else {})
+        reads, remote = {k: v for each in ranks for k, v in each.items()}, self._claim.region != LOCAL
+        resumed = self._claim.checkpoints[-1].reads if self._claim.checkpoints else None
+        self._reads = self._gang.from_leader(lambda: record(self._ledger, reads, remote, resumed))
+        return self._reads
+
+    def _record_reads_at_an_early_end(self) -> None:
+        if self._gang.hosts == 1:  # The other ranks may be gone, and the last checkpoint has their reads.
+            with contextlib.suppress(OSError, StoreError):
+                self._record_reads()
+
     def _ending(self, outcome: Outcome, **details: Any) -> Ending:
         status, copier = self._ctx.status, self._workspace.copier
         return self._claim.ending(
             outcome,
             progress=[status.done, status.total] if status.total else None,
             devices=device_names(),
+            reads=self._reads,
             moved_bytes=self._job.moved_bytes + (copier.moved if copier else 0),
             usage=self._ctx.usage_tracker.usage(status.total, outcome is Outcome.DONE, self._is_warm),
             **details,

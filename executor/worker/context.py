@@ -51,6 +51,7 @@ class AttemptContext:
         gang: Gang,
         notice: threading.Event,
         emit: Callable[[Update], None],
+        record_reads: Callable[[], str | None],
     ) -> None:
         self.out = workspace.path(claim.folder)
         self.rank, self.hosts = gang.rank, gang.hosts
@@ -63,7 +64,7 @@ class AttemptContext:
         self._history = History(workspace.history if gang.is_leader else None)
         self._sources: Sequence[Source] = ()
         self._saved = list(claim.checkpoints)
-        self._saves = 0
+        self._saves, self._record_reads = 0, record_reads
         self._longest_gap = 0.0
         self._last_emitted = -math.inf
         self.usage_tracker = UsageTracker(self._resumed_at)
@@ -150,7 +151,8 @@ class AttemptContext:
     def _save(self, step: int, key: str, keep: str | None) -> None:
         self._check_inputs()  # Or a later run could resume from work done on an edited input.
         files, claim = self._workspace.publish(key), self._claim
-        saved = SavedCheckpoint(step, key, files, claim.history, self._history.size, keep, claim.store)
+        history = claim.history, self._history.size
+        saved = SavedCheckpoint(step, key, files, *history, keep, claim.store, self._record_reads())
         self._workspace.sync()
         earlier, self._saved = self._saved, checkpoints.retained([*self._saved, saved])
         obsolete = [each for each in earlier if each not in self._saved]

@@ -48,6 +48,7 @@ class Job:
     place: Place
     pause: Pause | None = None
     oom_retries: int = 0
+    index_key: str | None = None  # Where to note its hash, for early cutoff.
     moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None
     masked: tuple[str, ...] = field(default=(), repr=False)  # The secrets that the driver has found.

@@ -71,7 +71,7 @@ def _estimate_download(model: Source, weights: bool) -> Estimate:
     return Estimate(1 + size / _DOWNLOAD_RATE, memory=TOKENIZER_BYTES, output_bytes=size, rough=True)
 
 
-@step(version="1", warm="posttrain", estimate=_estimate_download)
+@step(version="1", warm="posttrain", estimate=_estimate_download, notes=["commit"])
 def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     """Fetch a Hub model's config, tokenizer and safetensors weights, but never code or pickles."""
     from huggingface_hub import snapshot_download

@@ -8,6 +8,7 @@ from executor.explain import redone
 from executor.identity.graph import Graph
 from executor.plan.planner import NEW, Plan
 from executor.plan.state import StepState
+from executor.plan.variants import ReadsChecker
 from executor.store.holds import Hold
 from executor.store.ledger import Ledger
 
@@ -20,15 +21,19 @@ if TYPE_CHECKING:  # A launch with nothing to explain does not even import these
 class Explainer:
     """Knows how each step that has to run differs from its nearest earlier version."""
 
-    def __init__(self, graph: Graph, ledger: Ledger) -> None:
+    def __init__(self, graph: Graph, ledger: Ledger, checker: ReadsChecker) -> None:
         self.differences: dict[str, Difference] = {}
-        self._graph, self._ledger, self._plan = graph, ledger, Plan({})
+        self._graph, self._ledger, self._checker, self._plan = graph, ledger, checker, Plan({})
 
     def explain(self, plan: Plan, hashes: Sequence[str]) -> dict[str, str]:
         """Take in a new plan. Returns better reasons than "new" for those of `hashes` that have one."""
         self._plan = plan
         found = self._compare([hash for hash in hashes if plan.why[hash] == NEW])
         return {hash: difference.reason for hash, difference in found.items()}
+
+    def earlier(self, hash: str) -> str | None:
+        """The hash of a step's nearest earlier version, if it has one."""
+        return self.differences[hash].earlier.hash if hash in self.differences else None
 
     def reason(self, step: StepState) -> dict[str, Any]:
         """Why a step runs, as the store and `--json` give it."""
@@ -51,7 +56,7 @@ class Explainer:
             barred = {hash: reason for hash, reason in barred.items() if hash not in meant}
             unnamed = (hash for hash, each in differences.items() if each.own and hash not in meant)
             barred |= dict.fromkeys(unnamed, "its own code changed, and it was not named")
-        return KeepPlanner(self._graph, self._ledger, self._plan, differences).decide(barred)
+        return KeepPlanner(self._graph, self._ledger, self._plan, self._checker, differences).decide(barred)
 
     def keep(self, named: set[str] | None = None) -> "KeepPlan":
         """Commit the keepable work under its new hashes. Returns what was kept, and what was refused."""
