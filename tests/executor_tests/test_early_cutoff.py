@@ -93,5 +93,5 @@ def test_a_halved_sweep_trains_nothing_again_and_its_pruned_members_still_resume
     assert project.executed() == ["prepare 1"]
     assert after.json["ranking"] == before.json["ranking"]
     assert Counter(states(after).values())["pruned"] == 5
-    lab.sweep("--only", "lr1")
+    lab.sweep("--only", "lr6")
     assert [int(step) for *_, step in lab.executed("train")] == list(range(4, 13))
