@@ -34,7 +34,7 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         action="append",
         default=[],
         metavar="NAME",
-        help="rerun a step, a function or a glob of them, and all that is built on it",
+        help="rerun a step, a function or a glob of them, and what is built on it if its output changes",
     )
     parser.add_argument("--yes", action="store_true", help="do not ask before redoing work after an edit")
     add_graph_flags(parser)

@@ -31,16 +31,18 @@ def test_one_of_many_racers_wins_a_claim_and_one_ending_stands(ledger):
         assert len({ending.nonce for ending in pool.map(ledger.end, endings)}) == 1
 
 
-def test_only_the_latest_attempt_counts_and_only_on_its_inputs(ledger):
+def test_a_commit_counts_on_its_own_inputs_until_it_or_a_later_attempt_is_retired(ledger):
     for attempt in range(1, 12):
         made = claim(attempt, inputs={"cd": "first"})
         ledger.acquire(made)
         ledger.end(made.ending(Outcome.DONE))
     head = ledger.heads([HASH])[HASH]
-    assert head.commit({"cd": "first"}) == Commit(11, made.id)
-    assert head.commit({"cd": "second"}) is None
+    assert head.built_on({"cd": "first"})[0].commit == (commit := Commit(11, made.id))
+    assert not head.built_on({"cd": "second"})
     ledger.acquire(claim(12))
-    assert ledger.heads([HASH])[HASH].commit({"cd": "first"}) is None
+    assert ledger.head(HASH).built_on({"cd": "first"})[0].commit == commit and ledger.is_current(HASH, commit)
+    ledger.retire(HASH, 12)
+    assert not ledger.head(HASH).variants and not ledger.is_current(HASH, commit)
 
 
 def test_a_commit_counts_even_if_its_holder_died_before_the_marker(ledger):
@@ -49,7 +51,7 @@ def test_a_commit_counts_even_if_its_holder_died_before_the_marker(ledger):
     ledger.end(made.ending(Outcome.DONE))
     marker = next(name for name in ledger.files.names("records/ab") if ".made." in name)
     ledger.files.remove(f"records/ab/{marker}")
-    assert ledger.heads([HASH])[HASH].commit({}) == Commit(1, made.id)
+    assert ledger.head(HASH).built_on({})[0].commit == Commit(1, made.id)
 
 
 def test_finding_finished_steps_reads_no_record(tmp_path, monkeypatch):
@@ -59,7 +61,7 @@ def test_finding_finished_steps_reads_no_record(tmp_path, monkeypatch):
         ledger.acquire(made)
         ledger.end(made.ending(Outcome.DONE))
     monkeypatch.setattr(ledger.files, "read", None)
-    assert all(head.commit({}) for head in ledger.heads(made.hash for made in claims).values())
+    assert all(head.built_on({}) for head in ledger.heads(made.hash for made in claims).values())
 
 
 def test_a_create_whose_reply_is_lost_still_wins(bucket, monkeypatch):

@@ -1,6 +1,7 @@
 """Pinning and downloading, against a stand-in for the Hub on loopback."""
 
 import json
+import os
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
@@ -10,11 +11,16 @@ import pandas as pd
 import pytest
 from huggingface_hub import constants
 
-from executor import RunFailed, Source, UsageError, run
+from executor import RunFailed, Source, UsageError, run, step
 from posttrain import HubModel, download, hub, tokenize
 from tests.posttrain_tests.tiny import tiny_pairs
 
 FIRST, SECOND = "a" * 40, "b" * 40
+
+
+@step
+def stamp(ctx, model):
+    return os.urandom(8).hex()
 
 
 class Hub(BaseHTTPRequestHandler):
@@ -115,6 +121,17 @@ def test_a_download_leaves_out_code_and_pickles_and_works_again_offline(server, 
     offline = run(download(HubModel("org/model")), store=tmp_path / "second")
     assert offline.hash == online.hash
     assert (offline.path / "model.safetensors").read_bytes() == server.files["model.safetensors"]
+
+
+def test_a_commit_that_touches_only_the_readme_reruns_only_the_download(server, tmp_path):
+    def launch():
+        return run(stamp(download(HubModel("org/model"))), store=tmp_path / "store").result
+
+    first = launch()
+    server.commit, server.files = SECOND, server.files | {"README.md": b"# Better words"}
+    assert launch() == first
+    server.commit, server.files = "c" * 40, server.files | {"generation_config.json": b'{"top_k": 3}'}
+    assert launch() != first
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(server, tmp_path):

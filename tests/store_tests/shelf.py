@@ -75,7 +75,7 @@ class Shelf:
 
     def is_served(self, claim):
         head = self.ledger.heads([claim.hash])[claim.hash]
-        return not head.retired and head.commit(claim.inputs) is not None
+        return bool(head.built_on(claim.inputs))
 
 
 def roots(names):

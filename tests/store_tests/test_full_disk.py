@@ -31,7 +31,7 @@ def disk(tmp_path):
 
 
 def commits(disk):
-    return sum(bool(head.commit_id) for head in Ledger.open(str(disk / "store")).heads().values())
+    return sum(head.is_done for head in Ledger.open(str(disk / "store")).heads().values())
 
 
 def assert_fails_and_then_works(disk, step, moment):
