@@ -26,7 +26,8 @@ def format_means(scores: Sequence[GroupScore[Any]], metric: str) -> list[tuple[s
     lines_up = decimals <= 6 and max(sizes) < min(1e12, 1e3 * min(sizes))
 
     def write(value: float, digits: int) -> str:
-        return f"{value:,.{decimals}f}" if lines_up and math.isfinite(value) else format_number(value, digits)
+        fits = lines_up and math.isfinite(value) and (value == 0 or round(value, decimals) != 0)
+        return f"{value:,.{decimals}f}" if fits else format_number(value, digits)
 
     return [
         (

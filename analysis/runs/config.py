@@ -96,6 +96,19 @@ def distinguishing_keys(configs: Sequence[Mapping[str, Any]]) -> list[str]:
     return [key for key in columns if key in chosen]
 
 
+def abridge(configs: Sequence[Mapping[str, Any]]) -> list[Settings]:
+    """Replace each section, for a label, by the few of its keys that tell it from the others."""
+    abridged: list[Settings] = [{} for _ in configs]
+    for key in dict.fromkeys(key for config in configs for key in config):
+        values = [config.get(key) for config in configs]
+        sections = [flatten(value, f"{key}.") if isinstance(value, dict) else {} for value in values]
+        shown = distinguishing_keys(sections)
+        for short, value, section in zip(abridged, values, sections, strict=True):
+            names = [name for name in shown if name in section] or list(section)[:1]
+            short |= {name: section[name] for name in names} or {key: value}
+    return abridged
+
+
 def format_value(value: Any) -> str:
     """Format a config value as people write it: `2.5e-6`, `64`, `none`."""
     if value is None:

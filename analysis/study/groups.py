@@ -13,6 +13,7 @@ from analysis.errors import AnalysisError
 from analysis.ranking import GroupScore, Rule, rank, score_group
 from analysis.runs.config import (
     Settings,
+    abridge,
     canonical,
     differing_keys,
     distinguishing_keys,
@@ -155,9 +156,10 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
     runs = _deduplicate(runs, study)
     # Nothing says that two runs without a config are seeds of one experiment, unless the user does.
     alone = {run for run in runs if not run.config and not name and all(run.get(key) is None for key in by)}
-    for members in _partition((r for r in runs if r not in alone), lambda run: [run.get(key) for key in by]):
-        asked = {key: members[0].get(key) for key in by}
-        label = ", ".join(filter(None, [name, format_settings(asked)]))
+    alike = _partition((run for run in runs if run not in alone), lambda run: [run.get(key) for key in by])
+    values = [{key: members[0].get(key) for key in by} for members in alike]
+    for members, asked, brief in zip(alike, values, abridge(values), strict=True):
+        label = ", ".join(filter(None, [name, format_settings(brief)]))
         parts = _partition(members, lambda run: settings(run, ignore) | versions(run, ignore))
         variants = [settings(part[0], ignore) | versions(part[0], ignore) for part in parts]
         keys, shown = differing_keys(variants), distinguishing_keys(variants)

@@ -112,3 +112,14 @@ def test_thinning_keeps_spikes_ends_and_non_finite_values(length):
         1,
         1,
     )
+
+
+def test_a_section_is_labelled_by_what_differs_and_a_small_spread_is_not_zero(tmp_path, cli):
+    shared = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "dropout": 0.05}
+    for index, adapter in enumerate([None, shared | {"rank": 8}, shared | {"rank": 64}]):
+        for seed in (0, 1):
+            rows = history([index + 1 + seed * 0.00008 * 2**0.5])
+            write_run(tmp_path / "archive", f"{index}-{seed}", rows, {"adapter": adapter, "seed": seed})
+    labels = [group["label"] for group in cli("rank", "archive", "--by", "adapter", "--json").json["groups"]]
+    assert labels == ["adapter=none", "adapter.rank=8", "adapter.rank=64"]
+    assert "1.000 ± 8e-05" in cli("rank", "archive", "--by", "adapter").out
