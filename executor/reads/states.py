@@ -71,13 +71,17 @@ def variable_state(name: str, environment: Mapping[str, str]) -> str | None:
     return short(secrets.mask_text(value, ()) if "://" in value else value)
 
 
+def suffix_key(source: Source) -> str:
+    return f"suffix:{source.pinned[:16]}"
+
+
 def suffix_states(sources: Iterable[Source]) -> dict[str, str]:
     """Return the suffixes of sources by key. Sources with the same content share a key."""
     found: dict[str, list[str]] = {}
     for source in sources:
         *earlier, last = ["", *PurePosixPath(source.url.partition("?")[0]).suffixes]
         suffix = earlier[-1] + last if last in _COMPRESSED else last
-        found.setdefault(f"suffix:{source.pinned[:16]}", []).append(suffix)
+        found.setdefault(suffix_key(source), []).append(suffix)
     return {key: " ".join(dict.fromkeys(suffixes)) for key, suffixes in found.items()}
 
 

@@ -1,6 +1,5 @@
 """`Tracer`: records what one attempt reads."""
 
-import contextlib
 import glob
 import json
 import os
@@ -9,7 +8,7 @@ import sys
 import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
 from typing import Any, ClassVar, Self
 
 from executor.config.settings import Settings
@@ -17,29 +16,24 @@ from executor.declare.sources import Source
 from executor.declare.steps import Options, StepFunction
 from executor.reads import Reads, observer, scope
 from executor.reads.accesses import Accesses, Event
-from executor.reads.observer import calls  # noqa: F401  (imported once here, and not in each attempt)
-from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, Config, is_skipped, stamp
+from executor.reads.code import unhashed_code
+from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, is_skipped, stamp
 from executor.reads.observer.files import child_variables, paths_among
 from executor.reads.observer.variables import salted
 from executor.reads.states import (
     OPTIONS,
     UNSTABLE,
     Paths,
-    code_state,
     is_credential_file,
     is_untracked,
     suffix_states,
-    syntax_state,
     variable_state,
 )
-from executor.store.cache import cache_root
 from executor.store.files import local_path
 
-_OWN_LIBRARIES = {"cloudpickle", "psutil", "yaml", "sitecustomize"}  # Every worker has these loaded.
+# Every worker has these loaded.
+_OWN_LIBRARIES = {"executor", "stepwell_common", "cloudpickle", "psutil", "yaml", "sitecustomize"}
 _INTERPRETER_VARIABLE = re.compile(r"PYTHON\w+|LC_\w+|LANG|TZ|LD_PRELOAD")
-# In an identity, each definition has a digest under a label such as `load`, `load #2` or `Model's methods`.
-_DEFINITION = re.compile(r'"(\w+)(?:\'s methods)?(?: #\d+)?": "(?:[0-9a-f]{64}|\[secret])"')
-_NOTEBOOK_CELL = re.compile(r"/ipykernel_\d+/")
 
 
 @dataclass(frozen=True)
@@ -72,27 +66,26 @@ class Tracer:
 
     def __init__(self, call: Call, settings: Settings, log: str) -> None:
         self._call, self._untracked, self._folder = call, settings.untracked, os.getcwd()
-        self._project, self._paths = scope.project_root(self._folder), Paths(self._folder, settings.untracked)
-        stores = [settings.store, *(region.store for region in settings.regions.values())]
-        folders = [*filter(None, map(local_path, stores)), str(cache_root()), *settings.token_files]
-        folders += [os.path.realpath(folders[0])]
-        body = getattr(call.function.body, "__code__", None)
-        self._config = Config(
-            file=log,
-            project=f"{self._project}/",
-            skipped=scope.skipped(self._project, folders),
-            system=scope.SYSTEM,
-            own=scope.OWN,
-            built_in=bool(body and body.co_filename.startswith(scope.OWN)),
-            declared=tuple(call.how.variables),
-            salt=os.urandom(16).hex(),
+        common, body = (
+            scope.observer_config(self._folder, settings),
+            getattr(call.function.body, "__code__", None),
         )
+        is_built_in = bool(body and body.co_filename.startswith(common.own))
+        self._config = common._replace(file=log, built_in=is_built_in, declared=tuple(call.how.variables))
+        self._paths = Paths(self._folder, settings.untracked)
         # The built-in steps share a process, but no data.
         self._sharing = call.function.__qualname__ if self._config.built_in else call.function.warm or ""
         self._events: list[Event] = []
         self._child_events: list[Event] = []
         self._log_offset = 0
         self._program: Program | None = None
+
+    @staticmethod
+    def prepare(settings: Settings) -> None:
+        """Do once, before a worker forks, what each attempt would otherwise do."""
+        observer.start(scope.observer_config(os.getcwd(), settings), [])
+        observer.stop()
+        _uses_a_library(len(sys.modules))
 
     def __enter__(self) -> Self:
         # The raw bytes, since decoding them takes 100 times as long.
@@ -107,10 +100,11 @@ class Tracer:
         observer.stop()
         Tracer.current = None
         for name, value in self._replaced.items():
-            os.environ.pop(name, None)
-            os.environ.update({} if value is None else {name: value})
-        self._read_log()
-        with contextlib.suppress(FileNotFoundError):
+            if value is None:
+                os.environ.pop(name, None)
+            else:
+                os.environ[name] = value
+        if self._read_log():
             os.unlink(self._config.file)
         if getattr(self._call.function, "warm", False):
             self._earlier[self._sharing] = self._observed()
@@ -127,7 +121,8 @@ class Tracer:
 
     def reads(self) -> Reads:
         """Return what the step has read so far."""
-        self._read_log()
+        if Tracer.current is self:
+            self._read_log()
         files = [source for source in self._call.sources if source.is_copied and source.is_file]
         return dict(sorted((self._observed() | self._declared_variables() | suffix_states(files)).items()))
 
@@ -138,12 +133,16 @@ class Tracer:
             found[key] = state if found.get(key, state) == state else UNSTABLE
         return found
 
-    def _read_log(self) -> None:
-        with contextlib.suppress(FileNotFoundError), open(self._config.file, "rb") as file:
+    def _read_log(self) -> bool:
+        """Take in what child processes have reported since the last call. Returns whether any ever has."""
+        if not stamp(self._config.file):
+            return False
+        with open(self._config.file, "rb") as file:
             file.seek(self._log_offset)
             for line in (line for line in file if line.endswith(b"\n")):
                 self._log_offset += len(line)
                 self._child_events += self._in_original_paths(json.loads(line))
+        return True
 
     def _in_original_paths(self, event: Event) -> list[Event]:
         time, kind, name, detail = event
@@ -154,10 +153,12 @@ class Tracer:
         return [] if kind == "link" else [[time, kind, self._program.original(name), detail]]
 
     def _path_reads(self, events: list[Event]) -> Iterator[tuple[str, str]]:
-        code = dict(self._unhashed_code(events))
+        call = self._call  # A version stands for the step's own code, but not for a program's.
+        is_versioned = call.function.version is not None and not self._program
+        code = {} if is_versioned else unhashed_code(events, call.identity, call.code)
         if not code and all(kind in ("code", "variable") for _, kind, _, _ in events):
             return
-        accesses = Accesses(events, self._paths, self._project, self._started)
+        accesses = Accesses(events, self._paths, self._config.project.rstrip("/"), self._started)
         relative = {path for _, kind, path, _ in events if kind == "relative"}
         named = {path for _, kind, path, _ in events if kind == "read"}
         inputs = [("code", path, state) for path, state in code.items() if not accesses.is_made(path)]
@@ -185,32 +186,6 @@ class Tracer:
         folders += [*map(os.path.realpath, folders)]
         return {*files, *map(os.path.realpath, files)}, tuple(f"{folder}/" for folder in folders)
 
-    def _unhashed_code(self, events: list[Event]) -> Iterator[tuple[str, str]]:
-        """Yield each file of which some code ran that the hash does not cover, with its state."""
-        if self._call.function.version is not None and not self._program:
-            return
-        hashed, done = self._call.code, set()
-        for _, _, path, (seen, name, module, in_worker) in (each for each in events if each[1] == "code"):
-            from_memory = in_worker and path in hashed
-            if path in done or (from_memory and self._is_hashed(name, module)):
-                continue
-            done.add(path)
-            if from_memory:
-                yield path, syntax_state(hashed[path])
-            elif seen and not _NOTEBOOK_CELL.search(path):
-                yield path, code_state(path) if stamp(path) == seen else UNSTABLE
-
-    def _is_hashed(self, name: str, module: str | None) -> bool:
-        if module:  # What an import does is hashed apart from what the module defines.
-            return getattr(sys.modules.get(module), "__file__", None) in (None, *self._call.code)
-        is_part_of_a_statement = name.startswith("<") and name != "<module>"
-        definitions = (part.partition(".")[0] for part in name.split(".<locals>."))
-        return is_part_of_a_statement or not self._hashed_names.isdisjoint(definitions)
-
-    @cached_property
-    def _hashed_names(self) -> set[str]:
-        return set(_DEFINITION.findall(json.dumps(self._call.identity, ensure_ascii=False)))
-
     def _variable_reads(self) -> Iterator[tuple[str, str]]:
         names = [name for _, kind, name, _ in self._events if kind == "variable"]
         given = self._program.variables if self._program else ()
@@ -224,15 +199,9 @@ class Tracer:
     def _declared_variables(self) -> Reads:
         """Count the variables of `options(env=)` that may have been read unseen."""
         declared = list(self._config.declared)
-        if not (any(event[1] == "program" for event in self._events) or self._uses_a_library()):
+        if not (any(event[1] == "program" for event in self._events) or _uses_a_library(len(sys.modules))):
             return dict(self._states_of(list(filter(_INTERPRETER_VARIABLE.fullmatch, declared))))
         return dict(self._states_of(declared)) | {OPTIONS: " ".join(sorted(declared))}
-
-    def _uses_a_library(self) -> bool:
-        names = {name for name in list(sys.modules) if "." not in name and name[0] != "_"}
-        others = (sys.modules.get(name) for name in names - sys.stdlib_module_names - _OWN_LIBRARIES)
-        files = (getattr(module, "__dict__", {}).get("__file__") or "" for module in others)
-        return any("-packages/" in file and not file.startswith(scope.OWN) for file in files)
 
     def _states_of(self, names: list[str]) -> Iterator[tuple[str, str]]:
         for name in names:
@@ -242,4 +211,14 @@ class Tracer:
 
     @cached_property
     def _environment(self) -> dict[str, str]:
-        return {os.fsdecode(name): os.fsdecode(value) for name, value in self._raw_environment.items()}
+        # A library that the worker imported ahead of the step may have added to a declared variable.
+        found = {os.fsdecode(name): os.fsdecode(value) for name, value in self._raw_environment.items()}
+        return found | self._call.how.variables
+
+
+@cache
+def _uses_a_library(module_count: int) -> bool:
+    """Whether an installed library is loaded. The answer holds until the number of modules changes."""
+    names = {name for name in list(sys.modules) if "." not in name and name[0] != "_"}
+    others = (sys.modules.get(name) for name in names - sys.stdlib_module_names - _OWN_LIBRARIES)
+    return any("-packages/" in (getattr(module, "__dict__", {}).get("__file__") or "") for module in others)

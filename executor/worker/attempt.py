@@ -74,6 +74,7 @@ class Worker:
                 _record_libraries(store)
             else:
                 import_filesystem(store)  # Opening it would start a thread.
+            Tracer.prepare(sample.settings)
         except BaseException:
             return False
         return True

@@ -198,7 +198,8 @@ def test_a_step_can_wait_for_a_file(here):
 def test_no_value_is_stored_and_declared_variables_count(here):
     reads = trace("os.environ['MODEL']")
     assert "llama" not in str(reads)
-    assert changed(reads, {"MODEL": "llama"}) == "the variable MODEL changed"  # A library may now see it.
+    assert changed(reads, {"MODEL": "llama"}) is None
+    assert changed(reads, {"XLA_FLAGS": "x"}) == "the variable XLA_FLAGS changed"  # A library may read it.
     os.environ["MODEL"] = "qwen"
     assert changed(reads, {}) == "the variable MODEL changed"
     assert changed(reads, {}, remote=True) is None

@@ -29,7 +29,7 @@ _EVENTS = monitoring.events
 _CALLERS, _CALLEES = 3, 4  # The tool ids that are not set aside for debuggers, coverage and profilers.
 _PATIENCE = 100  # How many calls in a row may show nothing.
 _SHORT = 16  # A longer collection is searched only if a path is among its first items.
-# What values are known to be: anything, paths, or parts of an expression, whose folders may only start a path.
+# What values are: anything, paths, or the parts of an expression, where a folder may only start a path.
 _ANY, _PATHS, _FILES = "any", "paths", "files"
 _PATH_WORDS = ("path", "dir", "folder", "file", "source", "root", "uri", "url")  # In a parameter's name.
 # These call a reader on the project's behalf.

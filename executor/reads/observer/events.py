@@ -66,7 +66,7 @@ class Log:
 
     def open(self, config: Config, events: list[Any] | None) -> None:
         self.config, self._events, self._pid = config, events, os.getpid()
-        self.seen, self.assigned, self._kinds, self.is_open = {}, set(), {}, True
+        self.seen, self.assigned, self.is_open = {}, set(), True
 
     def close(self) -> None:
         self.is_open = False

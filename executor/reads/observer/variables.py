@@ -42,7 +42,7 @@ def install() -> None:
 
         def __setitem__(self, name: str, value: str) -> None:
             # After `setdefault`, the value still depends on what was there before.
-            if (frame := outer_frame()) and frame.f_code.co_name != "setdefault":
+            if log.is_open and (frame := outer_frame()) and frame.f_code.co_name != "setdefault":
                 log.assigned.add(name)
             super().__setitem__(name, value)
 
