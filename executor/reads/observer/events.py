@@ -27,8 +27,10 @@ FOLDER = "folder"
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
 _STDLIB = os.path.dirname(os.__file__) + "/"
 # Standard modules that look at code or at installed packages, as for an import or a traceback.
-_IMPORT_MODULES = ("importlib._bootstrap", "importlib/_bootstrap", "importlib/metadata", "zipimport", "runpy")
-_IMPORT_MODULES += ("site.py", "site>", "linecache", "inspect.py", "multiprocessing/spawn", "modulefinder")
+_IMPORT_MODULES = (
+    *("importlib._bootstrap", "importlib/_bootstrap", "importlib/metadata", "zipimport", "runpy", "site.py"),
+    *("site>", "linecache", "inspect.py", "multiprocessing/spawn", "modulefinder"),
+)
 # Standard functions whose own accesses say nothing, or are reported as a whole.
 _SILENT = {"makedirs", "mkdir", "rmtree", "which", "_mkstemp_inner", "_get_default_tempdir"}
 _SILENT |= {"_iglob", "select_from", "_select_from", "_iterate_directories", "select_wildcard"}
