@@ -24,18 +24,13 @@ from executor.identity.edits import Edits
 from executor.identity.introspection import Metadata
 from executor.identity.modules import Module
 from executor.identity.objects import is_handle
+from executor.identity.outlines import OutlineEncoder, ValueOrigin
 from executor.identity.public_names import hashed_name
 from executor.identity.resolver import Global, Resolver, Target
 from executor.identity.side_effects import SideEffect, library_scope, side_effects_of
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import DottedName
-from executor.identity.values import (
-    ContentEncoder,
-    OutlineEncoder,
-    ValueOrigin,
-    is_found_by_name,
-    is_project_class,
-)
+from executor.identity.values import ContentEncoder, is_found_by_name, is_project_class
 from executor.store.digests import digest
 
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
@@ -71,7 +66,7 @@ class CodeHasher:
         traversal = _Traversal(self, reads)
         digests = traversal.run(start, value)
         if not reads:
-            self.reads[value] = frozenset(traversal.reads)
+            self.reads[value] = frozenset(traversal.metadata.of_anything)
         self.libraries.setdefault(value, set()).update(traversal.libraries)
         return digests
 
@@ -84,7 +79,7 @@ class _Traversal:
     """
 
     def __init__(self, hasher: CodeHasher, reads: Iterable[Metadata]) -> None:
-        self.reads = set(reads)
+        self.metadata = introspection.MetadataReads(hasher.resolver, reads)
         self.libraries: set[str] = set()
         self._hasher, self._snapshot, self._resolver = hasher, hasher.snapshot, hasher.resolver
         self._labels: dict[Hashable, str] = {}
@@ -92,7 +87,6 @@ class _Traversal:
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._used: set[Target] = set()
         self._modules: dict[Module, None] = {}
-        self._definitions: dict[syntax.Definition, Module] = {}  # Those whose metadata may be read.
         self._edits: dict[str, str] = {}
         self._partial: set[Global] = set()
 
@@ -149,7 +143,7 @@ class _Traversal:
             members += [(base, name, part) for name, part in live.user_members(base) if name not in skipped]
             if module := live.module_of_class(self._snapshot, base):
                 statements += [(module, each) for each in live.class_attributes(base, module, skipped)]
-                self._definitions |= dict.fromkeys(self._class_source(base, module), module)
+                self.metadata.visit_class(module, base)
 
         def describe() -> Any:
             return [
@@ -178,11 +172,6 @@ class _Traversal:
         computed = ComputedValues(self._hasher.derivations, module).in_class(body, cls, cls.__name__)
         is_computed = any(re.match(rf"{re.escape(path)}\b", each.name) for each in computed)
         return bool(body) and "<locals>" not in cls.__qualname__ and not is_computed
-
-    def _class_source(self, cls: type, module: Module) -> list[ast.ClassDef]:
-        if not module.path:
-            return list(filter(None, [notebook.class_source(cls, module.namespace or {})]))
-        return [ast.ClassDef(cls.__name__, [], [], live.class_body(cls, module), [], [])]
 
     def _notebook_fields(self, cls: type) -> Iterator[Any]:
         """Encode the field declarations of a notebook's dataclass or named tuple, which members omit."""
@@ -267,7 +256,7 @@ class _Traversal:
 
         def describe() -> Any:
             source = live.source_of(code, module)
-            self._note_metadata(module, source)
+            self.metadata.visit(module, source)
             return self._syntax(
                 module, syntax.strip(source), syntax.global_names(code), eager=True, copied=True
             )
@@ -281,7 +270,7 @@ class _Traversal:
         # in `args = parser.parse_args()`, the content of the object on the right does not matter.
         is_spent = binds and eager and not any(isinstance(part, _RUNS_LATER) for part in ast.walk(node))
         if not is_spent:
-            self._note_metadata(module, statement)
+            self.metadata.visit(module, statement)
         global_names = syntax.global_names(syntax.compiled(node))
         return self._syntax(module, node, global_names, eager, not module.importable, is_spent)
 
@@ -377,24 +366,9 @@ class _Traversal:
     def _encoder(self, origin: ValueOrigin) -> OutlineEncoder:
         return OutlineEncoder(self.code, self.methods, origin)
 
-    def _note_metadata(self, module: Module, node: ast.AST) -> None:
-        """Hash the metadata that `node` reads by name. If it reads any other, all that is reached counts."""
-        definitions = introspection.definitions_in(node)
-        self._definitions |= {each: module for each in definitions if not introspection.is_step(each)}
-        for kind, subject in introspection.reads(node):
-            targets = [] if subject is None else self._resolver.resolve(module, subject)
-            named = [pair for target in targets for pair in introspection.named(target, subject or ())]
-            if kind is Metadata.DOCSTRINGS and not all(ast.get_docstring(each) for each, _ in named):
-                self.reads.add(kind)  # It may inherit one.
-            if not (named or (targets and all(isinstance(target, str) for target in targets))):
-                self.reads.add(kind)
-            for definition, owner in named:
-                self._metadata(kind, definition, owner)
-
     def _add_metadata(self) -> None:
-        for kind in sorted(self.reads):
-            for definition, module in self._definitions.items():
-                self._metadata(kind, definition, module)
+        for kind, node, module in self.metadata.read():
+            self._metadata(kind, node, module)
 
     def _metadata(self, kind: Metadata, node: introspection.Documented, module: Module) -> None:
         name = f"{kind} of {getattr(node, 'name', 'a module')}"

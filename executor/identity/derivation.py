@@ -21,9 +21,9 @@ from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.identity import live, syntax
 from executor.identity.modules import Module
+from executor.identity.outlines import ValueOrigin, fingerprint, has_content
 from executor.identity.resolver import Global, Resolver
 from executor.identity.snapshot import Snapshot
-from executor.identity.values import ValueOrigin, fingerprint, has_content
 from stepwell_common.secrets import MASK
 from stepwell_common.variables import is_placement_variable, is_secret_variable
 

@@ -1,12 +1,12 @@
 """Finds where code reads docstrings or annotations, which count only then."""
 
 import ast
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from enum import StrEnum
 
-from executor.identity import syntax
+from executor.identity import live, notebook, syntax
 from executor.identity.modules import Module
-from executor.identity.resolver import Target
+from executor.identity.resolver import Resolver, Target
 from executor.identity.syntax import DottedName
 
 type Documented = syntax.Definition | ast.Module
@@ -33,7 +33,40 @@ _DESCRIBING_DECORATORS = {"tool", "function_tool"}
 _DESCRIBING_KEYWORDS = {"tools", "response_format", "response_model", "text_format"}
 
 
-def reads(node: ast.AST) -> Iterator[tuple[Metadata, DottedName | None]]:
+class MetadataReads:
+    """Collects the definitions that a step reaches, and the reads of their metadata."""
+
+    def __init__(self, resolver: Resolver, of_anything: Iterable[Metadata]) -> None:
+        self.of_anything = set(of_anything)  # The kinds that are read of an unknown definition.
+        self._resolver = resolver
+        self._reached: dict[Documented, Module] = {}
+        self._named: list[tuple[Metadata, Documented, Module]] = []
+
+    def visit(self, module: Module, node: ast.AST) -> None:
+        self._reached |= {each: module for each in _definitions_in(node) if not _is_step(each)}
+        for kind, subject in _reads(node):
+            targets = [] if subject is None else self._resolver.resolve(module, subject)
+            named = [(kind, *pair) for target in targets for pair in _named(target, subject or ())]
+            is_a_librarys = targets and all(isinstance(target, str) for target in targets)
+            inherits = kind is Metadata.DOCSTRINGS and not all(ast.get_docstring(n) for _, n, _ in named)
+            if inherits or not (named or is_a_librarys):
+                self.of_anything.add(kind)
+            self._named += named
+
+    def visit_class(self, module: Module, cls: type) -> None:
+        """Note a class that is reached through an instance, and so not by its statement."""
+        if module.path:
+            self._reached[ast.ClassDef(cls.__name__, [], [], live.class_body(cls, module), [], [])] = module
+        elif node := notebook.class_source(cls, module.namespace or {}):
+            self._reached[node] = module
+
+    def read(self) -> list[tuple[Metadata, Documented, Module]]:
+        """Each definition whose metadata may be read, with its kind."""
+        unnamed = [(kind, *pair) for kind in sorted(self.of_anything) for pair in self._reached.items()]
+        return self._named + unnamed
+
+
+def _reads(node: ast.AST) -> Iterator[tuple[Metadata, DottedName | None]]:
     """Each kind of metadata that `node` reads, and of what: a name, () for the module, or None if unknown."""
     parts = list(ast.walk(node))
     unread = {id(each) for part in parts for each in _only_passed_on(part)}
@@ -51,21 +84,21 @@ def reads(node: ast.AST) -> Iterator[tuple[Metadata, DottedName | None]]:
                 yield from ((kind, None) for kind in Metadata)
 
 
-def definitions_in(node: ast.AST) -> list[syntax.Definition]:
+def _definitions_in(node: ast.AST) -> list[syntax.Definition]:
     return [part for part in ast.walk(node) if isinstance(part, syntax.Definition)]
 
 
-def named(target: Target, subject: DottedName) -> list[tuple[Documented, Module]]:
+def _named(target: Target, subject: DottedName) -> list[tuple[Documented, Module]]:
     """The definitions that `subject`, which resolves to `target`, may name. None for an instance."""
     if isinstance(target, Module):
         return [(target.tree, target)]
     if isinstance(target, str):
         return []
-    found = [each for statement in target.module.bindings[target.name] for each in definitions_in(statement)]
+    found = [each for statement in target.module.bindings[target.name] for each in _definitions_in(statement)]
     return [(each, target.module) for each in found if each.name == subject[-1]]
 
 
-def is_step(node: syntax.Definition) -> bool:
+def _is_step(node: syntax.Definition) -> bool:
     return "step" in map(_last_name, node.decorator_list)
 
 
@@ -88,12 +121,14 @@ def _describes(node: ast.AST) -> bool:
 
 
 def _only_passed_on(node: ast.AST) -> list[ast.AST]:
-    """The reads in `node` that use no metadata: a wrapper copies it, or only parameters' names are wanted."""
+    """The reads in `node` that change no result: a wrapper's copy, parameters' names alone, or help text."""
     match node:
         case ast.Assign([ast.Attribute(attr=written)], ast.Attribute(attr=read) as value) if written == read:
             return [value]
         case ast.Attribute(ast.Call() as call, "parameters" | "bind") if _last_name(call) == "signature":
             return [call]
+        case ast.Call() if _last_name(node) in ("ArgumentParser", "add_parser", "add_argument"):
+            return list(ast.walk(node))
     return []
 
 

@@ -13,10 +13,11 @@ from typing import Any
 from executor.errors import UsageError
 from executor.identity import notebook, syntax
 from executor.identity.modules import Module
+from executor.identity.outlines import ValueOrigin, fingerprint
 from executor.identity.resolver import Global
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import DottedName
-from executor.identity.values import ValueOrigin, fingerprint, is_found_by_name
+from executor.identity.values import is_found_by_name
 
 NO_LITERAL = object()
 _GENERATED_ATTRIBUTES = ("_abc_impl", "_fields", "_field_defaults")

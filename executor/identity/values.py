@@ -12,7 +12,6 @@ import functools
 import hashlib
 import inspect
 import os
-import pickle
 import random
 import re
 import sys
@@ -36,7 +35,6 @@ from stepwell_common.variables import is_secret_variable
 
 _HASHED_AS_TEXT = (complex, range, datetime.date, datetime.time, datetime.timedelta)
 _HASHED_AS_TEXT_BY_NAME = {("decimal", "Decimal"), ("fractions", "Fraction")}
-_LOCAL = {"opaque": "local"}  # In place of a secret or a path.
 _MIN_SECRET_LENGTH = 8  # A shorter value could match ordinary text.
 _NOT_ARGUMENTS = {
     os.PathLike: "Pass Source(path) to depend on the file's content, or str(path) for its name alone.",
@@ -135,7 +133,7 @@ class Encoder:
 
     def _dict_subclass(self, value: Any, where: str) -> dict[str, Any]:
         with self._indirectly():
-            rest = self._record(type(value), _dict_state(value), where)
+            rest = self._record(type(value), dict_state(value), where)
         return {"type": rest.pop("type")} | ({"state": rest} if any(rest.values()) else {})
 
     def _record(self, cls: type, fields: dict[str, Any], where: str) -> Any:
@@ -204,14 +202,14 @@ class ContentEncoder(Encoder):
         self, code: Encode, methods: Encode, artifact: Encode | None = None, file: str | None = None
     ) -> None:
         super().__init__(code, methods, artifact or self._undeclared)
-        self._is_indirect, self._file, self._secrets = True, file, _secret_values()
+        self._is_indirect, self._file, self._secrets = True, file, secret_values()
         self._seen: dict[int, tuple[Any, Any]] = {}  # It holds each object, so that no id is used twice.
         self._handles = 0
         self._unreadable: list[str] = []
         self._is_outermost = True
 
     def _text(self, value: str) -> Any:
-        text = _masked(value, self._secrets)
+        text = masked(value, self._secrets)
         return {"location": paths.portable(text, self._file)} if paths.is_absolute_path(text) else text
 
     def _undeclared(self, artifact: Artifact) -> Any:
@@ -249,74 +247,6 @@ class ContentEncoder(Encoder):
         return digest([library, self._record(cls, parts, where)])
 
 
-class ValueOrigin(Enum):
-    """Where a global's live value came from, which decides how much of it must be hashed."""
-
-    COMPUTED = "computed"  # The source computes it. The value adds the computation's inputs.
-    PATCHED = "patched"  # It differs from its source.
-    SOURCELESS = "sourceless"  # As in a notebook.
-    CONTENT = "content"  # Any of these, with paths or objects that the source does not determine.
-
-
-class OutlineEncoder(Encoder):
-    """Encodes a global's value, with placeholders for libraries' objects and computed absolute paths.
-
-    That is enough where the source determines the value, as in `Path(__file__).parent`. Elsewhere, if the
-    outline `is_partial`, the value's content is hashed too.
-    """
-
-    def __init__(self, code: Encode, methods: Encode, origin: ValueOrigin) -> None:
-        super().__init__(code, methods, self._undeclared)
-        self._is_indirect, self._origin, self._secrets = True, origin, _secret_values()
-        self.is_partial = False
-
-    def _text(self, value: str) -> Any:
-        if (text := _masked(value, self._secrets)) == MASK:
-            return _LOCAL
-        if self._origin is ValueOrigin.COMPUTED and paths.is_absolute_path(text):
-            self.is_partial = True
-            return _LOCAL
-        return text
-
-    def _undeclared(self, artifact: Artifact) -> Any:
-        self.is_partial |= isinstance(artifact, Source)
-        return {"opaque": "Artifact"}
-
-    def _dict_subclass(self, value: Any, where: str) -> dict[str, Any]:
-        shown_by_source = [{}, *({"default_factory": cls} for cls in (int, float, list, set, dict))]
-        self.is_partial |= is_project_class(type(value)) or _dict_state(value) not in shown_by_source
-        return {"type": type(value).__name__}
-
-    def _foreign(self, value: Any, where: str) -> Any:
-        if self._origin is not ValueOrigin.COMPUTED and (state := _random_state(value)):
-            return {"random": hashlib.sha256(repr(state).encode()).hexdigest()}
-        self.is_partial = True
-        return {"opaque": type(value).__name__}
-
-
-def fingerprint(value: Any, origin: ValueOrigin, file: str | None = None) -> str:
-    """Digest a global's value, with code by name only: enough to check that two processes agree on it."""
-    encoder: Encoder = OutlineEncoder(_by_name, _no_methods, origin)
-    if origin is ValueOrigin.CONTENT:
-        encoder = ContentEncoder(_by_name, _no_methods, file=file)
-    return digest(encoder.encode(value, "a constant"))
-
-
-def has_content(value: Any) -> bool:
-    """Whether `value` holds more than its outline shows."""
-    encoder = OutlineEncoder(_by_name, _no_methods, ValueOrigin.COMPUTED)
-    encoder.encode(value, "a constant")
-    return encoder.is_partial
-
-
-def _by_name(code: Any) -> str:
-    return code.__name__
-
-
-def _no_methods(cls: type) -> None:
-    return None
-
-
 def _check_argument(value: Any, where: str) -> None:
     fixes = [fix for cls, fix in _NOT_ARGUMENTS.items() if isinstance(value, cls)]
     if fixes or objects.is_handle(value):
@@ -324,7 +254,7 @@ def _check_argument(value: Any, where: str) -> None:
         raise UsageError(f"Cannot hash {where}: a {type(value).__name__} has no reliable identity. {fix}")
 
 
-def _dict_state(value: Any) -> dict[str, Any]:
+def dict_state(value: Any) -> dict[str, Any]:
     """What an instance of a subclass of dict holds besides its items."""
     state = {name: item for name, item in objects.attributes_of(value).items() if name not in value}
     factory = value.default_factory if isinstance(value, defaultdict) else None
@@ -338,7 +268,7 @@ def _own_attributes(handle: Any) -> dict[str, Any]:
     return {name: item for name, item in vars(handle).items() if name in names} if names else {}
 
 
-def _secret_values() -> tuple[str, ...]:
+def secret_values() -> tuple[str, ...]:
     return _secrets_among(tuple(os.environb.items()))
 
 
@@ -351,19 +281,10 @@ def _secrets_among(environment: tuple[tuple[bytes, bytes], ...]) -> tuple[str, .
     )
 
 
-def _masked(text: str, secrets: tuple[str, ...]) -> str:
+def masked(text: str, secrets: tuple[str, ...]) -> str:
     for secret in secrets:
         text = text.replace(secret, MASK)
     return str(text)
-
-
-def _random_state(value: Any) -> Any:
-    if type(value) is random.Random:
-        return value.getstate()
-    if type(value).__module__.startswith("numpy.random"):
-        state = value.__getstate__() or value.bit_generator.state
-        return pickle.dumps(state)
-    return None
 
 
 def is_defined_in_a_file(value: Any) -> bool:

@@ -16,8 +16,8 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from executor.identity import live, syntax
+from executor.identity.outlines import ValueOrigin, fingerprint
 from executor.identity.snapshot import Snapshot
-from executor.identity.values import ValueOrigin, fingerprint
 from executor.worker.pickling import pickled, try_to_pickle
 
 if TYPE_CHECKING:

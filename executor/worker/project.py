@@ -18,7 +18,7 @@ import cloudpickle
 
 from executor.errors import UsageError
 from executor.identity import live
-from executor.identity.values import fingerprint
+from executor.identity.outlines import fingerprint
 from executor.worker.bundle import Bundle, Replay, SourceFile
 from stepwell_common import secrets
 

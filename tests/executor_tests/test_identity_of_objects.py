@@ -13,6 +13,7 @@ from executor import UsageError, step
 from executor.identity.graph import Graph
 
 PRELUDE = """\
+"A script."
 import argparse, collections, dataclasses, enum, functools, inspect, io, os, random, string, threading, typing
 from pathlib import Path
 import attrs, jinja2, numpy as np, pydantic
@@ -75,6 +76,7 @@ def identity(tmp_path_factory, monkeypatch):
         "X = collections.defaultdict(functools.partial(int, IN))",
         "X = jinja2.Template('{{ a %s b }}' % '_+-'[int(IN)])",
         "X = string.Template(IN)",
+        "import json\nX = json.JSONDecoder(strict=IN == '1')",
         "X = '/usr/model' + IN",
         "X = {'model': Path('/no-such-root') / IN}",
         "X = Path(__file__).parent / IN",
@@ -116,7 +118,7 @@ def test_a_value_counts_by_its_content_wherever_the_project_is(identity, top):
         "    seen: list = dataclasses.field(default_factory=list)\nX = C('/usr/llama')",
         "import tempfile\nX = Path(tempfile.mkdtemp(dir=Path(__file__).parent)) / 'scratch'",
         "def times(k=2): return lambda f: lambda: k * f()\n@times()\n@times(1 + 2)\ndef X(): return 1",
-        "parser = argparse.ArgumentParser(description=__doc__)\nX = parser.parse_args([])",
+        "p = argparse.ArgumentParser(description=__doc__)\np.add_argument('-n')\nX = p.parse_args([])",
         "K = 2\nclass X:\n    A = K * 2\n    B = [A]\n    lock = threading.Lock()\n"
         "    def f(self, t=np.float32): ...",
     ],
