@@ -11,7 +11,7 @@ from typing import Any
 
 from executor.driver.display.graph import GraphStep, draw_steps
 from executor.driver.reruns.last_launch import LastLaunch
-from executor.driver.reruns.plan_request import VARIABLE, PlanRequest
+from executor.driver.reruns.plan_request import VARIABLE, Inspector, PlanRequest
 from executor.driver.reruns.prompt import by_reason
 from executor.errors import StoreError, UsageError
 from stepwell_common import secrets
@@ -20,11 +20,20 @@ from stepwell_common.text import printable
 type Steps = list[dict[str, Any]]
 
 
-def request_plan(argv: list[str], store: str | None, named: list[str], keep: bool, dry_run: bool) -> Steps:
+def request_plan(
+    argv: list[str],
+    store: str | None,
+    named: list[str],
+    keep: bool,
+    dry_run: bool,
+    inspector: Inspector | None = None,
+) -> Steps:
     """Start `python ARGV`, and return what it says of each step. With `keep`, it keeps results over edits."""
     with tempfile.TemporaryDirectory(prefix="stepwell-") as folder:
         report = Path(folder, "report.jsonl")
-        env = os.environ | {VARIABLE: json.dumps(vars(PlanRequest(str(report), keep, dry_run, named)))}
+        env = os.environ | {
+            VARIABLE: json.dumps(vars(PlanRequest(str(report), keep, dry_run, named, inspector)))
+        }
         env |= {"STEPWELL_STORE": store} if store else {}
         command = command_text(argv)
         if status := subprocess.call([sys.executable, *argv], env=env, stdout=subprocess.DEVNULL):

@@ -1,12 +1,15 @@
 """A launch started by `stepwell why`, `keep` or `gc --keep`: it reports its plan, and runs nothing."""
 
+import pkgutil
 import sys
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from typing import Any
 
 from executor.driver.reruns.plan_request import PlanRequest
 from executor.driver.session import Session
 from executor.gc.versions import arguments_digest
+from executor.plan.estimate_arguments import Arguments
 from executor.plan.planner import Plan, matching
 from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
@@ -35,6 +38,8 @@ class InspectionSession(Session):
         named = matching(self.graph, self._request.steps, flag="")
         for hash in self.steps:
             self._facts.setdefault(hash, {})["named"] = hash in named
+        if self._request.inspector:
+            self._inspect(named if self._request.steps else set(self.steps))
         if self._request.keep:
             dry_run = self._request.dry_run
             keep_plan = self._explainer.keepable(True, named) if dry_run else self._keep(named)
@@ -44,6 +49,14 @@ class InspectionSession(Session):
                 )
             for hash, facts in keep_plan.as_json().items():
                 self._facts[hash] |= facts
+
+    def _inspect(self, hashes: set[str]) -> None:
+        assert self._request.inspector
+        target, step_function, keywords = self._request.inspector
+        for node in (self.graph.nodes[hash] for hash in self.steps if hash in hashes):
+            if node.function == step_function and "details" not in self._facts[node.hash]:
+                step = replace(node.step, arguments=Arguments(node.step, self.graph, self.steps))
+                self._facts[node.hash]["details"] = pkgutil.resolve_name(target)(step, **keywords)
 
     def _drive(self, tasks: list[Task]) -> bool:
         sys.exit(0)

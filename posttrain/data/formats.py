@@ -89,7 +89,9 @@ def parse_demonstrations(fields: Fields) -> list[ChatExample]:
     _check_asked(chat[: answered[0]], fields, _SFT_FORMATS)
     weights = {at: chat[at].get("weight", 1) for at in answered}
     if others := set(weights.values()) - {0, 1}:
-        raise BadRow("unsupported_content", f"a turn has the weight {min(others):g}, and not 0 or 1")
+        raise BadRow(
+            "unsupported_content", f"a turn has the weight {min(others):g}, and not 0, 1, true or false"
+        )
     if not any(weights.values()):
         raise BadRow(NOT_FOR_TRAINING, "every answer is flagged to be left out")
     chat = _unweighted(chat)

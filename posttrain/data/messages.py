@@ -5,6 +5,7 @@ A parsed message has a `role` and a text `content`. Where the row gives them, it
 """
 
 import json
+import math
 import re
 from typing import Any, overload
 
@@ -155,10 +156,13 @@ def _answer(fields: dict[str, Any], content: Any, only_calls: bool) -> Message:
         message["reasoning_content"] = reasoning
     if calls:
         message["tool_calls"] = calls
-    for key in _FLAGS:
-        if (weight := number_of(fields.get(key), 1.0)) != 1 and message.get("weight") != 0:
-            message["weight"] = weight
-    return message
+    return message | ({"weight": weight} if (weight := _weight(fields)) != 1 else {})
+
+
+def _weight(fields: dict[str, Any]) -> float:
+    """Multiply a turn's flags. An unreadable one gives NaN, but for `label`, which may be a name."""
+    given = [key for key in _FLAGS if fields.get(key, "") != ""]
+    return math.prod(number_of(fields[key], 1.0 if key == "label" else math.nan) for key in given)
 
 
 def _payload(part: dict) -> Any:

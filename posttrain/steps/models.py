@@ -74,8 +74,6 @@ def _estimate_download(model: Source, weights: bool) -> Estimate:
 @step(version="1", warm="posttrain", estimate=_estimate_download, notes=["commit"])
 def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     """Fetch a Hub model's config, tokenizer and safetensors weights, but never code or pickles."""
-    from huggingface_hub import snapshot_download
-
     from posttrain.hf import folders
     from posttrain.hf.stages import ALL_ADAPTERS
     from posttrain.hf.weights import weight_files
@@ -83,10 +81,8 @@ def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     repo, commit = model.pinned.split("@")
 
     def fetch(patterns: list[str], ignore: str | None = "*/*") -> None:
-        snapshot = snapshot_download(
-            repo, revision=commit, allow_patterns=patterns, ignore_patterns=ignore, etag_timeout=10
-        )
-        for file in {file for pattern in patterns for file in Path(snapshot).glob(pattern)}:
+        snapshot = fetch_from_hub(model, patterns, ignore)
+        for file in {file for pattern in patterns for file in snapshot.glob(pattern)}:
             (copy := ctx.out / file.relative_to(snapshot)).parent.mkdir(exist_ok=True)
             shutil.copyfile(file, copy)
 
@@ -97,3 +93,15 @@ def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
         fetch([f"{ALL_ADAPTERS}/{name}" for name in (folders.ADAPTER_CONFIG, folders.ADAPTER_WEIGHTS)], None)
         weight_files(ctx.out)
     return {"repo": repo, "commit": commit}
+
+
+def fetch_from_hub(model: HubModel, patterns: list[str] = _SMALL_FILES, ignore: str | None = "*/*") -> Path:
+    """Fetch these files into the Hub client's cache, and return their folder."""
+    from huggingface_hub import snapshot_download
+
+    repo, commit = model.pinned.split("@")
+    return Path(
+        snapshot_download(
+            repo, revision=commit, allow_patterns=patterns, ignore_patterns=ignore, etag_timeout=10
+        )
+    )

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from executor import UsageError
 from executor.api import load_settings
-from executor.api.plans import LastLaunch, Steps, command_text, request_plan
+from executor.api.plans import Inspector, LastLaunch, Steps, command_text, request_plan
 
 _SUFFIXES = (".py", ".yaml", ".yml")
 _DRY_RUN_FLAGS = ("--dry-run", "--graph", "--mermaid")  # They would end a launch before it answers.
@@ -54,9 +54,15 @@ def read_request(args: argparse.Namespace, add_flags: Callable[[argparse.Argumen
     return Request(file, steps, launch_args + args.words[end + 1 :])
 
 
-def get_plan(request: Request, store: str | None, keep: bool = False, dry_run: bool = True) -> Steps:
+def get_plan(
+    request: Request,
+    store: str | None,
+    keep: bool = False,
+    dry_run: bool = True,
+    inspector: Inspector | None = None,
+) -> Steps:
     argv, store = _command(request, store)
-    return request_plan(argv, store, request.steps, keep, dry_run)
+    return request_plan(argv, store, request.steps, keep, dry_run, inspector)
 
 
 def note_if_cut_short(steps: Steps) -> None:

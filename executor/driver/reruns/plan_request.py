@@ -7,9 +7,17 @@ Only that is sure to give the same hashes. The launch finds the request in its e
 import json
 import os
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 VARIABLE = "_STEPWELL_PLAN_REQUEST"
+
+
+class Inspector(NamedTuple):
+    """A function that the launch calls on each step of one kind. Its result is the step's `details`."""
+
+    target: str  # as "module:function"
+    step_function: str
+    keywords: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -18,6 +26,7 @@ class PlanRequest:
     keep: bool
     dry_run: bool
     steps: list[str]  # If any, only these are meant.
+    inspector: Inspector | None = None
 
     @classmethod
     def from_environment(cls) -> Self | None:
