@@ -27,7 +27,8 @@ from executor.identity.objects import is_handle
 from executor.identity.outlines import OutlineEncoder, ValueOrigin
 from executor.identity.public_names import hashed_name
 from executor.identity.resolver import Global, Resolver, Target
-from executor.identity.side_effects import SideEffect, library_scope, side_effects_of
+from executor.identity.side_effects import SideEffect, TopLevelEffects, is_a_test
+from executor.identity.slicing import Slice
 from executor.identity.snapshot import Snapshot
 from executor.identity.syntax import DottedName
 from executor.identity.values import ContentEncoder, is_found_by_name, is_project_class
@@ -36,6 +37,7 @@ from executor.store.digests import digest
 _DYNAMIC_LOOKUPS = {"globals", "eval", "exec"}
 _DYNAMIC_IMPORTS = {"import_module", "__import__"}
 _RUNS_LATER = syntax.Definition | ast.Lambda | ast.GeneratorExp
+_EFFECT = "statement run on import"
 _NOTHING = object()  # What a label describes if it turns out to add nothing.
 
 
@@ -49,7 +51,8 @@ class CodeHasher:
         self.snapshot = snapshot
         self.resolver = Resolver(snapshot)
         self.live_values: dict[Global, ValueOrigin] = {}
-        self.effects: dict[SideEffect, None] = {}
+        self.effects: dict[SideEffect, bool] = {}  # Those hashed, and whether a worker must repeat each.
+        self.eager_modules: dict[Module, None] = {}
         self.whole_scripts: set[Module] = set()
         self.derivations = Derivations(snapshot, self.resolver)
         self.edits = Edits(lambda version: CodeHasher(version).of_name)
@@ -58,8 +61,9 @@ class CodeHasher:
         self.of = functools.cache(functools.partial(self._hash, _Traversal.code))
         self.methods_of = functools.cache(functools.partial(self._hash, _Traversal.methods))
         self.of_name = functools.partial(self._hash, _Traversal.named)
-        self.effects_in = functools.cache(lambda module: side_effects_of(module, self.resolver))
-        self.running = functools.cache(lambda: [*snapshot.loaded(), *snapshot.script()])
+        self.top_level = TopLevelEffects(snapshot, self.resolver)
+        self.running = self.top_level.running
+        self.settings_of = functools.cache(functools.partial(self._hash, _Traversal.settings))
 
     def _hash(self, start: Callable[..., Any], value: Any, reads: Iterable[Metadata] = ()) -> dict[str, str]:
         """Digest what `value` uses. `reads` is the metadata that its caller reads."""
@@ -86,6 +90,10 @@ class _Traversal:
         self._uses: Counter[str] = Counter()
         self._pending: deque[tuple[str, Callable[[], Any]]] = deque()
         self._used: set[Target] = set()
+        self._library_names: set[str] = set()
+        self._sliced: dict[Global, ast.stmt] = {}  # Functions that only the top level calls.
+        self._labelled_slices: set[SideEffect] = set()
+        self._settings_only = False
         self._modules: dict[Module, None] = {}
         self._edits: dict[str, str] = {}
         self._partial: set[Global] = set()
@@ -104,6 +112,13 @@ class _Traversal:
             if not self._pending:
                 self._add_effects()
         return digests | self._edits
+
+    def settings(self, libraries: tuple[str, ...]) -> None:
+        """Label the statements that set an option of these libraries, and no other side effect."""
+        self._settings_only = True
+        for effect in self._hasher.top_level.effects():
+            if any(change.is_about(libraries) for change in effect.library):
+                self._add_slice(effect, effect.narrow_slice())
 
     def named(self, dotted: str) -> list[str]:
         """The labels of what a dotted name refers to, in a package that need not be imported."""
@@ -194,14 +209,18 @@ class _Traversal:
 
     def _target(self, target: Target, eager: bool) -> str:
         if isinstance(target, str):
-            self._used.add(library_scope(target))
+            self._library_names.add(target)
             self._use_library(target)
             return target
         self._used.add(target)
+        if eager:
+            self._hasher.eager_modules[target if isinstance(target, Module) else target.module] = None
         if isinstance(target, Module):
             return self._label((target, eager), "whole module", lambda: self._whole_module(target, eager))
 
         def describe() -> Any:
+            if target in self._sliced:
+                return [self._statement(target.module, self._sliced[target], eager)]
             statements = target.module.bindings[target.name]
             binds = not _hides_its_inputs(live.value_of(target))
             described = [self._statement(target.module, each, eager, binds) for each in statements]
@@ -379,25 +398,61 @@ class _Traversal:
             self._label((kind, node), name, lambda: self._syntax(module, hints, names, True, False))
 
     def _add_effects(self) -> None:
+        if self._settings_only:
+            return
         imported = self._snapshot.with_imports(self._modules)
-        # A module can patch one of these only by naming it, so a text search avoids parsing the rest.
-        words = [re.escape(module.name.rpartition(".")[2]) for module in imported if module.source.strip()]
-        mentions_one = re.compile(rf"\b({'|'.join(words)})\b".encode()).search
         running = sorted(set(self._hasher.running()) - set(imported), key=lambda module: module.name)
-        unimported = [module for module in running if not module.importable or mentions_one(module.source)]
-        for module in imported + unimported:
-            for effect in self._hasher.effects_in(module):
-                # A module that the step does not import counts only for what no live value would show.
-                counts = (
-                    module in imported
-                    or effect.changes_imported_code
-                    or (effect.changes_a_library and not module.importable)
-                )
-                if counts and not self._used.isdisjoint(effect.changes):
-                    self._hasher.effects[effect] = None
-                    eager = not module.importable and effect.changes_imported_code | effect.changes_a_library
-                    describe = functools.partial(self._statement, effect.module, effect.statement, eager)
-                    self._label(effect, "statement run on import", describe)
+        lists_subclasses = any(b"__subclasses__" in module.source for module in imported)
+        for module in imported + [module for module in running if not is_a_test(module)]:
+            for effect in self._hasher.top_level.of(module):
+                changed = self._used & (effect.changes | effect.bases if lists_subclasses else effect.changes)
+                if changed:
+                    self._add_change(effect, changed, module in imported)
+                if any(change.is_used_by(self._library_names) for change in effect.library):
+                    self._add_slice(effect, effect.slice)
+                elif any(change.may_affect(self._library_names) for change in effect.library):
+                    self._add_slice(effect, effect.narrow_slice())
+
+    def _add_change(self, effect: SideEffect, changed: set[Target], is_imported: bool) -> None:
+        """Hash a statement that changes globals which the step uses."""
+        # A module that the step does not import counts only for what no live value would show.
+        is_late = any(
+            isinstance(t, Global) and t.module is not effect.module and (t, True) not in self._labels
+            for t in changed
+        )
+        is_unseen = effect.changes_imported_code or is_late or effect.is_plain_subclass
+        if not (is_imported or is_unseen):
+            return
+        self._hasher.effects[effect] = self._hasher.effects.get(effect) or is_unseen
+        if isinstance(effect.statement, ast.ClassDef):  # Its own subclasses count too.
+            self._used.add(Global(effect.module, effect.statement.name))
+        if effect.slice and effect.is_in_function:
+            self._add_slice(effect, effect.slice)
+        else:
+            eager = not effect.module.importable and (effect.changes_imported_code or bool(effect.library))
+            describe = functools.partial(self._statement, effect.module, effect.statement, eager)
+            self._label((effect, syntax.dump(effect.statement)), _EFFECT, describe)
+
+    def _add_slice(self, effect: SideEffect, found: Slice | None) -> None:
+        """Hash as much of a statement as changes the process."""
+        assert found
+        self._hasher.effects[effect] = True
+        self._sliced |= {name: node for name, node in found.functions.items() if name not in self._used}
+
+        def describe() -> Any:
+            described = self._statement(
+                effect.module, found.statement, eager=effect.is_in_script or not effect.module.importable
+            )
+            where = f"a variable that line {found.statement.lineno} of {effect.module.path} reads"
+            return (
+                [described, self._encode_content(found.values, where, effect.module)]
+                if found.values
+                else described
+            )
+
+        if effect not in self._labelled_slices:
+            self._labelled_slices.add(effect)
+            self._label((effect, syntax.dump(found.statement)), _EFFECT, describe)
 
 
 def _hides_its_inputs(value: Any) -> bool:

@@ -161,6 +161,10 @@ class Graph:
                 self.code.libraries[function.body] = {n.partition(".")[0] for n in module.imported_names()}
             if edits := self.code.edits.reached_by(f"{function.__module__}.{function.__name__}"):
                 identity["edits"] = edits
+            # A library's version is not the user's to raise, so what the script sets for it must count.
+            package = function.__module__.partition(".")[0]
+            if not module and package != "executor" and (settings := self.code.settings_of((package, "jax"))):
+                identity["edits"] = edits | settings
         if not is_defined_in_a_file(function.body):
             encoder = self._encoder(function, slots, self.code.libraries.setdefault(function.body, set()))
             identity["captured"] = encoder.captured(function.body, function.__name__, defaults=False)

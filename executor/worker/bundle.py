@@ -2,27 +2,25 @@
 
 Modules are sent as the snapshot's bytes, which workers import instead of the files. What cannot be imported
 (a script's own functions, closures, notebook cells) is pickled from the live objects that were hashed. So a
-script never runs a second time: only its statements that configure something a step uses are replayed.
+script never runs a second time: only its imports, and what it did to their state, are repeated.
 """
 
-import ast
 import dataclasses
 import dis
-import marshal
 import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from executor.identity import live, syntax
+from executor.identity import live
 from executor.identity.outlines import ValueOrigin, fingerprint
 from executor.identity.snapshot import Snapshot
-from executor.worker.pickling import pickled, try_to_pickle
+from executor.worker.pickling import try_to_pickle
+from executor.worker.replay import Replay
 
 if TYPE_CHECKING:
     from executor.identity.graph import Graph
-    from executor.identity.side_effects import SideEffect
 
 # All that a run of import statements compiles to, with a function's prologue.
 _IMPORTING = ("IMPORT_", "STORE_", "LOAD_CONST", "LOAD_SMALL_INT", "POP_TOP", "SWAP", "EXTENDED_ARG", "NOP")
@@ -48,16 +46,6 @@ class Constant:
 
 
 @dataclass(frozen=True)
-class Replay:
-    """A statement to run in a module's globals or in pickled ones. With no `code`, the import is enough."""
-
-    module: str | None
-    code: bytes = b""
-    globals: bytes = b""
-    sets_seed: bool = False  # If so, it runs before every attempt, as it would in a new process.
-
-
-@dataclass(frozen=True)
 class Bundle:
     modules: dict[str, SourceFile]
     scripts: list[SourceFile]  # Only so that tracebacks show the right lines.
@@ -65,6 +53,7 @@ class Bundle:
     replays: list[Replay]
     search_path: list[str]
     folder: str
+    seeded: frozenset[str] = frozenset()  # The libraries whose random generators the top level seeded.
 
     @property
     def sources(self) -> dict[str, bytes]:
@@ -74,7 +63,11 @@ class Bundle:
         """Whether workers with this bundle already have everything in `other`."""
         ours, theirs = ({(each.module, each.name) for each in bundle.constants} for bundle in (self, other))
         has_modules = self.modules.keys() >= other.modules.keys()
-        return has_modules and ours >= theirs and len(self.replays) >= len(other.replays)
+        return (
+            has_modules
+            and ours >= theirs
+            and {each.name for each in self.replays} >= {each.name for each in other.replays}
+        )
 
     def relocated(self, root: Path, copy: Path) -> "Bundle":
         """Return this bundle for another machine, where the project at `root` is found at `copy`."""
@@ -92,6 +85,8 @@ class Bundle:
 
 
 def make_bundle(graph: "Graph") -> Bundle:
+    from executor.worker.top_level import TopLevel  # Workers import this module, and have no use for it.
+
     graph.code.running()
     modules, scripts = {}, []
     for module in graph.code.snapshot.modules():
@@ -113,9 +108,9 @@ def make_bundle(graph: "Graph") -> Bundle:
         if var.module.importable
         for value in [live.value_of(var)]
     ]
-    effects = sorted(graph.code.effects, key=lambda each: (not each.module.importable, each.statement.lineno))
-    replays = list(filter(None, map(_replay, effects)))
-    return Bundle(modules, scripts, constants, replays, list(map(os.path.abspath, sys.path)), os.getcwd())
+    top_level, search_path = TopLevel(graph), list(map(os.path.abspath, sys.path))
+    replays = top_level.replays()
+    return Bundle(modules, scripts, constants, replays, search_path, os.getcwd(), top_level.seeded())
 
 
 def leading_imports(function: Any, snapshot: Snapshot) -> tuple[str, ...]:
@@ -134,21 +129,3 @@ def leading_imports(function: Any, snapshot: Snapshot) -> tuple[str, ...]:
             names += [name, *(f"{name}.{inner}" for inner in constant or ())]
         constant = instruction.argval  # Just before an import, the names that it takes from the module.
     return tuple(name for name in names if name.partition(".")[0] not in sys.stdlib_module_names)
-
-
-def _replay(effect: "SideEffect") -> Replay | None:
-    module, statement = effect.module, effect.statement
-    is_simple = isinstance(statement, ast.Expr | ast.Assign | ast.AugAssign | ast.If | syntax.Definition)
-    is_library_call = isinstance(statement, ast.Expr) and effect.changes_a_library
-    sets_seed = is_library_call and "seed" in ast.unparse(statement)
-    code = compile(ast.Module([statement], []), module.path or "<script>", "exec")
-    if module.importable and module.namespace is not None:
-        if sets_seed:
-            return Replay(module.name, marshal.dumps(code), sets_seed=True)
-        return Replay(module.name) if effect.changes_imported_code else None
-    if module.namespace and is_simple and (effect.changes_a_library or effect.changes_imported_code):
-        names = {"__name__", *syntax.global_names(code)} & module.namespace.keys()
-        where = f"Line {statement.lineno} of {module.path}"
-        values = pickled({name: module.namespace[name] for name in names}, where)
-        return Replay(None, marshal.dumps(code), values, sets_seed)
-    return None

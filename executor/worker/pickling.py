@@ -43,13 +43,18 @@ class CallPickler:
     def pack(self, node: Node) -> bytes:
         # Code that looks names up as it runs needs more of its script than the pickler can see it use.
         scripts = [module for module in self._graph.code.whole_scripts if module.namespace]
-        key = node.step.function, len(scripts)
+        # Nothing refers to a class that only `__subclasses__()` finds.
+        classes = [each for each in self._graph.code.effects if each.is_plain_subclass]
+        key = node.step.function, len(scripts) + len(classes)
         if (start := self._functions.get(key)) is None:
-            spaces = [(each.namespace or {}, each.names_on_import) for each in scripts]
+            spaces = [
+                (each.module.namespace or {}, [getattr(each.statement, "name", "")]) for each in classes
+            ]
+            spaces += [(each.namespace or {}, each.names_on_import) for each in scripts]
             names = {name: namespace.get(name) for namespace, defined in spaces for name in defined}
             names = {name: value for name, value in names.items() if try_to_pickle(value)}
             start = _Pickler(self._graph, node)
-            start.add((node.step.function, names), node.name)
+            start.add((names, node.step.function), node.name)
             if not start.has_artifact:  # References to artifacts differ between nodes.
                 self._functions[key] = start
         return _Pickler(self._graph, node, after=start).add(node.step.arguments, node.name)
@@ -68,15 +73,15 @@ def unpack_call(
     unpickler: Any
     if start := next(filter(call.startswith, _loaded), None):
         stream.seek(len(start))
-        (function, names), memo = _loaded[start]
+        (names, function), memo = _loaded[start]
         unpickler = _ResumingUnpickler(stream)
         unpickler.look_up, unpickler.memo = look_up, memo.copy()
     else:
         unpickler = _Unpickler(stream)
         unpickler.look_up = look_up
-        function, names = unpickler.load()
+        names, function = unpickler.load()
         if not references:
-            _loaded[call[: stream.tell()]] = (function, names), unpickler.memo.copy()
+            _loaded[call[: stream.tell()]] = (names, function), unpickler.memo.copy()
     arguments = unpickler.load()
     for value in (function.body, *names.values(), *arguments.values()):
         value = getattr(value, "body", value)

@@ -5,12 +5,11 @@ import importlib
 import importlib.abc
 import importlib.util
 import linecache
-import marshal
 import multiprocessing.spawn
 import os
 import pickle
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from importlib.machinery import ModuleSpec
 from typing import Any
 
@@ -19,7 +18,8 @@ import cloudpickle
 from executor.errors import UsageError
 from executor.identity import live
 from executor.identity.outlines import fingerprint
-from executor.worker.bundle import Bundle, Replay, SourceFile
+from executor.worker import replay
+from executor.worker.bundle import Bundle, SourceFile
 from stepwell_common import secrets
 
 
@@ -29,6 +29,8 @@ class Project(importlib.abc.MetaPathFinder):
     def __init__(self, bundle: Bundle) -> None:
         self.bundle = bundle
         self._is_set_up = False
+        self._resets: list[Callable[[], object]] = []
+        self._skipped: list[str] = []
         sys.path[:] = bundle.search_path
         sys.meta_path.insert(0, self)
         for file in [*bundle.modules.values(), *bundle.scripts]:
@@ -62,21 +64,42 @@ class Project(importlib.abc.MetaPathFinder):
 
     def set_up(self, imports: Sequence[str] = ()) -> None:
         """Do what the driver's process had done to the code by the time it was hashed."""
+        environment, self._skipped = dict(os.environ), []
         os.chdir(self.bundle.folder)
-        for replay in self.bundle.replays:
-            _replay(replay)
+        for each in self.bundle.replays:
+            self._replay(each)
+            # The launcher's final values were there from the start, and `+=` must not add twice.
+            os.environ.update(environment.items() - os.environ.items())
+            os.chdir(self.bundle.folder)
         self._match_constants()
         for name in imports:
             with contextlib.suppress(ModuleNotFoundError):  # It may be an attribute of a module.
                 importlib.import_module(name)
-        self._is_set_up = True
+        self._resets, self._is_set_up = replay.generator_resets(self.bundle.seeded), True
 
     def begin_attempt(self) -> None:
         if not self._is_set_up:
             self.set_up()
-        for replay in self.bundle.replays:
-            if replay.sets_seed:
-                _replay(replay)
+        for reset in self._resets:
+            reset()
+        for note in self._skipped:
+            print(note, file=sys.stderr)
+
+    def _replay(self, each: replay.Replay) -> None:
+        try:
+            replay.run(each, self.bundle.folder)
+        except replay.OutsideAction as action:
+            if each.is_required:
+                raise UsageError(
+                    f"{each.name} configures something that a step uses, but workers cannot repeat it: "
+                    f"{action}. Do that in a statement of its own, or move both into the step."
+                ) from None
+            self._skipped.append(f"{each.name} is not repeated in this worker: {action}.")
+        except (Exception, SystemExit) as error:
+            if each.is_required:
+                raise
+            if each.code:  # A library that only the script needs may well be missing on a cluster.
+                self._skipped.append(f"{each.name} could not be repeated in this worker: {error!r}.")
 
     def _match_constants(self) -> None:
         for constant in self.bundle.constants:
@@ -116,14 +139,6 @@ class _Inheritance:
 def _inherit(bundle: Bundle, script: bytes) -> None:
     Project(bundle).set_up()
     vars(sys.modules["__main__"]).update(pickle.loads(script))
-
-
-def _replay(replay: Replay) -> None:
-    namespace = (
-        vars(importlib.import_module(replay.module)) if replay.module else pickle.loads(replay.globals)
-    )
-    if replay.code:
-        exec(marshal.loads(replay.code), namespace)
 
 
 class _Loader(importlib.abc.SourceLoader):

@@ -41,7 +41,7 @@ def serve(descriptor: int) -> None:
         worker, server = Worker(bundle, emit, die=lambda: os.killpg(0, signal.SIGKILL)), ForkServer()
         # A gang must join up before the project's imports can start JAX, so it prepares nothing.
         is_isolated = not (sample.warm or sample.rank_info)
-        is_fork = is_isolated and worker.prepare(sample) and server.can_fork()
+        is_fork = not sample.rank_info and worker.prepare(sample) and is_isolated and server.can_fork()
         if is_fork:
             server.serve()
         pid = os.getpid()

@@ -11,6 +11,7 @@ from pathlib import Path
 
 from executor.backends.ray.api import SUCCEEDED, Cluster, Unreachable, auth_token
 from executor.backends.remote import package
+from executor.backends.remote.variables import named_variables
 from executor.config.settings import HANDED_OVER, Settings
 from executor.declare.arguments import plain
 from executor.errors import StoreError, UsageError
@@ -41,7 +42,14 @@ def submit(settings: Settings, graph: Graph, ledger: Ledger, secrets: Iterable[s
     id, cluster = f"stepwell-coordinator-{new_id()}", Cluster(settings.regions[name])
     earlier = {driver.id for driver in live_drivers(ledger)}
     try:
-        cluster.put_value(id, (os.path.relpath(os.getcwd(), root), argv, _environment(settings, secrets)))
+        cluster.put_value(
+            id,
+            (
+                os.path.relpath(os.getcwd(), root),
+                argv,
+                named_variables(graph, settings.untracked) | _environment(settings, secrets),
+            ),
+        )
         cluster.submit(id, f"python -m {__name__} {id}", code)
         # Wait until it registers in the store, or a start-up error would be seen only in Ray's logs.
         while earlier.issuperset(driver.id for driver in live_drivers(ledger)):

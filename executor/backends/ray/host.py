@@ -27,7 +27,7 @@ class NodeInfo:
 
 class HostActor:
     def __init__(self, config: AgentConfig) -> None:
-        os.environ["PYTHONPATH"] = python_path()
+        os.environ.update(config.variables, PYTHONPATH=python_path())
         bundle = config.bundle.relocated(Path(config.root), UNPACKED_PROJECT)
         os.makedirs(bundle.folder, exist_ok=True)
         # On a cluster, a worker that is killed from outside was most likely preempted.

@@ -12,6 +12,7 @@ from executor.backends.ray.connection import ClusterStatus
 from executor.backends.remote import libraries
 from executor.backends.remote.messages import AgentConfig
 from executor.backends.remote.package import local_source_files, make_package, project_root
+from executor.backends.remote.variables import named_variables
 from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
 from executor.hardware.places import Place
@@ -81,7 +82,13 @@ class RaySite:
             root = project_root()
             exclude = [*local_source_files(self._graph), *self._settings.token_files]
             package = make_package(root, bundle, exclude)
-            config = AgentConfig(self._settings, bundle, str(root), libraries.versions_to_match(self._graph))
+            config = AgentConfig(
+                self._settings,
+                bundle,
+                str(root),
+                libraries.versions_to_match(self._graph),
+                named_variables(self._graph, self._settings.untracked),
+            )
             self._backend = RayBackend(self._fleet, self._ledger, package, config)
         return self._backend
 

@@ -21,6 +21,7 @@ class AgentConfig:
     bundle: Bundle
     root: str
     libraries: dict[str, str]
+    variables: dict[str, str]
     region: str = ""
 
 

@@ -1,0 +1,34 @@
+"""The environment variables that a remote worker takes from the launcher."""
+
+import ast
+import contextlib
+import os
+from collections.abc import Collection
+from pathlib import Path
+
+from executor.errors import UsageError
+from executor.identity.graph import Graph
+from executor.identity.library_state import never_counts
+from executor.reads.states import is_untracked
+from stepwell_common import secrets
+
+
+def named_variables(graph: Graph, untracked: Collection[str]) -> dict[str, str]:
+    """Those whose names are strings in the project's source, less secrets and those that place a job."""
+    graph.code.running()
+    trees = []
+    for module in graph.code.snapshot.modules():
+        with contextlib.suppress(UsageError):
+            trees.append(module.tree)
+    sources = {source for node in graph.nodes.values() for source in node.sources if source.is_program}
+    for path in {file for source in sources for file in source.files if file.endswith(".py")}:
+        with contextlib.suppress(OSError, SyntaxError, ValueError):
+            trees.append(ast.parse(Path(path).read_bytes()))
+    named = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    named -= {name for step in graph.hashes for name in step.how.secrets}
+    return {
+        name: value
+        for name, value in os.environ.items()
+        if name in named and not (never_counts(name, value) or is_untracked(name, untracked))
+        if secrets.mask_text(value, secrets.known_values()) == value
+    }
