@@ -5,6 +5,7 @@ import shutil
 import subprocess
 from collections import ChainMap
 from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
 from itertools import chain
 
 from executor.declare.sources import Source
@@ -15,6 +16,7 @@ from executor.reads.states import (
     UNSTABLE,
     Paths,
     glob_base,
+    is_credential_file,
     is_untracked,
     suffix_key,
     suffix_states,
@@ -47,11 +49,14 @@ def changed(
     this shell's variables nor this machine's disk, so it is compared only on its declared variables, the
     project, and the paths outside the project that exist here too.
     """
+    folder = os.getcwd()
     # The cheapest comparisons come first.
     changes = chain(
         _variable_changes(reads, env, remote, untracked),
         _suffix_changes(reads, sources),
-        _path_changes(reads, remote, Paths(os.getcwd(), untracked)),
+        _path_changes(
+            reads, Paths(folder, untracked), _SentPaths(folder, untracked, sources) if remote else None
+        ),
     )
     return next(changes, None)
 
@@ -78,7 +83,7 @@ def _suffix_changes(reads: Reads, sources: Sequence[Source]) -> Iterator[str]:
             yield f"the suffix of {source.location} changed"
 
 
-def _path_changes(reads: Reads, remote: bool, paths: Paths) -> Iterator[str]:
+def _path_changes(reads: Reads, paths: Paths, sent: Paths | None) -> Iterator[str]:
     for key, then in reads.items():
         kind, _, name = key.partition(":")
         if kind in ("env", "options", "suffix") or paths.is_untracked(path := os.path.abspath(name)):
@@ -87,22 +92,40 @@ def _path_changes(reads: Reads, remote: bool, paths: Paths) -> Iterator[str]:
             yield f"it read {name}, which only a newer Stepwell can check"
         elif then == UNSTABLE:
             yield f"{name} changed while the step ran"
-        elif (now := paths.state(kind, path)) != then and not (
-            remote and _is_on_one_machine(kind, name, then, now)
-        ):
-            phrase = (
-                "{} is gone" if now == MISSING else "{} now exists" if then == MISSING else _PHRASES[kind]
-            )
-            yield phrase.format(name)
+        elif (now := paths.state(kind, path)) != then:
+            is_lacking = now == MISSING or (kind == "glob" and not os.path.isdir(glob_base(path)))
+            if sent and (is_lacking if os.path.isabs(name) else sent.state(kind, path) == then):
+                continue
+            phrase = "{} is gone" if now == MISSING else "{} now exists" if then == MISSING else None
+            yield (phrase or _PHRASES[kind]).format(name)
 
 
-def _is_on_one_machine(kind: str, name: str, there: str, here: str) -> bool:
-    """Whether a path is outside the project and only on the cluster, or inside it and never sent there."""
-    if os.path.isabs(name):
-        return here == MISSING or (kind == "glob" and not os.path.isdir(glob_base(name)))
-    if there != MISSING:
-        return False
-    if any(part.startswith(".") and part != ".." for part in name.split("/")):
-        return True
-    command = ["git", "check-ignore", "--quiet", "--", name]
-    return bool(shutil.which("git")) and subprocess.run(command, capture_output=True).returncode == 0
+class _SentPaths(Paths):
+    """The project as a cluster sees it: without hidden files, keys, sources and what git ignores."""
+
+    def __init__(self, folder: str, untracked: Sequence[str], sources: Sequence[Source]) -> None:
+        super().__init__(folder, untracked)
+        self._sources = {source.url for source in sources}
+
+    def state(self, kind: str, path: str) -> str:
+        is_sent = kind == "glob" or any(self.shown([path], os.path.commonpath([self._folder, path])))
+        return super().state(kind, path) if is_sent else MISSING
+
+    def is_wanted(self, path: str) -> bool:
+        stays_here = os.path.basename(path).startswith(".") or path in self._sources or path in self._ignored
+        return super().is_wanted(path) and not (stays_here or is_credential_file(path))
+
+    @cached_property
+    def _ignored(self) -> set[str]:
+        command = [
+            "git",
+            "ls-files",
+            "-z",
+            "--others",
+            "--ignored",
+            "--exclude-standard",
+            "--directory",
+            ":/",
+        ]
+        names = subprocess.run(command, capture_output=True).stdout if shutil.which("git") else b""
+        return {os.path.abspath(name) for name in os.fsdecode(names).split("\0") if name}

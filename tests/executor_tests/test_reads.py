@@ -218,7 +218,7 @@ def test_reads_mean_the_same_in_a_moved_project(here, tmp_path, monkeypatch):
 
 
 def test_a_file_that_is_never_sent_to_a_cluster_is_not_missed_there(here):
-    reads = trace("os.path.exists('.local'), os.path.exists('big.bin'), os.path.exists('sent')")
+    reads = trace("os.path.exists('.local'), os.path.exists('big.bin'), os.path.exists('sent'), os.listdir()")
     assert os.system("git init -q; echo '*.bin' > .gitignore; touch .local big.bin") == 0
     assert (changed(reads, {}), changed(reads, {}, remote=True)) == (".local now exists", None)
     Path("sent").touch()

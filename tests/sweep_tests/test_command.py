@@ -222,6 +222,24 @@ def test_an_edit_to_a_file_that_runs_in_place_fails_the_step(project):
     assert "inner.sh changed after the run was planned" in project.run(status=1).err
 
 
+def test_what_a_program_reads_counts_whatever_its_flag_and_what_it_writes_does_not(project):
+    project.write("go.sh", 'cat prompts.txt "$2"/* > "$STEPWELL_OUT/all"; date +%N > "$4"; "$5" t.py')
+    project.write("t.py", "import os\nopen(os.environ['ROWS'] + '.csv').close()")
+    for name in ("prompts.txt", "shards/a", "run.txt", "rows.csv"):
+        project.write(name, "old")
+    project.script(
+        "main(command(['sh', 'go.sh', '--from', Path('shards'), '--to', 'run.txt', sys.executable]))"
+    )
+    project.env["ROWS"] = "rows"
+    project.run()
+    project.write("run.txt", "edited")
+    assert project.run("--dry-run").steps["go"]["state"] == "cached"
+    for name, named in [("shards/a", "shards"), ("rows.csv", "rows.csv"), ("prompts.txt", "prompts.txt")]:
+        project.write(name, "new")
+        assert named in project.run("--dry-run").steps["go"]["why"]
+        project.write(name, "old")
+
+
 def test_a_failure_shows_the_programs_own_traceback(project):
     project.write("bad.py", "print('starting')\n1 / 0")
     project.script("main([command([sys.executable, 'bad.py']), command(['no-such-program'])])")
