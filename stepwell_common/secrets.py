@@ -100,8 +100,8 @@ def _named_items(items: list[Any] | tuple[Any, ...], name: str) -> Iterator[tupl
             before = before[-1]  # Each word of a `command` is a list of pieces.
         is_pair = len(items) == 2 and before != "token"  # More likely a setting: ["token", "sentence"].
         is_named = isinstance(before, str) and (is_pair or before[:1] == "-") and "=" not in before[:-1]
-        is_named = is_named and not (isinstance(item, str) and item.startswith("--"))  # It was a switch.
-        yield before if is_named and not is_secret_name(name) else name, item
+        is_flag = isinstance(item, str) and item.startswith("--")  # What precedes it was a switch.
+        yield str(before) if is_named and not (is_flag or is_secret_name(name)) else name, item
 
 
 def mask(value: Any) -> Any:

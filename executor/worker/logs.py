@@ -8,6 +8,7 @@ import contextlib
 import fcntl
 import json
 import os
+import select
 import selectors
 import signal
 import socket
@@ -52,19 +53,20 @@ class LogWriter:
         try:
             socket.send_fds(self._requests, [b"\0"], [source, log, theirs.fileno()])
             theirs.close()
-            os.close(source)
             os.close(log)
-            os.write(sink, json.dumps(list(masked)).encode() + b"\n")
+            control.sendall(json.dumps(list(masked)).encode() + b"\n")
             _redirect(sink, sink)
             yield
         finally:
             _redirect(*saved)
-            for descriptor in (*saved, sink):
+            has_printed = _is_readable(source) or _is_readable(control.fileno())  # In this order.
+            for descriptor in (*saved, source, sink):
                 os.close(descriptor)
             with control, contextlib.suppress(OSError):
                 control.shutdown(socket.SHUT_WR)
                 control.settimeout(_FLUSH_SECONDS)
-                control.recv(1)
+                while has_printed and control.recv(1):
+                    pass
 
 
 def wait_for_log(path: str) -> None:
@@ -76,6 +78,12 @@ def wait_for_log(path: str) -> None:
                 fcntl.flock(log, fcntl.LOCK_SH | fcntl.LOCK_NB)
                 return
             time.sleep(0.005)
+
+
+def _is_readable(descriptor: int) -> bool:
+    poll = select.poll()
+    poll.register(descriptor, select.POLLIN)
+    return bool(poll.poll(0))
 
 
 def _redirect(out: int, err: int) -> None:
@@ -110,30 +118,34 @@ def _serve(requests: socket.socket) -> None:
 
 
 class _Log:
-    """Copies one attempt's pipe to its log. The pipe's first line lists the secrets.
+    """Copies one attempt's pipe to its log.
 
-    `control` closes when the attempt ends or dies, and is closed in turn once the log is up to date. The pipe
-    may stay open for longer, in a child that the step left running.
+    On `control`, the worker lists the secrets, and hangs up when the attempt ends or dies. We send a byte
+    before we first read the pipe, so that a silent step need not wait, and hang up once the log is whole.
+    The pipe may stay open for longer, in a child that the step left running.
     """
 
     def __init__(self, selector: selectors.BaseSelector, source: int, log: int, control: int) -> None:
         self._selector, self._source, self._log, self._control = selector, source, log, control
         self._held = b""
-        self._masked: frozenset[str] | None = None
-        self._is_open = True
+        self._is_open, self._has_read = True, False
+        with open(control, "rb", closefd=False) as lines:
+            listed = lines.readline()
+        self._masked = secrets.known_values().union(json.loads(listed) if listed.endswith(b"\n") else ())
         os.set_blocking(source, False)
         selector.register(source, selectors.EVENT_READ, self._copy)
         selector.register(control, selectors.EVENT_READ, self._on_end)
 
     def _copy(self) -> None:
+        if not self._has_read:
+            self._has_read = True
+            with contextlib.suppress(OSError):
+                os.write(self._control, b"\0")
         try:
             data = os.read(self._source, _CHUNK_BYTES)
         except BlockingIOError:
             return
         self._held += data
-        if self._masked is None and b"\n" in data:
-            listed, _, self._held = self._held.partition(b"\n")
-            self._masked = secrets.known_values().union(json.loads(listed))
         if data:
             self._write(_safe_length(self._held))
             return
@@ -154,7 +166,7 @@ class _Log:
         os.close(self._control)
 
     def _write(self, length: int) -> None:
-        if length and self._masked is not None:
+        if length:
             text, self._held = self._held[:length].decode(errors="surrogateescape"), self._held[length:]
             with contextlib.suppress(OSError):
                 os.write(self._log, secrets.mask_text(text, self._masked).encode(errors="surrogateescape"))
