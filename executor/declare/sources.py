@@ -53,8 +53,11 @@ class Source(Artifact):
 
     def watch(self) -> None:
         """Have `check_unchanged` notice from now on even a change that is undone."""
-        if type(self).pin is Source.pin:
-            vars(self)["_watches"] = [SourceWatch(self.url)]
+        if urls := self._watched_urls():
+            vars(self)["_watches"] = list(map(SourceWatch, urls))
+
+    def _watched_urls(self) -> list[str]:
+        return [self.url] if type(self).pin is Source.pin else []
 
     def check_unchanged(self) -> None:
         # A subclass pins immutable content, and pinning again could only find a newer version.

@@ -61,8 +61,12 @@ class Code(Source):
         """Whether the original files are here. A cluster's machine has only copies."""
         return os.getcwd() == self.folder
 
+    def _watched_urls(self) -> list[str]:
+        return list(filter(os.path.isfile, self.dependencies.in_place)) if self.is_local else []
+
     def check_unchanged(self) -> None:
         """Fail if a file that the program may read in place, not from the overlay, was edited."""
         for path in self.dependencies.in_place if self.is_local else ():
             if not Path(path).is_file() or Path(path).read_bytes() != self.dependencies.files[path].content:
                 raise UsageError(f"{path} changed after the run was planned. Run the command again.")
+        super().check_unchanged()

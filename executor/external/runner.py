@@ -25,6 +25,7 @@ from executor.reads.observer.files import child_variables
 from executor.reads.tracer import Program, Tracer
 from executor.store.artifacts import Artifact
 from executor.store.records import Outcome
+from executor.worker import write_guard
 from executor.worker.context import AttemptContext, StopAttempt
 from executor.worker.failures import oom_kills, output_shows_oom
 
@@ -76,8 +77,10 @@ def command(
         _set_up_wandb(variables, config, scratch, staging)
         metrics = MetricsReader(ctx, Path(paths["metrics"]), Path(checkpoints))
         folder = code.folder if code.is_local else str(overlay.path(code.folder))
+        words = ["".join(map(expand, word)) for word in argv]
+        variables |= write_guard.child_variables()  # Now that every input has been given its path.
         try:
-            with ProcessTree(["".join(map(expand, word)) for word in argv], folder, variables) as process:
+            with ProcessTree(words, folder, variables) as process:
                 _monitor(cast(AttemptContext, ctx), process, metrics, Path(checkpoints))
         finally:
             overlay.move_outputs(ctx.out)

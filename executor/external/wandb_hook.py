@@ -94,6 +94,13 @@ class _ImportHook:
         return spec
 
 
+def _guard_inputs(file: str, inputs: dict[str, str]) -> None:
+    spec: Any = importlib.util.spec_from_file_location("_stepwell_write_guard", file)
+    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(module)
+    module.guard_this_process(inputs)
+
+
 def _run_shadowed_sitecustomize() -> None:
     others = [entry for entry in sys.path if entry != os.path.dirname(__file__)]
     spec = importlib.machinery.PathFinder.find_spec("sitecustomize", others)
@@ -104,4 +111,7 @@ def _run_shadowed_sitecustomize() -> None:
 if __name__ == "sitecustomize":
     if "STEPWELL_METRICS" in os.environ:
         sys.meta_path.insert(0, _ImportHook())
+    if "_STEPWELL_WRITE_GUARD" in os.environ and hasattr(sys, "addaudithook"):
+        with contextlib.suppress(OSError):  # In a container, the file may be out of reach.
+            _guard_inputs(*json.loads(os.environ["_STEPWELL_WRITE_GUARD"]))
     _run_shadowed_sitecustomize()

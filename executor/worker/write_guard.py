@@ -1,8 +1,11 @@
 """Watch what a step's Python code writes: refuse writes to its inputs, and list the files that it creates.
 
 Permissions would not stop root, and `shutil.copy` would carry them over to a step's own copies. Native code
-and other programs pass unseen, so `Input` checks again afterwards.
+passes unseen, so `Input` checks again afterwards. An outside program's Python loads this file too. That may
+be old and need not have Stepwell, so this uses the standard library alone.
 """
+
+from __future__ import annotations
 
 import contextlib
 import errno
@@ -45,7 +48,7 @@ class _Guard:
         if path.startswith(self.own) and path not in self.listed:
             self.listed.add(path)
             with contextlib.suppress(OSError), open(self.journal, "a") as journal:
-                journal.write(json.dumps(path.removeprefix(self.top)) + "\n")
+                journal.write(json.dumps(path[len(self.top) :]) + "\n")
 
 
 _guard: _Guard | None = None  # An audit hook belongs to the process, and cannot be removed.
@@ -70,7 +73,20 @@ def protect(folder: os.PathLike[str], name: str) -> None:
         _guard.inputs = _guard.inputs | {f"{os.path.realpath(folder)}/": name}  # Threads may be reading it.
 
 
-@functools.cache
+def child_variables() -> dict[str, str]:
+    """The variables with which `command`'s start-up hook guards the same inputs in a Python program."""
+    return (
+        {"_STEPWELL_WRITE_GUARD": json.dumps([__file__, _guard.inputs])} if _guard and _guard.inputs else {}
+    )
+
+
+def guard_this_process(inputs: dict[str, str]) -> None:
+    global _guard
+    _install()
+    _guard = _Guard("", (), "", inputs=inputs)
+
+
+@functools.lru_cache(maxsize=None)  # noqa: UP033
 def _install() -> None:
     sys.addaudithook(_audit)
 

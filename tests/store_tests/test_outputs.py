@@ -4,11 +4,12 @@ import hashlib
 import json
 import shutil
 import subprocess
+import sys
 import time
 
 import pytest
 
-from executor import RunFailed, Source, run
+from executor import RunFailed, Source, command, run
 from executor.declare.source_watch import SourceWatch
 from executor.store import copies, manifests
 from executor.store.bucket import open_files
@@ -42,6 +43,14 @@ def test_python_code_cannot_change_its_input(tmp_path):
     assert errors[len(refused) :] == [None] * len(allowed)
     assert run(join(shards()), store=tmp_path).result == "aabbcc"
     assert run(shards(), store=tmp_path).url.endswith("/1")
+
+
+def test_a_python_program_cannot_change_its_input(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").write_text("import sys; open(sys.argv[1] + '/a', 'w').write('xx')")
+    with pytest.raises(RunFailed, match="cannot change its input shards"):
+        run(command([sys.executable, "train.py", shards()]))
+    assert run(shards()).url.endswith("/1")
 
 
 @pytest.mark.parametrize(
