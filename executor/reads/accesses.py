@@ -3,7 +3,7 @@
 import os
 import tempfile
 from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator
 from typing import Any
 
 from executor.reads.observer.events import FOLDER, PROJECT, stamp
@@ -55,20 +55,8 @@ class Accesses:
             for path, (_, seen) in self._first[kind].items():
                 if not self.is_made(path):
                     yield kind, path, None if self._is_same_listing(kind, path, seen) else UNSTABLE
-        for kind in ("exists", "size"):
-            for path, (_, seen) in self._first[kind].items():
-                is_covered = (
-                    path in files or path in self._written or f"{self._project}/".startswith(f"{path}/")
-                )
-                if not (is_covered or self.is_made(path) or self._is_program_output(path)):
-                    state = (
-                        MISSING
-                        if seen is None
-                        else "file"
-                        if kind == "exists" and seen != FOLDER
-                        else str(seen)
-                    )
-                    yield kind, path, state
+        yield from self._tests("exists", files)
+        yield from self._tests("size", files)
         yield from (("link", path, None) for path in self._first["link"] if not self.is_made(path))
 
     def _add_write(self, kind: str, path: str, before: Any) -> None:
@@ -148,6 +136,17 @@ class Accesses:
             for path in paths:
                 if not is_many or files[path] or path.endswith(".py"):
                     yield "file", path, files[path]
+
+    def _tests(self, kind: str, files: Container[str]) -> Iterator[Input]:
+        by_folder = defaultdict(list)
+        for path, (_, seen) in self._first[kind].items():
+            is_covered = path in files or path in self._written or f"{self._project}/".startswith(f"{path}/")
+            if not (is_covered or self.is_made(path) or self._is_program_output(path)):
+                state = "file" if kind == "exists" and seen == 0 else MISSING if seen is None else str(seen)
+                by_folder[os.path.dirname(path)].append((kind, path, state))
+        for folder, tests in by_folder.items():
+            is_many = kind == "exists" and len(tests) > _MAX_FILES_OF_A_FOLDER
+            yield from [("list", folder, None)] if is_many else tests
 
     def _is_same_listing(self, kind: str, path: str, seen: list[str] | None) -> bool:
         base = path if kind == "list" else glob_base(path)

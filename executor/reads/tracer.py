@@ -21,6 +21,7 @@ from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, is_skipped,
 from executor.reads.observer.files import child_variables, paths_among
 from executor.reads.observer.variables import salted
 from executor.reads.states import (
+    MISSING,
     OPTIONS,
     UNSTABLE,
     Paths,
@@ -30,6 +31,7 @@ from executor.reads.states import (
     variable_state,
 )
 from executor.store.files import local_path
+from stepwell_common import secrets
 
 # Every worker has these loaded.
 _OWN_LIBRARIES = {"executor", "stepwell_common", "cloudpickle", "psutil", "yaml", "sitecustomize"}
@@ -167,7 +169,9 @@ class Tracer:
             is_code = kind != "code" and path in code and path not in named
             if is_code or self._is_declared(path) or self._paths.is_untracked(path):
                 continue
-            if not (is_skipped(self._config, path) or is_credential_file(path)):
+            # A library may test whether any text that it is given is a path, a secret too.
+            is_secret = is_credential_file(path) or (state == MISSING and secrets.occurs_in(path))
+            if not (is_secret or is_skipped(self._config, path)):
                 is_portable = path in relative or f"{path}/".startswith(self._config.project)
                 name = os.path.relpath(path, self._folder) if is_portable else path
                 yield f"{kind}:{name}", state or self._paths.state(kind, path)

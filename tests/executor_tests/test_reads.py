@@ -68,6 +68,8 @@ def by_someone_else(script):
         ("os.chdir('data'); open('a.csv').close(); os.chdir('..')", "file:data/a.csv"),
         ("try: open('absent')\nexcept OSError: pass", "file:absent"),
         ("os.path.exists('absent'), Path('p.txt').is_file()", "exists:absent exists:p.txt"),
+        ("os.path.exists('hf_' + 'aB3' * 12)", ""),
+        ("[os.path.exists(f'data/{n}') for n in range(300)]", "list:data"),
         ("os.path.getsize('p.txt')", "size:p.txt"),
         ("os.listdir('data')", "list:data"),
         ("glob.glob('*.txt'), list(Path('data').rglob('*.csv'))", "glob:*.txt glob:data/**/*.csv"),
