@@ -3,6 +3,7 @@
 import ast
 import copy
 import dis
+import functools
 from collections.abc import Iterator
 from dataclasses import dataclass
 from types import CodeType
@@ -24,6 +25,7 @@ class Import:
     attribute: str | None = None
 
 
+@functools.lru_cache(maxsize=4096)
 def strip(node: ast.AST) -> ast.AST:
     """Copy `node` without the parts that cannot change a result, such as docstrings and annotations."""
     return ast.fix_missing_locations(_Stripper().visit(copy.deepcopy(node)))

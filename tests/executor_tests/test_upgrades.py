@@ -76,6 +76,11 @@ def test_an_edit_to_posttrain_reruns_what_it_affects_and_an_upgrade_nothing(proj
     git(clone, "pull", "--rebase")
     assert hashes() == edited
 
+    project.edit("../origin/posttrain/probe.py", "return 1 - 1", "return 2 - 2")
+    git(clone.parent / "origin", "commit", "-am", "Refactor again")
+    git(clone, "pull", "--no-rebase", "--no-edit", clone.parent / "origin", "main")
+    assert hashes() == edited
+
     pack = """
         from executor.backends.remote.package import make_package
         from executor.identity.graph import Graph
