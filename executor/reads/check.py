@@ -11,6 +11,7 @@ from itertools import chain
 from executor.declare.sources import Source
 from executor.reads import Reads
 from executor.reads.states import (
+    FORWARDED,
     MISSING,
     OPTIONS,
     UNSTABLE,
@@ -45,9 +46,8 @@ def changed(
     """Say what differs on this machine from what a step read, or return None if nothing does.
 
     `env` holds only the variables of the step's `options(env=)`, which are laid over `os.environ` here.
-    `sources` are the step's, pinned, and `untracked` is the setting. A step that ran `remote` saw neither
-    this shell's variables nor this machine's disk, so it is compared only on its declared variables, the
-    project, and the paths outside the project that exist here too.
+    `sources` are the step's, pinned, and `untracked` is the setting. A step that ran `remote` is compared
+    only on the variables that it was sent, the project, and those other paths that exist here too.
     """
     folder = os.getcwd()
     # The cheapest comparisons come first.
@@ -69,7 +69,7 @@ def _variable_changes(
     # A newly declared variable may be one that a library reads.
     added = [name for name in env if OPTIONS in reads and name not in declared_then and name not in read]
     for name, then in (read | dict.fromkeys(added, MISSING)).items():
-        is_comparable = not remote or name in env or name in declared_then
+        is_comparable = not remote or name in env or name in declared_then or FORWARDED.format(name) in reads
         if is_comparable and not is_untracked(name, untracked):
             now = variable_state(name, environment)
             if now != then and (now or then != MISSING):  # Setting a secret changes nothing.

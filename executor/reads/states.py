@@ -28,6 +28,7 @@ from stepwell_common.variables import is_placement_variable, is_secret_variable
 MISSING = "missing"
 UNSTABLE = "unstable"  # It changed while the step ran, so no later state matches.
 OPTIONS = "options:env"
+FORWARDED = "options:forwarded {}"  # Marks a variable that a remote step had from its launcher.
 
 _NOISE = {"__pycache__", ".DS_Store"}
 # A folder that holds one of these is a store, an environment, W&B's logs or a library's cache.

@@ -9,6 +9,7 @@ import time
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cache, cached_property
+from itertools import chain
 from typing import Any, ClassVar, Self
 
 from executor.config.settings import Settings
@@ -21,6 +22,7 @@ from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, is_skipped,
 from executor.reads.observer.files import child_variables, paths_among
 from executor.reads.observer.variables import salted
 from executor.reads.states import (
+    FORWARDED,
     MISSING,
     OPTIONS,
     UNSTABLE,
@@ -47,6 +49,7 @@ class Call:
     sources: Sequence[Source]
     how: Options
     code: Mapping[str, bytes]  # The project's files that the worker runs from memory, by path.
+    forwarded: Collection[str] = ()
 
 
 @dataclass(frozen=True)
@@ -198,7 +201,8 @@ class Tracer:
             value = self._raw_environment.get(os.fsencode(name))
             if name not in given and seen == salted(value, self._config.salt):
                 names.append(name)
-        return self._states_of(names)
+        forwarded = [(FORWARDED.format(name), "") for name in names if name in self._call.forwarded]
+        return chain(self._states_of(names), forwarded)
 
     def _declared_variables(self) -> Reads:
         """Count the variables of `options(env=)` that may have been read unseen."""

@@ -195,7 +195,8 @@ class _Attempt:
 
         self._worker.project.begin_attempt()
         function, arguments = unpack_call(job.call, sources, output)
-        call = Call(function, self._claim.identity, job.sources, job.how, self._worker.project.bundle.sources)
+        bundle = self._worker.project.bundle
+        call = Call(function, self._claim.identity, job.sources, job.how, bundle.sources, bundle.forwarded)
         with Tracer(call, job.settings, f"{self._workspace.log}.reads") as self._tracer:
             returned = function.execute(self._ctx, arguments)
         self._record_reads()

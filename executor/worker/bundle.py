@@ -54,6 +54,7 @@ class Bundle:
     search_path: list[str]
     folder: str
     seeded: frozenset[str] = frozenset()  # The libraries whose random generators the top level seeded.
+    forwarded: frozenset[str] = frozenset()  # On a cluster, the variables that are as the launcher has them.
 
     @property
     def sources(self) -> dict[str, bytes]:

@@ -75,6 +75,33 @@ def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet
     assert len(jobs) == 1 and "hunter2" not in str(jobs)
 
 
+def test_attempts_start_clean_with_the_scripts_state_and_the_variables_that_it_names(fleet):
+    project = fleet()
+    project.write("patches.py", "import statistics\nstatistics.mean = statistics.median\nSEEN = []")
+    project.script(f"""
+        import random, statistics, yaml, patches
+        def set_up():
+            random.seed(0)
+            yaml.add_constructor("!one", lambda *_: 1, yaml.SafeLoader)
+            os.environ.update(dict(SET_HERE="yes"))
+        set_up()
+        @step
+        def work(ctx, after=None):
+            patches.SEEN.append(1)
+            state = [patches.SEEN, statistics.mean([1, 2, 6]), yaml.safe_load("!one x"), random.random()]
+            names = ["MODEL", "set_here".upper(), "ACME_API_KEY", "SLURM_JOB_ID"]
+            return [*state, *map(os.environ.get, names)]
+        here = Resources(regions=["{CENTRAL}"])
+        main(work(work().options(name="first", resources=here)).options(resources=here))
+    """)
+    for model in ("llama", "qwen"):
+        results = project.run("--yes", MODEL=model, ACME_API_KEY="k" * 20, SLURM_JOB_ID="7").column("result")
+        assert (
+            list(results.values()) == [[[1], 2, 1, pytest.approx(0.8444218515), model, "yes", None, None]] * 2
+        )
+    assert set(project.run(MODEL="qwen").column("state").values()) == {"cached"}
+
+
 def test_a_job_starts_on_the_cheapest_that_fits_and_moves_up_when_it_runs_out(fleet):
     project = fleet(settings="prices = {H100 = 3, v5p = 4}")
     project.script("""

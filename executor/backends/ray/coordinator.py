@@ -11,7 +11,7 @@ from pathlib import Path
 
 from executor.backends.ray.api import SUCCEEDED, Cluster, Unreachable, auth_token
 from executor.backends.remote import package
-from executor.backends.remote.variables import named_variables
+from executor.backends.remote.variables import named_variables, those_set
 from executor.config.settings import HANDED_OVER, Settings
 from executor.declare.arguments import plain
 from executor.errors import StoreError, UsageError
@@ -40,6 +40,7 @@ def submit(settings: Settings, graph: Graph, ledger: Ledger, secrets: Iterable[s
     args = [*(["-P", "-m", "stepwell"] if is_command else sys.argv[:1]), *sys.argv[1:]]
     argv = [word.replace(str(root), os.path.relpath(root)) for word in args if word != "--detach"]
     id, cluster = f"stepwell-coordinator-{new_id()}", Cluster(settings.regions[name])
+    variables = those_set(named_variables(graph, settings.untracked))
     earlier = {driver.id for driver in live_drivers(ledger)}
     try:
         cluster.put_value(
@@ -47,7 +48,7 @@ def submit(settings: Settings, graph: Graph, ledger: Ledger, secrets: Iterable[s
             (
                 os.path.relpath(os.getcwd(), root),
                 argv,
-                named_variables(graph, settings.untracked) | _environment(settings, secrets),
+                variables | _environment(settings, secrets),
             ),
         )
         cluster.submit(id, f"python -m {__name__} {id}", code)

@@ -12,6 +12,7 @@ import ray
 from executor.backends.local.pool import LocalBackend
 from executor.backends.remote.messages import AgentConfig, StartJob
 from executor.backends.remote.package import UNPACKED_PROJECT, python_path
+from executor.backends.remote.variables import those_set
 from executor.store.records import Outcome
 from executor.worker import provenance
 from executor.worker.jobs import Event, RankInfo
@@ -27,8 +28,11 @@ class NodeInfo:
 
 class HostActor:
     def __init__(self, config: AgentConfig) -> None:
-        os.environ.update(config.variables, PYTHONPATH=python_path())
+        os.environ.update(those_set(config.variables), PYTHONPATH=python_path())
         bundle = config.bundle.relocated(Path(config.root), UNPACKED_PROJECT)
+        # A variable that only this machine sets stays, and says nothing about the launcher's.
+        same = {name for name, value in config.variables.items() if os.environ.get(name) == value}
+        bundle = dataclasses.replace(bundle, forwarded=frozenset(same))
         os.makedirs(bundle.folder, exist_ok=True)
         # On a cluster, a worker that is killed from outside was most likely preempted.
         self._backend = LocalBackend(bundle, max_idle=1, if_killed=Outcome.LOST)

@@ -21,7 +21,7 @@ class AgentConfig:
     bundle: Bundle
     root: str
     libraries: dict[str, str]
-    variables: dict[str, str]
+    variables: dict[str, str | None]
     region: str = ""
 
 

@@ -3,7 +3,7 @@
 import ast
 import contextlib
 import os
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from pathlib import Path
 
 from executor.errors import UsageError
@@ -13,8 +13,11 @@ from executor.reads.states import is_untracked
 from stepwell_common import secrets
 
 
-def named_variables(graph: Graph, untracked: Collection[str]) -> dict[str, str]:
-    """Those whose names are strings in the project's source, less secrets and those that place a job."""
+def named_variables(graph: Graph, untracked: Collection[str]) -> dict[str, str | None]:
+    """The value, if any, of each variable that a string in the project's source could name.
+
+    Secrets are left out, and so are variables that place a job.
+    """
     graph.code.running()
     trees = []
     for module in graph.code.snapshot.modules():
@@ -24,11 +27,16 @@ def named_variables(graph: Graph, untracked: Collection[str]) -> dict[str, str]:
     for path in {file for source in sources for file in source.files if file.endswith(".py")}:
         with contextlib.suppress(OSError, SyntaxError, ValueError):
             trees.append(ast.parse(Path(path).read_bytes()))
-    named = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    constants = {node.value for tree in trees for node in ast.walk(tree) if isinstance(node, ast.Constant)}
+    named = {text for text in constants if isinstance(text, str) and text.isascii() and text.isidentifier()}
     named -= {name for step in graph.hashes for name in step.how.secrets}
     return {
         name: value
-        for name, value in os.environ.items()
-        if name in named and not (never_counts(name, value) or is_untracked(name, untracked))
-        if secrets.mask_text(value, secrets.known_values()) == value
+        for name in sorted(named)
+        if not (never_counts(name, value := os.environ.get(name)) or is_untracked(name, untracked))
+        if value is None or secrets.mask_text(value, secrets.known_values()) == value
     }
+
+
+def those_set(variables: Mapping[str, str | None]) -> dict[str, str]:
+    return {name: value for name, value in variables.items() if value is not None}
