@@ -33,7 +33,7 @@ def test_a_scripts_own_set_up_reaches_its_workers(project):
     assert first == second == [pytest.approx(0.8444218515), "0.333", 2, "/tmp/small"]
 
 
-def test_a_warm_worker_carries_nothing_from_one_step_to_the_next(project):
+def test_a_worker_carries_nothing_from_one_step_to_the_next(project):
     project.write("helper.py", "import random\nrng = random.Random(0)\nSEEN = []")
     project.script("""
         import helper
