@@ -203,9 +203,3 @@ def mask_terminal() -> None:
 def _without_json_literals(values: frozenset[str]) -> frozenset[str]:
     """Masking these in a finished `--json` document would break it. Its strings are masked already."""
     return frozenset(value for value in values if not re.fullmatch(r"[\d.e+-]+|true|false|null", value))
-
-
-def apparent_values() -> list[str]:
-    """The values of variables that hashes leave out. A change here reruns finished steps."""
-    named = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|API_?KEY|ACCESS_KEY)$", re.IGNORECASE)
-    return [value for name, value in os.environ.items() if named.search(name) and len(value) >= 8]

@@ -6,7 +6,6 @@ import math
 import pytest
 
 from analysis.archive.redact import REMOVED, redact
-from stepwell_common import secrets
 from stepwell_common.secrets import MASK, scrub
 from stepwell_common.seeds import is_seed
 from stepwell_common.strict_json import strict_json
@@ -32,13 +31,6 @@ def test_records_and_archives_agree_on_the_shapes_of_secrets(text):
 def test_settings_about_tokens_are_not_secrets():
     config = {"eos_token": "</s>", "high_token": "a", "levels": ["token", "sentence"], "unit": "token"}
     assert scrub(config) == redact(config) == config
-
-
-def test_the_variables_that_hashes_leave_out_are_the_released_ones(monkeypatch):
-    names = ["HF_TOKEN", "PAD_TOKEN", "A_SECRET", "PASSWORD", "MY_APIKEY", "S3_ACCESS_KEY"]
-    others = ["SECRET_KEY", "WANDB_KEY", "PASSWD", "AWS_ACCESS_KEY_ID"]
-    monkeypatch.setattr("os.environ", {name: f"value of {name}" for name in names + others})
-    assert set(secrets.apparent_values()) == {f"value of {name}" for name in names}
 
 
 def test_a_variable_is_secret_by_its_name_or_its_value():
