@@ -3,9 +3,11 @@
 import hashlib
 import json
 import shutil
+import socket
 import subprocess
 import sys
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -13,6 +15,9 @@ from executor import RunFailed, Source, command, run
 from executor.declare.source_watch import SourceWatch
 from executor.store import copies, manifests
 from executor.store.bucket import open_files
+from executor.worker.gang import Gang
+from executor.worker.jobs import RankInfo
+from executor.worker.workspace import Workspace
 from tests.store_tests.shelf import Shelf
 from tests.store_tests.steps import join, python_in, shards, shell_in
 
@@ -26,6 +31,24 @@ def test_a_commit_records_each_files_digest(store):
     made = run(shards(), store=store).output.ending
     assert made.digests == {name: hashlib.sha256(2 * name.encode()).hexdigest() for name in "abc"}
     assert all(made.stamps[name] for name in "abc")
+
+
+def test_a_gangs_commit_describes_the_files_of_every_rank(store):
+    def host(rank):
+        workspace = Workspace(shelf.ledger, claim, Gang(RankInfo(rank, 2, "127.0.0.1", (port,), b"key")))
+        folder = workspace.fresh_folder(claim.folder)
+        for name in (f"shard{rank}", "both"):
+            (folder / name).write_text(str(rank))
+        return workspace.publish_output(durable=True)
+
+    claim = (shelf := Shelf(store)).start("train")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with ThreadPoolExecutor() as pool:
+        made, _ = pool.map(host, (0, 1))
+    names = ("shard0", "shard1", "both")
+    assert made.digests == {name: shelf.files.sha256(f"{claim.folder}/{name}") for name in names}
+    assert made.stamps.keys() == set(names)
 
 
 def test_python_code_cannot_change_its_input(tmp_path):
