@@ -111,7 +111,7 @@ def test_a_pipelines_deleted_intermediate_is_not_rebuilt_until_it_is_needed(proj
 def test_a_deleted_intermediate_that_is_asked_for_by_itself_is_rebuilt(project):
     lose_the_tokens(project, "[pipeline, pipeline.tokenize]")
     project.run()
-    assert project.notes() == ["tokenize", "train"] * 2
+    assert project.notes() == ["tokenize", "train", "tokenize"]  # It came out the same, so train stays.
 
 
 def test_a_deleted_input_does_not_hide_that_only_an_edit_reruns_its_reader(project):
