@@ -25,7 +25,7 @@ def test_dry_run_store_and_force_hold_for_every_run_in_a_script(project):
     assert project.executed() == ["first", "second", "end"]
     assert [path.parent.name for path in project.folder.glob("*/records")] == ["given"]
     assert "--force typo matched no step" in launch("--store=given", "--force=first", "--force=typo").err
-    assert project.executed() == ["first", "second", "end"]
+    assert project.executed() == ["first", "end"]  # Once, and with the same output as before.
     planned = project.run("--store=given", "--force=second", "--dry-run")
     assert planned.column("state") == {"first": "cached", "second": "planned"} and not project.executed()
 
