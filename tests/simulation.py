@@ -83,7 +83,7 @@ class Memory(Files):
         folder, name = self._at(key)
         folder.pop(name, None)
 
-    stats = unlink = sha256 = publish = fetch = None
+    versions = stats = unlink = sha256 = publish = fetch = None
 
 
 def prices_alone(settings):

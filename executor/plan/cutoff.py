@@ -47,7 +47,7 @@ class EarlyCutoff:
     def index_key(self, hash: str) -> str | None:
         """Where the index lists a step whose inputs are finished. None if no other hash can be like it."""
         node = self._graph.nodes[hash]
-        if not (node.inputs or node.env or ENV in node.identity):
+        if not (node.inputs or _has_env(node)):
             return None
         contents = {other: self._content(other) for other in node.inputs}
         key = digest_with({**node.identity, ENV: node.env}, contents)
@@ -59,7 +59,10 @@ class EarlyCutoff:
         if step.head.retired or (key := self.index_key(hash)) is None:
             return None
         inputs = {other: commit.id for other, commit in self._steps.input_commits(hash).items()}
-        indexed = (self._ledger.files.read(key) or b"").decode() or self._earlier(hash)
+        indexed: str | None = (self._ledger.files.read(key) or b"").decode()
+        # Another step of this graph is no earlier version, even if its inputs happen to have come out alike.
+        if not indexed or (indexed != hash and indexed in self._graph.nodes and not _has_env(step.node)):
+            indexed = self._earlier(hash)
         for other in dict.fromkeys(filter(None, [step.attempts and hash, indexed])):
             if (old := self._find(step.node, str(other), inputs)) is None:
                 continue
@@ -137,6 +140,11 @@ def claim_fields(node: Node, attempt: int, inputs: dict[str, str]) -> dict[str, 
         "inputs": inputs,
         "identity": secrets.scrub(node.identity),
     }
+
+
+def _has_env(node: Node) -> bool:
+    """Whether its hash depends on which other steps the graph has, and in what order."""
+    return bool(node.env) or ENV in node.identity
 
 
 def _is_same_call(node: Node, claim: Claim) -> bool:

@@ -86,7 +86,7 @@ def test_overrides_reach_the_config_and_a_typo_names_the_nearest_field(chain):
     assert "without dashes" in chain.run("--min_length=3", status=2).err
 
 
-def test_nothing_built_on_a_forced_output_is_served_to_another_script(chain):
+def test_what_is_built_on_a_forced_output_is_stale_until_a_launch_compares_the_new_one(chain):
     chain.script("from experiment import *\nmain(count(Source('corpus.txt'), 2))", "only_count.py")
     chain.run()
     chain.executed()
@@ -94,7 +94,8 @@ def test_nothing_built_on_a_forced_output_is_served_to_another_script(chain):
     assert chain.executed() == ["count"]
     assert "inputs was replaced" in chain.stepwell("path", "triple", status=1).err
     assert chain.stepwell("status", "--json").column("state")["triple"] == "stale"
-    assert chain.run().column("state") == {"count": "cached", "double": "done", "triple": "done"}
+    assert set(chain.run().column("state").values()) == {"cached"}  # It came out the same.
+    assert chain.stepwell("status", "--json").column("state")["triple"] == "done"
     assert "Did you mean 'double'?" in chain.run("--force", "dubble", status=2).err
 
 
@@ -139,7 +140,7 @@ def test_it_all_works_on_a_bucket(chain, service, request):
     chain.executed()
     elsewhere = str(chain.folder / "another machine's cache")
     assert chain.run(*store, "--force", "double", XDG_CACHE_HOME=elsewhere).steps["triple"]["result"] == 12
-    assert chain.executed() == ["double", "triple"]
+    assert chain.executed() == ["double"]
     assert "counting" in chain.stepwell("logs", "count", *store).out
     assert "Cannot use the store" in chain.run("--store", f"{bucket}-missing/x", status=1).err
 

@@ -104,6 +104,7 @@ def test_nothing_is_pruned_without_a_curve_to_judge_by(lab):
 
 
 def test_history_from_replaced_inputs_decides_nothing(lab):
+    lab.project.edit("experiment.py", 'note("prepare", size)', "return os.urandom(8).hex()")
     lab.write("matrix: {lr: [3, 5], seed: 1}\nselect: {maximize: score}\nhalving: {at: 50%}")
     lab.sweep()
     lab.project.executed()

@@ -62,6 +62,5 @@ def _next_commands(in_code: bool) -> str:
     return printable(
         "Nothing was started.\n"
         f"  If the edit is harmless, keep the results:  {keep}\n"
-        f"  If it matters, run them again:              {redo}\n"
-        "A step whose inputs come out the same as before stays cached either way."
+        f"  If it matters, run them again:              {redo}"
     )
