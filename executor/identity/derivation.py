@@ -175,7 +175,7 @@ class _Evaluation(ast.NodeTransformer):
             )
         return node
 
-    def _check_links(self, path: str | os.PathLike[str]) -> None:
+    def _check_links(self, path: Any) -> None:
         """A link such as `/models/latest` is an input, unless it only leads to the module itself."""
         given, file = os.path.abspath(path), os.path.abspath(self._module.path or "")
         shared = os.path.commonpath([given, file])

@@ -124,7 +124,7 @@ def _pickled_state(value: Any) -> Parts:
     is_constructor = build is type(value) or getattr(build, "__module__", None) == "copyreg"
     parts = {
         "(built by)": [] if is_constructor else [build],
-        "(arguments)": [argument for argument in arguments if argument is not type(value)],
+        "(arguments)": [argument for argument in arguments or () if argument is not type(value)],
         "(items)": [*(items or ()), *(pairs or ())],
     }
     attributes = _as_attributes(state)
