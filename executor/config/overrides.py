@@ -48,6 +48,7 @@ class _Patch(dict[str, Any]):
     """Changes to some fields of a value, applied on top of `whole` if that was given too."""
 
     whole: Any = ...
+    latest: set[str] | None = None  # The keys set by the last layer that gave a mapping, and since.
 
 
 def parse_assignments(words: Iterable[str]) -> dict[str, str]:
@@ -107,8 +108,12 @@ def _insert(patch: _Patch, path: list[str], raw: Any) -> None:
     if isinstance(raw, dict) and isinstance(patch.get(path[-1]), dict):
         for key, item in raw.items():
             _insert(patch, [path[-1], key], item)
+        if isinstance(merged := patch[path[-1]], _Patch):
+            merged.latest = set(raw)
     else:
         patch[path[-1]] = raw
+        if patch.latest is not None:
+            patch.latest.add(path[-1])
 
 
 def _build(kind: type, current: Any, changes: Mapping[str, Any], where: str) -> Any:
@@ -220,6 +225,9 @@ def _decode_as(option: Any, current: Any, raw: Any, key: str, lenient: bool) -> 
             for name, item in raw.items():
                 decoded = _decode(key_hint, None, Quoted(name), key)
                 items[decoded] = _decode(item_hint, items.get(decoded), item, f"{key}.{name}")
+            if isinstance(raw, _Patch) and raw.latest and Artifact in alternatives(key_hint):
+                # A mapping from inputs, such as a mix of datasets, is one value and not a section.
+                return {name: item for name, item in items.items() if name in raw.latest}
             return items
     elif origin in _SEQUENCES and not is_null(raw):
         return _SEQUENCES[origin](_decode_items(option, raw, key))

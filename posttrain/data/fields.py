@@ -34,7 +34,7 @@ _SYNONYMS = {
 COLUMNS = frozenset(
     [*PROMPT, "instruction", "input", "context", *CHOSEN, *REJECTED, *COMPLETION, *SYSTEM, "text"]
 )
-_EMPTY = ("", "[]", "{}", [], {})
+_EMPTY: tuple = ("", "[]", "{}", [], {})
 
 
 class Fields(dict[str, Any]):

@@ -97,7 +97,8 @@ class RowEncoder:
         )
         for each, tokens in self._tokenized(passes, lambda each: sum(map(len, each.texts))):
             try:
-                yield self._example(each, tokens, stats) if tokens else self._chat(each, stats)
+                if example := self._example(each, tokens, stats) if tokens else self._chat(each, stats):
+                    yield example
             except BadRow as error:
                 stats.drop(each.where, error)
 
@@ -152,11 +153,11 @@ class RowEncoder:
             parts, digest = [parts[0], *cut], formats.digest([digest, self.reading.max_length])
         return Tokenized(prompt_digest, self._with_kwargs(digest), parts)
 
-    def _chat(self, each: _Pass, stats: RowStats) -> Tokenized:
+    def _chat(self, each: _Pass, stats: RowStats) -> Tokenized | None:
         """Tokenize a chat once for all its answers. It ends with the last that fits in `max_length`."""
         tokens, offsets = encode_with_offsets(self.tokenizer, each.texts[1])
         starts, ends = zip(*offsets, strict=True)
-        spans, errors = [], []
+        spans = []
         for answer in each.answers:
             start, end = bisect_right(ends, answer.start), bisect_left(starts, answer.end)
             try:
@@ -164,11 +165,9 @@ class RowEncoder:
                     self._truncate(start, end, stats)
                 spans.append((start, min(end, self.reading.max_length)))
             except BadRow as error:
-                errors.append(error)
-        for error in errors[not spans :]:
-            stats.drop(each.where, error)
+                stats.drop(each.where, error)
         if not spans:
-            raise errors[0]
+            return None
         marked = [~token for token in tokens[: spans[-1][1]]]
         for start, end in spans:
             marked[start:end] = tokens[start:end]

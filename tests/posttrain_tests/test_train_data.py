@@ -61,6 +61,11 @@ def test_two_spellings_of_one_mix_hash_alike(tmp_path):
     assert override(SftConfig, {"train_data": f"[{a}, {b}]"}).train_data == [a, b]
 
 
+def test_a_members_mix_replaces_that_of_the_base():
+    base, member = {"train_data": {"a.csv": "1", "b.csv": "1"}}, {"train_data": {"b.csv": "2", "c.csv": "8"}}
+    assert override(SftConfig, base, member).train_data == {"b.csv": 2, "c.csv": 8}
+
+
 @pytest.mark.parametrize(
     ("config", "message"),
     [
