@@ -83,7 +83,10 @@ class Memory(Files):
         folder, name = self._at(key)
         folder.pop(name, None)
 
-    versions = stats = unlink = sha256 = publish = fetch = None
+    def versions(self, folder, names):
+        return {}
+
+    stats = unlink = sha256 = publish = fetch = None
 
 
 def prices_alone(settings):
