@@ -1,5 +1,6 @@
 """The benchmark's graph, in Stepwell with its default settings. With DEPTH, one long chain instead.
 
+Each step writes its own name: if their outputs were equal, early cutoff would skip most of the graph.
 With WARM, the calls of each function share a process, as the steps of the other tools do.
 """
 
@@ -13,27 +14,27 @@ WARM = "WARM" in os.environ
 
 @step(warm=WARM)
 def download(ctx: Context) -> None:
-    (ctx.out / "download.txt").write_text("download")
+    (ctx.out / "download.txt").write_text(ctx.out.parent.name)
 
 
 @step(warm=WARM)
 def tokenize(ctx: Context, after: Artifact) -> None:
-    (ctx.out / "tokenize.txt").write_text("tokenize")
+    (ctx.out / "tokenize.txt").write_text(ctx.out.parent.name)
 
 
 @step(warm=WARM)
 def train(ctx: Context, after: Artifact, seed: int) -> None:
-    (ctx.out / "train.txt").write_text("train")
+    (ctx.out / "train.txt").write_text(ctx.out.parent.name)
 
 
 @step(warm=WARM)
 def evaluate(ctx: Context, after: Artifact) -> None:
-    (ctx.out / "evaluate.txt").write_text("evaluate")
+    (ctx.out / "evaluate.txt").write_text(ctx.out.parent.name)
 
 
 @step(warm=WARM)
 def export(ctx: Context, after: Artifact) -> None:
-    (ctx.out / "export.txt").write_text("export")
+    (ctx.out / "export.txt").write_text(ctx.out.parent.name)
 
 
 if __name__ == "__main__":
