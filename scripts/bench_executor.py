@@ -8,9 +8,9 @@
 
 The graph has two shared steps and, for each member, three more in a row. Each writes one small file. Every
 tool runs it from nothing (cold) and then again (cached; the best of several), as a program of its own. CPU is
-that of the whole process tree, and memory is the tree's largest total. All of it runs in a network namespace
-that has only loopback, so it needs Linux. Marin's own requirements include a model server, which its executor
-never imports; hence --no-deps.
+that of the whole process tree, and memory is the tree's largest total, with shared pages counted once (PSS).
+All of it runs in a network namespace that has only loopback, so it needs Linux. Marin's own requirements
+include a model server, which its executor never imports; hence --no-deps.
 """
 
 import argparse
@@ -79,7 +79,7 @@ def measure(command: list[str], folder: Path, limit: float = 600, **env: object)
     before, started, peak = os.times(), time.monotonic(), 0
     while process.returncode is None and time.monotonic() - started < limit:
         with contextlib.suppress(psutil.Error):
-            peak = max(peak, sum(each.memory_info().rss for each in psutil.Process().children(True)))
+            peak = max(peak, sum(each.memory_full_info().pss for each in psutil.Process().children(True)))
         with contextlib.suppress(subprocess.TimeoutExpired):
             process.wait(0.05 if time.monotonic() - started < 2 else 0.5)
     finished, wall = process.returncode is not None, time.monotonic() - started

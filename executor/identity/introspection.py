@@ -43,7 +43,7 @@ class MetadataReads:
         self._named: list[tuple[Metadata, Documented, Module]] = []
 
     def visit(self, module: Module, node: ast.AST) -> None:
-        self._reached |= {each: module for each in _definitions_in(node) if not _is_step(each)}
+        self._reached |= {each: module for each in _definitions_in(node) if not is_step(each)}
         for kind, subject in _reads(node):
             targets = [] if subject is None else self._resolver.resolve(module, subject)
             named = [(kind, *pair) for target in targets for pair in _named(target, subject or ())]
@@ -98,7 +98,7 @@ def _named(target: Target, subject: DottedName) -> list[tuple[Documented, Module
     return [(each, target.module) for each in found if each.name == subject[-1]]
 
 
-def _is_step(node: syntax.Definition) -> bool:
+def is_step(node: syntax.Definition) -> bool:
     return "step" in map(_last_name, node.decorator_list)
 
 

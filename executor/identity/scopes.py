@@ -86,6 +86,8 @@ class Scope:
 
         class Folder(ast.NodeTransformer):
             def visit(self, part: ast.AST) -> Any:
+                if isinstance(part, syntax.Definition | ast.Lambda):  # It runs later, with names of its own.
+                    return part
                 is_read = isinstance(part, ast.expr) and isinstance(
                     getattr(part, "ctx", None), ast.Load | None
                 )

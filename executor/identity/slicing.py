@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from executor.identity import library_state, syntax
+from executor.identity import introspection, library_state, syntax
 from executor.identity.library_state import Kind, LibraryChange
 from executor.identity.resolver import Global, Resolver
 from executor.identity.scopes import Scope, blocks_of, bound_by
@@ -56,7 +56,7 @@ class Slicer:
 
     def _block(self, block: Sequence[ast.stmt], scope: Scope, found: Slice, seeded: bool) -> list[ast.stmt]:
         simple = [each for statement in block for each in _simple_statements(statement)]
-        effects = {each: kept for each in simple if (kept := self._effect(each, scope, found, seeded))}
+        effects = {each: part for each in simple if (part := self._effect(each, scope, found, seeded))}
         if not effects:
             return []
         last = max(each.lineno for each in effects)
@@ -109,7 +109,7 @@ class Slicer:
         if function not in self._functions:
             self._functions[function] = None  # For recursive calls.
             match function.module.bindings[function.name]:
-                case [ast.FunctionDef() as node]:
+                case [ast.FunctionDef() as node] if not introspection.is_step(node):  # Its call runs nothing.
                     self._functions[function] = self._body(node, function)
                 case [ast.ClassDef(body=members) as node]:  # Its constructor says whether it counts.
                     methods = (each for each in members if isinstance(each, ast.FunctionDef))

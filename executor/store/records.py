@@ -13,6 +13,7 @@ from executor.store.files import native
 from stepwell_common import secrets
 
 FORMAT = 1
+_UNSAFE = re.compile(r"[^A-Za-z0-9_.-]+")
 _encode = json.JSONEncoder(default=vars).encode
 
 
@@ -211,4 +212,4 @@ def history_rows(data: bytes | None) -> list[dict[str, Any]]:
 @functools.lru_cache(maxsize=256)
 def folder_name(name: str) -> str:
     """A name made safe for any file system. It is always followed by a hash, so it need not be unique."""
-    return re.sub(r"[^A-Za-z0-9_.-]+", "_", name).lstrip(".-")[:100] or "step"
+    return _UNSAFE.sub("_", name).lstrip(".-")[:100] or "step"

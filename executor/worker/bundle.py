@@ -120,7 +120,7 @@ def leading_imports(function: Any, snapshot: Snapshot) -> tuple[str, ...]:
     A worker can import those once, for all its forks. A later import may depend on what precedes it.
     """
     names: list[str] = []
-    constant = None
+    constant: Any = None
     for instruction in dis.get_instructions(function) if hasattr(function, "__code__") else ():
         if not instruction.opname.startswith(_IMPORTING + _PROLOGUE):
             break

@@ -96,9 +96,10 @@ class Project(importlib.abc.MetaPathFinder):
                 ) from None
             self._skipped.append(f"{each.name} is not repeated in this worker: {action}.")
         except (Exception, SystemExit) as error:
-            if each.is_required:
+            # A library that this machine lacks cannot affect a step.
+            if each.is_required and not (each.code and isinstance(error, ModuleNotFoundError)):
                 raise
-            if each.code:  # A library that only the script needs may well be missing on a cluster.
+            if each.code:
                 self._skipped.append(f"{each.name} could not be repeated in this worker: {error!r}.")
 
     def _match_constants(self) -> None:

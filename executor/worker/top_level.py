@@ -27,7 +27,11 @@ class TopLevel:
         homes = [function.__module__ for function in functions if function.__module__ != "__main__"]
         self._homes = [name for name in dict.fromkeys(homes) if name in sys.modules]
         # What a step with a version uses is unknown, so it gets every patch.
-        self._all_patches = any(function.version is not None for function in functions)
+        self._all_patches = any(
+            function.version is not None
+            and self._snapshot.module_of(getattr(function.body, "__globals__", globals()))
+            for function in functions
+        )
         found = [*self._code.top_level.effects(), *self._code.effects]
         self._effects = list(filter(self._is_wanted, dict.fromkeys(found)))
         self._required = {each.module for each in self._effects if self._code.effects.get(each)}
@@ -82,7 +86,7 @@ class TopLevel:
                     yield from self._imports_in(module, statement)
 
     def _statement(self, effect: SideEffect) -> Iterator[Replay]:
-        module, found = effect.module, effect.slice
+        module, found = effect.module, effect.narrow_slice()
         if not found or effect.is_plain_subclass:  # Such a class is sent with each call.
             return
         own = [node for function, node in found.functions.items() if not function.module.importable]

@@ -218,3 +218,20 @@ def test_jaxs_options_count_for_the_built_in_steps_and_a_seed_does_not(project):
     """)
     assert changed(project, "experiment.py", "seed(0)", "seed(1)") == set()
     assert changed(project, "experiment.py", '"0"', '"1"') == {"cache_stats"}
+
+
+def test_a_steps_own_seeding_and_a_registered_functions_reads_are_not_the_top_levels(project):
+    project.write("base.py", "KNOWN = []\nclass Hooks:\n    add = staticmethod(KNOWN.append)")
+    project.script("""
+        import random, yaml, base
+        @base.Hooks.add
+        def mode(): return os.environ["MODE"]
+        @step
+        def seeds(ctx): random.seed(1)
+        @step
+        def other(ctx): return [yaml.safe_load("1"), base.Hooks and base.KNOWN[0]()]
+        first = seeds()
+        main([first, other()])
+    """)
+    assert [results(project, "--yes", MODE=mode)[1] for mode in "ab"] == [[1, "a"], [1, "b"]]
+    assert changed(project, "experiment.py", "seed(1)", "seed(2)") == {"seeds"}
