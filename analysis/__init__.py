@@ -1,7 +1,7 @@
 """Archives of runs, and the rankings, comparisons and reports made from them.
 
-DataFrames, `pull` and imports of `.wandb` and Parquet files need the `analysis` extra, and the rest only the
-base install. Names are imported when they are first used, so that commands start quickly.
+DataFrames, figures, `pull` and imports of `.wandb` and Parquet files need the `analysis` extra, and the rest
+only the base install. Names are imported when they are first used, so that commands start quickly.
 """
 
 import importlib

@@ -24,19 +24,19 @@ def tag(name: str, *children: Any, **attributes: Any) -> Html:
         for key, value in attributes.items()
         if value is not None
     )
-    return Html(f"<{name}{written}>{join(children)}</{name}>")
+    return Html(f"<{name}{written}>" + ("" if name == "input" else f"{join(children)}</{name}>"))
 
 
 def table(head: Iterable[str], rows: Iterable[Html], classes: str = "") -> Html:
     cells = (cell if isinstance(cell, Html) else tag("th", cell) for cell in head)
-    return tag(f"div.scroll{classes}", tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *rows)))
+    whole = tag("table", tag("thead", tag("tr", *cells)), tag("tbody", *rows))
+    return tag(f"div.scroll{classes}", whole, tabindex=0)
 
 
-def card(title: str, body: Html | None, *more: Html) -> Html | None:
+def card(title: str, body: Html | None, *more: Html | None) -> Html | None:
     return None if body is None else tag("div.card", tag("h3", title), body, *more)
 
 
-def data_block(name: str, value: Any) -> Html:
-    # With no "<" in it, nothing in the data can end the script element.
-    text = strict_json(value, indent=None, non_finite=lambda _: None).replace("<", "\\u003c")
-    return tag("script", Html(text), type="application/json", id=name)
+def script_json(value: Any) -> Html:
+    """Serialize data for a script element. With no "<" in it, nothing in the data can end the element."""
+    return Html(strict_json(value, indent=None, non_finite=lambda _: None).replace("<", "\\u003c"))

@@ -1,14 +1,17 @@
-"""Lays the page out: the verdict and notices on top, then the tabs."""
+"""Lays out what the page says: the verdict and notices on top, then the tabs."""
 
 from collections.abc import Sequence
-from importlib.resources import files
-
-from plotly.offline import get_plotlyjs
+from dataclasses import dataclass
+from typing import Any
 
 from analysis.report import tables
-from analysis.report.chart_data import colours, page_data, swept_keys, tab_data
+from analysis.report.chart_data import overview_metrics, page_data
+from analysis.report.colours import Colours, colours
 from analysis.report.downsampling import Curves
-from analysis.report.markup import Html, card, data_block, join, tag
+from analysis.report.markup import Html, card, join, tag
+from analysis.report.progress import Progress, members_card, progress_line
+from analysis.report.ranking_files import ranking_files
+from analysis.report.swept import effects, scored_groups, swept_keys
 from analysis.runs.config import differing_keys
 from analysis.runs.metric_names import assign_tabs
 from analysis.study.groups import Study
@@ -16,88 +19,70 @@ from analysis.study.notices import Notice
 from analysis.study.significance import Verdict
 from stepwell_common.text import count, listed
 
-# The browser itself then refuses any request that the page might try to make.
-POLICY = (
-    "default-src 'none'; script-src 'unsafe-inline' 'unsafe-eval'; "
-    "style-src 'unsafe-inline'; img-src data: blob:"
-)
-OVERVIEW_CURVES = 6
 TONES = {"decided": "good", "likely": "fair", "undecided": "unsure", "incomparable": "bad", "none": "plain"}
 TONES |= {"pass": "good", "inconclusive": "unsure", "fail": "bad"}
 
 
-def render(
-    study: Study, curves: Curves, verdict: Verdict, notices: Sequence[Notice], intro: str | None
-) -> tuple[str, dict[str, list[str]]]:
-    """Render the page. Returns its HTML, and the metrics of each tab."""
-    colour = colours(study)
-    metric_tabs = assign_tabs(curves.metrics)
-    ranked_by = (
-        [goal.metric for goal in study.rule.goals if goal.metric in curves.metrics] if study.rule else []
-    )
-    leading = [*ranked_by, *({"train/loss"} & curves.metrics.keys()), *next(iter(metric_tabs.values()), [])]
-    overview = list(dict.fromkeys(leading))[:OVERVIEW_CURVES]
+@dataclass(frozen=True)
+class Content:
+    """All that changes when runs go on. `parts` is the HTML of the page's regions, by their ids."""
 
-    panels: list[tuple[str, Html | None, list[str]]] = [
-        ("Overview", Html(intro) if intro else _overview(study, verdict, colour), overview),
-        *((title, Html(), names) for title, names in metric_tabs.items()),
-        ("Samples", card("Answers before and after training", tables.samples(study)), []),
-        (
-            "Final values",
-            card("Mean ± standard deviation over finished runs", tables.final_values(study, colour)),
-            [],
-        ),
-        ("Runs", _runs(study, curves, colour), []),
-    ]
-    panels = [panel for panel in panels if panel[1] is not None]
+    title: str
+    parts: dict[str, Html]
+    tabs: dict[str, list[str]]  # The metrics of each.
+    data: dict[str, Any]
+
+
+def lay_out(
+    study: Study,
+    curves: Curves,
+    verdict: Verdict,
+    notices: Sequence[Notice],
+    intro: str | None,
+    progress: Progress,
+    is_live: bool,
+) -> Content:
+    colour, members = colours(study), members_card(progress)
+    overview = Html(intro) if intro else _overview(study, verdict, colour, members if is_live else None)
+    above = {
+        "Overview": overview,
+        "Samples": card("Answers before and after training", tables.samples(study)),
+        "Runs": _runs(study, curves, colour, None if is_live else members),
+    }
+    finals = card("Mean ± standard deviation over finished runs", tables.final_values(study, colour))
+    below = {"Final values": finals}  # The controls apply to it, so it comes after them.
+    tabs = {"Overview": overview_metrics(study, curves.metrics)}
+    for name, metrics in assign_tabs(curves.metrics).items():
+        tabs[f"{name}/" if name in above | below else name] = metrics
+    tabs |= {name: [] for name in ("Samples", "Final values", "Runs") if (above | below)[name] is not None}
+
+    def panels(found: dict[str, Html | None]) -> Html:
+        return join(
+            tag("section.panel", html, data_panel=name, hidden=None if name == "Overview" else "")
+            for name, html in found.items()
+        )
+
     title = study.question.title or _title(study)
-    body = [
-        tag("header", tag("h1", title), tag("p.faint", _subtitle(study))),
-        None if intro else banner(verdict.status, verdict.headline, verdict.detail),
+    summary = [
+        progress_line(progress) if is_live and progress.members else None,
+        banner(verdict.status, verdict.headline, verdict.detail) if study.groups and not intro else None,
         tag("ul.notices", *(tag("li", tag("b", f"{n.title}. "), n.text) for n in notices))
         if notices
         else None,
-        tag(
-            "nav",
-            *(tag("button", name, role="tab", data_tab=i) for i, (name, _, _) in enumerate(panels)),
-            role="tablist",
-        ),
-        *(
-            tag("section.panel", html, hidden="" if i else None, role="tabpanel")
-            for i, (_, html, _) in enumerate(panels)
-        ),
-        _controls(study, colour),
-        tag("div.charts", id="charts"),
     ]
-    scripts = [
-        data_block("study", page_data(study, curves)),
-        *(
-            data_block(f"tab-{i}", tab_data(names, study.runs, curves))
-            for i, (_, _, names) in enumerate(panels)
-        ),
-        tag("script", Html(get_plotlyjs())),
-        tag("script", *map(_asset, ("series.js", "charts.js", "page.js"))),
-    ]
-    head = [
-        Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
-        Html(
-            f'<meta http-equiv="Content-Security-Policy" content="{POLICY}"><link rel="icon" href="data:,">'
-        ),
-        tag("title", title),
-        tag("style", _asset("page.css")),
-    ]
-    html = tag("html", tag("head", *head), tag("body", tag("main", *body), *scripts), lang="en")
-    return f"<!doctype html>\n{html}\n", {name: [] for name, _, _ in panels} | {
-        "Overview": overview
-    } | metric_tabs
+    parts = {
+        "heading": join([tag("h1", title), tag("p.faint", _subtitle(study))]),
+        "summary": join(summary),
+        "tabs": join(tag("button", name, role="tab", data_tab=name, aria_controls="view") for name in tabs),
+        "above": panels(above),
+        "below": panels(below),
+    }
+    data = page_data(study, curves, colour) | {"title": title, "tabs": list(tabs.items())}
+    return Content(title, parts, tabs, data | {"ranking": ranking_files(study, verdict)})
 
 
 def banner(status: str, headline: str, detail: str) -> Html:
     return tag(f"div.verdict.{TONES[status]}", tag("h2", headline), tag("p", detail))
-
-
-def _asset(name: str) -> Html:
-    return Html(files(__package__).joinpath(name).read_text(encoding="utf-8"))
 
 
 def _title(study: Study) -> str:
@@ -109,6 +94,8 @@ def _title(study: Study) -> str:
 
 
 def _subtitle(study: Study) -> str:
+    if not study.groups:
+        return "No run has started"
     parts = [f"{count(len(study.runs), 'run')} in {count(len(study.groups), 'group')}"]
     if study.left_out:
         parts.append(f"{len(study.left_out)} left out")
@@ -117,53 +104,46 @@ def _subtitle(study: Study) -> str:
     return " · ".join(parts)
 
 
-def _overview(study: Study, verdict: Verdict, colour: tables.Colours) -> Html:
+def _overview(study: Study, verdict: Verdict, colour: Colours, members: Html | None) -> Html:
+    if not study.groups:
+        return join([members])
     keys = differing_keys([group.settings for group in study.groups])
     note = "Means of final values ± standard deviation over seeds."
     if keys:
         note += f" The groups' settings differ {'only ' if len(keys) == 1 else ''}in {listed(keys, 8)}."
-    ranking = card("Ranking", tables.ranking(study, verdict, colour), tag("p.note", note))
+    downloads = (
+        tag("button.small", text, data_ranking=extension, aria_label=f"Download the ranking as {text}")
+        for extension, text in {"csv": "CSV", "md": "Markdown", "tex": "LaTeX"}.items()
+    )
+    heading = tag("div.heading", tag("h3", "Ranking"), tag("span.downloads", *downloads))
+    ranking = tag("div.card", heading, tables.ranking(study, verdict, colour), tag("p.note", note))
     labels_say_it = all(f"{key}=" in group.label for key in keys for group in study.groups)
     settings = (
         None if labels_say_it else card("Settings that differ", tables.different_settings(study, colour))
     )
-    lead = tag("div.lead", tag("div.stack", ranking, settings), tag("div.stack", id="first-sweep"))
-    return join([lead, tag("div.charts", id="sweeps")])
+    left = tag("div.stack", ranking, _importance(study), settings)
+    lead = tag("div.lead", left, tag("div.stack", id="first-sweep"))
+    return join([members, lead, tag("div.charts", id="sweeps")])
 
 
-def _runs(study: Study, curves: Curves, colour: tables.Colours) -> Html:
+def _importance(study: Study) -> Html | None:
+    if study.rule is None:
+        return None
+    scored = len(scored_groups(study))
+    note = f"How much of the variance in {study.rule.goal.metric} between groups each setting explains alone."
+    if scored < len(study.groups):
+        note += f" Only the {scored} ranked groups count, which understates a setting that got runs pruned."
+    found = tables.importance(effects(study, swept_keys(study)))
+    return card("Which setting mattered", found, tag("p.note", note))
+
+
+def _runs(study: Study, curves: Curves, colour: Colours, members: Html | None) -> Html:
     return join(
         [
             card("Runs", tables.runs(study, curves.lengths, colour)),
+            members,
             card("Left out", tables.left_out(study)),
             card("Settings that differ", tables.different_settings(study, colour)),
             card("Settings that all groups share", tables.shared_settings(study)),
         ]
-    )
-
-
-def _controls(study: Study, colour: tables.Colours) -> Html:
-    axes = {"step": "Step", "percent": "% of run", "time": "Time"}
-    options = {"single": "Single runs", "band": "Spread", "smooth": "Smooth", "log": "Log losses"}
-    place = {group: index for index, group in enumerate(study.groups)}
-    hint = "Click to hide or show; double-click to show alone"
-    return tag(
-        "div",
-        tag(
-            "div.options",
-            tag("div.segments", *(tag("button", text, data_axis=axis) for axis, text in axes.items())),
-            tag(
-                "div.toggles", *(tag("button", text, data_option=option) for option, text in options.items())
-            ),
-            tag(
-                "span.note",
-                "Line: mean over a group's runs. Band: lowest to highest value. "
-                "Dashed: some runs have stopped. ×: NaN or infinity.",
-            ),
-        ),
-        tag(
-            "div.legend",
-            *(tag("button", tables.group_label(g, colour), data_group=place[g], title=hint) for g in colour),
-        ),
-        id="controls",
     )

@@ -5,7 +5,10 @@ from typing import Any
 
 from analysis.archive.reader import read_samples
 from analysis.formatting import format_means, format_number
+from analysis.report.chart_data import run_keys
+from analysis.report.colours import Colours
 from analysis.report.markup import Html, join, table, tag
+from analysis.report.swept import Effect
 from analysis.runs.config import differing_keys, format_settings, format_value, seeds
 from analysis.runs.run import Run
 from analysis.study.groups import Group, Study
@@ -13,8 +16,6 @@ from analysis.study.significance import Verdict
 from stepwell_common.text import listed
 
 MAX_SAMPLED_RUNS, MAX_SAMPLES = 12, 50
-
-type Colours = Mapping[Group, str]
 
 
 def group_label(group: Group, colours: Colours) -> Html:
@@ -72,8 +73,26 @@ def _gap_to_first(group: Group, verdict: Verdict) -> Html | None:
 
 
 def _by_group(corner: str, rows: Mapping[str, list[Html]], groups: Sequence[Group], colours: Colours) -> Html:
-    head = [tag("th", corner), *(tag("th.number", group_label(group, colours)) for group in groups)]
+    head = [tag("th", corner), *(tag("th.number.group", group_label(group, colours)) for group in groups)]
     return table(head, (tag("tr", tag("th", name), *cells) for name, cells in rows.items()), ".matrix")
+
+
+def importance(effects: Sequence[Effect]) -> Html | None:
+    rows = [
+        tag(
+            "tr",
+            tag("td.name", effect.key),
+            tag(
+                "td",
+                tag("progress", value=f"{effect.share:.3f}", aria_label=effect.key),
+                f"{effect.share:.0%}",
+            ),
+            tag("td.number", f"{format_number(effect.low)} to {format_number(effect.high)}"),
+        )
+        for effect in effects
+    ]
+    head = ["Setting", "Share of the variance", tag("th.number", "Means over its values")]
+    return table(head, rows, ".importance") if rows else None
 
 
 def final_values(study: Study, colours: Colours) -> Html:
@@ -93,7 +112,7 @@ def different_settings(study: Study, colours: Colours) -> Html | None:
 
 def shared_settings(study: Study) -> Html | None:
     different = set(differing_keys([group.settings for group in study.groups]))
-    shared = {key: value for key, value in study.groups[0].settings.items() if key not in different}
+    shared = {k: v for group in study.groups[:1] for k, v in group.settings.items() if k not in different}
     return _pairs(shared) if shared else None
 
 
@@ -105,11 +124,16 @@ def _pairs(values: Mapping[str, Any]) -> Html:
 
 def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) -> Html:
     metrics = [goal.metric for goal in study.rule.goals] if study.rule else []
-    head = ["Run", "Group", "State", "Seeds", "Tags", "Source"]
+    head = ["Run", "", "Group", "State", "Seeds", "Tags", "Source"]
+    keys = run_keys(study)
     rows = [
         tag(
             "tr",
-            tag("td.name", run.name, title=f"id {run.id}"),
+            tag("td.name", tag("button.link", run.name, data_config=keys[run], title=f"id {run.id}")),
+            tag(
+                "td",
+                tag("button.small", "Show alone", data_alone=keys[run], aria_label=f"Show {run.name} alone"),
+            ),
             tag("td.name", group_label(group, colours)),
             tag("td", run.state if run.finished else tag("span.badge.unsure", run.state)),
             tag("td", format_settings(seeds(run))),
@@ -144,7 +168,7 @@ def left_out(study: Study) -> Html | None:
 def samples(study: Study) -> Html | None:
     """Show sampled answers with a menu of runs, the best group's first."""
     options: list[Html] = []
-    tables = []
+    tables, keys = [], run_keys(study)
     for run in study.runs:
         if len(options) == MAX_SAMPLED_RUNS:
             break
@@ -155,7 +179,9 @@ def samples(study: Study) -> Html | None:
                 tag("p.note", f"The first {MAX_SAMPLES} of {len(found):,}.") if found[MAX_SAMPLES:] else None
             )
             tables.append(tag("div.answers", table(head, rows), more, hidden="" if options else None))
-            options.append(tag("option", run.name))
+            options.append(tag("option", keys[run], value=keys[run]))
     if not options:
         return None
-    return join([tag("label.pick", "Run ", tag("select", *options, id="sampled-run")), *tables])
+    return join(
+        [tag("label.pick", "Run ", tag("select", *options, id="sampled-run", autocomplete="off")), *tables]
+    )

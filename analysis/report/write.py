@@ -1,18 +1,22 @@
 """Writes a study as one HTML file that works offline, and a record of how its runs were chosen.
 
 Python decides everything that is a claim (ranking, verdict, notices) and writes it as plain HTML. The
-page's script only draws: it gets each run's downsampled curves, one block of data for each tab, and
-averages them along whichever x axis the reader picks.
+page's script only draws: it gets each run's downsampled curves, and averages them along
+whichever x axis the reader picks.
 """
 
+import hashlib
 import os
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from analysis.archive.files import write_bytes
 from analysis.errors import AnalysisError
+from analysis.report.live import end_updates, stamp_file, update_file
+from analysis.report.markup import script_json
+from analysis.report.progress import Progress
 from analysis.runs.run import Run
 from analysis.study.groups import Study, make_study
 from analysis.study.notices import Notice, find_notices
@@ -21,6 +25,9 @@ from analysis.study.significance import Verdict, make_verdict
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import listed
 
+if TYPE_CHECKING:
+    from analysis.report.downsampling import CurveCache
+
 
 @dataclass(frozen=True)
 class Report:
@@ -28,6 +35,7 @@ class Report:
     selection: Path
     verdict: Verdict
     notices: list[Notice]
+    revision: str  # A digest of what the page says.
 
 
 def write_report(
@@ -37,29 +45,50 @@ def write_report(
     return write_study(make_study(runs, question or Question()), out)
 
 
-def write_study(study: Study, out: str | os.PathLike[str], intro: str | None = None) -> Report:
-    """Write a study's page and selection file. `intro` is HTML that replaces the verdict and ranking."""
-    page = Path(out)
-    if page.suffix.lower() not in (".html", ".htm") or "://" in os.fspath(out):
+def page_path(out: str | os.PathLike[str]) -> Path:
+    if Path(out).suffix.lower() not in (".html", ".htm") or "://" in os.fspath(out):
         raise AnalysisError(f"A report is written to a local file that ends in .html, which {out} is not.")
-    from analysis.report.downsampling import (
-        collect_curves,  # Here, so that `rank` need not import NumPy and Plotly.
-    )
-    from analysis.report.page import render
+    return Path(out)
 
-    curves = collect_curves(study.runs)
+
+def write_study(
+    study: Study,
+    out: str | os.PathLike[str],
+    intro: str | None = None,
+    progress: Progress | None = None,
+    live: "CurveCache | None" = None,
+) -> Report:
+    """Write a study's page and selection file. `intro` is HTML that replaces the verdict and ranking.
+
+    With `live`, the cache that a watcher keeps between its updates, the page follows those updates.
+    """
+    page, is_live = page_path(out), live is not None
+    # Imported here, so that `rank` need not import NumPy and Plotly.
+    from analysis.report.document import document
+    from analysis.report.downsampling import collect_curves
+    from analysis.report.page import lay_out
+
+    curves = collect_curves(study.runs, live)
     found, verdict = find_notices(study, curves.lengths), make_verdict(study)
     drawn = {run for series in curves.metrics.values() for run in series}
     if empty := [run.name for run in study.runs if run not in drawn and run.summary.get("_step")]:
         found.append(Notice("no_history", "Missing history", f"No rows were saved for {listed(empty, 3)}."))
-    html, tabs = render(study, curves, verdict, found, intro)
+    content = lay_out(study, curves, verdict, found, intro, progress or Progress(), is_live)
     selection = ranking_as_json(study, verdict, found) | {
         "metrics": sorted({*curves.metrics, *(name for run in study.runs for name in run.final)}),
-        "tabs": tabs,
+        "tabs": content.tabs,
     }
-    report = Report(page, page.with_name(f"{page.stem}_selection.json"), verdict, found)
-    write_bytes(report.page, html.encode(errors="replace"))
+    data = script_json(content.data)
+    update = f"{script_json(content.parts)}, {data}"
+    revision = hashlib.sha256(update.encode()).hexdigest()[:16]
+    report = Report(page, page.with_name(f"{page.stem}_selection.json"), verdict, found, revision)
+    live_files = [stamp_file(page).name, update_file(page).name] if is_live else None
+    write_bytes(page, document(content, data, revision, live_files).encode(errors="replace"))
     write_bytes(report.selection, strict_json(selection).encode())
+    if is_live:
+        write_bytes(update_file(page), f'onUpdate("{revision}", {update});\n'.encode())
+    else:
+        end_updates(page, revision)
     return report
 
 

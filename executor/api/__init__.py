@@ -3,6 +3,7 @@
 `Store` reads and manages a store. `plans`, `config` and `session` serve commands that start launches.
 """
 
+from executor.api.members import MemberStatus, member_statuses
 from executor.api.store import Store, refresh_runs
 from executor.config.settings import Settings, load_settings
 from executor.cost.prices import Cost

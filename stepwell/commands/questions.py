@@ -2,9 +2,10 @@
 
 import sys
 from argparse import ArgumentParser, Namespace
+from collections.abc import Callable
 from typing import Any
 
-from analysis import Question, Rule
+from analysis import Question, Rule, Run
 from analysis.ranking import RULE_OPTIONS
 from analysis.runs.filters import Condition
 from analysis.study.groups import Study, make_study
@@ -32,6 +33,16 @@ def add_question_flags(parser: ArgumentParser) -> None:
 
 
 def load_study(args: Namespace) -> Study:
+    return make_study(*load_runs(args))
+
+
+def load_runs(args: Namespace, on_source: Callable[[str], object] = str) -> tuple[list[Run], Question]:
+    """Read the sources and the question. `on_source` is told of each archive or store."""
+
+    def refresh(source: str) -> None:
+        on_source(source)
+        refresh_runs(source)
+
     def keys(values: list[str]) -> tuple[str, ...]:
         return tuple(key.strip() for value in values for key in value.split(",") if key.strip())
 
@@ -44,8 +55,8 @@ def load_study(args: Namespace) -> Study:
         ignore=keys(args.ignore),
         title=getattr(args, "title", ""),
     )
-    runs, in_files = read_sources(args.sources, refresh_runs)
-    return make_study(runs, in_files.merged_with(asked))
+    runs, in_files = read_sources(args.sources, refresh)
+    return runs, in_files.merged_with(asked)
 
 
 def print_result(args: Namespace, document: Any, text: str) -> None:

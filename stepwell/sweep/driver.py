@@ -45,8 +45,13 @@ class SweepDriver:
         return {score.key: (each, score) for each in self.rounds for score in each.pruned}
 
     def run(
-        self, session: Session, dry_run: bool, on_round: Callable[[RungResult], None] = lambda _: None
+        self,
+        session: Session,
+        dry_run: bool,
+        on_round: Callable[[RungResult], None] = lambda _: None,
+        on_registered: Callable[[], None] = lambda: None,
     ) -> None:
+        self._on_registered = on_registered
         self._session, self._dry_run, self._on_round = session, dry_run, on_round
         try:
             with contextlib.suppress(_Stop):
@@ -80,6 +85,7 @@ class SweepDriver:
         self._session.plan_all()
         if not self._dry_run:
             self._session.register(self.sweep.name, self.members.unique)
+            self._on_registered()
         for each in self._halving.rounds(self.members.groups) if self._halving else ():
             self.rounds.append(each)
             self._on_round(each)

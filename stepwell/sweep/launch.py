@@ -30,7 +30,7 @@ from stepwell.sweep.halving import RungResult
 from stepwell.sweep.readers.experiment import project_imports
 from stepwell.sweep.readers.matrix_file import read_matrix
 from stepwell.sweep.readers.wandb_file import WandbProgram, is_wandb_file, read_wandb
-from stepwell.sweep.report import write_sweep_report
+from stepwell.sweep.report import SweepReport
 from stepwell.sweep.spec import MAX_MEMBERS, HalvingSpec, Sweep
 from stepwell_common.text import listed, printable
 from stepwell_common.yaml_file import read_yaml
@@ -54,7 +54,8 @@ def launch(args: Namespace) -> int:
             session = open_session(
                 driver.members.graph, settings, args.force, sweep.canary, RerunChoice(args.yes), quote
             )
-            report = costs = None
+            report = SweepReport(driver, settings.store, _report_name(sweep, args))
+            page = costs = status = None
             try:
                 with session:
                     if args.graph:
@@ -62,13 +63,13 @@ def launch(args: Namespace) -> int:
                         print(draw(session.steps.values(), args.graph))
                         return 0
                     costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
-                    status = _dry_run(driver, session, costs) if costs else _run(driver, session)
-                project.close()
-                if not args.dry_run:
-                    report = write_sweep_report(driver, settings.store, _report_name(sweep, args))
+                    status = _dry_run(driver, session, costs) if costs else _run(driver, session, report)
             finally:
+                project.close()
+                if report.was_live or not (args.dry_run or status is None):
+                    page = report.finish()
                 if args.json:
-                    document = _as_json(driver, session) | {"report": report and str(report)}
+                    document = _as_json(driver, session) | {"report": page and str(page)}
                     emit(costs.add_to(document) if costs else document | cost_as_json(session))
     if driver.selection_error and sweep.selection and sweep.selection.must_be_logged:
         raise driver.selection_error
@@ -153,14 +154,23 @@ def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:
     return 0
 
 
-def _run(driver: SweepDriver, session: Session) -> int:
+def _run(driver: SweepDriver, session: Session, report: SweepReport) -> int:
+    def update_report() -> None:
+        if report.was_live or session.steps.planned():
+            report.keep_current()
+
     def show(result: RungResult) -> None:
+        update_report()
         halving = driver.sweep.halving
         if halving and (text := summary.round_text(result, halving.rule, session.steps)):
             print(f"\n{printable(text)}\n", flush=True)
 
     print(printable(summary.header(driver.sweep.name, driver.members)), flush=True)
-    driver.run(session, dry_run=False, on_round=show)
+    report.print_path()
+    try:
+        driver.run(session, dry_run=False, on_round=show, on_registered=update_report)
+    finally:
+        report.stop_updates()  # Before the session publishes its runs, which an update also does.
     if driver.ranking and driver.sweep.selection:
         print(f"\n{printable(summary.ranking_text(driver, driver.sweep.selection.rule))}")
     chosen = driver.winner.members if driver.winner else [] if driver.ranking else driver.members.all

@@ -1,32 +1,145 @@
-"""Writes the HTML report at the end of a sweep."""
+"""Keeps a sweep's HTML report current while it runs, and writes it a last time at the end.
 
+A process of its own makes the updates, so that they cannot slow the driver down or make it fail.
+"""
+
+import contextlib
+import json
+import os
+import signal
+import subprocess
 import sys
+import threading
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
+from analysis.errors import AnalysisError
+from analysis.ranking import Rule
+from analysis.report.live import MIN_SECONDS, Watcher, end_updates, write_waiting_page
 from executor.api import local_path, refresh_runs
-from stepwell.sweep.driver import SweepDriver
 from stepwell_common.text import printable, short_path
 
+if TYPE_CHECKING:
+    from analysis.report.downsampling import CurveCache
+    from stepwell.sweep.driver import SweepDriver
 
-def write_sweep_report(driver: SweepDriver, store: str, name: str) -> Path | None:
-    """Write into the store's `reports/`, or the working directory's for a bucket. Never raises."""
-    from analysis import AnalysisError, Question, read_archive, write_report
+_BUCKET_SECONDS = 30  # Each update lists and reads many objects, and requests are billed.
+_FOLLOW = "import sys; sys.path.insert(0, sys.argv[1]); from stepwell.sweep.report import follow; follow()"
 
-    members, selection = driver.members, driver.sweep.selection
-    page = Path(local_path(store) or Path.cwd(), "reports", f"{name}.html")
-    try:
-        refresh_runs(store)
-        ids = {member.id for member in members.unique}
-        runs = [run for run in read_archive(store) if run.id in ids]
-        if not runs:
+
+@dataclass(frozen=True)
+class _Request:
+    """What to report on. The sweep sends a new one, as a line of JSON, whenever its members change."""
+
+    store: str
+    page: str
+    title: str
+    ids: list[str]
+    pruned: list[str]
+    keys: list[str]
+    mean_over: list[str]
+    rule: dict[str, str] | None
+
+
+class SweepReport:
+    """The report in the store's `reports/`, or in the working directory's for a bucket. Never raises."""
+
+    def __init__(self, driver: "SweepDriver", store: str, name: str) -> None:
+        self._driver, self._name = driver, name
+        self._store = os.path.abspath(path) if (path := local_path(store)) else store
+        self.page = Path(self._store if path else Path.cwd(), "reports", f"{name}.html")
+        self._follower: subprocess.Popen[bytes] | None = None
+
+    @property
+    def was_live(self) -> bool:
+        return self._follower is not None
+
+    def print_path(self) -> None:
+        print(printable(f"Report: {short_path(str(self.page))}"), flush=True)
+
+    def keep_current(self) -> None:
+        """Start the updates, or tell them of new and pruned members."""
+        with contextlib.suppress(OSError, AnalysisError):  # `finish` says what is wrong.
+            if self._follower is None:
+                write_waiting_page(self.page)
+                self._follower = subprocess.Popen(
+                    [sys.executable, "-P", "-c", _FOLLOW, str(Path(__file__).parents[2])],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    stderr=subprocess.DEVNULL,
+                    start_new_session=True,
+                )
+            assert self._follower.stdin
+            self._follower.stdin.write(json.dumps(asdict(self._request())).encode() + b"\n")
+            self._follower.stdin.flush()
+
+    def stop_updates(self) -> None:
+        if self._follower and self._follower.returncode is None:
+            self._follower.terminate()
+            try:
+                self._follower.communicate(timeout=5)
+            except subprocess.TimeoutExpired:
+                self._follower.kill()
+                self._follower.wait()
+
+    def finish(self) -> Path | None:
+        try:
+            _write(self._request())
+        except Exception as error:  # Days of training have succeeded, and the exit status must say so.
+            cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
+            print(printable(f"No report was written. {cause}"), file=sys.stderr)
+            with contextlib.suppress(OSError, AnalysisError):
+                end_updates(self.page, None)
             return None
-        by = [key for key in members.groups[0].key if any(run.get(key) is not None for run in runs)]
-        rule = selection.rule if selection and not driver.selection_error else None
-        question = Question(tuple(by), rule, ignore=members.mean_over, title=name)
-        write_report(runs, page, question)
-    except Exception as error:  # Days of training have succeeded, and the exit status must say so.
-        cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
-        print(printable(f"No report was written. {cause}"), file=sys.stderr)
-        return None
-    print(printable(f"Report: {short_path(str(page))}"))
-    return page
+        self.print_path()
+        return self.page
+
+    def _request(self) -> _Request:
+        driver, members, selection = self._driver, self._driver.members, self._driver.sweep.selection
+        return _Request(
+            self._store,
+            str(self.page),
+            self._name,
+            ids=[member.id for member in members.unique],
+            pruned=[member.id for group in driver.pruned for member in group.members],
+            keys=list(members.groups[0].key),
+            mean_over=list(members.mean_over),
+            rule=selection.rule.as_dict() if selection and not driver.selection_error else None,
+        )
+
+
+def _write(request: _Request, live: "CurveCache | None" = None) -> str:
+    from analysis import Question, read_archive
+    from analysis.report.write import write_study
+    from analysis.study.groups import Study, make_study
+    from stepwell.sweep.progress import with_progress
+
+    refresh_runs(request.store)
+    ids = set(request.ids)
+    runs = [run for run in read_archive(request.store) if run.id in ids]
+    runs, progress = with_progress(runs, [request.store], ids, set(request.pruned))
+    by = tuple(key for key in request.keys if any(run.get(key) is not None for run in runs))
+    rule = Rule.of(**request.rule) if request.rule else None
+    question = Question(by, rule, ignore=tuple(request.mean_over), title=request.title)
+    study = make_study(runs, question) if runs else Study(question)
+    return write_study(study, request.page, progress=progress, live=live).revision
+
+
+def follow() -> None:
+    """Update the report of the latest request on standard input, until the sweep closes that or dies."""
+    pipe = os.fdopen(os.dup(0))  # A thread that is blocked on sys.stdin would abort Python's exit.
+    requests, closed = [pipe.readline()], threading.Event()
+
+    def listen() -> None:
+        for line in pipe:
+            requests[0] = line
+        closed.set()
+
+    signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+    threading.Thread(target=listen, daemon=True).start()
+    first = _Request(**json.loads(requests[0]))
+    cache: CurveCache = {}
+    watcher = Watcher(Path(first.page), lambda: _write(_Request(**json.loads(requests[0])), cache))
+    if not closed.wait(1):  # A sweep that is over at once needs no updates.
+        watcher.run(closed.wait, MIN_SECONDS if local_path(first.store) else _BUCKET_SECONDS)

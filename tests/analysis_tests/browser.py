@@ -3,9 +3,11 @@
 import shutil
 from contextlib import contextmanager
 
+import pytest
 from playwright.sync_api import sync_playwright
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
+needs_chromium = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
 QUIET = [
     "--disable-background-networking",
     "--disable-component-update",
@@ -25,9 +27,9 @@ def chromium():
 
 
 class Page:
-    """A report. `problems` collects console errors, dialogs, and requests for anything but the file."""
+    """A report. `problems` collects console errors, dialogs, and requests for files not in `loads`."""
 
-    def __init__(self, browser, path):
+    def __init__(self, browser, path, loads=()):
         self.page = browser.new_page(viewport={"width": 1440, "height": 900})
         self.problems = []
         self.page.on(
@@ -35,20 +37,54 @@ class Page:
         )
         self.page.on("pageerror", lambda error: self.problems.append(str(error)))
         self.page.on("dialog", lambda dialog: (self.problems.append("a dialog"), dialog.dismiss()))
-        self.page.on("request", lambda sent: sent.url != path.as_uri() and self.problems.append(sent.url))
+        own = (path.as_uri(), "blob:", *(path.with_name(name).as_uri() for name in loads))
+        self.page.on("request", lambda sent: sent.url.startswith(own) or self.problems.append(sent.url))
+        self.page.set_default_timeout(120_000)
         self.page.goto(path.as_uri())
         self.wait()
 
     def wait(self):
-        self.page.wait_for_selector("body[data-drawn=true]", timeout=120_000)
+        self.page.wait_for_selector("body[data-drawn=true]")
+
+    def go(self, address=""):
+        """Follow a link to a view of this page."""
+        self.page.evaluate(
+            "hash => new Promise(done => { addEventListener('popstate', done); location.hash = hash })",
+            address,
+        )
+        self.wait()
+
+    def back(self):
+        self.page.evaluate("new Promise(done => { addEventListener('popstate', done); history.back() })")
+        self.wait()
+
+    def press(self, *keys):
+        for key in keys:
+            self.page.keyboard.press(key)
+        self.wait()
+
+    def texts(self, selector):
+        return self.page.locator(f"{selector} >> visible=true").all_text_contents()
+
+    def download(self, label):
+        with self.page.expect_download() as started:
+            self.page.get_by_label(f"Download {label}", exact=True).click()
+        return started.value.path().read_bytes()
+
+    def readout(self):
+        """The title of the values that are being read, and each row's value and note by its name."""
+        rows = self.page.locator("#readout tr").evaluate_all(
+            "rows => rows.map(r => [...r.cells].map(c => c.textContent))"
+        )
+        return self.texts("#readout b")[0], {name: (value, note) for name, value, note in rows}
 
     def click(self, text):
-        self.page.locator("button").get_by_text(text, exact=True).first.click()
+        self.page.locator("button:visible").get_by_text(text, exact=True).first.click()
         self.wait()
 
     def chart(self, metric):
         heading = self.page.get_by_role("heading", name=metric, exact=True)
-        return self.page.locator("#charts .chart").filter(has=heading).locator(".plot")
+        return self.page.locator(".chart").filter(has=heading).locator(".plot")
 
     def traces(self, metric, kind="line"):
         return [

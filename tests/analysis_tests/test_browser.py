@@ -2,14 +2,15 @@
 
 import json
 import math
+from xml.etree import ElementTree
 
 import pytest
 
 from analysis import read_archive, write_report
 from tests.analysis_tests.archives import history, write_run, write_sweep
-from tests.analysis_tests.browser import CHROMIUM, Page, chromium
+from tests.analysis_tests.browser import Page, chromium, needs_chromium
 
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="chromium is not on PATH")
+pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
@@ -84,9 +85,12 @@ def test_long_runs_line_up_and_show_their_spikes_and_nans(tmp_path, opened):
     assert (
         report.chart("train/loss").evaluate("plot => plot.layout.yaxis.type") == "linear"
     )  # or -1 would vanish
+    report.go("zoom=train/loss@331_333__")
+    report.chart("train/loss").locator("..").press("Home")
+    assert report.readout()[1]["batch_size=64"] == (f"{values[332]:.5g}", "40 nearby")
     report.click("% of run")
     assert [trace["x"][-1] for trace in report.traces("train/loss")] == [100, 100]
-    assert max(len(trace["x"]) for trace in report.traces("train/loss")) <= 500
+    assert max(len(trace["x"]) for trace in report.traces("train/loss")) <= 600
 
 
 def test_users_text_stays_text(tmp_path, opened):
@@ -101,9 +105,12 @@ def test_users_text_stays_text(tmp_path, opened):
         )
     report = opened()
     assert report.page.title() == text
-    assert report.page.locator("#first-sweep .xtitle").text_content() == text
+    assert report.page.locator("#first-sweep .ytitle").text_content() == text
     report.page.locator("#first-sweep .point").last.hover(force=True)
-    assert text in report.page.locator(".hovertext").text_content()
+    assert text in report.readout()[0]
+    figure = ElementTree.fromstring(report.download(f"Final loss by {text} as SVG"))
+    assert text in "".join(figure.itertext())
+    assert not [node for node in figure.iter() if node.tag.endswith(("}a", "}img", "}script"))]
     for tab in report.page.get_by_role("tab").all():
         tab.click()
         report.wait()
@@ -117,9 +124,8 @@ def test_compare_overlays_the_two_runs(tmp_path, cli, opened):
     a, b = write_run(tmp_path, "a", history([2, 1])), write_run(tmp_path, "b", history([2, 1.5]))
     cli("compare", a, b, "--out", "both.html")
     report = opened(tmp_path / "both.html")
-    report.chart("train/loss").scroll_into_view_if_needed()
-    report.chart("train/loss").evaluate("plot => Plotly.Fx.hover(plot, [{curveNumber: 1, pointNumber: 1}])")
-    assert report.page.locator(".hovertext").text_content() == "B: b1.5 at 1"
+    report.chart("train/loss").locator("..").press("End")
+    assert report.readout() == ("step 1", {"A: a": ("1", ""), "B: b": ("1.5", "")})
     assert "first diverge at step 1" in report.page.locator(".verdict").inner_text()
     assert {trace["name"]: trace["y"] for trace in report.traces("train/loss")} == {
         "A: a": [2, 1],

@@ -103,7 +103,11 @@ def test_thinning_keeps_spikes_ends_and_non_finite_values(length):
     values = np.random.default_rng(0).normal(size=length)
     values[[length // 3, length // 2, length // 4, length // 5]] = 50, -50, math.nan, math.inf
     steps, _, packed = downsample(Curve(range(length), values, range(length)), 100)
-    means, lows, highs = packed.reshape(3, 100)
+    means, lows, highs, logged = packed.reshape(4, -1)
+    assert 50 <= len(steps) <= 100
+    np.testing.assert_array_equal(logged, values[steps.astype(int)])
+    shorter, _, _ = downsample(Curve(range(length // 3), values[: length // 3], range(length // 3)), 100)
+    assert set(steps[steps < length // 3]) <= set(shorter)
     assert (np.diff(steps) > 0).all()
     assert (steps[0], steps[-1], means[0], means[-1]) == (0, length - 1, values[0], values[-1])
     assert (np.nanmax(highs), np.nanmin(lows), np.isnan(means).sum(), np.isinf(means).sum()) == (

@@ -1,5 +1,5 @@
 // Turns the downsampled curves of runs into what is drawn. A series is {x, y, low, high}, rising in x.
-"use strict";
+// A single run's also has each point's `step`, `time` and `logged` value, and says whether it is `binned`.
 
 function decode(text, Kind) {
   return new Kind(Uint8Array.from(atob(text), (character) => character.charCodeAt(0)).buffer);
@@ -8,8 +8,9 @@ function decode(text, Kind) {
 // One run's curve along an axis. Points that have no place on it (no time was logged) are dropped.
 function placed(steps, times, values, axis, length) {
   const n = steps.length;
-  const [lows, highs] = values.length > n ? [n, 2 * n] : [0, 0];
-  const series = { x: [], y: [], low: [], high: [] };
+  const binned = values.length > n;
+  const [lows, highs, logged] = binned ? [n, 2 * n, 3 * n] : [0, 0, 0];
+  const series = { x: [], y: [], low: [], high: [], step: [], time: [], logged: [], binned };
   for (let i = 0; i < n; i++) {
     const x = axis === "time" ? times[i] : axis === "percent" ? (100 * steps[i]) / length : steps[i];
     if (!Number.isFinite(x)) continue;
@@ -17,6 +18,9 @@ function placed(steps, times, values, axis, length) {
     series.y.push(values[i]);
     series.low.push(values[lows + i]);
     series.high.push(values[highs + i]);
+    series.step.push(steps[i]);
+    series.time.push(times[i]);
+    series.logged.push(values[logged + i]);
   }
   return series;
 }
