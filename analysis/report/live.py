@@ -4,17 +4,17 @@ A page on file:// may not fetch, but it may load scripts. It polls the small `X_
 latest revision, and loads `X_update.js` when that is new.
 """
 
+import itertools
 import json
-import os
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 
 from analysis.archive.files import write_bytes
 from analysis.errors import AnalysisError
 
-MIN_SECONDS = 2
+_MIN_SECONDS, _MAX_SECONDS = 2, 30
 _REST_FACTOR = 9  # Updates take at most a tenth of a core from the runs that they show.
 _WAITING = """<!doctype html>
 <meta charset="utf-8"><meta http-equiv="refresh" content="1"><meta name="color-scheme" content="light dark">
@@ -42,6 +42,8 @@ def announce(page: Path, **stamp: object) -> None:
 
 def end_updates(page: Path, revision: str | None) -> None:
     """Tell the pages that follow this report, if there can be any, that this revision is the last."""
+    if revision is None and page.is_file() and page.read_bytes() == _WAITING.encode():
+        page.unlink()
     if stamp_file(page).exists():
         announce(page, revision=revision, ended=True)
         update_file(page).unlink(missing_ok=True)
@@ -53,26 +55,35 @@ class Watcher:
 
     page: Path
     update: Callable[[], str]
+    sources: Collection[str]  # The archives and stores that it reads.
     on_problem: Callable[[str], object] = lambda problem: None
     revision: str | None = field(default=None, init=False)
     problem: str | None = field(default=None, init=False)
 
-    def run(self, wait: Callable[[float], object] = time.sleep, min_seconds: float = MIN_SECONDS) -> None:
+    def run(self, wait: Callable[[float], object] = time.sleep) -> None:
         """Update until `wait` returns true or raises."""
-        seconds = self._tick(min_seconds, is_first=True)
-        while not wait(seconds):
-            seconds = self._tick(min_seconds)
+        started = time.monotonic()
+        for turn in itertools.count():
+            before = time.process_time()
+            self._try_update()
+            # The first update also pays for imports, and for the runs that have finished.
+            rest = _REST_FACTOR * (time.process_time() - before) if turn else 0
+            seconds = max(rest, self._interval(time.monotonic() - started))
+            announce(
+                self.page, revision=self.revision, time=time.time(), seconds=seconds, problem=self.problem
+            )
+            if wait(seconds):
+                return
 
-    def _tick(self, min_seconds: float, is_first: bool = False) -> float:
-        started, problem = time.process_time(), None
+    def _interval(self, age: float) -> float:
+        """Slow down with age, since each update writes megabytes, and at once where requests are billed."""
+        is_remote = any("://" in source.removeprefix("file://") for source in self.sources)
+        return _MAX_SECONDS if is_remote else min(max(age / 60, _MIN_SECONDS), _MAX_SECONDS)
+
+    def _try_update(self) -> None:
         try:
-            self.revision = self.update()
+            self.revision, self.problem = self.update(), None
         except (AnalysisError, OSError) as error:  # A file may be half written, or a bucket out of reach.
-            problem = str(error).replace(f"{os.getcwd()}/", "")
-            if problem != self.problem:
-                self.on_problem(problem)
-        self.problem = problem
-        # The first update also pays for imports, and for the runs that have finished.
-        seconds = max(min_seconds, 0 if is_first else _REST_FACTOR * (time.process_time() - started))
-        announce(self.page, revision=self.revision, time=time.time(), seconds=seconds, problem=problem)
-        return seconds
+            if str(error) != self.problem:
+                self.on_problem(str(error))
+            self.problem = str(error)

@@ -60,9 +60,10 @@ def _watch(args: Namespace) -> tuple[Study, Report]:
 
     page = page_path(args.out)
     cache: CurveCache = {}
+    stores: list[str] = []
 
     def write(live: "CurveCache | None") -> tuple[Study, Report]:
-        stores: list[str] = []
+        stores.clear()
         runs, question = load_runs(args, on_source=stores.append)
         runs, progress = with_progress(runs, stores)
         study = make_study(runs, question)
@@ -79,7 +80,7 @@ def _watch(args: Namespace) -> tuple[Study, Report]:
     def say(text: str) -> None:
         print(printable(text), file=sys.stderr if args.json else sys.stdout, flush=True)
 
-    watcher = Watcher(page, update, lambda problem: say(f"Waiting: {problem}"))
+    watcher = Watcher(page, update, stores, lambda problem: say(f"Waiting: {problem}"))
     say(f"Keeping {page} current. An open page follows along. Press Ctrl-C to stop.")
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     with contextlib.suppress(KeyboardInterrupt):

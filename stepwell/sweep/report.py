@@ -16,7 +16,7 @@ from typing import TYPE_CHECKING
 
 from analysis.errors import AnalysisError
 from analysis.ranking import Rule
-from analysis.report.live import MIN_SECONDS, Watcher, end_updates, write_waiting_page
+from analysis.report.live import Watcher, end_updates, write_waiting_page
 from executor.api import local_path, refresh_runs
 from stepwell_common.text import printable, short_path
 
@@ -24,7 +24,6 @@ if TYPE_CHECKING:
     from analysis.report.downsampling import CurveCache
     from stepwell.sweep.driver import SweepDriver
 
-_BUCKET_SECONDS = 30  # Each update lists and reads many objects, and requests are billed.
 _FOLLOW = "import sys; sys.path.insert(0, sys.argv[1]); from stepwell.sweep.report import follow; follow()"
 
 
@@ -140,6 +139,8 @@ def follow() -> None:
     threading.Thread(target=listen, daemon=True).start()
     first = _Request(**json.loads(requests[0]))
     cache: CurveCache = {}
-    watcher = Watcher(Path(first.page), lambda: _write(_Request(**json.loads(requests[0])), cache))
+    watcher = Watcher(
+        Path(first.page), lambda: _write(_Request(**json.loads(requests[0])), cache), [first.store]
+    )
     if not closed.wait(1):  # A sweep that is over at once needs no updates.
-        watcher.run(closed.wait, MIN_SECONDS if local_path(first.store) else _BUCKET_SECONDS)
+        watcher.run(closed.wait)
