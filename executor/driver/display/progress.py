@@ -37,7 +37,7 @@ def _line(step: StepState) -> str:
         State.RUNNING: step.why if step.region == LOCAL else f"{step.why}; in {step.region}",
         State.ELSEWHERE: "another driver is running it",
         State.DONE: duration(step.seconds),
-        State.CACHED: "another driver made it",
+        State.CACHED: "another driver made it" if step.started else "its inputs came out the same",
         State.SKIPPED: "an input failed",
         State.PAUSED: f"at {step.status.done} of {step.status.total}",
     }.get(step.state)
