@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING
 
 import executor.identity.snapshot  # noqa: F401 - it reads the running script, before that can be edited.
 from executor.declare.arguments import setting
-from executor.declare.context import Checkpoint, Context
+from executor.declare.context import Checkpoint, Context, EarlierWork
 from executor.declare.estimates import Estimate, Hardware
 from executor.declare.resources import Resources
 from executor.declare.sources import Source
@@ -40,6 +40,7 @@ __all__ = [
     "Artifact",
     "Checkpoint",
     "Context",
+    "EarlierWork",
     "Estimate",
     "Hardware",
     "Resources",

@@ -1,18 +1,30 @@
 """The `ctx` argument of a step: its output folder, metrics, progress and checkpoints."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Protocol
 
 from executor.declare.estimates import Hardware
+from executor.store.artifacts import Artifact
 
 
 @dataclass(frozen=True)
 class Checkpoint:
     step: int
     path: Path
+
+
+@dataclass(frozen=True)
+class EarlierWork:
+    """What a call of the same step has done, whose arguments differ only where they are `incidental`."""
+
+    output: Artifact | None  # If it finished.
+    checkpoints: Sequence[tuple[str | None, Checkpoint]]  # If not: the labelled ones and the last, in order.
+    history: Sequence[Mapping[str, Any]]  # The rows that it had logged by then.
+    inputs: Mapping[str, Artifact]  # Those of its arguments that are steps, if they are still in the store.
+    watched: str | None  # The metric on whose curve a sweep will pause or prune this step.
 
 
 class Context(Protocol):
@@ -33,6 +45,10 @@ class Context(Protocol):
     @property
     def last_checkpoint(self) -> Checkpoint | None:
         """The checkpoint to resume from, whichever attempt made it."""
+
+    @property
+    def earlier(self) -> EarlierWork | None:
+        """Work that the step can build on, if it declares `incidental` arguments and has no checkpoint."""
 
     @property
     def checkpoint_due(self) -> bool:

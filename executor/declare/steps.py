@@ -21,6 +21,7 @@ if TYPE_CHECKING:
 
 _RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
 
+type Incidental = Callable[[Mapping[str, Any]], Sequence[str]]
 type VersionFor = Callable[[Mapping[str, Any]], str | None]
 
 
@@ -156,6 +157,7 @@ class StepFunction[**P]:
         version_for: VersionFor | None = None,
         warm: bool | str = False,
         notes: Sequence[str] = (),
+        incidental: Incidental | None = None,
     ) -> None:
         if not hasattr(body, "__name__"):
             raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
@@ -173,7 +175,7 @@ class StepFunction[**P]:
         self.warm = f"{self.__module__}.{self.__qualname__}" if warm is True else warm or None
         self.version = None if version is None else str(version)
         self.version_for = version_for
-        self.describe = describe
+        self.describe, self.incidental = describe, incidental
         self.notes = (notes,) if isinstance(notes, str) else tuple(notes)
         self.settings = {p.name: p.default for p in parameters if isinstance(p.default, dataclasses.Field)}
         self.signature = inspect.Signature(
@@ -245,6 +247,7 @@ def step(
     version_for: VersionFor | None = None,
     warm: bool | str = False,
     notes: Sequence[str] = (),
+    incidental: Incidental | None = None,
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
     """Turn a function into a step function.
@@ -255,5 +258,6 @@ def step(body: Any = None, /, **declared: Any) -> Any:
     Each attempt starts in a clean process, unless `warm` lets calls share one: those of this function if it
     is True, or those of every function with the same string.
     `notes` names keys of the result that only say where it came from: early cutoff does not compare them.
+    `incidental` is given a call's arguments, and names those in which `ctx.earlier` may differ from it.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

@@ -1,6 +1,7 @@
 """One launch: a graph, a store and warm workers, through which one or more rounds of targets are run."""
 
 import contextlib
+import dataclasses
 import signal
 import sys
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -22,8 +23,10 @@ from executor.driver.reruns.explainer import Explainer
 from executor.driver.reruns.guard import RerunGuard
 from executor.driver.reruns.prompt import RerunChoice
 from executor.explain import upgrades
+from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.cutoff import EarlyCutoff
+from executor.plan.head_start import HeadStarts
 from executor.plan.planner import Plan, make_plan, matching
 from executor.plan.quoter import Quoter
 from executor.plan.state import State, StepTable
@@ -32,8 +35,8 @@ from executor.schedule.capacity import Task
 from executor.schedule.scheduler import Canaries, Scheduler
 from executor.store.drivers import EVERYTHING
 from executor.store.launches import Member
-from executor.store.ledger import Head, Ledger
-from executor.worker.jobs import Pause
+from executor.store.ledger import Commit, Head, Ledger
+from executor.worker.jobs import Job, Pause
 from stepwell_common.text import count
 
 if TYPE_CHECKING:
@@ -65,6 +68,7 @@ class Session:
         self._registration = Registration(self.ledger, settings, self.steps)
         self.checker = ReadsChecker(self.ledger, settings.untracked)
         self._explainer = Explainer(graph, self.ledger, self.checker)
+        self._head_starts = HeadStarts(graph, self.ledger, self.steps, self.checker, self._explainer.earlier)
         self._guard = RerunGuard(self._explainer, settings, answer or RerunChoice())
         self._forecast = forecast or (lambda: CostReport(self.quoter, self.steps))
         self._site: Site = open_site(settings, graph, self.ledger, self.steps, self.quoter)
@@ -94,6 +98,7 @@ class Session:
         plan.why |= self._explainer.explain(plan, unseen)
         self._note_upgrades(plan)
         self.steps.apply(plan)
+        self._note_head_starts(unseen)
         places = self._site.preview([self.steps[hash] for hash in unseen]) if unseen else ()
         for hash, (place, moved_bytes) in zip(unseen, places, strict=True):
             self.steps.set_place(hash, place, moved_bytes)
@@ -213,6 +218,22 @@ class Session:
                 self.steps.set_state(hash, State.SKIPPED)  # An input failed in an earlier round.
         return list(tasks.values())
 
+    def _note_head_starts(self, hashes: list[str]) -> None:
+        """Say which steps will build on earlier work, and quote them for the rest."""
+        hashes = [hash for hash in hashes if self.graph.nodes[hash].step.function.incidental]
+        found = self.ledger.files.each(lambda hash: self._head_starts.find(hash, self._replacing), hashes)
+        for hash, old in zip(hashes, found, strict=True):
+            if old:
+                self.quoter.head_starts[hash] = self._head_starts.share(old)
+                self.steps.set_reason(
+                    hash, f"{self.steps[hash].why}; it takes over the work of {old.claim.hash[:12]}"
+                )
+
+    def _job(self, hash: str, attempt: int, inputs: dict[str, Commit], place: Place) -> Job:
+        job = self._dispatch.job(hash, attempt, inputs, place)
+        self._head_starts.note(hash)
+        return dataclasses.replace(job, earlier=self._head_starts.find(hash, self._replacing))
+
     def _drive(self, tasks: list[Task]) -> bool:
         """Run `tasks`. Returns whether the plan was overtaken, and must be made again."""
         self._record_intent()
@@ -236,7 +257,7 @@ class Session:
             self.ledger,
             backend,
             display,
-            self._dispatch.job,
+            self._job,
         )
         try:
             with Interrupts() as interrupts:

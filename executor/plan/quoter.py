@@ -42,6 +42,7 @@ class Quoter:
     def __init__(self, graph: Graph, settings: Settings, ledger: Ledger, steps: StepTable) -> None:
         self.settings, self.offers, self.timings = settings, Offers(settings), Timings(ledger)
         self.replacing: Mapping[str, int] = {}  # The plan's: attempts whose checkpoints will not count.
+        self.head_starts: dict[str, float] = {}  # The share of a step's work that another call has done.
         self._graph, self._ledger, self._steps = graph, ledger, steps
         self._estimates: dict[tuple[object, ...], _Estimated] = {}
         self._warned: set[str] = set()
@@ -65,11 +66,11 @@ class Quoter:
             is_warm = step.node.step.function.warm  # Otherwise every attempt starts in a new process.
             quote = dataclasses.replace(
                 quote,
-                seconds=best.seconds * self._share_left(step),
+                seconds=best.seconds * min(self._share_left(step), 1 - self.head_starts.get(hash, 0)),
                 setup_seconds=best.setup_seconds,
                 warm_setup_seconds=(best.warm_setup_seconds or 0) if is_warm else best.setup_seconds,
                 memory=int(best.memory) or None,
-                rough=best.rough,
+                rough=best.rough or hash in self.head_starts,
             )
         return dataclasses.replace(quote, refusal=self._refusal(step, offer, estimated))
 

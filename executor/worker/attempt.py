@@ -222,13 +222,14 @@ class _Attempt:
 
     def _ending(self, outcome: Outcome, **details: Any) -> Ending:
         status, copier = self._ctx.status, self._workspace.copier
+        usage = self._ctx.usage_tracker.usage(status.total, outcome is Outcome.DONE, self._is_warm)
         return self._claim.ending(
             outcome,
             progress=[status.done, status.total] if status.total else None,
             devices=device_names(),
             reads=self._reads,
             moved_bytes=self._job.moved_bytes + (copier.moved if copier else 0),
-            usage=self._ctx.usage_tracker.usage(status.total, outcome is Outcome.DONE, self._is_warm),
+            usage=None if self._job.earlier else usage,  # A head start says nothing of the step's speed.
             **details,
         )
 

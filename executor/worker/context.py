@@ -13,7 +13,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from executor.declare.context import Checkpoint
+from executor.declare.context import Checkpoint, EarlierWork
 from executor.declare.estimates import Hardware
 from executor.declare.sources import Source
 from executor.errors import UsageError
@@ -21,6 +21,7 @@ from executor.store import checkpoints
 from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
+from executor.worker.earlier import open_earlier
 from executor.worker.gang import Gang
 from executor.worker.history import History
 from executor.worker.inputs import Input
@@ -79,6 +80,16 @@ class AttemptContext:
     def last_checkpoint(self) -> Checkpoint | None:
         last = self._saved[-1] if self._saved else None
         return Checkpoint(last.step, self._workspace.fetch_checkpoint(last)) if last else None
+
+    @functools.cached_property
+    def earlier(self) -> EarlierWork | None:
+        old, pause = self._job.earlier, self._job.pause
+        if old is None or self._claim.checkpoints:
+            return None
+        work = open_earlier(self._ledger, self._workspace, old, pause.metric if pause else None)
+        if work and isinstance(work.output, Input):
+            self.inputs.append(work.output)  # So that the attempt fails if it is removed meanwhile.
+        return work
 
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         row = self._history.append(metrics, step)

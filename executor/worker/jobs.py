@@ -9,6 +9,7 @@ from executor.hardware.places import Place
 from executor.store.heartbeat import Status
 from executor.store.ledger import Commit
 from executor.store.records import Claim, Ending, Outcome
+from executor.store.stored_steps import StoredStep
 
 
 @dataclass(frozen=True)
@@ -48,6 +49,7 @@ class Job:
     place: Place
     pause: Pause | None = None
     oom_retries: int = 0
+    earlier: StoredStep | None = None  # Its head start.
     index_key: str | None = None  # Where to note its hash, for early cutoff.
     moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None

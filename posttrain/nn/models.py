@@ -26,6 +26,7 @@ from posttrain.hf.weights import Weights
 from posttrain.nn.architecture import architecture
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
+from posttrain.nn.unmerged import UnmergedLinear
 from posttrain.settings import Lora
 
 type PyTree = Any
@@ -39,16 +40,6 @@ class Unmerged(NamedTuple):
 
     model: PyTree  # without them; or None if it is trained, and then the trained weights include them
     adapters: PyTree
-
-
-class _WithAdapter(eqx.Module):
-    """A linear layer with an earlier stage's adapter. It gets no dropout, and another can wrap it."""
-
-    wrapped: hax.nn.Linear
-    lora: lora.LowRankLinear
-
-    def __call__(self, x: hax.NamedArray) -> hax.NamedArray:
-        return self.wrapped(x) + self.lora.lora_B(self.lora.lora_A(x) * self.lora.scale)
 
 
 def load(folder: Path, dtype: str, run: Path | None = None, without: Path | None = None) -> PyTree:
@@ -142,10 +133,10 @@ def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
         if frozen is None:  # Trained weights are float32, so the adapter can be taken out before the cast.
             weight = layer.weight - adapter.lora.merge().rearrange(layer.weight.axes)
             layer = eqx.tree_at(lambda layer: layer.weight, layer, weight)
-        return _WithAdapter(layer, adapter.lora)
+        return UnmergedLinear(layer, adapter.lora)
 
     def is_layer(node: PyTree) -> bool:
-        return isinstance(node, hax.nn.Linear | hax.NamedArray | _WithAdapter)
+        return isinstance(node, hax.nn.Linear | hax.NamedArray | UnmergedLinear)
 
     frozen, earlier = frozen if isinstance(frozen, Unmerged) else (frozen, None)
     model, adapters = (trained, None) if frozen is None else (frozen, trained)

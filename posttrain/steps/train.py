@@ -1,9 +1,10 @@
 """The steps that score a reference and train. Each can run on several hosts, and resumes."""
 
-from collections.abc import Callable
+import functools
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from executor import Artifact, Context, Estimate, Hardware, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
@@ -22,6 +23,22 @@ def _estimate_reference(hardware: Hardware, model: Artifact, data: Artifact, com
 
     sets = tuple(expected_sets(data).values())
     return runtime_estimates.scoring(expected_dimensions(model), sets, compute, hardware)
+
+
+def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
+    """Name what cannot change the weights. The step itself checks that the training tokens are the same."""
+    best_by = arguments["training"].keep_best or ""
+    paths = ["metrics", "stats", "reference.data"]
+    if not best_by.startswith("eval/"):
+        paths += [
+            "data.version",
+            "data.validation.*",
+            "data.holdout.drop_duplicates",
+            "data.holdout.drop_seen_prompts",
+        ]
+    if not best_by.startswith("lm_eval/"):
+        paths.append("suites")
+    return paths if best_by else [*paths, "training.eval_every"]
 
 
 def estimate_training(
@@ -52,7 +69,13 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
     return {"scored": {name: len(examples) for name, examples in sets.items()}}
 
 
-@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=estimate_training)
+@step(
+    version="1",
+    warm="posttrain",
+    version_for=later_stage_version,
+    estimate=estimate_training,
+    incidental=_evaluation_only,
+)
 def train_dpo(
     ctx: Context,
     model: Artifact,
@@ -84,7 +107,13 @@ def train_dpo(
     )
 
 
-@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=estimate_training)
+@step(
+    version="1",
+    warm="posttrain",
+    version_for=later_stage_version,
+    estimate=estimate_training,
+    incidental=_evaluation_only,
+)
 def train_sft(
     ctx: Context,
     model: Artifact,
@@ -124,6 +153,8 @@ def _train(
     from posttrain.train.batches import DatasetBatches
     from posttrain.train.continuation import Position
     from posttrain.train.evaluation import Validation
+    from posttrain.train.scoring import score_sets
+    from posttrain.train.takeover import Takeover, trained_on_the_same_tokens
     from posttrain.train.trainer import Trainer
 
     caches = [cache for cache in data if cache]
@@ -139,6 +170,10 @@ def _train(
     source, validation = DatasetBatches(task, schedule), Validation(tasks, known, not continues)
     folder = checked_model(model, caches)
     check_can_stop(folder, caches[0], training)
+    if (earlier := ctx.earlier) and trained_on_the_same_tokens(earlier, start.order, task.examples.digest):
+        score = functools.partial(score_sets, ctx, folder, compute=compute)
+        if Takeover(ctx, earlier, tasks, schedule, score, continues).run(known) and earlier.output:
+            return earlier.output.result
     return Trainer(ctx, folder, source, validation, schedule, compute, start, continues).run()
 
 

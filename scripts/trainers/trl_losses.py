@@ -1,4 +1,4 @@
-"""Trains each loss in `losses.json` with TRL, from one adapter on one order of pairs, and writes the curves."""
+"""Trains each loss in `losses.json` with TRL, from one adapter on one order of pairs."""
 
 import json
 from pathlib import Path
@@ -61,6 +61,7 @@ def train(job: dict, trainer: str, settings: dict) -> list[float]:
 
 
 if __name__ == "__main__":
+    torch.set_num_threads(1)  # For a tiny model, threads only wait for each other.
     job = json.loads(Path("losses.json").read_text())
     curves = {name: train(job, *case) for name, case in job["cases"].items()}
     Path("curves.json").write_text(json.dumps(curves))

@@ -30,7 +30,7 @@ class Context:
     and the store gets the union, as a bucket does.
     """
 
-    oom_retries = 0
+    oom_retries, earlier = 0, None
     hardware = Hardware("cpu", "cpu", 1, 1, 16 * 10**9, 1e11, 1e11, cores=2)
 
     def __init__(self, folder, restless=False, rank=0, hosts=1, shared=True, barrier=None):
