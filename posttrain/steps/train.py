@@ -6,7 +6,7 @@ from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from executor import Artifact, Context, Estimate, Hardware, UsageError, step
+from executor import Artifact, Context, Estimate, Hardware, Step, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
 from posttrain.steps.inputs import check_can_stop, checked_model
 from posttrain.steps.models import expected_dimensions, later_stage_version
@@ -38,6 +38,9 @@ def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
         ]
     if not best_by.startswith("lm_eval/"):
         paths.append("suites")
+    if isinstance(run := arguments["continue_from"], Step) and run.function in (train_dpo, train_sft):
+        theirs = _evaluation_only(run.arguments)  # Its tokens are not checked, so their version counts.
+        paths += [f"continue_from.{path}" for path in theirs if not path.endswith("version")]
     return paths if best_by else [*paths, "training.eval_every"]
 
 

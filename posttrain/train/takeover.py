@@ -1,7 +1,7 @@
 """Takes over the training of a run that differs only in how it is evaluated, and scores its checkpoints anew.
 
 Training's curves are copied, and so are those of the sets that have not changed. Any other set is scored at
-the start, at each kept checkpoint and where the earlier run ended or stopped.
+the start, at each kept checkpoint and at the end. A run that had stopped is resumed.
 """
 
 import math
@@ -57,8 +57,8 @@ class Takeover:
                 return False
 
         found = {0: start}
-        for _, each in saves:
-            if each.step not in found:
+        for label, each in saves:
+            if each.step not in found and (label or self.earlier.output):  # Others hold no model to score.
                 found[each.step] = self._scores(each.path, scores.find([each.path], scores.AFTER, sets))
         for step, logprobs in found.items():
             if self.schedule.evaluates(step) or not watched:  # Halving compares runs at the same steps.
@@ -68,7 +68,7 @@ class Takeover:
             if ctx.rank == 0:
                 _copy_without_scores(saved.path, folder)
                 scores.save_all(folder, scores.BEFORE, sets, {} if self.continues else start)
-                scores.save_all(folder, scores.AFTER, sets, found[saved.step])
+                scores.save_all(folder, scores.AFTER, sets, found.get(saved.step, {}))
 
         rows = self._rows(evaluations)
         for label, each in saves:
