@@ -89,10 +89,9 @@ class HeadStarts:
 
         def is_same(then: _Input, now: _Input) -> bool:
             output, notes = self._steps[now[0]].output, self._graph.nodes[now[0]].step.function.notes
-            made = find_commit(self._ledger, *then)
-            return bool(output) and (
-                then[1] == now[1] or same_output(self._ledger, made, output and output.ending, notes)
-            )
+            if output is None or then[1] == now[1]:
+                return output is not None
+            return same_output(self._ledger, find_commit(self._ledger, *then), output.ending, notes)
 
         old_core, old_inputs = _without((old.claim.identity, old.claim.inputs), paths, call)
         return digest(old_core) == digest(core) and all(map(is_same, old_inputs, inputs))
@@ -140,8 +139,9 @@ def _without(
                 return "input"
             case {"dict": _} if ["*"] in paths:
                 return "dict"
-            case {"arguments": dict(named), **rest} | {"fields": dict(named), **rest} if paths:
-                rest = {key: item for key, item in rest.items() if key != "version" or [key] not in paths}
+            case {"arguments": dict(named)} | {"fields": dict(named)} if paths:
+                left_out = {"arguments", "fields", *(["version"] if ["version"] in paths else [])}
+                rest = {key: item for key, item in value.items() if key not in left_out}
                 return [visit(rest, [], commits), members(named, paths, commits)]
             case dict():
                 return members(value, [], commits)
