@@ -47,7 +47,10 @@ class Inputs:
     counts: list
 
 
-@step(estimate=lambda inputs: Estimate(inputs.counts[0].result, setup_seconds=60, warm_setup_seconds=1))
+@step(
+    estimate=lambda inputs: Estimate(inputs.counts[0].result, setup_seconds=60, warm_setup_seconds=1),
+    warm=True,
+)
 def use(ctx, inputs, seed: int = 0):
     pass
 
@@ -138,6 +141,10 @@ def test_an_estimate_sees_inputs_as_they_stand_and_cannot_change_the_arguments(p
     many = planned(*(use(Inputs([counted]), seed) for seed in range(5)), workers=2, prices={"cpu": 36})
     total = cost_report(many).total.as_json()
     assert (total["setup_seconds"], total["seconds"], total["usd"]) == (123, 500, pytest.approx(6.23))
+
+    clean = step(estimate=lambda: Estimate(1, setup_seconds=60, warm_setup_seconds=1))(use.body)
+    many = planned(*(clean(Inputs([counted]), seed) for seed in range(5)), workers=2)
+    assert cost_report(many).total.as_json()["setup_seconds"] == 300  # Without warm=True, every call does.
 
     (other,) = cost_report(planned(count(Source(tmp_path / "text"), times=3))).quotes.values()
     assert other.seconds > 0 and other.rough and other.earlier_runs == 1
