@@ -21,7 +21,7 @@ def spend(seconds):
 
 
 def stop_the_clock(patch=setattr):
-    spent, listen = [], SpendTracker.events
+    spent, listen = [], SpendTracker.poll
 
     def listen_then_count(tracker, timeout):
         # A step's start is reported before it can ask, so this call hears of the start, if none has yet.
@@ -33,7 +33,7 @@ def stop_the_clock(patch=setattr):
         return events
 
     patch(SpendTracker, "__init__", functools.partialmethod(SpendTracker.__init__, clock=lambda: sum(spent)))
-    patch(SpendTracker, "events", listen_then_count)
+    patch(SpendTracker, "poll", listen_then_count)
 
 
 def stop_the_clock_in(project):

@@ -147,7 +147,7 @@ class Simulation:
         ):
             self.counts["drivers killed"] += 1
         while self.agenda:  # Frozen machines have yet to wake.
-            self.events(0)
+            self.poll(0)
         return sum(node.step.arguments["seconds"] for node in self.graph.nodes.values()) / self.held_seconds
 
     def _drive(self, until):
@@ -200,11 +200,11 @@ class Simulation:
         machine.life = self._life(machine)
         self._wake(machine, 0)
 
-    def kill(self, hash):
+    def stop(self, hash, force):
         self.ours[hash].killed = True
         self._tell(self.ours[hash], Died(hash, "It was killed.", Outcome.LOST))
 
-    def events(self, timeout):
+    def poll(self, timeout):
         self.now += 0 if self.heard else self.settings.lease_seconds / 3
         while self.agenda and self.agenda[0][0] <= self.now:
             when, _, machine = heapq.heappop(self.agenda)

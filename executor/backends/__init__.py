@@ -17,13 +17,11 @@ class Backend(Protocol):
     def submit(self, job: Job) -> None:
         """Start a job. Its last event is an `Ended`, a `ClaimLost` or a `Died`."""
 
-    def events(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[Event]:
         """Return the events since the last call, waiting up to `timeout` seconds for the first."""
 
-    def give_notice(self, hash: str) -> None:
-        """Ask a running job to checkpoint and stop."""
-
-    def kill(self, hash: str) -> None: ...
+    def stop(self, hash: str, force: bool = False) -> None:
+        """Ask a job to checkpoint and stop or, with `force`, kill it."""
 
 
 class Site(Protocol):

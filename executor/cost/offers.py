@@ -10,7 +10,7 @@ from executor.cost.quotes import Quote
 from executor.declare.estimates import Hardware
 from executor.declare.resources import Resources
 from executor.hardware import machine
-from executor.hardware.accelerators import CPU, Demand, demand
+from executor.hardware.accelerators import CPU, Demand, demand, gpus_to_use
 from executor.hardware.chips import hardware_for
 from executor.hardware.places import LOCAL, Place
 
@@ -63,6 +63,8 @@ class Offers:
         cores = machine.cores()
         if resources.accelerator and (devices := self.local_devices):
             usable = demand(Resources(cpus=cores), devices.accelerator)
+            if not usable.is_tpu:
+                usable = dataclasses.replace(usable, chips=gpus_to_use(resources, usable.kind, usable.chips))
             return usable, usable, devices.memory
         usable = demand(Resources(cpus=cores), None)
         billed = (

@@ -71,7 +71,7 @@ class Driver:
 
     def poll(self) -> None:
         """Wait a moment for the backend's events, handle them, and enforce deadlines."""
-        for event in self._backend.events(_TICK_SECONDS):
+        for event in self._backend.poll(_TICK_SECONDS):
             self._handle(event)
         for hash in self._foreign.due():
             self._poll_foreign(hash)

@@ -70,16 +70,16 @@ class Supervisor:
             submission.timed_out = True
             self.give_notice(submission)
         if submission.is_past_grace(status, now):
-            self.backend.kill(hash)
+            self.backend.stop(hash, force=True)
         elif submission.began is None:
             self._move_if_stuck(submission, submission.is_late_to_begin(now))
         elif self._is_frozen(submission, now - (submission.looked_at or submission.began), now):
-            self.backend.kill(hash)
+            self.backend.stop(hash, force=True)
 
     def give_notice(self, submission: Submission) -> None:
         if submission.noticed is None:
             submission.noticed = self.clock()
-            self.backend.give_notice(submission.job.claim.hash)
+            self.backend.stop(submission.job.claim.hash)
 
     def _move_if_stuck(self, submission: Submission, is_late: bool) -> None:
         # With nowhere better to go, a queued job stays, since that is what makes an autoscaler act.
@@ -90,7 +90,7 @@ class Supervisor:
             else is_late
         ):
             submission.withdrawn = submission.job.place.region != LOCAL
-            self.backend.kill(task.hash)
+            self.backend.stop(task.hash, force=True)
 
     def _is_frozen(self, submission: Submission, unwatched_for: float, now: float) -> bool:
         claim, ending = submission.job.claim, None

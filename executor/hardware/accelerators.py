@@ -59,6 +59,14 @@ def chip_of(kind: str) -> str:
     return re.sub(r"(?<=\dG)B$", "", name.upper()).replace("V5LITEPOD", "V5E")
 
 
+def gpus_to_use(resources: Resources, kind: str, total: int) -> int:
+    """How many of one machine's GPUs a request gets. The machine stands in for any kind that it is not."""
+    named = [each for each in resources.accelerators if each != "any" and not is_tpu_slice(each)]
+    same = [each for each in named if chip_of(kind_of(each)) == chip_of(kind)]
+    choices = same or ([] if "any" in resources.accelerators else named)
+    return min(total, int(demand(resources, choices[0]).units)) if choices else total
+
+
 def demand(resources: Resources, accelerator: str | None) -> Demand:
     kind, hosts = kind_of(accelerator) if accelerator else CPU, resources.hosts
     chips = int(accelerator.partition(":")[2] or 1) if accelerator else 0

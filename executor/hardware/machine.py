@@ -1,7 +1,8 @@
 """Detects this machine's CPUs, memory and GPUs, within cgroup and rlimit limits, without JAX or PyTorch."""
 
 import contextlib
-import math
+import glob
+import itertools
 import os
 import re
 import resource
@@ -12,10 +13,14 @@ from pathlib import Path
 
 import psutil
 
+from executor.declare.resources import Resources
+from executor.hardware.accelerators import CPU, demand, is_tpu_slice
 from executor.hardware.chips import CHIPS
 from executor.hardware.devices import available_cpus
 
 _GPU_QUERY = ["nvidia-smi", "--query-gpu=name,memory.total", "--format=csv,noheader,nounits"]
+_GPU_ID = re.compile(r"\d+|(GPU|MIG)-\S+")
+_OTHER_DEVICES = ("/dev/accel[0-9]*", "/dev/vfio/[0-9]*", "/dev/kfd")  # TPUs, and AMD's GPUs.
 
 
 @dataclass(frozen=True)
@@ -42,19 +47,47 @@ def cores(root: Path = Path("/")) -> float:
 
 def gpus() -> Devices | None:
     """Detect the visible NVIDIA GPUs, which are assumed to be identical."""
-    visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if visible in ("", "-1") or os.environ.get("JAX_PLATFORMS") == "cpu":
+    if os.environ.get("JAX_PLATFORMS") == "cpu" or _visible_gpus() == () or not (found := _nvidia_smi()):
         return None
-    try:
-        lines = subprocess.check_output(_GPU_QUERY, text=True, stderr=subprocess.DEVNULL, timeout=20)
-        name, _, mebibytes = lines.splitlines()[0].rpartition(",")
-        memory = int(mebibytes) * 2**20
-    except (OSError, subprocess.SubprocessError, IndexError, ValueError):
-        return None
+    name, mebibytes = found[0]
+    return Devices(f"{gpu_kind(name)}:{len(_visible_gpus() or found)}", mebibytes * 2**20)
+
+
+def gpu_kind(name: str) -> str:
+    """The accelerator that a driver's or a scheduler's name for a GPU stands for."""
     words = [word for word in re.findall(r"[A-Z0-9]+", name.upper()) if word not in ("NVIDIA", "GEFORCE")]
-    kind = next((word for word in words if word in CHIPS), "-".join(words))
-    count = min(len(lines.splitlines()), len(visible.split(",")) if visible else math.inf)
-    return Devices(f"{kind}:{count}", memory)
+    return next((word for word in words if word in CHIPS), "-".join(words))
+
+
+def gpu_ids(named: str | None) -> tuple[str, ...] | None:
+    """The GPUs that this process was given. `named` is the setting that says what the machine has.
+
+    Returns none if there is only another kind of accelerator, and None if there is no accelerator at all.
+    """
+    if named and is_tpu_slice(named):
+        return ()
+    if (visible := _visible_gpus()) is not None:
+        return visible or None
+    count = demand(Resources(), named).chips if named and named.lower() != CPU else len(_nvidia_smi())
+    if count or any(glob.glob(pattern) for pattern in _OTHER_DEVICES):
+        return tuple(map(str, range(count)))
+    return None
+
+
+def _visible_gpus() -> tuple[str, ...] | None:
+    if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is None:
+        return None
+    ids = map(str.strip, listed.split(","))
+    return tuple(itertools.takewhile(_GPU_ID.fullmatch, ids))  # CUDA stops at the first that is not one.
+
+
+def _nvidia_smi() -> list[tuple[str, int]]:
+    """Each GPU's name and mebibytes of memory."""
+    try:
+        output = subprocess.check_output(_GPU_QUERY, text=True, stderr=subprocess.DEVNULL, timeout=20)
+        return [(line.rpartition(",")[0], int(line.rpartition(",")[2])) for line in output.splitlines()]
+    except (OSError, subprocess.SubprocessError, ValueError):
+        return []
 
 
 def _cgroup_values(root: Path, controller: str, v2: list[str], v1: list[str]) -> Iterator[list[int]]:

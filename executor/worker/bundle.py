@@ -15,7 +15,7 @@ from typing import TYPE_CHECKING, Any
 
 from executor.identity import live
 from executor.identity.outlines import ValueOrigin, fingerprint
-from executor.identity.snapshot import Snapshot
+from executor.identity.snapshot import Snapshot, in_project
 from executor.worker.pickling import try_to_pickle
 from executor.worker.replay import Replay
 
@@ -69,6 +69,10 @@ class Bundle:
             and ours >= theirs
             and {each.name for each in self.replays} >= {each.name for each in other.replays}
         )
+
+    def without_libraries(self) -> "Bundle":
+        """Return this bundle for another Python, which must import its own libraries."""
+        return dataclasses.replace(self, search_path=list(filter(in_project, self.search_path)))
 
     def relocated(self, root: Path, copy: Path) -> "Bundle":
         """Return this bundle for another machine, where the project at `root` is found at `copy`."""

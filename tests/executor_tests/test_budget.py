@@ -82,21 +82,21 @@ def endless(ctx):
         pass
 
 
-@pytest.mark.parametrize("loses_touch_at", ["events", "give_notice"])
+@pytest.mark.parametrize("loses_touch_at", ["poll", "stop"])
 def test_a_spent_budget_stops_a_job_that_the_backend_has_lost(tmp_path, monkeypatch, loses_touch_at):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "stepwell.toml").write_text("prices = {cpu = 3600}\nlease_seconds = 6")
-    events, noticed, lost = LocalBackend.events, [], {}
+    events, noticed, lost = LocalBackend.poll, [], {}
 
     def events_until_lost(backend, timeout):
         heard = events(backend, timeout)
-        if backend._busy and (heard if loses_touch_at == "events" else noticed):
+        if backend._busy and (heard if loses_touch_at == "poll" else noticed):
             lost.update([backend._busy.popitem()])
             heard += map(ContactLost, lost)
         return heard
 
-    monkeypatch.setattr(LocalBackend, "events", events_until_lost)
-    monkeypatch.setattr(LocalBackend, "give_notice", lambda _, hash: noticed.append(hash))
+    monkeypatch.setattr(LocalBackend, "poll", events_until_lost)
+    monkeypatch.setattr(LocalBackend, "stop", lambda _, hash, force: noticed.append(hash))
     with pytest.raises(RunFailed, match="is spent"):
         run(endless(), budget=0.1)
     [(hash, worker)] = lost.items()

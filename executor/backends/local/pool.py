@@ -25,14 +25,30 @@ _SERVE = "from executor.backends.local.serve import serve; serve({})"
 _WATCHDOG = ["/bin/sh", "-c", "trap '' TERM INT HUP; read line; kill -9 0"]
 # XLA maps its working memory anew at each training step. With small pages, the faults cost 7% on a CPU.
 _HUGE_PAGES = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1"}
+_NO_TPUS = {"JAX_PLATFORMS": "cpu"}
 _EXIT_SECONDS = 1.0
+_RELEASE_SECONDS = 30
 _BATCH_SECONDS = 0.005
 _IDLE_KINDS = 3  # For each slot. A pipeline's steps take turns, and may each need a worker of their own.
 
 
 def _kind(job: Job) -> Hashable:
     """Jobs of one kind can be run by one worker."""
-    return frozenset(job.how.variables.items()), job.warm or job.imports, job.rank_info
+    return frozenset(_variables(job).items()), _python(job), job.warm or job.imports, job.rank_info
+
+
+def _variables(job: Job) -> dict[str, str]:
+    if (gpus := job.place.gpus) is None:
+        return job.how.variables
+    return {"CUDA_VISIBLE_DEVICES": ",".join(gpus), **({} if gpus else _NO_TPUS), **job.how.variables}
+
+
+def _devices(job: Job) -> frozenset[str]:
+    return frozenset(job.place.gpus or ["all"] if job.how.resources.accelerator else ())
+
+
+def _python(job: Job) -> str | None:
+    return job.how.env.get("py_executable")
 
 
 class _WorkerProcess:
@@ -40,15 +56,16 @@ class _WorkerProcess:
 
     def __init__(self, bundle: Bundle, job: Job) -> None:
         self.kind = _kind(job)
-        self.holds_devices = self.has_begun = self.has_notice = False
+        self.devices = frozenset[str]()  # It may hold these until it exits.
+        self.has_begun = self.has_notice = False
         self.oom_kills_before = oom_kills()
         self.connection, child_end = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `stop`.
         with child_end:
             self.process = subprocess.Popen(
-                python_command(_SERVE.format(child_end.fileno())),
+                python_command(_SERVE.format(child_end.fileno()), _python(job)),
                 # A fixed hash seed keeps the iteration order of sets the same after a resume.
-                env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": "0", **job.how.variables},
+                env={**_HUGE_PAGES, **os.environ, "PYTHONHASHSEED": "0", **_variables(job)},
                 stdin=subprocess.DEVNULL,
                 stdout=self._output,
                 stderr=self._output,
@@ -62,27 +79,33 @@ class _WorkerProcess:
             stderr=subprocess.DEVNULL,
             process_group=self.process.pid,
         )
-        self.send((bundle, job))
+        self.send((bundle.without_libraries() if _python(job) else bundle, job))
 
     def send(self, message: object) -> None:
         with contextlib.suppress(OSError):  # The next poll reports a dead worker.
             self.connection.send_bytes(pickle.dumps(message))
 
-    def kill(self) -> None:
+    def kill(self) -> list[psutil.Process]:
+        """Kill it and its children. Returns the children."""
+        children = []
         if self.process.poll() is None:
             with contextlib.suppress(psutil.Error):  # Include children that left the process group.
-                for child in psutil.Process(self.process.pid).children(recursive=True):
+                children = psutil.Process(self.process.pid).children(recursive=True)
+                for child in children:
                     child.kill()
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.process.pid, signal.SIGKILL)
+        return children
 
     def stop(self, timeout: float = 0) -> str:
         """Kill the process group after `timeout` seconds. Returns what it printed outside any step."""
         self.connection.close()
         with contextlib.suppress(subprocess.TimeoutExpired):
             self.process.wait(timeout)
-        self.kill()
+        children, deadline = self.kill(), time.monotonic() + _RELEASE_SECONDS
         self.process.wait()
+        while self.devices and any(map(_is_alive, children)) and time.monotonic() < deadline:
+            time.sleep(0.01)  # A GPU's memory is free only once the process has gone.
         self._watchdog.communicate()
         with self._output as output:
             output.seek(0)
@@ -97,24 +120,24 @@ class LocalBackend:
 
     def submit(self, job: Job) -> None:
         worker = self._busy[job.claim.hash] = self._worker_for(job)
-        worker.holds_devices |= bool(job.how.resources.accelerator)
+        worker.devices |= _devices(job)
         worker.has_begun = worker.has_notice = False
         worker.send(job)
 
     def _worker_for(self, job: Job) -> _WorkerProcess:
         # A process holds its devices until it exits, so reuse that process or stop it.
-        wants_devices, kind = bool(job.how.resources.accelerator), _kind(job)
+        devices, kind = _devices(job), _kind(job)
         for worker in list(self._idle):
-            blocks_devices = wants_devices and worker.holds_devices and worker.kind != kind
+            blocks_devices = devices & worker.devices and worker.kind != kind
             if blocks_devices or worker.process.poll() is not None:
                 self._stop_idle(worker)
         matching = [worker for worker in self._idle if worker.kind == kind]
-        matching = [worker for worker in matching if wants_devices or not worker.holds_devices]
+        matching = [worker for worker in matching if devices or not worker.devices]
         if matching:
-            chosen = max(reversed(matching), key=lambda worker: worker.holds_devices)
+            chosen = max(reversed(matching), key=lambda worker: bool(worker.devices))
             self._idle.remove(chosen)
             return chosen
-        spare = [worker for worker in self._idle if not worker.holds_devices]
+        spare = [worker for worker in self._idle if not worker.devices]
         if len(spare) >= self._max_idle:
             self._stop_idle(spare[0])
         return _WorkerProcess(self.bundle, job)
@@ -123,7 +146,7 @@ class LocalBackend:
         self._idle.remove(worker)
         worker.stop()
 
-    def events(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[Event]:
         events = self._poll(timeout)
         if events and all(isinstance(event, Update) for event in events):
             events += self._poll(min(timeout, _BATCH_SECONDS))  # A short step's end follows at once.
@@ -162,12 +185,13 @@ class LocalBackend:
             self._idle.append(worker)
         return event
 
-    def give_notice(self, hash: str) -> None:
-        self._busy[hash].has_notice = True
-        self._busy[hash].process.terminate()
-
-    def kill(self, hash: str) -> None:
-        self._busy[hash].kill()
+    def stop(self, hash: str, force: bool = False) -> None:
+        worker = self._busy[hash]
+        if force:
+            worker.kill()
+        else:
+            worker.has_notice = True
+            worker.process.terminate()
 
     def is_frozen(self, hash: str) -> bool:
         with contextlib.suppress(KeyError, psutil.Error):
@@ -185,6 +209,12 @@ class LocalBackend:
             worker.stop(timeout=max(0, deadline - time.monotonic()))
         self._busy.clear()
         self._idle.clear()
+
+
+def _is_alive(process: psutil.Process) -> bool:
+    with contextlib.suppress(psutil.Error):
+        return process.is_running() and process.status() != psutil.STATUS_ZOMBIE
+    return False
 
 
 def _died_event(hash: str, worker: _WorkerProcess, if_killed: Outcome) -> Died:

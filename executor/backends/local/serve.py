@@ -38,6 +38,8 @@ def serve(descriptor: int) -> None:
     is_fork = False
     with contextlib.suppress(EOFError, ConnectionError):
         bundle, sample = connection.recv()
+        if "py_executable" in sample.how.env:
+            bundle = dataclasses.replace(bundle, search_path=bundle.search_path + sys.path)
         worker, server = Worker(bundle, emit, die=lambda: os.killpg(0, signal.SIGKILL)), ForkServer()
         # A gang must join up before the project's imports can start JAX, so it prepares nothing.
         is_isolated = not (sample.warm or sample.rank_info)

@@ -1,10 +1,12 @@
+import functools
 from collections.abc import Iterable, Iterator
 
 from executor.backends.local.pool import LocalBackend
 from executor.config.settings import Settings
 from executor.errors import UsageError
+from executor.hardware.accelerators import kind_of
 from executor.hardware.devices import available_cpus
-from executor.hardware.machine import total_memory
+from executor.hardware.machine import gpu_ids, total_memory
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
 from executor.plan.quoter import Quoter
@@ -21,17 +23,18 @@ class LocalSite:
         self._steps_bundled = 0
 
     def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
-        on_devices, on_processors = Place(), Place(concurrency=self._slots)
+        machine = self.capacity()
+        place = functools.cache(lambda resources: Place(concurrency=machine.concurrency(resources)))
         for step in steps:
-            yield on_devices if step.node.step.how.resources.accelerator else on_processors, 0
+            yield place(step.node.step.how.resources), 0
 
     def prepare(self) -> Settings:
         return self._settings
 
     def capacity(self) -> Machine:
-        return Machine(
-            self._slots, max(self._slots, available_cpus()), total_memory(), self._quoter.local_memory
-        )
+        cpus, devices = max(self._slots, available_cpus()), self._gpus and self._quoter.offers.local_devices
+        kind = kind_of(devices.accelerator) if devices else ""
+        return Machine(self._slots, cpus, total_memory(), self._quoter.local_memory, self._gpus, kind)
 
     def backend(self) -> LocalBackend:
         if self._backend and self._steps_bundled == len(self._graph.hashes):
@@ -50,3 +53,7 @@ class LocalSite:
     def close(self) -> None:
         if self._backend:
             self._backend.close()
+
+    @functools.cached_property
+    def _gpus(self) -> tuple[str, ...] | None:
+        return gpu_ids(self._settings.accelerator)

@@ -45,7 +45,7 @@ class RayBackend:
         except Exception as error:
             self._inbox.put((claim.id, Died(claim.hash, f"Its sources could not be sent: {error}")))
 
-    def events(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[Event]:
         events: list[Event] = []
         try:
             while True:
@@ -69,19 +69,15 @@ class RayBackend:
             claim = self._jobs.pop(event.hash).claim
             self._connections[claim.region].forget(claim.id)
 
-    def give_notice(self, hash: str) -> None:
+    def stop(self, hash: str, force: bool = False) -> None:
         claim = self._jobs[hash].claim
-        self._connections[claim.region].send(SignalJob(claim.id, "notice"))
-
-    def kill(self, hash: str) -> None:
-        # The host may be frozen, so do not wait for it. Once its claim is ended, it cannot commit.
-        claim = self._jobs[hash].claim
-        self._connections[claim.region].send(SignalJob(claim.id, "kill"))
-        self._inbox.put((claim.id, Died(hash, "It did not answer in time.", Outcome.LOST)))
+        self._connections[claim.region].send(SignalJob(claim.id, "kill" if force else "notice"))
+        if force:  # The host may be frozen, so do not wait for it. Once its claim is ended, it cannot commit.
+            self._inbox.put((claim.id, Died(hash, "It did not answer in time.", Outcome.LOST)))
 
     def close(self) -> None:
         for hash in self._jobs:
-            self.kill(hash)
+            self.stop(hash, force=True)
         self._uploads.shutdown(wait=False, cancel_futures=True)
         for connection in self._connections.values():
             connection.close()

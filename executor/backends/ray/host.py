@@ -53,13 +53,13 @@ class HostActor:
         job = message.job
         # Ray shows every device to an actor that asked for none, and those belong to other jobs.
         has_chips = job.place.demand and job.place.demand.chips
-        hidden = {} if has_chips else {"JAX_PLATFORMS": "cpu", "CUDA_VISIBLE_DEVICES": ""}
-        how = dataclasses.replace(job.how, env={**hidden, **job.how.variables, **message.secrets})
+        place = dataclasses.replace(job.place, gpus=None if has_chips else ())
+        how = dataclasses.replace(job.how, env={**job.how.variables, **message.secrets})
         self._hash = job.claim.hash
-        self._backend.submit(dataclasses.replace(job, how=how, rank_info=rank_info))
+        self._backend.submit(dataclasses.replace(job, how=how, place=place, rank_info=rank_info))
 
     def events(self, notice: bool) -> list[Event] | None:
         """Poll the worker. Returns None if it is frozen, which its gang counts as no response."""
         if notice:
-            self._backend.give_notice(self._hash)
-        return self._backend.events(timeout=0.5) or (None if self._backend.is_frozen(self._hash) else [])
+            self._backend.stop(self._hash)
+        return self._backend.poll(timeout=0.5) or (None if self._backend.is_frozen(self._hash) else [])

@@ -77,10 +77,10 @@ class SpendTracker:
         self._billings[hash] = _Billing(job.claim, offer, estimate)
         self._backend.submit(job)
 
-    def events(self, timeout: float) -> list[Event]:
+    def poll(self, timeout: float) -> list[Event]:
         for hash in [hash for hash in self._out_of_contact if self._steps[hash].state is not State.ELSEWHERE]:
             self._settle(hash)
-        events = self._backend.events(timeout)
+        events = self._backend.poll(timeout)
         for event in events:
             billing = self._billings[event.hash]
             if isinstance(event, Update):
@@ -91,11 +91,8 @@ class SpendTracker:
                 self._settle(event.hash, event.ending if isinstance(event, Ended) else None)
         return events
 
-    def give_notice(self, hash: str) -> None:
-        self._backend.give_notice(hash)
-
-    def kill(self, hash: str) -> None:
-        self._backend.kill(hash)
+    def stop(self, hash: str, force: bool = False) -> None:
+        self._backend.stop(hash, force)
 
     def _settle(self, hash: str, ending: Ending | None = None) -> None:
         self._out_of_contact.discard(hash)
