@@ -9,6 +9,7 @@ power of two, so a run that is shorter than its siblings has a bucket wherever t
 """
 
 import base64
+import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -79,14 +80,21 @@ def downsample(curve: Curve, buckets: int) -> tuple[Any, Any, Any]:
     times = np.fmax.accumulate(times)  # the clock of a resumed run may start again
     if (length := len(values)) <= buckets:
         return steps, times, values
-    size = 2 ** math.ceil(math.log2(length / (buckets - 2)))
-    middles = np.concatenate([np.arange(0, length - 1, size), [length - 1]])
-    starts = np.concatenate([[0, 1], middles[2:-1] - size // 2, [length - 1]])
+    starts, middles, sizes = _buckets(length, buckets)
     finite = np.where(np.isfinite(values), values, np.nan)
     with np.errstate(invalid="ignore", over="ignore"):
-        means = np.add.reduceat(values, starts) / np.diff(starts, append=length)
+        means = np.add.reduceat(values, starts) / sizes
     lows, highs = np.fmin.reduceat(finite, starts), np.fmax.reduceat(finite, starts)
     return steps[middles], times[middles], np.concatenate([means, lows, highs, values[middles]])
+
+
+@functools.lru_cache(maxsize=64)
+def _buckets(length: int, most: int) -> tuple[Any, Any, Any]:
+    """Cut a curve of this length. Returns each bucket's first index, middle index and size."""
+    size = 2 ** math.ceil(math.log2(length / (most - 2)))
+    middles = np.concatenate([np.arange(0, length - 1, size), [length - 1]])
+    starts = np.concatenate([[0, 1], middles[2:-1] - size // 2, [length - 1]])
+    return starts, middles, np.diff(starts, append=length)
 
 
 def _encode(array: Any, dtype: str) -> str:

@@ -94,15 +94,15 @@ class Run:
     def curves(self) -> dict[str, Curve]:
         """Read every numeric metric of the history. Of values logged at one step, the last counts."""
         rows = list(self.rows())
-        step_key = self.step_key or next((k for k in STEP_KEYS if any(k in row for row in rows)), "_step")
-        steps, times = _steps(rows, step_key, self.step_offset), _times(rows)
         # Rows with the same keys are turned into columns together, which is several times faster.
         shapes: dict[tuple[str, ...], list[int]] = {}
         for index, row in enumerate(rows):
             shapes.setdefault(tuple(row), []).append(index)
+        step_key = self.step_key or next((k for k in STEP_KEYS if any(k in keys for keys in shapes)), "_step")
+        steps, times = _steps(rows, step_key, self.step_offset), _times(rows)
         segments: dict[str, list[_Segment]] = {}
         for names, indices in shapes.items():
-            at, when = array("d", (steps[i] for i in indices)), array("d", (times[i] for i in indices))
+            at, when = array("d", [steps[i] for i in indices]), array("d", [times[i] for i in indices])
             is_sorted = all(map(operator.lt, at, at[1:]))
             columns = zip(*(rows[i].values() for i in indices), strict=True)
             for name, column in zip(names, columns, strict=True):
@@ -145,6 +145,8 @@ def _join(segments: list[_Segment]) -> Curve:
 
 def _system_curves(samples: Iterable[Row], steps: list[float], times: list[float]) -> dict[str, Curve]:
     """Interpolate a step for each system sample, since W&B logs those by the clock."""
+    if not (samples := list(samples)):
+        return {}
     clock = sorted((time, step) for time, step in zip(times, steps, strict=True) if math.isfinite(time))
     points: dict[str, list[tuple[float, float, float]]] = {}
     for sample in samples if clock else ():
@@ -167,7 +169,7 @@ def last_step(curves: Mapping[str, Curve]) -> float | None:
 
 def as_number(value: Any) -> float | None:
     """Convert a logged value to a float, or None. W&B sends NaN as text, and so does `default=str`."""
-    if isinstance(value, int | float) or (isinstance(value, str) and NUMBER.fullmatch(value)):
+    if isinstance(value, (int, float)) or (isinstance(value, str) and NUMBER.fullmatch(value)):
         return float(value)
     return None
 
