@@ -169,7 +169,7 @@ def read_rows(fs: Any, path: str, complete: bool) -> Iterator[Row]:
     try:
         with fs.open(path, "rt", compression="infer", encoding="utf-8-sig") as lines:
             for line_number, line in enumerate(lines, 1):  # noqa: B007
-                if not line.strip():
+                if line.isspace():
                     continue
                 try:
                     row = parse(line)
@@ -179,7 +179,7 @@ def read_rows(fs: Any, path: str, complete: bool) -> Iterator[Row]:
                     return
                 if not isinstance(row, dict):
                     raise ValueError("each line must be a JSON object")
-                yield flatten_metrics(row) if line.count("{") > 1 else row
+                yield flatten_metrics(row) if line.find("{", 1) > 0 else row
     except (EOFError, ValueError, RecursionError, OSError, zlib.error) as error:
         if complete or not isinstance(error, EOFError):
             reason = re.sub(r"(:| at) line \d+ column.*", "", str(error))  # the parser saw only one line

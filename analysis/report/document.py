@@ -17,7 +17,7 @@ LIVE_POLICY = f"{POLICY} 'self' file:"
 SCRIPTS = "dom state series axes curves finals readout export cards controls runs live page"
 
 
-def document(content: Content, data: Html, revision: str, live_files: list[str] | None) -> str:
+def document(content: Content, data: Html, revision: str, live_files: list[str] | None) -> bytes:
     """Build the document. `live_files` names the stamp and the update that a live page loads."""
 
     def part(name: str, id: str, **attributes: str) -> Html:
@@ -54,12 +54,12 @@ def document(content: Content, data: Html, revision: str, live_files: list[str] 
         tag("dialog", id="config", aria_label="A run's config"),
         tag("div", id="readout", role="status", hidden=""),
     )
-    scripts = [
-        tag("script", data, type="application/json", id="study"),
-        tag("script", script_json(live), type="application/json", id="following"),
-        tag("script", Html(get_plotlyjs())),
-        tag("script", Html('"use strict";\n'), *(_asset(f"{name}.js") for name in SCRIPTS.split())),
-    ]
+    scripts = {
+        ' type="application/json" id="study"': data,
+        ' type="application/json" id="following"': script_json(live),
+        ' id="plotly"': get_plotlyjs(),
+        "": '"use strict";\n' + "".join(_asset(f"{name}.js") for name in SCRIPTS.split()),
+    }
     head = [
         Html('<meta charset="utf-8"><meta name="viewport" content="width=device-width, initial-scale=1">'),
         Html(f'<meta http-equiv="Content-Security-Policy" content="{LIVE_POLICY if live else POLICY}">'),
@@ -67,8 +67,11 @@ def document(content: Content, data: Html, revision: str, live_files: list[str] 
         tag("title", content.title),
         tag("style", _asset("page.css")),
     ]
-    html = tag("html", tag("head", *head), tag("body", body, *scripts), lang="en")
-    return f"<!doctype html>\n{html}\n"
+    # Joined once, since the scripts are megabytes and each nested `tag` would copy them.
+    pieces = ['<!doctype html>\n<html lang="en">', tag("head", *head), "<body>", body]
+    for attributes, script in scripts.items():
+        pieces += [f"<script{attributes}>", script, "</script>"]
+    return b"".join(piece.encode(errors="replace") for piece in [*pieces, "</body></html>\n"])
 
 
 def _asset(name: str) -> Html:

@@ -17,13 +17,11 @@ def join(children: Iterable[Any]) -> Html:
 
 def tag(name: str, *children: Any, **attributes: Any) -> Html:
     """Build an element. `name` may carry classes, as in "td.number"; in attributes, `_` means `-`."""
-    name, *classes = name.split(".")
-    attributes = {"class": " ".join(classes) or None} | attributes
-    written = "".join(
-        f' {key.replace("_", "-")}="{escape(str(value))}"'
-        for key, value in attributes.items()
-        if value is not None
-    )
+    name, _, classes = name.partition(".")
+    written = f' class="{classes.replace(".", " ")}"' if classes else ""
+    for key, value in attributes.items():
+        if value is not None:
+            written += f' {key.replace("_", "-")}="{escape(str(value))}"'
     return Html(f"<{name}{written}>" + ("" if name == "input" else f"{join(children)}</{name}>"))
 
 

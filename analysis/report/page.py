@@ -63,9 +63,12 @@ def lay_out(
         )
 
     title = study.question.title or _title(study)
+    status, headline = verdict.status, verdict.headline
+    if is_live and progress.goes_on:
+        status, headline = "none", f"So far · {headline}"
     summary = [
         progress_line(progress) if is_live and progress.members else None,
-        banner(verdict.status, verdict.headline, verdict.detail) if study.groups and not intro else None,
+        banner(status, headline, verdict.detail) if study.groups and not intro else None,
         tag("ul.notices", *(tag("li", tag("b", f"{n.title}. "), n.text) for n in notices))
         if notices
         else None,

@@ -25,17 +25,21 @@ class Progress:
     members: Sequence[MemberProgress] = ()
     cost: str = "unknown"
 
+    @property
+    def goes_on(self) -> bool:
+        return any(member.state in ("running", "waiting", "paused") for member in self.members)
+
 
 def progress_line(progress: Progress) -> Html:
     states = Counter(member.state for member in progress.members)
     badges = (_badge(state, f"{number} {state}") for state, number in states.most_common())
-    goes_on = states.keys() & {"running", "waiting", "paused"}
+    caveat = tag("span.faint", "The verdict covers finished runs only, and may change.")
     return tag(
         "p.progress",
         tag("b", count(len(progress.members), "member")),
         *badges,
         tag("span", f"Cost so far: {progress.cost}"),
-        tag("span.faint", "The verdict covers finished runs only, and may change.") if goes_on else None,
+        caveat if progress.goes_on else None,
     )
 
 

@@ -5,8 +5,8 @@ page's script only draws: it gets each run's downsampled curves, and averages th
 whichever x axis the reader picks.
 """
 
-import hashlib
 import os
+import zlib
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -35,7 +35,7 @@ class Report:
     selection: Path
     verdict: Verdict
     notices: list[Notice]
-    revision: str  # A digest of what the page says.
+    revision: str  # A checksum of what the page says.
 
 
 def write_report(
@@ -79,14 +79,14 @@ def write_study(
         "tabs": content.tabs,
     }
     data = script_json(content.data)
-    update = f"{script_json(content.parts)}, {data}"
-    revision = hashlib.sha256(update.encode()).hexdigest()[:16]
+    update = f"{script_json(content.parts)}, {data}".encode()
+    revision = f"{zlib.crc32(update):08x}"
     report = Report(page, page.with_name(f"{page.stem}_selection.json"), verdict, found, revision)
     live_files = [stamp_file(page).name, update_file(page).name] if is_live else None
-    write_bytes(page, document(content, data, revision, live_files).encode(errors="replace"))
+    write_bytes(page, document(content, data, revision, live_files))
     write_bytes(report.selection, strict_json(selection).encode())
     if is_live:
-        write_bytes(update_file(page), f'onUpdate("{revision}", {update});\n'.encode())
+        write_bytes(update_file(page), b'onUpdate("%s", %s);\n' % (revision.encode(), update))
     else:
         end_updates(page, revision)
     return report

@@ -26,19 +26,22 @@ def with_progress(
         return _WHILE_DRIVEN.get(stored, stored) if goes_on else stored
 
     runs = [replace(run, state=state(run.id, run.state)) for run in runs]
-    states = {run.id: run.state for run in runs}
-    members = [_from_store(it, states.get(id) or state(id, "stopped")) for id, it in statuses.items()]
+    started = {run.id: run for run in runs}
+    members = [
+        _from_store(status, started.get(id) or Run(id, status.name, state(id, "stopped")))
+        for id, status in statuses.items()
+    ]
     others = [_from_run(run) for run in runs if run.id not in statuses]
     cost = sum((status.cost for status in statuses.values()), Cost(unpriced=len(others)))
     return runs, Progress([*members, *others], str(cost))
 
 
-def _from_store(status: MemberStatus, state: str) -> MemberProgress:
-    fraction, detail = 1.0 if state == "finished" else None, status.step or ""
+def _from_store(status: MemberStatus, run: Run) -> MemberProgress:
+    member = replace(_from_run(run), cost=str(status.cost))
     if status.progress:
         done, total = status.progress
-        fraction, detail = done / total, f"{detail}: {done:,} of {total:,}"
-    return MemberProgress(status.name, state, fraction, detail, str(status.cost))
+        member = replace(member, fraction=done / total, detail=f"{done:,} of {total:,}")
+    return replace(member, detail=": ".join(filter(None, [status.step, member.detail])))
 
 
 def _from_run(run: Run) -> MemberProgress:

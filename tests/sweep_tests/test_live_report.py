@@ -56,6 +56,7 @@ def test_an_open_page_follows_a_sweep_and_keeps_its_view(lab, browser):
     report.wait()
     assert report.texts(".members .badge") == ["running", "pruned"]
     assert all(float(cost.removeprefix("$")) > 0 for cost in report.texts(".members td.number"))
+    assert report.texts(".verdict h2")[0].startswith("So far")
     assert "may change" in report.texts(".progress")[0]
 
     report.go("tab=Core&zoom=loss@2_7.5__")
