@@ -176,7 +176,7 @@ class DpoConfig(RunConfig):
     @property
     def has_reference(self) -> bool:
         loss = self.loss_settings()
-        return loss.needs_reference or (loss.uses() and not self.reference_free)
+        return loss.needs_reference or (loss.has_function and not self.reference_free)
 
     def _keep_best_choices(self) -> list[str]:
         return [

@@ -199,9 +199,13 @@ class Loss:
         check(used, "label_smoothing", smoothing, f"0 unless the loss has {', '.join(_SMOOTHED_LOSSES)}")
         check(0 <= self.simpo_gamma < math.inf, "simpo_gamma", self.simpo_gamma, "0 or more")
 
+    @property
+    def has_function(self) -> bool:
+        return any(callable(term) for term, _ in self.terms)
+
     def uses(self, *names: str) -> bool:
         """Whether a term is one of these, or a function, which may read what they do."""
-        return any(callable(term) or term in names for term, _ in self.terms)
+        return self.has_function or any(term in names for term, _ in self.terms)
 
     @property
     def needs_reference(self) -> bool:

@@ -65,13 +65,14 @@ def evaluate(
     `loss` defaults to the one that `run` trained, and most need the pairs' `reference_logprobs`. Sets that
     the run has scored are not scored again.
     """
-    import posttrain.nn  # noqa: F401  (sets JAX's environment, since a user's function may start it)
     from posttrain.hf import folders
     from posttrain.objectives import scores
     from posttrain.planning.execution_plan import saved_precision
 
     caches, references = as_list(data), [each.path for each in as_list(reference)]
     loss = loss or scores.trained_loss(run.path if run else None)
+    if metrics or loss.has_function:
+        import posttrain.nn.devices  # noqa: F401  (configures JAX before a user's function starts it)
     objectives = scores.Objectives(references, beta, loss, metrics)
     tasks = scores.open_tasks([cache.path for cache in caches], objectives, training=False)
     sets = scores.sets_of(tasks)

@@ -109,10 +109,7 @@ class Takeover:
         sets = scores.sets_of(self.tasks)
         scored = scores.find(folders, scores.BEFORE, sets) | scores.find(folders, scores.AFTER, sets)
         # A user's metric may have changed and kept its name.
-        tasks = {
-            name: replace(task, objective=replace(task.objective, user_metrics=()))
-            for name, task in self.tasks.items()
-        }  # type: ignore[type-var]
+        tasks = {name: _without_user_metrics(task) for name, task in self.tasks.items()}
         now = scores.metrics(tasks, {name: start[name] for name in scored})
         then = {
             name: value for row in self.earlier.history if row["_step"] == 0 for name, value in row.items()
@@ -143,6 +140,10 @@ class Takeover:
         return sorted((each for each in [*rows, *evaluations.items()] if each[1]), key=lambda each: each[0])[
             ::-1
         ]
+
+
+def _without_user_metrics(task: Task) -> Task:
+    return replace(task, objective=replace(task.objective, user_metrics=()))  # type: ignore[type-var]
 
 
 def _copy_without_scores(source: Path, target: Path) -> None:
