@@ -220,9 +220,15 @@ class Sampling:
     max_tokens: int = 128
     temperature: float = 0.7
     seed: int = 0
+    top_p: float = added(1.0)
+    top_k: int | None = added(None)
+    stop: tuple[str, ...] = added(())
 
     def __post_init__(self) -> None:
-        positive(self, "max_tokens")
+        positive(self, "max_tokens", "top_k")
+        check(0 < self.top_p <= 1, "top_p", self.top_p, "above 0 and at most 1")
+        listed = isinstance(self.stop, list | tuple) and all(s and isinstance(s, str) for s in self.stop)
+        check(listed, "stop", self.stop, "a list of strings, none of them empty")
         check(0 <= self.temperature < math.inf, "temperature", self.temperature, "0 or more")
         _check_seed("seed", self.seed)
 

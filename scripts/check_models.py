@@ -22,17 +22,17 @@ from pathlib import Path
 sys.path.insert(0, str(Path(__file__).resolve().parents[1]))
 
 from posttrain.nn import attention, devices, logprobs, models  # isort: skip  (keeps JAX offline)
-from posttrain.sampling import sampler  # isort: skip  (keeps JAX offline)
 
 import equinox as eqx
 import jax
 import numpy as np
 
 from executor import Source
-from posttrain import Compute, Lora, Sampling, export
+from posttrain import Lora, export
 from posttrain.hf import folders
 from tests.posttrain_tests import tiny
-from tests.posttrain_tests.stand_in import Bench, Context
+from tests.posttrain_tests.greedy import greedy_answers
+from tests.posttrain_tests.stand_in import Bench
 
 TOLERANCE = 1e-3
 PAIRS = tiny.probe_pairs()
@@ -91,8 +91,7 @@ def logits_of(frozen: models.PyTree, trained: models.PyTree) -> jax.Array:
 def ours(folder: Path, bench: Bench) -> tuple[dict, dict[str, str]]:
     """What Stepwell computes, and the folders that it exports."""
     found, exports, rng = {}, {}, np.random.RandomState(0)
-    greedy, prompts = Sampling(tiny.GREEDY_TOKENS, temperature=0), [prompt for prompt, _ in PROBES]
-    found["greedy"] = sampler.sample_answers(Context(None), folder, None, prompts, [], greedy, Compute())[0]
+    found["greedy"] = greedy_answers(folder)
     with devices.use_mesh():
         base = models.load_cached(folder, "float32")
         found["logprobs"] = logprobs.score_set(None, base, PAIRS, tiny.execution_plan())

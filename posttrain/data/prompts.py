@@ -1,7 +1,6 @@
 """Reads the prompts for `generate`: lines of text, or rows in any format that training takes."""
 
 from collections.abc import Iterable, Iterator
-from itertools import islice
 
 from executor import UsageError
 from posttrain.data import formats
@@ -9,8 +8,6 @@ from posttrain.data.fields import COLUMNS, map_columns
 from posttrain.data.formats import ChatExample
 from posttrain.data.readers import read_rows
 from posttrain.data.rows import BadRow, PlainText, Row
-
-MAX_PROMPTS = 1000
 
 
 def read_prompts(urls: list[str]) -> list[ChatExample]:
@@ -28,9 +25,8 @@ def as_text(example: ChatExample) -> str:
 
 
 def _chats(rows: Iterable[Row]) -> list[ChatExample]:
-    chats = list(islice((chat for row in rows for chat in _row_prompts(row)), MAX_PROMPTS + 1))
-    if not 0 < len(chats) <= MAX_PROMPTS:
-        raise UsageError(f"There are {'too many' if chats else 'no'} prompts. Give 1 to {MAX_PROMPTS:,}.")
+    if not (chats := [chat for row in rows for chat in _row_prompts(row)]):
+        raise UsageError("There are no prompts. Give at least one.")
     return chats
 
 

@@ -28,9 +28,13 @@ class AttentionContext(NamedTuple):
     """The tokens' positions, and the attention functions of full and of sliding-window layers."""
 
     positions: jax.Array
-    full: Attend
-    window: Attend
-    cache_offset: jax.Array | int = 0  # where these tokens are written in the KV cache
+    full: Attend | None
+    window: Attend | None
+
+
+def cached(positions: jax.Array) -> AttentionContext:
+    """Build the context of tokens that attend to a cache, which has its own kernel. Padding is at -1."""
+    return AttentionContext(positions, None, None)
 
 
 def packed(positions: Any, subtree_end: Any, kernel: Kernel, model: Architecture) -> AttentionContext:

@@ -43,6 +43,28 @@ class Blocks(NamedTuple):
         return ((key <= query) & (query < self.subtree_end[keys][:, None, :]) & near)[:, None, None]
 
 
+class RunningSoftmax(NamedTuple):
+    """Attention over the blocks of keys so far. The result is `out / total`."""
+
+    peak: jax.Array
+    total: jax.Array
+    out: jax.Array
+
+    @staticmethod
+    def start(q: jax.Array) -> "RunningSoftmax":
+        zeros = jnp.zeros((*q.shape[:-1], 1))
+        return RunningSoftmax(zeros + _MASKED, zeros, jnp.zeros(q.shape))
+
+    def add(
+        self, q: jax.Array, k: jax.Array, v: jax.Array, visible: jax.Array, cap: float | None
+    ) -> "RunningSoftmax":
+        scores = jnp.where(visible, _scores(q, k, cap), _MASKED)
+        peak = jnp.maximum(self.peak, scores.max(axis=-1, keepdims=True))
+        weights, rescale = jnp.exp(scores - peak), jnp.exp(self.peak - peak)
+        total = rescale * self.total + weights.sum(axis=-1, keepdims=True)
+        return RunningSoftmax(peak, total, rescale * self.out + _einsum("rhgqk,rhkd->rhgqd", weights, v))
+
+
 def attend(q: jax.Array, k: jax.Array, v: jax.Array, blocks: Blocks, cap: float | None) -> jax.Array:
     """Compute attention. `q` is scaled, [rows, kv_heads, group, length, head]; `k` and `v` have no group."""
     count, _, size = blocks.subtree_end.shape
@@ -59,18 +81,11 @@ def _forward(q: jax.Array, k: jax.Array, v: jax.Array, blocks: Blocks, cap: floa
     def query_block(block: tuple) -> tuple[jax.Array, jax.Array]:
         number, q = block
 
-        def key_block(i: jax.Array, carry: tuple) -> tuple:
-            peak, total, out = carry
+        def key_block(i: jax.Array, softmax: RunningSoftmax) -> RunningSoftmax:
             other = blocks.seen[number, i]
-            scores = jnp.where(blocks.visible(number, other), _scores(q, k[other], cap), _MASKED)
-            new_peak = jnp.maximum(peak, scores.max(axis=-1, keepdims=True))
-            weights, rescale = jnp.exp(scores - new_peak), jnp.exp(peak - new_peak)
-            total = rescale * total + weights.sum(axis=-1, keepdims=True)
-            return new_peak, total, rescale * out + _einsum("rhgqk,rhkd->rhgqd", weights, v[other])
+            return softmax.add(q, k[other], v[other], blocks.visible(number, other), cap)
 
-        zeros = jnp.zeros((*q.shape[:-1], 1))
-        start = zeros + _MASKED, zeros, jnp.zeros(q.shape)
-        peak, total, out = jax.lax.fori_loop(0, blocks.counts[number], key_block, start)
+        peak, total, out = jax.lax.fori_loop(0, blocks.counts[number], key_block, RunningSoftmax.start(q))
         return (out / total).astype(q.dtype), peak + jnp.log(total)
 
     out, lse = checkpoint_name(jax.lax.map(query_block, (jnp.arange(len(q)), q)), SAVEABLE)

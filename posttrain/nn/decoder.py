@@ -4,6 +4,7 @@ Levanter's own model classes ignore sliding windows, Gemma's head size and soft 
 They also lack a plain KV cache, and dropout that is independent of packing.
 """
 
+from collections.abc import Callable
 from functools import partial
 from typing import NamedTuple
 
@@ -22,9 +23,8 @@ from levanter.utils.activation import ActivationFunctionEnum
 from posttrain.nn.architecture import Architecture
 from posttrain.nn.attention import AXES, AttentionContext
 from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.kv_cache import KVCache
 from posttrain.settings import LINEAR_LAYERS
-
-type KVCache = tuple[jax.Array, jax.Array]  # keys and values, [(layers,) batch, kv_head, length, head_size]
 
 
 class Dropout(NamedTuple):
@@ -87,9 +87,9 @@ class Layer(eqx.Module):
         self,
         x: NamedArray,
         context: AttentionContext,
-        windowed: jax.Array,
+        number: jax.Array,
         dropout: Dropout | None,
-        kv_cache: KVCache | None,
+        cache: KVCache | None,
     ) -> tuple[NamedArray, KVCache | None]:
         def project(name: str, x: NamedArray) -> NamedArray:
             layer = getattr(self.self_attn if hasattr(self.self_attn, name) else self.mlp, name)
@@ -109,13 +109,13 @@ class Layer(eqx.Module):
         q, k, v = (project(name, normed) for name in ("q_proj", "k_proj", "v_proj"))
         if self.self_attn.q_norm is not None:
             q, k = self.self_attn.q_norm(q), self.self_attn.k_norm(k)
-        out, kv_cache = self._attend(q, k, v, context, windowed, kv_cache)
+        out, cache = self._attend(q, k, v, context, number, cache)
         attended = project("o_proj", out.astype(x.dtype))
         if self.pre_feedforward_layernorm is None or self.post_feedforward_layernorm is None:
             x = x + attended
-            return x + feed_forward(self.post_attention_layernorm(x)), kv_cache
+            return x + feed_forward(self.post_attention_layernorm(x)), cache
         x = x + self.post_attention_layernorm(attended)
-        return x + self.post_feedforward_layernorm(feed_forward(self.pre_feedforward_layernorm(x))), kv_cache
+        return x + self.post_feedforward_layernorm(feed_forward(self.pre_feedforward_layernorm(x))), cache
 
     def _attend(
         self,
@@ -123,28 +123,39 @@ class Layer(eqx.Module):
         k: NamedArray,
         v: NamedArray,
         context: AttentionContext,
-        windowed: jax.Array,
-        kv_cache: KVCache | None,
+        number: jax.Array,
+        cache: KVCache | None,
     ) -> tuple[NamedArray, KVCache | None]:
         config, kinds = self.architecture.attention, set(self.architecture.windowed)
+        windowed = jnp.array(self.architecture.windowed)[number]
         scale = config.scaling_factor or config.head_size**-0.5
         positions, last = hax.named(context.positions, AXES), ("position", "head_size")
+        q = q.rearrange((..., "kv_head", "q_heads_per_group", *last))
 
-        def within(window: bool) -> tuple[NamedArray, KVCache | None]:
+        def rotated(window: bool) -> list[jax.Array]:
             rotate = (self.architecture.sliding_rope if window else config.rope).build(config.HeadSize)
             queries, keys = (rotate(x.astype(jnp.float32), positions) for x in (q, k))
-            queries = (queries * scale).rearrange((..., "kv_head", "q_heads_per_group", *last))
             kv = [x.astype(v.dtype).rearrange((..., "kv_head", *last)).array for x in (keys, v)]
-            if kv_cache is not None:
-                write = partial(jax.lax.dynamic_update_slice_in_dim, start_index=context.cache_offset, axis=2)
-                kv = [write(old, new.astype(old.dtype)) for old, new in zip(kv_cache, kv, strict=True)]
-            attend = context.window if window else context.full
-            out = hax.named(attend(queries.array.astype(v.dtype), *kv), queries.axes)
-            return out.flatten_axes(("kv_head", "q_heads_per_group"), "heads"), kv_cache and (kv[0], kv[1])
+            return [(queries * scale).rearrange(q.axes).array.astype(v.dtype), *kv]
 
-        if len(kinds) == 1:
-            return within(*kinds)
-        return jax.lax.cond(windowed, lambda: within(True), lambda: within(False))
+        def attend(window: bool) -> jax.Array:
+            kernel = context.window if window else context.full
+            assert kernel
+            return kernel(*rotated(window))
+
+        def by_kind[T](function: Callable[[bool], T]) -> T:
+            if len(kinds) == 1:
+                return function(*kinds)
+            return jax.lax.cond(windowed, lambda: function(True), lambda: function(False))
+
+        if cache is None:
+            out = by_kind(attend)
+        else:
+            queries, *kv = by_kind(rotated)
+            cache = cache.write(number, context.positions, *kv)
+            window = jnp.where(windowed, self.architecture.window or 0, jnp.iinfo(jnp.int32).max)
+            out = cache.attend(number, context.positions, queries, window, config.logits_soft_cap)
+        return hax.named(out, q.axes).flatten_axes(("kv_head", "q_heads_per_group"), "heads"), cache
 
 
 class Body(eqx.Module):
@@ -174,7 +185,7 @@ class Decoder(eqx.Module):
         tokens: jax.Array,
         context: AttentionContext,
         dropout: Dropout | None = None,
-        kv_cache: KVCache | None = None,
+        cache: KVCache | None = None,
         activation_checkpointing: bool = True,
     ) -> tuple[jax.Array, KVCache | None]:
         """Return the last hidden states, [batch, position, embed], and the updated KV cache.
@@ -187,10 +198,10 @@ class Decoder(eqx.Module):
         @partial(
             jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*saved), prevent_cse=False
         )
-        def run_layer(x: NamedArray, inputs: tuple) -> tuple[NamedArray, KVCache | None]:
-            weights, number, windowed, kv_cache = inputs
+        def run_layer(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
+            (x, cache), (weights, number) = carry, inputs  # As a carry, the cache is updated in place.
             layer = jax.tree.unflatten(one_layer, weights)
-            return layer(x, context, windowed, dropout and dropout.fold_in(number), kv_cache)
+            return layer(x, context, number, dropout and dropout.fold_in(number), cache), None
 
         # JAX's scan, since Haliax's would save a copy of the weights for the backward pass.
         one_layer = jax.tree.structure(self.model.layers.get_layer(0))
@@ -198,9 +209,9 @@ class Decoder(eqx.Module):
         x = self.model.embed_tokens(hax.named(tokens, AXES))
         if self.architecture.embedding_scale != 1:
             x = x * self.architecture.embedding_scale
-        windowed = jnp.array(self.architecture.windowed)
-        x, kv_cache = jax.lax.scan(run_layer, x, (weights, jnp.arange(len(windowed)), windowed, kv_cache))
-        return self.model.norm(x).rearrange((*AXES, "embed")).array, kv_cache
+        numbers = jnp.arange(len(self.architecture.windowed))
+        (x, cache), _ = jax.lax.scan(run_layer, (x, cache), (weights, numbers))
+        return self.model.norm(x).rearrange((*AXES, "embed")).array, cache
 
     @property
     def head(self) -> jax.Array:
@@ -214,7 +225,5 @@ class Decoder(eqx.Module):
         cap = self.architecture.logit_soft_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
-    def empty_kv_cache(self, batch: int, max_length: int) -> KVCache:
-        config = self.architecture.attention
-        shape = len(self.architecture.windowed), batch, config.num_kv_heads, max_length, config.head_size
-        return jnp.zeros(shape), jnp.zeros(shape)
+    def empty_cache(self, rows: int, length: int, dtype: str) -> KVCache:
+        return KVCache.empty(self.architecture, rows, length, dtype)

@@ -63,6 +63,10 @@ class CostModel:
             gradients += (4 - self._dtype_bytes) * self.trained_params // chips
         return weights + activations + logits + saved + backward + gradients
 
+    def cache_bytes(self, length: int) -> int:
+        """Return the bytes that a sampler caches for one sequence."""
+        return 2 * self.model.layers * self.model.kv_heads * self.model.head_size * length * self._dtype_bytes
+
     def _trained_bytes(self, hardware: Hardware) -> int:
         """Return the bytes per chip of trained weights. Most LoRA factors have no hidden axis to shard."""
         return 4 * self.trained_params // (1 if self.adapter else hardware.chips)

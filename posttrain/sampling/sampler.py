@@ -1,114 +1,225 @@
-"""Samples answers from a model before and after training, with a KV cache.
+"""Samples answers with continuous batching.
 
-Both get the same random numbers, so where their answers diverge, training is the cause.
+Prompts are read a few at a time into a small cache of their own. Whenever a row of the batch is free, the
+next answer starts there from a copy of its prompt's cache, so a prompt is computed once for its whole group.
+All hosts of a gang must make the same calls, and all get every answer.
 """
 
-from collections.abc import Iterator
-from itertools import batched
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from itertools import batched, chain, takewhile
 from pathlib import Path
+from typing import Literal, NamedTuple
 
-import equinox as eqx
 import jax
-import jax.numpy as jnp
 import numpy as np
 
-from executor import Context, UsageError
+from executor import Hardware, UsageError
 from posttrain.hf import folders
-from posttrain.nn import attention, devices, models
-from posttrain.nn.decoder import KVCache
-from posttrain.nn.models import PyTree
-from posttrain.settings import Compute, Sampling
+from posttrain.nn import devices
+from posttrain.nn.architecture import read_dimensions
+from posttrain.planning.cost_model import CostModel
+from posttrain.planning.sampling_plan import plan_sampling
+from posttrain.sampling import noise, programs
+from posttrain.sampling.draw import Distribution, Draw
+from posttrain.sampling.programs import Cache, Policy, Rows
+from posttrain.settings import Precision, Sampling
 
-_ROWS_PER_DEVICE = 8
-_MAX_ATTENTION_SCORES = 2**22  # of one head's attention, on one device
-
-type Policy = tuple[PyTree, PyTree]  # frozen and trained
-type Answers = list[list[int]]
-
-
-def sample_answers(
-    ctx: Context,
-    base: Path,
-    run: Path | None,
-    prompts: list[list[int]],
-    stops: list[int],
-    sampling: Sampling,
-    compute: Compute,
-) -> tuple[Answers, Answers]:
-    """Return the answers of the base model and those of the run, without stop tokens."""
-    length = max(map(len, prompts))
-    config = folders.read_json(base / "config.json")
-    if length + sampling.max_tokens > config.get("max_position_embeddings", length + sampling.max_tokens):
-        raise UsageError(
-            f"A prompt of {length} tokens and sampling.max_tokens={sampling.max_tokens} exceed the model's "
-            f"context of {config['max_position_embeddings']}. Shorten one of them."
-        )
-    if max(map(max, prompts)) >= config["vocab_size"]:
-        raise UsageError(f"The model in {base} has a different vocabulary from the tokenizer.")
-    each = min(_ROWS_PER_DEVICE, -(-len(prompts) // jax.device_count()), _MAX_ATTENTION_SCORES // length**2)
-    rows = max(each, 1) * jax.device_count()
-
-    answers: Answers = []
-    with devices.use_mesh():
-        ctx.phase("sampling")
-        for policy in _policies(base, run, compute.precision):
-            for numbers in batched(range(len(prompts)), rows):
-                padded = np.resize(numbers, rows)
-                tokens = np.array([[-1] * (length - len(prompts[n])) + prompts[n] for n in padded])
-                answers += _sample(policy, tokens, padded, stops, sampling, compute.precision)[: len(numbers)]
-                ctx.progress(len(answers), 2 * len(prompts))
-            del policy  # so that two whole models are never held at once
-    return answers[: len(prompts)], answers[len(prompts) :]
+_ANY_HARDWARE = Hardware("cpu", "cpu", 1, 1, 16 * 10**9, 0, 0)
 
 
-def _policies(base: Path, run: Path | None, dtype: str) -> Iterator[Policy]:
-    if run and folders.read_lora_config(run):
-        frozen, adapters = models.load_policy(base, run, dtype)
-        yield frozen, jax.tree.map(jnp.zeros_like, adapters)  # the base model, without a recompile
-        yield frozen, adapters
-    else:
-        yield models.load_policy(base, None, dtype)
-        yield models.load_policy(base, run, dtype)
+class Prompt(NamedTuple):
+    """A prompt, and a seed for each answer to it. A seed is one or more numbers from 0 to 2**32 - 1."""
+
+    tokens: Sequence[int]
+    seeds: Sequence[tuple[int, ...]]
+    max_tokens: int | None = None  # in place of the sampler's
+
+    @staticmethod
+    def group(tokens: Sequence[int], size: int, seed: tuple[int, ...]) -> "Prompt":
+        """Ask for `size` answers, seeded by `seed`, such as (seed, step, prompt), and their own number."""
+        return Prompt(tokens, [(*seed, number) for number in range(size)])
 
 
-def _sample(
-    policy: Policy, prompts: np.ndarray, numbers: np.ndarray, stops: list[int], sampling: Sampling, dtype: str
-) -> Answers:
-    """Decode one batch until every row has stopped. `prompts` is left-padded with -1."""
-    padding = (prompts < 0).sum(axis=1)
-    max_length = prompts.shape[1] + sampling.max_tokens
-    settings = devices.scalars(temperature=sampling.temperature)
-    settings["seed"] = np.asarray(sampling.seed, np.uint32)
-    sampled = np.empty((len(prompts), 0), int)
-    tokens, at, kv_cache = np.maximum(prompts, 0), 0, None
-    while sampled.shape[1] < sampling.max_tokens and not np.isin(sampled, stops).any(axis=1).all():
-        rows = devices.shard_batch((tokens, padding, numbers))
-        chosen, kv_cache = _decode_step(
-            (*policy, rows, settings, np.asarray(at)), kv_cache, max_length, dtype
-        )
-        at, tokens = at + tokens.shape[1], np.asarray(chosen)[:, None]
-        sampled = np.hstack([sampled, tokens])
-    ended = np.isin(sampled, stops).cumsum(axis=1) > 0
-    return [row[~over].tolist() for row, over in zip(sampled, ended, strict=True)]
+@dataclass
+class Answer:
+    """Sampled tokens, up to and with the stop token, or the token that completes a stop string.
+
+    Log-probs and entropies are at the sampling temperature (1 if greedy), before top-k and top-p.
+    """
+
+    prompt: int  # its index in the call
+    sample: int  # its index in the group
+    tokens: list[int] = field(default_factory=list)
+    logprobs: list[float] = field(default_factory=list)
+    entropies: list[float] = field(default_factory=list)
+    finish: Literal["stop_token", "stop_string", "length"] | None = None
+
+    @property
+    def truncated(self) -> bool:
+        return self.finish == "length"
 
 
-@eqx.filter_jit(donate="all-except-first")
-def _decode_step(
-    fixed: tuple, kv_cache: KVCache | None, max_length: int, dtype: str
-) -> tuple[jax.Array, KVCache | None]:
-    """Write `tokens` to the KV cache at position `at`, and sample the next token of each row."""
-    frozen, trained, (tokens, padding, numbers), settings, at = fixed
-    model = models.assemble(frozen, trained, dtype)
-    key_positions = jnp.arange(max_length) - padding[:, None]
-    positions = at + jnp.arange(tokens.shape[1]) - padding[:, None]
-    visible = (key_positions[:, None, :] >= 0) & (key_positions[:, None, :] <= positions[:, :, None])
-    context = attention.explicit(positions, key_positions, visible, model.architecture)
-    kv_cache = kv_cache or model.empty_kv_cache(len(tokens), max_length)
-    hidden, kv_cache = model(tokens, context._replace(cache_offset=at), kv_cache=kv_cache)
+class Sampler:
+    """Samples from any weights of one model. Use it under `devices.use_mesh()`; only its first call compiles.
 
-    def draw(logits: jax.Array, number: jax.Array, position: jax.Array) -> jax.Array:
-        key = jax.random.fold_in(jax.random.fold_in(jax.random.key(settings["seed"]), number), position)
-        return jnp.argmax(logits + settings["temperature"] * jax.random.gumbel(key, logits.shape))
+    `folder` has the model's config.json. `stops` are token ids, and `decode` turns ids into text. `prompts`
+    and `group_size` describe a usual call, and set the batch's size: a larger call takes turns.
+    `sampling.seed` is not read, as each answer has its own.
+    """
 
-    chosen = jax.vmap(draw)(model.logits(hidden[:, -1]), numbers, positions[:, -1])
-    return devices.replicated(chosen), kv_cache
+    def __init__(
+        self,
+        folder: Path,
+        sampling: Sampling,
+        precision: Precision,
+        stops: Sequence[int],
+        decode: Callable[[list[int]], str],
+        *,
+        longest_prompt: int,
+        prompts: int,
+        group_size: int = 1,
+        hardware: Hardware | None = None,
+        oom_retries: int = 0,
+    ) -> None:
+        length = longest_prompt + sampling.max_tokens
+        if length > (context := context_length(folder) or length):
+            raise UsageError(
+                f"A prompt of {longest_prompt} tokens and max_tokens={sampling.max_tokens} exceed the "
+                f"model's context of {context}. Shorten one of them."
+            )
+        costs = CostModel(read_dimensions(folder), precision)
+        hardware = replace(hardware or _ANY_HARDWARE, device=jax.default_backend(), chips=jax.device_count())
+        self.plan = plan_sampling(costs, hardware, prompts, group_size, length, oom_retries)
+        self._folder, self._vocab_size, self._precision = folder, costs.model.vocab_size, precision
+        self._sampling, self._stops, self._decode = sampling, list(stops), decode
+
+    def sample(self, policy: Policy, prompts: Sequence[Prompt]) -> list[list[Answer]]:
+        """Return each prompt's answers. `policy` is (frozen, trained), and is only read."""
+        done = {(each.prompt, each.sample): each for each in self.stream(policy, prompts)}
+        return [[done[n, k] for k in range(len(prompt.seeds))] for n, prompt in enumerate(prompts)]
+
+    def stream(self, policy: Policy, prompts: Sequence[Prompt]) -> Iterator[Answer]:
+        """Yield each answer whenever it has grown, and for the last time when it has a `finish`."""
+        for prompt in prompts:
+            self._check(prompt)
+        distribution, stops = Distribution.of(self._sampling), np.array(self._stops, np.int32)
+        rows, cache = Rows.free(self.plan.rows), self._empty_cache(policy, self.plan.rows)
+        busy: dict[int, Answer] = {}
+        waves, waiting = self._prefilled(policy, prompts), sum(len(prompt.seeds) for prompt in prompts)
+        prefilled: Cache = None
+        ready: list[
+            tuple[int, Answer]
+        ] = []  # answers that can start, with their prompts' rows in `prefilled`
+
+        while busy or waiting:
+            while waiting and (free := [row for row in range(self.plan.rows) if row not in busy]):
+                if not ready:
+                    prefilled = None  # so that two are never held at once
+                    prefilled, ready = next(waves)
+                sources = np.full(self.plan.rows, -1, np.int32)
+                for row, (source, answer) in zip(free, ready, strict=False):
+                    sources[row], busy[row], waiting = source, answer, waiting - 1
+                    self._start(rows, row, prompts[answer.prompt], answer.sample)
+                cache, ready = programs.copy_rows((prefilled, sources), cache), ready[len(free) :]
+
+            fewest = np.asarray(len(busy) if waiting else 1, np.int32)
+            inputs = programs.Decoding(policy, devices.shard_batch(rows), distribution, stops, fewest)
+            draws, cache = programs.decode(inputs, cache, self._precision)
+            draws, rows = jax.tree.map(np.asarray, draws), Rows(*map(np.copy, rows))
+            for row, answer in list(busy.items()):
+                self._advance(rows, row, answer, draws)
+                yield busy.pop(row) if answer.finish else answer
+
+    def text(self, answer: Answer) -> str:
+        """Decode an answer, without its stop token or stop string."""
+        text = self._decode(answer.tokens[:-1] if answer.finish == "stop_token" else answer.tokens)
+        return text[: min((text.index(stop) for stop in self._sampling.stop if stop in text), default=None)]
+
+    def _check(self, prompt: Prompt) -> None:
+        if not 0 <= min(prompt.tokens, default=-1) <= max(prompt.tokens) < self._vocab_size:
+            raise UsageError(
+                f"The model in {self._folder} has a different vocabulary from the tokenizer."
+                if len(prompt.tokens)
+                else "A prompt has no tokens."
+            )
+        if not 0 < self._max_tokens(prompt) <= self.plan.length - len(prompt.tokens):
+            raise UsageError(
+                f"There is no room for a prompt of {len(prompt.tokens)} tokens and an answer of "
+                f"{self._max_tokens(prompt)}: the limit is {self.plan.length} for both."
+            )
+
+    def _max_tokens(self, prompt: Prompt) -> int:
+        return self._sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
+
+    def _empty_cache(self, policy: Policy, rows: int) -> Cache:
+        return programs.empty_cache(policy, rows, self.plan.length, self._precision)
+
+    def _prefilled(
+        self, policy: Policy, prompts: Sequence[Prompt]
+    ) -> Iterator[tuple[Cache, list[tuple[int, Answer]]]]:
+        """Yield caches of a few prompts each, with their answers. Decoding reads a prompt's last token."""
+        size, heads = self.plan.prefill_rows, [list(prompt.tokens[:-1]) for prompt in prompts]
+        # A system prompt, or any other prefix that they all have, is computed once too.
+        common = takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))
+        prefix = [column[0] for column in common] if len(prompts) > size else []
+        start = self._prefill(policy, self._empty_cache(policy, size), [prefix] * size, 0)
+        longest_first = sorted(range(len(prompts)), key=lambda n: -len(heads[n]))  # for the least padding
+        for wave in batched(longest_first, size):
+            cache = jax.tree.map(lambda array: array.copy(), start) if len(prompts) > size else start
+            groups = (
+                [(row, Answer(n, k)) for k in range(len(prompts[n].seeds))] for row, n in enumerate(wave)
+            )
+            yield self._prefill(policy, cache, [heads[n] for n in wave], len(prefix)), list(chain(*groups))
+
+    def _prefill(self, policy: Policy, cache: Cache, prompts: list[list[int]], start: int) -> Cache:
+        size = self.plan.chunk
+        for first in range(start, max(map(len, prompts)), size):
+            tokens = np.zeros((self.plan.prefill_rows, size), np.int32)
+            positions = np.full_like(tokens, -1)
+            for row, prompt in enumerate(prompts):
+                chunk = prompt[first : first + size]
+                tokens[row, : len(chunk)], positions[row, : len(chunk)] = chunk, first + np.arange(len(chunk))
+            cache = programs.prefill(
+                (policy, *devices.shard_batch((tokens, positions))), cache, self._precision
+            )
+        return cache
+
+    def _start(self, rows: Rows, row: int, prompt: Prompt, sample: int) -> None:
+        rows.token[row], rows.position[row] = prompt.tokens[-1], len(prompt.tokens) - 1
+        rows.remaining[row], rows.key[row] = self._max_tokens(prompt), noise.key_of(prompt.seeds[sample])
+
+    def _advance(self, rows: Rows, row: int, answer: Answer, draws: Draw) -> None:
+        """Add a row's new tokens to its answer, as far as the first that ends it."""
+        tokens, logprobs, entropies = (each[row][draws.token[row] >= 0].tolist() for each in draws)
+        if not np.isfinite(logprobs).all():
+            raise FloatingPointError(
+                "The model gives log-probs that are not finite, so it cannot be sampled."
+            )
+        for token, logprob, entropy in zip(tokens, logprobs, entropies, strict=True):
+            answer.tokens.append(token)
+            answer.logprobs.append(logprob)
+            answer.entropies.append(entropy)
+            rows.token[row] = token
+            rows.position[row] += 1
+            rows.remaining[row] -= 1
+            if token in self._stops:
+                answer.finish = "stop_token"
+            elif self._has_stop_string(answer.tokens):
+                answer.finish = "stop_string"
+            elif not rows.remaining[row]:
+                answer.finish = "length"
+            if answer.finish:
+                rows.remaining[row] = 0
+                return
+
+    def _has_stop_string(self, tokens: list[int]) -> bool:
+        if not (stops := self._sampling.stop):
+            return False
+        # A token has at least one byte. One more is decoded, as the first may lose its leading space.
+        tail = self._decode(tokens[-1 - max(len(stop.encode()) for stop in stops) :])
+        return any(stop in tail for stop in stops)
+
+
+def context_length(folder: Path) -> int | None:
+    return folders.read_json(folder / "config.json").get("max_position_embeddings")

@@ -41,19 +41,17 @@ def generate(
     from posttrain.data.chat import ChatTemplate, load_tokenizer
     from posttrain.data.prompts import as_text, given_prompts, read_prompts
     from posttrain.hf import folders
-    from posttrain.sampling.sampler import sample_answers
+    from posttrain.sampling.comparison import answers_before_and_after
 
     base, trained = folders.model_folder(model.path), folders.trained_folder(run.path, checkpoint)
     loaded = load_tokenizer(tokenizer.path if tokenizer else base)
     chat = ChatTemplate(loaded, chat_template, chat_template_kwargs)
     chats = given_prompts(prompts) if isinstance(prompts, list) else read_prompts(data_files(prompts))
     stops = folders.stop_tokens(base, chat.stop_tokens())
-    answers = sample_answers(
-        ctx, base, trained, list(map(chat.encode_prompt, chats)), stops, sampling, compute
-    )
-    decode = chat.tokenizer.decode
+    encoded = list(map(chat.encode_prompt, chats))
+    answers = answers_before_and_after(ctx, base, trained, encoded, stops, loaded.decode, sampling, compute)
     samples = [
-        {"prompt": as_text(prompt), "base": decode(before), "tuned": decode(after)}
+        {"prompt": as_text(prompt), "base": before, "tuned": after}
         for prompt, before, after in zip(chats, *answers, strict=True)
     ]
     if ctx.rank == 0:
