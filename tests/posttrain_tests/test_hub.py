@@ -1,5 +1,6 @@
 """Pinning and downloading, against a stand-in for the Hub on loopback."""
 
+import hashlib
 import json
 import os
 import threading
@@ -35,18 +36,22 @@ class Hub(BaseHTTPRequestHandler):
             siblings = [{"rfilename": file} for file in server.files]
             body = json.dumps({"id": "org/model", "sha": server.commit, "siblings": siblings}).encode()
         elif "/tree/" in path or "/paths-info/" in path:
-            listing = [{"type": "file", "path": n, "size": len(x), "oid": n} for n, x in server.files.items()]
+            listing = [
+                {"type": "file", "path": n, "size": len(x), "oid": hashlib.sha1(x).hexdigest()}
+                for n, x in server.files.items()
+            ]
             if self.command == "POST":
                 asked = parse_qs(self.rfile.read(int(self.headers["Content-Length"])).decode())["paths"]
                 listing = [file for file in listing if file["path"] in asked]
             body = json.dumps(listing).encode()
         else:
+            name = path.partition("/resolve/")[2].partition("/")[2]
             body = server.files[name]
             server.fetched.add(name)
         self.send_response(200)
         for header, value in {
             "Content-Length": len(body),
-            "ETag": name,
+            "ETag": hashlib.sha1(body).hexdigest(),
             "X-Repo-Commit": server.commit,
         }.items():
             self.send_header(header, value)
@@ -132,6 +137,14 @@ def test_a_commit_that_touches_only_the_readme_reruns_only_the_download(server, 
     assert launch() == first
     server.commit, server.files = "c" * 40, server.files | {"generation_config.json": b'{"top_k": 3}'}
     assert launch() != first
+
+
+def test_a_published_export_is_downloaded_with_its_adapters(server, tmp_path):
+    server.files |= {"all_adapters/adapter_config.json": b"{}", "onnx/config.json": b"[]"}
+    folder = run(download(HubModel("org/model")), store=tmp_path / "store").path
+    assert [file.relative_to(folder) for file in folder.glob("*/*")] == [
+        Path("all_adapters/adapter_config.json")
+    ]
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(server, tmp_path):
