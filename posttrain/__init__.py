@@ -4,6 +4,7 @@ Importing this package and building a graph load no numerical library; see docs/
 """
 
 from posttrain.config import DpoConfig, SftConfig
+from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
 from posttrain.pipeline import Pipeline, dpo, sft
 from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, Training
@@ -18,6 +19,7 @@ from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 __all__ = [
     "Compute",
     "DpoConfig",
+    "Endpoint",
     "Holdout",
     "HubModel",
     "Lora",

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 from executor.config.settings import Settings
 from executor.hardware.accelerators import Demand, chip_of, is_tpu_slice, kind_of
+from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Ending, Outcome
 
@@ -79,8 +80,14 @@ def charges(ledger: Ledger, latest: Claim, latest_ending: Ending | None) -> list
             continue
         rate = claim.usd_an_hour
         found.append(rate and rate * max(0, _last_alive(ledger, claim, ending) - claim.started) / 3600)
-        found += transfer_charges(claim, ending)
+        found += transfer_charges(claim, ending) + _service_charges(ledger, claim, ending)
     return found
+
+
+def _service_charges(ledger: Ledger, claim: Claim, ending: Ending | None) -> list[float | None]:
+    if ending and (ending.charges or ending.outcome is Outcome.DONE):
+        return ending.charges
+    return Status.in_heartbeat(ledger.files.read(claim.heartbeat)).charges  # Another may have ended it.
 
 
 def _last_alive(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:

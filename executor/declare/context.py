@@ -1,6 +1,6 @@
 """The `ctx` argument of a step: its output folder, metrics, progress and checkpoints."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from pathlib import Path
@@ -66,6 +66,15 @@ class Context(Protocol):
 
     def phase(self, name: str) -> None:
         """Show what the step is doing in the progress display."""
+
+    def charge(self, usd: float | None) -> None:
+        """Add an outside service's bill to the step's cost: None if it is unknown. Call it on rank 0."""
+
+    def memoize[T](self, key: str, compute: Callable[[], T]) -> T:
+        """Return the JSON value that the store has for `key`, or else compute it and store it at once.
+
+        All steps share the keys, so a key must name everything that its value depends on. It is thread-safe.
+        """
 
     def checkpoint(self, step: int, keep: str | None = None) -> AbstractContextManager[Path]:
         """Yield an empty folder, which becomes a checkpoint if the block ends cleanly on every rank.

@@ -30,14 +30,20 @@ class Status:
     advanced: bool = False  # It has finished real work in this attempt,
     checkpointed: bool = False  # and has saved some.
     heeds_notice: bool = False  # It has asked whether a checkpoint is due.
+    charged: float = 0  # Dollars that it has paid outside services in this attempt,
+    has_unpriced_charge: bool = False  # and whether it has paid more, at an unknown price.
 
     @classmethod
     def in_heartbeat(cls, heartbeat: bytes | None) -> "Status":
         try:
             values = json.loads(heartbeat or b"")
-            return cls(**{field.name: values[field.name] for field in fields(cls)})
-        except (ValueError, KeyError):
+            return cls(**{field.name: values[field.name] for field in fields(cls) if field.name in values})
+        except ValueError:
             return cls()
+
+    @property
+    def charges(self) -> list[float | None]:
+        return [*([self.charged] if self.charged else []), *([None] if self.has_unpriced_charge else [])]
 
     def grace(self, grace_seconds: float) -> float:
         """How long after a notice the step is ended by force."""

@@ -191,6 +191,7 @@ class Ending(Record):
     progress: list[int] | None = None  # Units done, and their total.
     devices: list[str] = field(default_factory=list)
     moved_bytes: int = 0  # Copied into its region for it.
+    charges: list[float | None] = field(default_factory=list)  # Dollars paid to outside services.
     ended: float = 0
     nonce: str = field(default_factory=new_id)
     usage: Usage | None = None

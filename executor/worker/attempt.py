@@ -227,6 +227,7 @@ class _Attempt:
             outcome,
             progress=[status.done, status.total] if status.total else None,
             devices=device_names(),
+            charges=status.charges,
             reads=self._reads,
             moved_bytes=self._job.moved_bytes + (copier.moved if copier else 0),
             usage=None if self._job.earlier else usage,  # A head start says nothing of the step's speed.

@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import json
 import math
 import operator
 import re
@@ -18,9 +19,10 @@ from executor.declare.estimates import Hardware
 from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.store import checkpoints
+from executor.store.digests import digest
 from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
-from executor.store.records import Claim, Outcome, SavedCheckpoint
+from executor.store.records import Claim, Outcome, SavedCheckpoint, new_id
 from executor.worker.earlier import open_earlier
 from executor.worker.gang import Gang
 from executor.worker.history import History
@@ -103,6 +105,30 @@ class AttemptContext:
 
     def phase(self, name: str) -> None:
         self._update(phase=secrets.mask(str(name)))
+
+    def charge(self, usd: float | None) -> None:
+        if usd is not None:
+            if not 0 <= usd < math.inf:
+                raise UsageError(f"A charge must be a number of dollars, 0 or more, not {usd!r}.")
+            self._update(charged=self.status.charged + float(usd))
+        elif self._job.settings.budget is None:
+            self._update(has_unpriced_charge=True)
+        else:
+            raise UsageError(
+                "A budget needs prices, and this step uses a service whose cost is unknown. For an Endpoint, "
+                "set input_price and output_price; 0 will do for a server of your own."
+            )
+
+    def memoize[T](self, key: str, compute: Callable[[], T]) -> T:
+        name = digest(key)
+        file, files = f"memos/{name[:2]}/{name}.json", self._ledger.files
+        if (memo := self._ledger.read_json(file)) is None:
+            data = json.dumps({"value": compute(), "nonce": new_id()}).encode()
+            # If two steps race, both use the first's value. A file that a power cut left empty is replaced.
+            if not files.create(file, data) and (memo := self._ledger.read_json(file)) is None:
+                files.write(file, data)
+            memo = memo or json.loads(data)
+        return memo["value"]
 
     @property
     def checkpoint_due(self) -> bool:
@@ -198,7 +224,8 @@ class AttemptContext:
         before, self.status = self.status, dataclasses.replace(self.status, **changes)
         self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_active)
         self._last_active = time.monotonic()
-        is_routine = dataclasses.replace(before, done=self.status.done, loss=self.status.loss) == self.status
+        routine = {name: getattr(self.status, name) for name in ("done", "loss", "charged")}
+        is_routine = dataclasses.replace(before, **routine) == self.status
         if not is_routine or self._last_active - self._last_emitted > _UPDATE_SECONDS:
             self._last_emitted = self._last_active
             self._emit(Update(self._claim.hash, self.status))

@@ -1,5 +1,6 @@
 """Money and memory, with real workers. A processor costs a dollar a second here."""
 
+import json
 import sys
 
 import pytest
@@ -196,3 +197,33 @@ def test_native_code_that_aborts_for_want_of_memory_has_run_out_of_it(project):
 )
 def test_only_an_allocators_error_counts_as_out_of_memory(kind, text, expected):
     assert is_out_of_memory(type(kind, (RuntimeError,), {})(text)) is expected
+
+
+PAYER = """
+@step
+def ask(ctx, usd, questions):
+    def pay():
+        ctx.charge(usd)
+        return "an answer"
+
+    answers = [ctx.memoize(question, pay) for question in questions]
+    assert "fail" not in questions
+    return answers
+
+main(ask(*json.loads(os.environ["CALL"])))
+"""
+
+
+def test_what_a_step_pays_a_service_is_in_the_cost_and_a_memo_is_paid_for_once(project, monkeypatch):
+    def launch(usd, questions, *flags, status=0):
+        monkeypatch.setenv("CALL", json.dumps([usd, questions]))
+        return project.run(*flags, status=status)
+
+    project.script("import json, os\n" + PAYER)
+    project.write("stepwell.toml", "prices = {cpu = 0}")
+    assert launch(2, ["a", "fail"], status=1).json["cost"]["usd"] == 4
+    assert launch(2, ["a", "b", "b"]).json["cost"]["usd"] == 2
+    assert "A budget needs prices" in launch(None, ["c"], "--budget", "9", status=1).err
+    assert project.stepwell("status", "--json").json["cost"] == {"usd": 6, "known_usd": 6}
+    launch(None, ["c"])
+    assert project.stepwell("status", "--json").json["cost"] == {"usd": None, "known_usd": 6}

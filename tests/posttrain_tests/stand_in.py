@@ -37,6 +37,7 @@ class Context:
         self.folder, self.checkpoint_due, self.shared = folder, restless, shared
         self.rank, self.hosts, self.barrier = rank, hosts, barrier or (lambda name: None)
         self.history, self.kept, self.saves, self.last_checkpoint = [], {}, 0, None
+        self.charges, self.memos = [], {}
 
     def run(self, function, arguments):
         for attempt in range(1, 100):
@@ -66,6 +67,12 @@ class Context:
 
     def phase(self, name):
         pass
+
+    def charge(self, usd):
+        self.charges.append(usd)
+
+    def memoize(self, key, compute):
+        return self.memos[key] if key in self.memos else self.memos.setdefault(key, compute())
 
     def _own(self, name):
         folder = self.folder / (name if self.shared else f"{name}-of-{self.rank}")

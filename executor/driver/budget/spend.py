@@ -3,7 +3,7 @@
 import dataclasses
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from executor.backends import Backend
 from executor.cost.offers import Offer
@@ -24,10 +24,12 @@ class _Billing:
     offer: Offer
     estimate: Estimate | None
     started: float | None = None  # Waiting for a machine is free.
+    services: list[float | None] = field(default_factory=list)  # What the step says that it has paid.
 
-    def charge(self, now: float) -> float | None:
+    def cost(self, now: float) -> Cost:
         rate = self.claim.usd_an_hour
-        return 0 if self.started is None else rate and rate * (now - self.started) / 3600
+        machine = 0 if self.started is None else rate and rate * (now - self.started) / 3600
+        return Cost.of([machine, *self.services])
 
 
 class SpendTracker:
@@ -41,7 +43,7 @@ class SpendTracker:
 
     @property
     def spent(self) -> Cost:
-        return self._settled + Cost.of(billing.charge(self._clock()) for billing in self._billings.values())
+        return sum((billing.cost(self._clock()) for billing in self._billings.values()), self._settled)
 
     @property
     def is_exhausted(self) -> bool:
@@ -85,6 +87,7 @@ class SpendTracker:
             billing = self._billings[event.hash]
             if isinstance(event, Update):
                 billing.started = self._clock() if billing.started is None else billing.started
+                billing.services = event.status.charges or billing.services
             elif isinstance(event, ContactLost):
                 self._out_of_contact.add(event.hash)
             elif not isinstance(event, Queued):
@@ -98,7 +101,8 @@ class SpendTracker:
         self._out_of_contact.discard(hash)
         if (billing := self._billings.pop(hash, None)) is None:
             return
-        self._settled += Cost.of([billing.charge(self._clock()), *transfer_charges(billing.claim, ending)])
+        billing.services = (ending and ending.charges) or billing.services
+        self._settled += billing.cost(self._clock()) + Cost.of(transfer_charges(billing.claim, ending))
         if ending and ending.outcome in _TIMED_OUTCOMES and (usage := ending.usage) and usage.share:
             self._quoter.learn(hash, billing.offer, billing.estimate, usage)
             if usage.seconds > _SAVE_EAGERLY_SECONDS:
