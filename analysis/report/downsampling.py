@@ -20,7 +20,7 @@ import numpy as np
 from analysis.runs.run import Curve, Run, last_step
 
 POINTS_IN_PAGE = 220_000  # at most 4.7 MB
-MIN_BUCKETS, MAX_BUCKETS = 128, 600
+MIN_BUCKETS, MAX_BUCKETS = 80, 600
 FLOAT32_MAX = float(np.finfo(np.float32).max)
 
 

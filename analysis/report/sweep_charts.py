@@ -64,7 +64,7 @@ def _against(study: Study, metric: str, key: str | None) -> Chart:
 
 
 def _scale(values: Sequence[float]) -> str:
-    """Choose linear or log, whichever leaves more room between the closest two values."""
+    """Choose linear or log, whichever spreads the values more evenly."""
 
     def min_gap(xs: list[float]) -> float:
         return min(b - a for a, b in pairwise(xs)) / (xs[-1] - xs[0])
@@ -72,6 +72,9 @@ def _scale(values: Sequence[float]) -> str:
     xs = sorted(set(values))
     if len(xs) < 3 or xs[0] <= 0:
         return "linear"
+    if len(xs) > MAX_LEVELS:  # In a random draw, the closest pair says nothing. The median does.
+        middle = xs[len(xs) // 2]
+        return "log" if middle - math.sqrt(xs[0] * xs[-1]) < (xs[0] + xs[-1]) / 2 - middle else "linear"
     return "log" if min_gap([math.log(x) for x in xs]) > min_gap(xs) else "linear"
 
 
@@ -140,7 +143,7 @@ def _parallel(study: Study, keys: list[str]) -> Chart:
 def _axis(key: str, values: list[Any], is_setting: bool = True) -> dict[str, Any]:
     ticks = levels(values)
     if all(map(is_number, values)) and (len(ticks) > MAX_LEVELS / 2 or not is_setting):
-        log = is_setting and ticks[0] > 0 and ticks[-1] > 20 * ticks[0]
+        log = is_setting and _scale(ticks) == "log"
         at = [math.log(value) if log else value for value in values]
         marks = [min(at) + (max(at) - min(at)) * share / 4 for share in range(5)]
         texts = [format_number(math.exp(mark) if log else mark, 3 if is_setting else 4) for mark in marks]

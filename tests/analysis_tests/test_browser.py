@@ -1,5 +1,6 @@
 """Reports, as a reader's browser draws them."""
 
+import itertools
 import json
 import math
 from xml.etree import ElementTree
@@ -91,6 +92,25 @@ def test_long_runs_line_up_and_show_their_spikes_and_nans(tmp_path, opened):
     report.click("% of run")
     assert [trace["x"][-1] for trace in report.traces("train/loss")] == [100, 100]
     assert max(len(trace["x"]) for trace in report.traces("train/loss")) <= 600
+
+
+def test_a_sweep_over_a_section_has_short_labels_and_survives_odd_values(tmp_path, cli, opened):
+    shared = {"target_modules": ["q_proj", "k_proj", "v_proj", "o_proj"], "dropout": 0.05}
+    losses = {None: [math.nan], 4: [math.inf, 2], 8: [1, 1], 64: [0.5]}
+    for (rank, values), seed in itertools.product(losses.items(), (0, 1)):
+        config = {"adapter": rank and shared | {"rank": rank}, "seed": seed}
+        rows = history([value + seed * 0.00008 * 2**0.5 for value in values])
+        write_run(tmp_path / "runs", f"{rank}-{seed}", rows, config)
+    cli("report", "runs", "--by", "adapter")
+    report = opened(tmp_path / "report.html")
+    assert report.texts(".ranking .name") == [
+        *(f"adapter.rank={rank}" for rank in (64, 8, 4)),
+        "adapter=none",
+    ]
+    assert "2.0001 ± 0.0001" in report.texts(".ranking td")
+    report.go("tab=gone&run=gone&axis=odd&zoom=train/loss@a_b&zoom=x&config=gone")
+    assert report.texts("[aria-selected=true]") == ["Overview"]
+    assert len(report.traces("train/loss")) == 4
 
 
 def test_users_text_stays_text(tmp_path, opened):
