@@ -122,7 +122,7 @@ class WandbServer:
         self.requests.append((operation, variables))
         faults = self._faults.get(operation)
         if status := (faults.pop(0) if faults else self.hook(operation, variables)):
-            return status, b'{"error": "injected"}'
+            return status if isinstance(status, tuple) else (status, b'{"error": "injected"}')
         if operation == "Download":
             content = self.runs[variables["run"]].files[variables["name"]]
             return (404, b"gone") if content is None else (200, content)
@@ -248,7 +248,7 @@ class WandbServer:
                 )
         if chunk := streams.get("wandb-summary.json"):
             run.summary = json.loads(chunk["content"][-1])
-        ended = "failed" if variables.get("exitcode") else "finished"
+        ended = {0: "finished", 255: "killed"}.get(variables.get("exitcode") or 0, "failed")
         run.state = ended if variables.get("complete") else "running"
         return {"exitcode": None, "limits": {}}
 

@@ -4,6 +4,7 @@ import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from executor.store.appended import read_appended
 from executor.store.drivers import live_drivers
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
@@ -35,7 +36,7 @@ def _chunks(ledger: Ledger, claim: Claim, follow: bool) -> Iterator[LogChunk]:
     while True:
         state = StoredStep(claim, ledger.ending(claim.hash, claim.attempt)).state
         is_last = not follow or state != "running"
-        data = (ledger.files.read(claim.log) or b"")[offset:]
+        data = read_appended(ledger.files, claim.log, offset)
         data = data if is_last else data[: data.rfind(b"\n") + 1]
         offset += len(data)
         text = data.decode(errors="replace")

@@ -14,6 +14,7 @@ from executor.driver.session import Session
 from executor.identity.graph import Graph
 from executor.plan.planner import Plan
 from executor.plan.state import State, StepState
+from executor.store.appended import read_appended
 from executor.store.launches import Member
 from executor.store.records import Outcome, history_rows
 from executor.tracking.runs import RunReader
@@ -43,7 +44,9 @@ def histories(session: Session, plan: Plan, hash: str) -> list[History]:
         if not ending or claim.inputs != inputs or session.checker.changed(node, ending.reads, claim.id):
             continue
         if ending.outcome is (Outcome.DONE if finished else Outcome.PAUSED):
-            found.append(History(finished, ending.progress, history_rows(ledger.files.read(claim.history))))
+            found.append(
+                History(finished, ending.progress, history_rows(read_appended(ledger.files, claim.history)))
+            )
     return found[::-1]
 
 

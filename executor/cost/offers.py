@@ -10,7 +10,7 @@ from executor.cost.quotes import Quote
 from executor.declare.estimates import Hardware
 from executor.declare.resources import Resources
 from executor.hardware import machine
-from executor.hardware.accelerators import CPU, Demand, demand, gpus_to_use
+from executor.hardware.accelerators import CPU, Demand, chip_of, demand, gpus_to_use
 from executor.hardware.chips import hardware_for
 from executor.hardware.places import LOCAL, Place
 
@@ -50,12 +50,16 @@ class Offers:
         chips = usable.hosts * (usable.chips or 1)
         name = usable.kind if usable.is_tpu or chips == 1 else f"{usable.kind}:{chips}"
         price = usd_an_hour(self._settings, place.region, billed)
+        # Ray calls both sizes "A100", so the smaller is only assumed.
+        is_either_a100 = (
+            usable.kind == "A100" and not memory and "A100" not in map(chip_of, self._settings.hardware)
+        )
         return Offer(
             usable.kind,
             hardware,
             Quote(name, chips, hardware.memory if hardware else None, price, self._settings.transfer_price),
             timing_key=name if usable.chips else f"{name} x {usable.cpus:g}",
-            memory_is_known=bool(usable.chips) or place.region == LOCAL,
+            memory_is_known=(bool(usable.chips) or place.region == LOCAL) and not is_either_a100,
         )
 
     def _local(self, resources: Resources) -> tuple[Demand, Demand, int]:

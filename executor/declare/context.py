@@ -1,19 +1,34 @@
 """The `ctx` argument of a step: its output folder, metrics, progress and checkpoints."""
 
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Collection, Mapping, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from executor.declare.estimates import Hardware
 from executor.store.artifacts import Artifact
+from executor.store.files import sizes_in
+
+if TYPE_CHECKING:
+    from concurrent.futures import Future
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """A checkpoint to resume from. From a bucket, `path` fetches all of it, and `open` only some files."""
+
     step: int
     path: Path
+
+    @property
+    def names(self) -> list[str]:
+        """The relative path of each of its files."""
+        return sorted(sizes_in(self.path))
+
+    def open(self, names: Collection[str]) -> AbstractContextManager[Path]:
+        """Yield a folder that has at least these files, until the block ends."""
+        return nullcontext(self.path)
 
 
 @dataclass(frozen=True)
@@ -81,4 +96,11 @@ class Context(Protocol):
 
         The newest two are kept, and so is the newest with each label `keep`. Labelled ones end up in the
         output, under checkpoints/<label>. On a stop request or a pause, the attempt ends with the block.
+        """
+
+    def write_in_background(self, path: Path, write: Callable[[Path], object]) -> "Future[Any]":
+        """Have a thread call `write(path)`, for a file in `out` or in the checkpoint that is being made.
+
+        With a store in a bucket, the file is then uploaded and removed from this machine. A checkpoint's
+        block does not wait for such files, and the checkpoint counts once they are all in the store.
         """

@@ -49,11 +49,12 @@ class Estimate:
     memory: int | str = 0  # Peak memory per chip.
     output_bytes: int | str = 0
     rough: bool = False
+    disk: int | str = 0  # What one host needs on its own disk, inputs included, if the store is a bucket.
 
     def __post_init__(self) -> None:
         if self.warm_setup_seconds is None:
             object.__setattr__(self, "warm_setup_seconds", self.setup_seconds)
-        for name in ("seconds", "setup_seconds", "warm_setup_seconds", "memory", "output_bytes"):
+        for name in ("seconds", "setup_seconds", "warm_setup_seconds", "memory", "output_bytes", "disk"):
             value, is_size = getattr(self, name), not name.endswith("seconds")
             value = to_bytes(value) if is_size and isinstance(value, str) else value
             if not _is_number(value) or not 0 <= value < math.inf:

@@ -7,7 +7,8 @@ from dataclasses import dataclass
 from executor.errors import UsageError
 
 _SIZE = re.compile(r"(\d+(?:\.\d+)?) *(?=\D)([KMGT]?)(i?)B?", re.IGNORECASE)
-_ZONE = re.compile(r"([a-z]+-[a-z-]+\d+)-?[a-z]")
+# Google's and Amazon's zones, such as us-east5-a and eu-west-1b.
+_ZONE = re.compile(r"([a-z]+(?:-gov)?-(?:central|(?:north|south)(?:east|west)?|east|west)-?\d+)-?[a-z]")
 _ACCELERATOR = re.compile(r"[A-Za-z][\w.-]*(:[1-9]\d*)?")
 
 

@@ -11,6 +11,7 @@ from executor.declare.source_files import fetch, file_digest, list_files
 from executor.declare.source_watch import SourceWatch
 from executor.errors import UsageError
 from executor.store.artifacts import Artifact
+from executor.store.cache import make_room
 from executor.store.copies import Copier, send
 from executor.store.digests import digest
 from executor.store.fetched import cached, saved_names
@@ -133,6 +134,7 @@ class Source(Artifact):
             return Path(self.url)
 
         def download(folder: Path) -> None:
+            make_room(self.size)
             for name, file in list_files(self.url).items():
                 fetch(file.url, folder / (name or self._only_name))
             self.check_unchanged()

@@ -18,6 +18,7 @@ from executor.plan.state import State, StepTable
 from executor.plan.variants import ReadsChecker
 from executor.schedule.scheduler import Scheduler
 from executor.store import space
+from executor.store.appended import join_parts, read_appended
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Commit, Ledger
@@ -162,7 +163,7 @@ class Driver:
         if ending.outcome is not Outcome.PAUSED:
             return False
         target = pause.target(ending.progress[1] if ending.progress else 0)
-        rows = history_rows(self._ledger.files.read(f"{ending.folder}.work/history.jsonl"))
+        rows = history_rows(read_appended(self._ledger.files, f"{ending.folder}.work/history.jsonl"))
         return any(pause.metric in row and row["_step"] >= target for row in rows)
 
     def _handle(self, event: Event) -> None:
@@ -216,12 +217,13 @@ class Driver:
             if submission.job.place.region == LOCAL:
                 workspace = Workspace(self._ledger, claim)
                 wait_for_log(workspace.log)
-                workspace.sync()
+                workspace.upload_logs()
                 workspace.close(committed=False)
             if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.
-                log = (self._ledger.files.read(claim.log) or b"").decode(errors="replace")
+                log = read_appended(self._ledger.files, claim.log).decode(errors="replace")
                 outcome = Outcome.OUT_OF_MEMORY if output_shows_oom(log) else outcome
             ending = self._ledger.end(claim.ending(outcome, error=cause))
+            join_parts(self._ledger.files, claim.log)  # So that the path in its error leads somewhere.
         except OSError as error:
             self._fail_if_full(death.hash, error)
         else:

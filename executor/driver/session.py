@@ -64,7 +64,7 @@ class Session:
         self.halted: str | None = None
         self.is_paused = False  # It was halted by its budget.
         self.quoter = Quoter(graph, settings, self.ledger, self.steps)
-        self.spend = SpendTracker(self.quoter, self.steps)
+        self.spend = SpendTracker(self.quoter, self.steps, self.ledger.files)
         self._registration = Registration(self.ledger, settings, self.steps)
         self.checker = ReadsChecker(self.ledger, settings.untracked)
         self._explainer = Explainer(graph, self.ledger, self.checker)
@@ -187,7 +187,14 @@ class Session:
                 check_secrets(step.node)
             self.quoter.check(planned)
             self.ledger.prepare()
+            if not self._is_registered:
+                self._warn_of_retention()
             self._site.prepare()
+
+    def _warn_of_retention(self) -> None:
+        stores = {region.store for region in self.settings.regions.values()} or {self.settings.store}
+        for warning in {self.ledger.home(store).retention_warning() for store in stores} - {None}:
+            print(f"note: {warning}", file=sys.stderr)
 
     def _become_driver(self, name: str) -> None:
         """Drive the launch from here, in the background if that is wanted, or hand it to a cluster."""

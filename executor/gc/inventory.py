@@ -16,8 +16,8 @@ from executor.store.holds import Retirement, live_holds
 from executor.store.ledger import Ledger
 
 _LOG = re.compile(
-    r"[^/]+/\d+\.work/(log(\.rank\d+)?\.txt|(history|created)\.jsonl|cancel|"
-    r"(heartbeat|manifest)\.json|checkpoints/[^/]+\.json)"
+    r"[^/]+/\d+\.work/((log(\.rank\d+)?\.txt|(history|created)\.jsonl)(\.parts/\d+-\d+)?|cancel|"
+    r"(heartbeat|manifest)\.json|checkpoints/[^/]+\.(json|damaged))"
 )
 
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from executor.declare.resources import Resources, to_bytes
 from executor.errors import UsageError
 
-_TPU = re.compile(r"(v\d[a-z]*)-(\d+)")
-_TPU_ALIASES = {"v5e": "v5litepod"}
+_TPU = re.compile(r"((?:v|tpu)\d[a-z]*)-(\d+)")
+_TPU_ALIASES = {"v5e": "v5litepod", "tpu7x": "v7x"}  # Ray's names.
 # Most TPU names count cores, two to a chip. These count chips, and put up to eight on one host.
 _NAMED_BY_CHIPS = {"v5litepod", "v6e"}
 _CHIPS_PER_HOST = 4
@@ -72,7 +72,11 @@ def demand(resources: Resources, accelerator: str | None) -> Demand:
     chips = int(accelerator.partition(":")[2] or 1) if accelerator else 0
     if tpu := _TPU.fullmatch(kind):
         by_chips = tpu[1] in _NAMED_BY_CHIPS
-        total = int(tpu[2]) if by_chips else max(1, int(tpu[2]) // 2)
+        sizes = (1, 4, 8, 16, 32, 64, 128, 256) if by_chips else (8, 16, 32, 64)
+        if (count := int(tpu[2])) not in sizes and (by_chips or count % 128 or not count):
+            more = "" if by_chips else ", and multiples of 128"
+            raise UsageError(f"There is no {accelerator}. Its sizes are {', '.join(map(str, sizes))}{more}.")
+        total = count if by_chips else count // 2
         chips = total if by_chips and total <= 8 else min(total, _CHIPS_PER_HOST)
         hosts = total // chips
         if resources.hosts not in (1, hosts) or ":" in str(accelerator):

@@ -1,5 +1,7 @@
 """Files in a bucket, or on any other fsspec file system. Transient errors are retried."""
 
+import base64
+import contextlib
 import datetime
 import hashlib
 import itertools
@@ -14,12 +16,14 @@ from executor.store import space
 from executor.store.files import Disk, Files, Stat, Version, local_path, native, portable
 
 _RETRY_SECONDS = 900
+_SILENCE_SECONDS = 60  # On a socket. s3fs has such a limit of its own, and gcsfs has none.
 _PARALLEL_REQUESTS = 16
 _MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
 # Checksums come first, since a copy to another bucket keeps them.
 _STAMPS = ("md5Hash", "crc32c", "ETag", "etag", "generation", "LastModified", "mtime")
 _PERMANENT_ERRORS = (FileNotFoundError, PermissionError, NotImplementedError, TypeError, UnicodeError)
 _EXTRAS = {"gs": ("gcs", "gcsfs"), "gcs": ("gcs", "gcsfs"), "s3": ("s3", "s3fs"), "s3a": ("s3", "s3fs")}
+_RETAINS = "The bucket {} has {}, so each discarded checkpoint is billed {}. To turn that off: {}"
 
 
 def open_files(url: str) -> Files:
@@ -41,8 +45,14 @@ def filesystem(url: str) -> tuple[Any, str]:
         require(*_EXTRAS[protocol])
     try:
         # Cached listings go stale, and gcsfs then returns cut-off data without an error.
-        caching = {} if protocol.startswith("http") else {"use_listings_cache": False}
-        return fsspec.url_to_fs(url, **caching)
+        options: dict[str, Any] = {} if protocol.startswith("http") else {"use_listings_cache": False}
+        if _service(url) == "gcs":
+            from aiohttp import ClientTimeout
+
+            options["requests_timeout"] = ClientTimeout(
+                sock_connect=_SILENCE_SECONDS, sock_read=_SILENCE_SECONDS
+            )
+        return fsspec.url_to_fs(url, **options)
     except (ImportError, ValueError) as error:
         raise UsageError(f"Cannot open {url}: {error}") from None
 
@@ -55,7 +65,9 @@ class Bucket(Files):
             )
         self.root = url.rstrip("/")
         self._fs, self._prefix = filesystem(self.root)
-        self._is_flat = self.root.partition("://")[0] in _EXTRAS  # It has keys, and no folders.
+        self._service = _service(self.root)
+        self._is_flat = bool(self._service)  # It has keys, and no folders.
+        self.checks_uploads = self._service == "gcs"
 
     def each[T, R](self, request: Callable[[T], R], items: Iterable[T]) -> list[R]:
         from concurrent.futures import ThreadPoolExecutor
@@ -127,9 +139,46 @@ class Bucket(Files):
 
     def publish(self, source: Path, folder: str, names: Iterable[str], durable: bool = True) -> None:
         def upload(name: str) -> None:
-            self._request(lambda: self._fs.put_file(str(source / name), self._new_path(f"{folder}/{name}")))
+            self._fs.put_file(str(source / name), path := self._new_path(f"{folder}/{name}"))
+            if self.checks_uploads and self._fs.info(path)["crc32c"] != _crc32c(source / name):
+                raise OSError(f"{path} was damaged on its way")
 
-        self.each(upload, names)
+        self.each(lambda name: self._request(lambda: upload(name)), names)
+
+    def copy_on_server(self, home: Files, folder: str, names: Collection[str], into: str) -> bool:
+        if not (self._service and isinstance(home, Bucket) and home._service == self._service):
+            return False
+
+        def copy(name: str) -> None:
+            paths = home._path(f"{folder}/{name}"), self._path(f"{into}/{name}")
+            self._fs.cp_file(*paths)
+            if len({(info["size"], info.get("crc32c")) for info in map(self._fs.info, paths)}) > 1:
+                raise OSError(f"{paths[1]} differs from what was copied")
+
+        self.each(lambda name: self._request(lambda: copy(name)), names)
+        return True
+
+    def retention_warning(self) -> str | None:
+        name = self._prefix.partition("/")[0]
+        with contextlib.suppress(Exception):  # Using a bucket takes no permission to read its settings.
+            if self._service == "gcs":
+                found = self._fs.call("GET", "b/{}", name, json_out=True)
+                update = f"gcloud storage buckets update gs://{name}"
+                if days := int(found.get("softDeletePolicy", {}).get("retentionDurationSeconds", 0)) / 86400:
+                    return _RETAINS.format(
+                        name, "soft delete", f"for {days:g} days", f"{update} --clear-soft-delete"
+                    )
+                if found.get("versioning", {}).get("enabled"):
+                    return _RETAINS.format(
+                        name, "versioning", "while it is kept", f"{update} --no-versioning"
+                    )
+            elif (
+                self._service
+                and self._fs.call_s3("get_bucket_versioning", Bucket=name)["Status"] == "Enabled"
+            ):
+                update = f"aws s3api put-bucket-versioning --bucket {name} --versioning-configuration"
+                return _RETAINS.format(name, "versioning", "while it is kept", f"{update} Status=Suspended")
+        return None
 
     def fetch(self, folder: str, names: Iterable[str], target: Path) -> None:
         def download(name: str) -> None:
@@ -153,7 +202,7 @@ class Bucket(Files):
 
     def _request(self, call: Callable[[], Any], if_missing: Any = ...) -> Any:
         """Make a request, retrying transient errors with backoff."""
-        deadline, pause = time.monotonic() + _RETRY_SECONDS, 0.25
+        deadline, pause = None, 0.25
         while True:
             try:
                 return call()
@@ -165,13 +214,29 @@ class Bucket(Files):
                 if space.is_full(error):
                     raise
                 problem = f"Cannot use the store {self.root}: {type(error).__name__}: {error}."
+                deadline = deadline or time.monotonic() + _RETRY_SECONDS  # A long transfer is retried too.
                 if _is_permanent(error) or time.monotonic() > deadline:
-                    advice = "Check its name, your credentials and the network."
-                    raise StoreError(f"{problem} {advice}") from error
+                    raise StoreError(f"{problem} {_advice(error)}") from error
                 if pause == 2:
                     print(f"{problem} Waiting for it.", file=sys.stderr)
             time.sleep(pause)
             pause = min(2 * pause, 16)
+
+
+def _service(url: str) -> str | None:
+    """Which of "gcs" and "s3" holds `url`, if either does."""
+    return _EXTRAS.get(url.partition("://")[0], [None])[0]
+
+
+def _crc32c(path: Path) -> str:
+    """A file's checksum, as GCS reports it."""
+    import google_crc32c  # It comes with gcsfs.
+
+    checksum = google_crc32c.Checksum()
+    with path.open("rb") as file:
+        while chunk := file.read(2**22):
+            checksum.update(chunk)
+    return base64.b64encode(checksum.digest()).decode()
 
 
 def _prefixes(hashes: Iterable[str]) -> Iterator[str]:
@@ -201,4 +266,15 @@ def _version(info: dict[str, Any]) -> Version:
 
 def _is_permanent(error: Exception) -> bool:
     refused = getattr(error, "code", None) in (400, 401, 403) or "Credentials" in type(error).__name__
-    return refused or isinstance(error, _PERMANENT_ERRORS)
+    # gcsfs gives these no code. GCS answers 403 to some floods of requests too, and those pass.
+    text = str(error).lower()
+    refused |= text.startswith(("forbidden", "bad request", "bucket is requester pays"))
+    return (refused and "rate limit" not in text) or isinstance(error, _PERMANENT_ERRORS)
+
+
+def _advice(error: Exception) -> str:
+    if "requester pays" in str(error).lower():
+        return """Set FSSPEC_GCS='{"requester_pays": "YOUR_PROJECT"}' here and on every node."""
+    if str(error).startswith("Forbidden"):
+        return "Give this machine's account the role roles/storage.objectAdmin on the bucket."
+    return "Check its name, your credentials and the network."

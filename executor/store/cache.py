@@ -8,13 +8,17 @@ import contextlib
 import fcntl
 import functools
 import os
+import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path
 
 from executor.errors import UsageError
 from executor.store.digests import digest
+from executor.store.files import entries_in
 
+_EVICTABLE = ("outputs", "sources", "scratch")
+_SPARE_SHARE = 0.25  # Of the disk, which the cache leaves free.
 _used_here: set[Path] = set()  # A process's own locks do not block it, so they are tracked here.
 
 
@@ -46,6 +50,44 @@ def use(folder: Path) -> None:
     _used_here.add(folder)
     with contextlib.suppress(OSError):  # Where locks do not work, gc cannot get its own either.
         _lock(folder, fcntl.LOCK_SH)
+        os.utime(folder)  # For the order of eviction.
+
+
+def release_all() -> None:
+    """Let go of every folder that this process has used. A warm worker would otherwise pin them all."""
+    while _used_here:
+        with contextlib.suppress(OSError):
+            _lock(_used_here.pop(), fcntl.LOCK_UN)
+
+
+def make_room(needed: int) -> None:
+    """Evict unused folders, oldest first, until a quarter of the disk is free on top of `needed` bytes."""
+    disk = shutil.disk_usage(cache_root())
+    wanted = needed + _SPARE_SHARE * disk.total
+    # Listing a large cache for every small file would take longer than the steps do.
+    if disk.free >= wanted or (needed < disk.total / 1000 and disk.free > disk.total / 10):
+        return
+    folders = {}
+    for folder in (each for kind in _EVICTABLE for each in cache_folder(kind).iterdir()):
+        with contextlib.suppress(OSError):
+            if folder.is_dir() and ".draft-" not in folder.name and not folder.name.startswith("tmp"):
+                folders[folder] = folder.stat().st_mtime
+    for folder in sorted(folders, key=folders.__getitem__):
+        with unless_used(folder) as is_free:
+            if is_free:
+                shutil.rmtree(folder, ignore_errors=True)
+                Path(f"{folder}.json").unlink(missing_ok=True)
+        if shutil.disk_usage(cache_root()).free >= wanted:
+            return
+
+
+def fetched_bytes() -> int:
+    """The size of all the outputs and sources that are in the cache."""
+    total = 0
+    for _, entry in (each for kind in _EVICTABLE[:2] for each in entries_in(cache_folder(kind), False)):
+        with contextlib.suppress(OSError):
+            total += entry.stat(follow_symlinks=False).st_size
+    return total
 
 
 @contextlib.contextmanager

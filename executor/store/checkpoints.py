@@ -7,6 +7,7 @@ predecessor had at that moment, so whatever a late holder writes afterwards is n
 from collections.abc import Callable
 
 from executor.store import copies
+from executor.store.appended import read_appended
 from executor.store.files import damage
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
@@ -69,7 +70,19 @@ def intact(ledger: Ledger, claim: Claim, is_unchanged: ReadsTest = lambda _: Tru
 
 
 def damage_to(ledger: Ledger, checkpoint: SavedCheckpoint) -> str | None:
+    if checkpoint.digests and (found := ledger.files.read(f"{checkpoint.folder}.damaged")):
+        return found.decode(errors="replace")
     return damage(ledger.home(checkpoint.store), checkpoint.folder, checkpoint.files)
+
+
+def mark_damaged(ledger: Ledger, checkpoint: SavedCheckpoint, problem: str) -> None:
+    """Record damage that only reading a file shows, so that the next attempt resumes from before it."""
+    ledger.files.write(f"{checkpoint.folder}.damaged", problem.encode(errors="replace"))
+
+
+def history_at(ledger: Ledger, checkpoint: SavedCheckpoint) -> bytes:
+    """The rows that had been logged when a checkpoint was made."""
+    return read_appended(ledger.files, checkpoint.history)[: checkpoint.history_bytes]
 
 
 def record(ledger: Ledger, claim: Claim, saved: SavedCheckpoint, spent: list[SavedCheckpoint]) -> bool:

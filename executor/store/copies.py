@@ -10,6 +10,7 @@ from pathlib import Path
 
 from executor.errors import StoreError
 from executor.store.bucket import open_files
+from executor.store.cache import cache_folder
 from executor.store.digests import digest
 from executor.store.files import Files
 from executor.store.heartbeat import Heartbeat
@@ -45,18 +46,26 @@ class Copier:
         if home.root == self.files.root or not sizes:
             return folder
 
+        def damaged(file: str) -> StoreError:
+            return StoreError(
+                f"{home.url(f'{folder}/{file}')} is damaged. Run the command again to rebuild it."
+            )
+
+        def relay(file: str, into: str) -> str:
+            with tempfile.TemporaryDirectory(dir=cache_folder("scratch")) as scratch:
+                if not (local := home.local(folder)):
+                    home.fetch(folder, [file], local := Path(scratch))
+                if (local / file).stat().st_size != sizes[file]:
+                    raise damaged(file)
+                sent = send(local, file, self.files, into)
+            if digests and digests[file] != sent:
+                raise damaged(file)
+            return sent
+
         def fill(target: Files, into: str) -> Manifest:
-            sent = {}
-            for file, size in sizes.items():
-                with tempfile.TemporaryDirectory() as scratch:
-                    if not (local := home.local(folder)):
-                        home.fetch(folder, [file], local := Path(scratch))
-                    if (local / file).stat().st_size == size:
-                        sent[file] = send(local, file, target, into)
-                    if file not in sent or (digests and digests[file] != sent[file]):
-                        url = home.url(f"{folder}/{file}")
-                        raise StoreError(f"{url} is damaged. Run the command again to rebuild it.")
-            return Manifest(sizes, sent)
+            if target.copy_on_server(home, folder, sizes, into):  # Whoever fetches a file checks its digest.
+                return Manifest(sizes, dict(digests or {}))
+            return Manifest(sizes, {file: relay(file, into) for file in sizes})
 
         return self.ensure(id, name, fill)
 
@@ -97,7 +106,7 @@ def send(source: Path, name: str, target: Files, folder: str) -> str:
     """Upload one file. Returns its digest, once the upload is seen to have the same."""
     target.publish(source, folder, [name])
     sent = digest_files(source, {name: (source / name).stat().st_size})[name]
-    if sent != target.sha256(f"{folder}/{name}"):
+    if not target.checks_uploads and sent != target.sha256(f"{folder}/{name}"):
         raise StoreError(
             f"{target.url(f'{folder}/{name}')} differs from what was sent. Run the command again."
         )

@@ -22,6 +22,7 @@ def cached(kind: str, key: str, fill: Callable[[Path], object], known: Manifest 
     if not _is_intact(folder, known):
         with cache.filling(folder):
             if not _is_intact(folder, known):
+                cache.make_room(sum(known.files.values()) if known else 0)
                 _fill(folder, fill, known)
     return folder
 
@@ -30,6 +31,7 @@ def adopt(kind: str, key: str, folder: Path, manifest: Manifest) -> None:
     """Move a folder that was just published into the cache, so that it need not be fetched."""
     target = folder.rename(cache.cache_folder(kind) / key)
     trust(Disk(str(target.parent)), key, manifest)
+    cache.make_room(0)
 
 
 def saved_names(folder: Path) -> set[str]:

@@ -94,6 +94,7 @@ def damage(files: "Files", folder: str, recorded: dict[str, int]) -> str | None:
 
 class Files(ABC):
     root: str
+    checks_uploads = False  # Whether `publish` compares checksums, so that nothing need be read back.
 
     def url(self, key: str) -> str:
         return f"{self.root}/{key}"
@@ -110,6 +111,14 @@ class Files(ABC):
         """The names that start with one of `hashes`, and maybe others, in `folder`/<first two digits>."""
         listings = self.each(self.names, {f"{folder}/{hash[:2]}" for hash in hashes})
         return itertools.chain.from_iterable(listings)
+
+    def copy_on_server(self, home: "Files", folder: str, names: Collection[str], into: str) -> bool:
+        """Copy files from `home` without passing them through this machine. False if that is impossible."""
+        return False
+
+    def retention_warning(self) -> str | None:
+        """What to tell the user if files are still billed after they are deleted."""
+        return None
 
     @abstractmethod
     def read(self, key: str) -> bytes | None: ...

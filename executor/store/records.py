@@ -72,6 +72,7 @@ class SavedCheckpoint(Record):
     keep: str | None = None
     store: str | None = None
     reads: str | None = None  # The id of what the work in it had read without declaring it.
+    digests: dict[str, str] = field(default_factory=dict)  # Each file's SHA-256. Early versions have none.
 
     @property
     def id(self) -> str:

@@ -8,6 +8,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from datetime import UTC, datetime
 from typing import Any
 
+from executor.store.appended import read_appended
 from executor.store.digests import digest
 from executor.store.launches import Member, read_launches
 from executor.store.ledger import Ledger
@@ -111,7 +112,7 @@ class RunReader:
         return [self._steps[hash] for hash in member.steps if hash in self._steps]
 
     def _read_rows(self, hash: str) -> History:
-        return history_rows(self._ledger.files.read(self._steps[hash].claim.history))
+        return history_rows(read_appended(self._ledger.files, self._steps[hash].claim.history))
 
 
 class _MetricNames:

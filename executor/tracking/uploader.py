@@ -13,6 +13,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from executor.store import checkpoints
+from executor.store.appended import read_appended
 from executor.store.digests import digest
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, history_rows
@@ -21,6 +22,11 @@ from stepwell_common import secrets
 
 _CONNECT_TIMEOUT_SECONDS = 15
 _STEP = "global_step"
+_PRUNED = "pruned"
+# W&B shows exit code 255 as "killed", as it does for runs that its own sweeps stop. Only what is done may
+# count as finished.
+_EXIT_CODES: dict[Outcome | None, int] = {Outcome.DONE: 0, Outcome.FAILED: 1, Outcome.OUT_OF_MEMORY: 1}
+_KILLED = 255
 
 
 @dataclass
@@ -31,6 +37,7 @@ class _OpenRun:
     origin: str
     cursor: str  # The key under which the store records how much has been uploaded.
     next_step: int
+    outcome: Outcome | None = None  # Of its latest attempt.
 
 
 class Uploader:
@@ -41,6 +48,7 @@ class Uploader:
         self._entity = entity or None
         self._destination = [project, *map(os.environ.get, ("WANDB_ENTITY", "WANDB_BASE_URL", "WANDB_MODE"))]
         self._open: dict[str, _OpenRun] = {}
+        self._failed: set[str] = set()
         self._up_to_date: set[tuple[str, int]] = set()
 
     @property
@@ -48,25 +56,41 @@ class Uploader:
         return 2 if self._ledger.files.local("") else 20
 
     def sync(self, last: bool) -> None:
-        for hash, head in self._ledger.heads(self.steps.copy()).items():
-            is_due = (hash, head.attempt) not in self._up_to_date
-            if is_due and (claim := self._ledger.claim(hash, head.attempt)):
-                self._upload(claim)
+        """Upload what is new. One run's error holds up no other run, and is raised at the end."""
+        errors, heads = [], self._ledger.heads(self.steps.copy())
+        for hash in sorted(heads, key=self._failed.__contains__):
+            is_due = (hash, heads[hash].attempt) not in self._up_to_date
+            if is_due and (claim := self._ledger.claim(hash, heads[hash].attempt)):
+                try:
+                    self._upload(claim)
+                except Exception as error:
+                    self._failed.add(hash)
+                    if "previously created and deleted" in str(error):  # W&B never takes that id again.
+                        self._ledger.files.write(self._cursor(claim), b'{"deleted": true}')
+                    else:
+                        errors.append(error)
         for hash in list(self._open) if last else ():
             self._finish(hash, None)
+        if errors:
+            raise errors[0]
+
+    def _cursor(self, claim: Claim) -> str:
+        return f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
 
     def _upload(self, claim: Claim) -> None:
         if claim.hash in self._open and self._open[claim.hash].origin != claim.origin:
             self._finish(claim.hash, None)
         ending = self._ledger.ending(claim.hash, claim.attempt)
-        data = self._ledger.files.read(claim.history) or b""
-        cursor = f"tracking/{run_id(claim)}-{digest(self._destination)[:8]}.json"
+        data = read_appended(self._ledger.files, claim.history)
+        cursor = self._cursor(claim)
         sent = (self._ledger.read_json(cursor) or {}) if data else {}
-        if data and sent.get("attempt") != claim.attempt:
+        if data and sent.get("attempt") != claim.attempt and not sent.get("deleted"):
             is_done = ending is not None and ending.outcome is Outcome.DONE
             opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
             hardware = claim.provenance["accelerator"] or "cpu"
-            opened.run.tags = sorted({*opened.run.tags, claim.region, hardware})
+            opened.outcome = ending and ending.outcome
+            pruned = [_PRUNED] * (opened.outcome is Outcome.PAUSED)
+            opened.run.tags = sorted({*opened.run.tags} - {_PRUNED} | {claim.region, hardware, *pruned})
             for step, row in merged_by_step(data) if is_done else merged_by_step(self._settled(claim))[:-1]:
                 if step >= opened.next_step:
                     opened.run.log(row, step=step, commit=True)
@@ -74,13 +98,13 @@ class Uploader:
             if not is_done:
                 opened.run.summary.update({k: v for _, row in merged_by_step(data) for k, v in row.items()})
             if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
-                self._finish(claim.hash, claim.attempt, succeeded=is_done)
+                self._finish(claim.hash, claim.attempt)
         if ending:
             self._up_to_date.add((claim.hash, claim.attempt))
 
     def _settled(self, claim: Claim) -> bytes:
         for last in checkpoints.saved_by(self._ledger, claim)[-1:]:
-            return (self._ledger.files.read(last.history) or b"")[: last.history_bytes]
+            return checkpoints.history_at(self._ledger, last)
         return b""
 
     def _connect(self, claim: Claim, cursor: str, next_step: int) -> _OpenRun:
@@ -113,9 +137,9 @@ class Uploader:
         self._open[claim.hash] = _OpenRun(run, claim.origin, cursor, next_step if run.offline else run.step)
         return self._open[claim.hash]
 
-    def _finish(self, hash: str, attempt: int | None, succeeded: bool = False) -> None:
+    def _finish(self, hash: str, attempt: int | None) -> None:
         opened = self._open.pop(hash)
-        opened.run.finish(exit_code=0 if succeeded else 1)  # Only a step that is done may count as finished.
+        opened.run.finish(exit_code=_EXIT_CODES.get(opened.outcome, _KILLED))
         sent = {"attempt": attempt, "next_step": opened.next_step}
         self._ledger.files.write(opened.cursor, json.dumps(sent).encode())
 

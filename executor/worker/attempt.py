@@ -18,7 +18,7 @@ from executor.hardware.devices import device_names
 from executor.hardware.places import LOCAL
 from executor.reads.records import changed_since, record
 from executor.reads.tracer import Call, Tracer
-from executor.store import checkpoints, space
+from executor.store import cache, checkpoints, space
 from executor.store.bucket import import_filesystem, open_files
 from executor.store.files import local_path
 from executor.store.heartbeat import Heartbeat, HeartbeatThread
@@ -34,6 +34,7 @@ from executor.worker.failures import format_error, is_out_of_memory
 from executor.worker.gang import Gang
 from executor.worker.inputs import Input
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Job, Update
+from executor.worker.limits import Allowance
 from executor.worker.logs import LogWriter
 from executor.worker.pickling import unpack_call
 from executor.worker.project import Project
@@ -88,6 +89,8 @@ class Worker:
             if not space.is_full(error):
                 raise
             return Died(job.claim.hash, space.full_message(error.filename))
+        finally:
+            cache.release_all()
 
     def _acquire(self, job: Job) -> Claim | Ended | ClaimLost:
         ledger, claim = _ledger(job.settings.store), job.claim
@@ -135,6 +138,7 @@ class _Attempt:
         worker.functions_run.add(claim.function)
         # A live driver enforces the timeout first, as a failure. This later deadline is for when none is.
         self._deadline = time.monotonic() + (job.how.timeout or math.inf) + claim.lease_seconds
+        self._allowance = job.allowance and Allowance(self._ledger.files, job.allowance, claim.lease_seconds)
 
     def run(self) -> Ended | ClaimLost | Died:
         hash, workspace = self._claim.hash, self._workspace
@@ -145,7 +149,7 @@ class _Attempt:
         try:
             with self._worker.logs.capture(workspace.log, self._job.masked):
                 ending = self._call_and_catch()
-            workspace.sync()
+            workspace.upload_logs()
         finally:
             if heartbeat:
                 heartbeat.stop()
@@ -174,6 +178,7 @@ class _Attempt:
             return self._ending(stop.outcome)
         except BaseException as error:
             text = format_error(error)
+            self._ctx.save_pending_checkpoint()
             self._record_reads_at_an_early_end()
             with contextlib.suppress(OSError, ValueError):
                 print(text, file=sys.stderr)
@@ -235,11 +240,11 @@ class _Attempt:
         )
 
     def _on_heartbeat(self) -> dict[str, Any]:
-        """Sync logs, and enforce cancels, timeouts and stalls, since no driver may be running."""
+        """Sync logs, and enforce cancels, timeouts, budgets and stalls, since no driver may be running."""
         status, settings, now = self._ctx.status, self._job.settings, time.monotonic()
         self._workspace.sync()
-        cancel = self._claim.cancel
-        if self._cancelled_at is None and (now > self._deadline or self._ledger.files.exists(cancel)):
+        is_over = now > self._deadline or (self._allowance and self._allowance.is_spent())
+        if self._cancelled_at is None and (is_over or self._ledger.files.exists(self._claim.cancel)):
             self._cancelled_at = now
             self._worker.notice.set()
         if self._cancelled_at is not None and now - self._cancelled_at > status.grace(settings.grace_seconds):

@@ -6,20 +6,23 @@ import functools
 import json
 import math
 import operator
+import os
 import re
-import shutil
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from executor.declare.context import Checkpoint, EarlierWork
 from executor.declare.estimates import Hardware
+from executor.declare.resources import to_bytes
 from executor.declare.sources import Source
 from executor.errors import UsageError
+from executor.hardware.places import LOCAL
 from executor.store import checkpoints
 from executor.store.digests import digest
+from executor.store.files import sizes_in
 from executor.store.heartbeat import Status
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint, new_id
@@ -28,11 +31,16 @@ from executor.worker.gang import Gang
 from executor.worker.history import History
 from executor.worker.inputs import Input
 from executor.worker.jobs import Job, Update
+from executor.worker.limits import CpuWatch
 from executor.worker.usage import UsageTracker
 from executor.worker.workspace import Workspace
 from stepwell_common import secrets
 
+if TYPE_CHECKING:
+    from concurrent.futures import Future
+
 _UPDATE_SECONDS = 0.2
+_SLOWEST_UPLOAD = 10**6  # Bytes per second.
 
 
 class StopAttempt(BaseException):
@@ -40,6 +48,28 @@ class StopAttempt(BaseException):
 
     def __init__(self, outcome: Outcome) -> None:
         self.outcome = outcome
+
+
+class _StoredCheckpoint(Checkpoint):
+    """A checkpoint of which nothing is fetched until it is asked for."""
+
+    def __init__(self, saved: SavedCheckpoint, workspace: Workspace) -> None:
+        self._saved, self._workspace = saved, workspace
+        vars(self).update(step=saved.step)
+
+    @property
+    def path(self) -> Path:  # type: ignore[override]
+        return self._workspace.fetch_checkpoint(self._saved)
+
+    @property
+    def names(self) -> list[str]:
+        return sorted(self._saved.files)
+
+    def open(self, names: Collection[str]) -> contextlib.AbstractContextManager[Path]:
+        return self._workspace.borrow(self._saved, names)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Checkpoint, (self.step, self.path)
 
 
 class AttemptContext:
@@ -68,7 +98,9 @@ class AttemptContext:
         self._sources: Sequence[Source] = ()
         self._saved = list(claim.checkpoints)
         self._saves, self._record_reads = 0, record_reads
-        self._longest_gap = 0.0
+        self._pending: SavedCheckpoint | None = None  # Its background files are still on their way.
+        self._open_keys = [claim.folder]  # The folders that the step may write to.
+        self._longest_gap, self._is_finishing, self._cpu = 0.0, False, CpuWatch()
         self._last_emitted = -math.inf
         self.usage_tracker = UsageTracker(self._resumed_at)
 
@@ -80,8 +112,7 @@ class AttemptContext:
 
     @property
     def last_checkpoint(self) -> Checkpoint | None:
-        last = self._saved[-1] if self._saved else None
-        return Checkpoint(last.step, self._workspace.fetch_checkpoint(last)) if last else None
+        return _StoredCheckpoint(self._saved[-1], self._workspace) if self._saved else None
 
     @functools.cached_property
     def earlier(self) -> EarlierWork | None:
@@ -133,7 +164,8 @@ class AttemptContext:
     @property
     def checkpoint_due(self) -> bool:
         overdue = time.monotonic() - self._last_saved >= self._job.settings.checkpoint_seconds
-        return any(self._gang.gather(overdue or bool(self._stop_reason())))
+        self._record_pending(wait=False)
+        return any(self._gang.gather((overdue and not self._pending) or bool(self._stop_reason())))
 
     @property
     def stopping(self) -> bool:
@@ -145,17 +177,35 @@ class AttemptContext:
         if keep is not None and not re.fullmatch(r"\w[\w.-]*", keep):
             raise UsageError(f"{keep!r} cannot label a checkpoint: use letters, digits, '.', '-' and '_'.")
         self._update(heeds_notice=True)
+        self._record_pending(wait=True)
         self._saves += 1
         key = f"{self._claim.work}/checkpoints/{self._saves:06}-step-{step}"
         folder = self._workspace.fresh_folder(key)
+        self._open_keys.append(key)
         try:
             yield folder
         except BaseException:
-            shutil.rmtree(folder, ignore_errors=True)
+            self._workspace.discard(key)
             raise
-        self._save(step, key, keep)
+        finally:
+            self._open_keys.remove(key)
+        self._check_inputs()  # Or a later run could resume from work done on an edited input.
+        manifest, claim = self._workspace.publish(key), self._claim
+        history, reads = (claim.history, self._history.size), self._record_reads()
+        self._pending = SavedCheckpoint(
+            step, key, manifest.files, *history, keep, claim.store, reads, manifest.digests
+        )
+        self._record_pending(wait=False)
+        self._last_saved = time.monotonic()
         if reason := next(filter(None, self._gang.gather(self._stop_reason())), None):
+            self._record_pending(wait=True)
             raise StopAttempt(reason)
+
+    def write_in_background(self, path: Path, write: Callable[[Path], object]) -> "Future[Any]":
+        for key in self._open_keys:
+            if (path := Path(os.path.abspath(path))).is_relative_to(folder := self._workspace.path(key)):
+                return self._workspace.background(key).add(str(path.relative_to(folder)), write)
+        raise UsageError(f"{path} is neither in ctx.out nor in a checkpoint that is being made.")
 
     def begin(self, sources: Sequence[Source]) -> None:
         """Check the inputs, clear the output and restore the history. Call it before the step."""
@@ -164,41 +214,66 @@ class AttemptContext:
             source.watch()
         self._check_inputs()
         self._workspace.fresh_folder(self._claim.folder)
+        self._workspace.reserve(to_bytes(self._job.how.resources.disk), self._claim.estimate or {})
         for last in self._saved[-1:]:
-            self._history.restore((self._ledger.files.read(last.history) or b"")[: last.history_bytes])
+            self._history.restore(checkpoints.history_at(self._ledger, last))
 
     def finish(self) -> None:
         """Check the inputs and copy kept checkpoints to the output. Call it after the step."""
-        self._longest_gap = math.inf  # The final upload may be long, and is not a stall.
+        self._is_finishing, self._last_active = True, time.monotonic()
+        self._record_pending(wait=True)
         self._check_inputs()
-        by_label = {each.keep: each for each in self._saved if each.keep and self._gang.is_leader}
-        for label, kept in by_label.items():
-            shutil.copytree(self._workspace.fetch_checkpoint(kept), self.out / "checkpoints" / str(label))
+        for kept in checkpoints.labelled(self._saved) if self._gang.is_leader else ():
+            self._workspace.copy_to_output(kept, f"checkpoints/{kept.keep}")
+
+    def save_pending_checkpoint(self) -> None:
+        """After an error, finish the checkpoint that was on its way. In a gang, other ranks may be gone."""
+        with contextlib.suppress(Exception, StopAttempt):
+            if self.hosts == 1:
+                self._record_pending(wait=True)
 
     def save_partial_output(self) -> None:
         """Upload what an attempt that will not commit has in `out`, if that is only on this machine."""
-        self._longest_gap = math.inf
+        self._is_finishing, self._last_active = True, time.monotonic()
         self._workspace.upload_partial_output()
 
     def is_stalled(self) -> bool:
-        """Whether the step has stopped reporting. One that has shown long gaps is given longer."""
+        """Whether the attempt hangs. One that has shown long gaps, or has much to upload, is given longer."""
         limit = max(self._job.settings.stall_seconds, 3 * self._longest_gap)
-        return self.status.done > 0 and time.monotonic() - self._last_active > limit
+        silence = time.monotonic() - max(self._last_active, self._workspace.last_upload)
+        if self._is_finishing:
+            return silence > limit and silence > limit + self._bytes_to_upload() / _SLOWEST_UPLOAD
+        if self.status.done > 0:
+            return silence > limit
+        # A step need not report at all. But where accelerators are billed, it must at least be working.
+        place = self._job.place
+        if place.region == LOCAL or not (place.demand and place.demand.chips):
+            return False
+        return (silence if self.status.total else min(silence, self._cpu.idle_seconds())) > limit
 
-    def _save(self, step: int, key: str, keep: str | None) -> None:
-        self._check_inputs()  # Or a later run could resume from work done on an edited input.
-        files, claim = self._workspace.publish(key), self._claim
-        history = claim.history, self._history.size
-        saved = SavedCheckpoint(step, key, files, *history, keep, claim.store, self._record_reads())
+    def _bytes_to_upload(self) -> int:
+        kept = sum(sum(each.files.values()) for each in checkpoints.labelled(self._saved))
+        return self.hosts * sum(sizes_in(self.out).values()) + kept
+
+    def _record_pending(self, wait: bool) -> None:
+        """Record the newest checkpoint once every rank's files are in the store. All ranks call this."""
+        if (saved := self._pending) is None:
+            return
+        if not (wait or all(self._gang.gather(self._workspace.is_uploaded(saved.folder)))):
+            return
+        self._pending, claim = None, self._claim
+        rest = self._workspace.await_background(saved.folder)
+        saved = dataclasses.replace(
+            saved, files=saved.files | rest.files, digests=saved.digests | rest.digests
+        )
         self._workspace.sync()
         earlier, self._saved = self._saved, checkpoints.retained([*self._saved, saved])
         obsolete = [each for each in earlier if each not in self._saved]
         if not self._gang.from_leader(lambda: checkpoints.record(self._ledger, claim, saved, obsolete)):
             raise StopAttempt(Outcome.LOST)
-        for checkpoint in obsolete:
-            self._workspace.remove_local_copy(checkpoint)
-        self._last_saved = time.monotonic()
-        self._update(advanced=True, checkpointed=self.status.checkpointed or step > self._resumed_at)
+        for checkpoint in [*earlier, saved]:
+            self._workspace.remove_local_copy(checkpoint, only_if_large=checkpoint not in obsolete)
+        self._update(advanced=True, checkpointed=self.status.checkpointed or saved.step > self._resumed_at)
 
     @property
     def _resumed_at(self) -> int:

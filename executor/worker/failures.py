@@ -2,6 +2,7 @@
 
 import contextlib
 import errno
+import functools
 import traceback
 from pathlib import Path
 
@@ -47,8 +48,23 @@ def output_shows_oom(output: str) -> bool:
     return any(sign in line for line in last_lines for sign in _OOM_OUTPUT)
 
 
-def oom_kills() -> int:
-    """How many processes Linux has killed for memory since it started."""
+def oom_kills(root: Path = Path("/")) -> int:
+    """How many processes Linux has killed for memory in this process's cgroup, or else on the machine.
+
+    Other users' sessions, Slurm jobs and containers have cgroups of their own, so their kills do not count.
+    """
     with contextlib.suppress(OSError, IndexError):
-        return int(Path("/proc/vmstat").read_text().partition("oom_kill ")[2].split()[0])
+        return int(_oom_counter(root).read_text().partition("oom_kill ")[2].split()[0])
     return 0
+
+
+@functools.cache
+def _oom_counter(root: Path) -> Path:
+    with contextlib.suppress(OSError):
+        for line in (root / "proc/self/cgroup").read_text().splitlines():
+            _, controllers, group = line.split(":", 2)
+            own, name = Path(group.lstrip("/")), "memory.oom_control" if controllers else "memory.events"
+            for each in (own, *own.parents) if controllers in ("", "memory") else ():
+                if (counter := root / "sys/fs/cgroup" / controllers / each / name).exists():
+                    return counter
+    return root / "proc/vmstat"

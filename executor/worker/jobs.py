@@ -51,6 +51,7 @@ class Job:
     oom_retries: int = 0
     earlier: StoredStep | None = None  # Its head start.
     index_key: str | None = None  # Where to note its hash, for early cutoff.
+    allowance: str | None = None  # Where the driver says how long its budget will last.
     moved_bytes: int = 0  # The size of the sources that the driver uploaded for it.
     rank_info: RankInfo | None = None
     masked: tuple[str, ...] = field(default=(), repr=False)  # The secrets that the driver has found.

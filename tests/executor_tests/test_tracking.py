@@ -1,9 +1,17 @@
 """Logging to W&B through the real client, against a stand-in for its server."""
 
+import json
+import os
+import subprocess
+import sys
+
 import psutil
 import pytest
 
 from analysis import read_archive
+from executor.store.ledger import Ledger
+from executor.store.records import Claim, Outcome, new_id
+from executor.tracking.uploader import run_id
 from tests.project import is_gone, until
 from tests.wandb_server import API_KEY, WandbServer
 
@@ -90,3 +98,29 @@ def test_offline_files_import_as_one_run_with_each_step_once(project, server):
     curve = run.curves()["attempt"]
     assert list(zip(curve[0], curve[1], strict=True)) == AFTER_A_RESUME
     assert not server.requests
+
+
+@pytest.mark.slow
+def test_a_deleted_run_blocks_no_other_and_a_pruned_run_has_not_failed(tmp_path):
+    ledger, claims = Ledger.open(str(tmp_path / "store")), []
+    for digit, outcome in zip("12", (Outcome.DONE, Outcome.PAUSED), strict=True):
+        provenance = {"accelerator": None, "config": {"lr": 1}}
+        claims.append(Claim(digit * 64, 1, new_id(), "train", "train", {}, 10, provenance=provenance))
+        ledger.acquire(claims[-1])
+        ledger.files.write(claims[-1].history, b'{"_step": 1, "loss": 0.5}\n')
+        ledger.end(claims[-1].ending(outcome))
+    gone = run_id(claims[0])
+    refusal = json.dumps({"errors": [{"message": f"run {gone} was previously created and deleted"}]}).encode()
+    with WandbServer() as server:
+        server.hook = lambda name, given: name == "UpsertBucket" and given["name"] == gone and (409, refusal)
+        steps = json.dumps([[claim.hash, "train", None] for claim in claims])
+        command = [sys.executable, "-c", "from executor.tracking.uploader import main; main()"]
+        sent = subprocess.run(
+            [*command, ledger.files.root, "tuning"],
+            input=steps.encode(),
+            env=os.environ | server.env(tmp_path),
+            capture_output=True,
+            process_group=0,
+        )
+    (run,) = server.runs.values()
+    assert (run.state, "pruned" in run.tags, sent.returncode) == ("killed", True, 0), sent

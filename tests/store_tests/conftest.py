@@ -1,4 +1,7 @@
+import shutil
+import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
@@ -25,3 +28,17 @@ def stepwell(capfd, monkeypatch):
         return finished
 
     return run
+
+
+@pytest.fixture
+def disk(tmp_path):
+    """A tmpfs in the mount namespace of a process that ends with the test, seen through /proc."""
+    (point := tmp_path / "disk").mkdir()
+    script = 'mount -t tmpfs -o size=2m none "$0" && echo mounted && read line'
+    if not shutil.which("unshare"):
+        pytest.skip("there is no unshare")
+    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, point]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        if not holder.stdout.readline():
+            pytest.skip("a mount namespace cannot be made here")
+        yield Path(f"/proc/{holder.pid}/root{point}")

@@ -1,9 +1,5 @@
 """A real disk of 2 MB fills up at each of the writes that a launch makes."""
 
-import shutil
-import subprocess
-from pathlib import Path
-
 import pytest
 
 from executor import RunFailed, run
@@ -14,20 +10,6 @@ from executor.identity.graph import Graph
 from executor.store.ledger import Ledger
 from tests.store_tests.shelf import Shelf
 from tests.store_tests.steps import fill, fill_the_last_block, shards, train
-
-
-@pytest.fixture
-def disk(tmp_path):
-    """A tmpfs in the mount namespace of a process that ends with the test, seen through /proc."""
-    (point := tmp_path / "disk").mkdir()
-    script = 'mount -t tmpfs -o size=2m none "$0" && echo mounted && read line'
-    if not shutil.which("unshare"):
-        pytest.skip("there is no unshare")
-    command = ["unshare", "--map-root-user", "--mount", "sh", "-c", script, point]
-    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
-        if not holder.stdout.readline():
-            pytest.skip("a mount namespace cannot be made here")
-        yield Path(f"/proc/{holder.pid}/root{point}")
 
 
 def commits(disk):

@@ -58,7 +58,7 @@ class _WorkerProcess:
         self.kind = _kind(job)
         self.devices = frozenset[str]()  # It may hold these until it exits.
         self.has_begun = self.has_notice = False
-        self.oom_kills_before = oom_kills()
+        self.oom_kills_before = 0
         self.connection, child_end = Pipe()
         self._output = tempfile.TemporaryFile()  # noqa: SIM115 - closed in `stop`.
         with child_end:
@@ -122,6 +122,7 @@ class LocalBackend:
         worker = self._busy[job.claim.hash] = self._worker_for(job)
         worker.devices |= _devices(job)
         worker.has_begun = worker.has_notice = False
+        worker.oom_kills_before = oom_kills()
         worker.send(job)
 
     def _worker_for(self, job: Job) -> _WorkerProcess:

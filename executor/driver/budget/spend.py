@@ -1,6 +1,9 @@
 """Tracks a launch's spending as its steps run, by wrapping the backend and watching its events."""
 
+import contextlib
 import dataclasses
+import json
+import math
 import time
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
@@ -9,9 +12,12 @@ from executor.backends import Backend
 from executor.cost.offers import Offer
 from executor.cost.prices import Cost, dollars, transfer_charges
 from executor.declare.estimates import Estimate
+from executor.errors import StoreError
+from executor.hardware.places import LOCAL
 from executor.plan.quoter import Quoter
 from executor.plan.state import State, StepState
-from executor.store.records import Claim, Ending, Outcome
+from executor.store.files import Files
+from executor.store.records import Claim, Ending, Outcome, new_id
 from executor.worker.jobs import ContactLost, Ended, Event, Job, Queued, Update
 
 _TIMED_OUTCOMES = (Outcome.DONE, Outcome.PAUSED, Outcome.STOPPED)
@@ -34,12 +40,18 @@ class _Billing:
 
 class SpendTracker:
     def __init__(
-        self, quoter: Quoter, steps: Mapping[str, StepState], clock: Callable[[], float] = time.monotonic
+        self,
+        quoter: Quoter,
+        steps: Mapping[str, StepState],
+        files: Files,
+        clock: Callable[[], float] = time.monotonic,
     ) -> None:
         self._quoter, self._steps, self._clock = quoter, steps, clock
         self._billings: dict[str, _Billing] = {}
         self._out_of_contact: set[str] = set()  # Still billed, since they may still be running.
         self._settled = Cost()
+        self._files, self._allowance_due = files, math.inf
+        self._allowance: str | None = None  # Its key, once a job may outlive this driver.
 
     @property
     def spent(self) -> Cost:
@@ -62,6 +74,9 @@ class SpendTracker:
 
     def close(self) -> None:
         self._quoter.timings.save()
+        if self._allowance:
+            with contextlib.suppress(OSError, StoreError):
+                self._files.unlink(self._allowance)
 
     def submit(self, job: Job) -> None:
         offer, estimate = self._quoter.terms(hash := job.claim.hash, job.place)
@@ -74,6 +89,10 @@ class SpendTracker:
                 usd_a_gb=terms.usd_a_gb,
             )
             job = dataclasses.replace(job, claim=claim)
+        if self._quoter.settings.budget is not None and job.place.region != LOCAL:
+            self._allowance = self._allowance or f"drivers/{new_id()}.allowance"
+            self._allowance_due = -math.inf
+            job = dataclasses.replace(job, allowance=self._allowance)
         if hash in self._out_of_contact:
             self._settle(hash)
         self._billings[hash] = _Billing(job.claim, offer, estimate)
@@ -82,6 +101,7 @@ class SpendTracker:
     def poll(self, timeout: float) -> list[Event]:
         for hash in [hash for hash in self._out_of_contact if self._steps[hash].state is not State.ELSEWHERE]:
             self._settle(hash)
+        self._renew_allowance()
         events = self._backend.poll(timeout)
         for event in events:
             billing = self._billings[event.hash]
@@ -96,6 +116,17 @@ class SpendTracker:
 
     def stop(self, hash: str, force: bool = False) -> None:
         self._backend.stop(hash, force)
+
+    def _renew_allowance(self) -> None:
+        """Tell the jobs how long they may all go on, so that the budget holds if this driver dies."""
+        if self._allowance and self._clock() >= self._allowance_due:
+            settings = self._quoter.settings
+            self._allowance_due = self._clock() + settings.lease_seconds / 4
+            usd_an_hour = sum(billing.claim.usd_an_hour or 0 for billing in self._billings.values())
+            left = (settings.budget or 0) - self.spent.known
+            allowance = {"seconds": 3600 * left / usd_an_hour if usd_an_hour else None, "nonce": new_id()}
+            with contextlib.suppress(OSError):  # A full disk is for the steps to report.
+                self._files.write(self._allowance, json.dumps(allowance).encode())
 
     def _settle(self, hash: str, ending: Ending | None = None) -> None:
         self._out_of_contact.discard(hash)
