@@ -88,7 +88,7 @@ class Uploader:
             is_done = ending is not None and ending.outcome is Outcome.DONE
             opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
             hardware = claim.provenance["accelerator"] or "cpu"
-            opened.outcome = ending and ending.outcome
+            opened.outcome = ending.outcome if ending else None
             pruned = [_PRUNED] * (opened.outcome is Outcome.PAUSED)
             opened.run.tags = sorted({*opened.run.tags} - {_PRUNED} | {claim.region, hardware, *pruned})
             for step, row in merged_by_step(data) if is_done else merged_by_step(self._settled(claim))[:-1]:

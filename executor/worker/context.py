@@ -58,7 +58,7 @@ class _StoredCheckpoint(Checkpoint):
         vars(self).update(step=saved.step)
 
     @property
-    def path(self) -> Path:  # type: ignore[override]
+    def path(self) -> Path:
         return self._workspace.fetch_checkpoint(self._saved)
 
     @property
