@@ -23,7 +23,7 @@ _COMMANDS = {
     "checkpoints": "list a step's checkpoints",
     "gc": "show what a store holds that nothing needs, and remove it",
     "pull": "copy a W&B project's runs into an archive, or update it",
-    "import": "add .wandb logs, W&B exports, history tables or trainer states to an archive",
+    "import": "add the logs of W&B, TensorBoard, Lightning, MLflow or a trainer to an archive",
     "report": "write an HTML report that compares runs",
     "rank": "rank groups of runs by a final metric",
     "compare": "compare run B with run A, step by step",

@@ -49,6 +49,8 @@ os.environ.update(
     HF_HUB_DISABLE_TELEMETRY="1",
     HF_HUB_OFFLINE="1",
     JAX_PLATFORMS="cpu",
+    MLFLOW_DISABLE_AGENT_HINT="true",
+    MLFLOW_DISABLE_TELEMETRY="true",
     NO_GCE_CHECK="true",
     STEPWELL_IGNORE_EDITS="1",  # Pinned hashes hold while posttrain is being worked on.
     # The files and variables with which tests hold, break and watch their steps.

@@ -10,44 +10,58 @@ from typing import Any
 import fsspec
 
 from analysis.archive.reader import read_rows
-from analysis.archive.writer import digest, slug
 from analysis.errors import AnalysisError
-from analysis.importers.columns import NAME_COLUMNS, Columns, csv_columns, parquet_columns
-from analysis.importers.imported_run import ImportedRun, run_from_file
+from analysis.importers.columns import NAME_COLUMNS, Columns, parquet_columns, read_csv
+from analysis.importers.imported_run import ImportedRun, chart_run_id, run_from_file
+from analysis.importers.runs_table import Roles, is_runs_table, read_runs_table
 from analysis.runs.run import STEP_KEYS, Row, as_number, flatten_metrics, parse_non_finite
 
 # What the x axis of a chart is called on W&B's pages, and what people call their step column.
 AXES = {
     **dict.fromkeys(("_step", "step", "iteration", "iter"), "_step"),
+    **dict.fromkeys(
+        ("current_steps", "current_step", "train_step", "training_step", "global_steps"), "_step"
+    ),
     **dict.fromkeys(("_runtime", "relative time (process)", "relative time (wall)"), "_runtime"),
     **dict.fromkeys(("_timestamp", "wall time"), "_timestamp"),
 }
+PROGRESS = ("total_steps", "percentage", "elapsed_time", "remaining_time")  # in LLaMA-Factory's trainer_log
 METRIC_COLUMNS = ("metric", "metric_name", "key", "tag", "variable")
 INDEX_COLUMN = re.compile(r"|Unnamed: \d+|__index_level_\d+__")
 
 
-def read_table(path: Path, suffix: str) -> list[ImportedRun]:
-    columns = parquet_columns(path) if suffix == ".parquet" else csv_columns(path)
+def suffix_of(path: Path) -> str:
+    return Path(path.name.lower().removesuffix(".gz")).suffix
+
+
+def read_table(path: Path, roles: Roles | None = None) -> list[ImportedRun]:
+    if suffix_of(path) == ".parquet":
+        columns = parquet_columns(path)
+    elif is_runs_table(file := read_csv(path), [*AXES, *STEP_KEYS]):
+        _check_unique([name for name in file.names if name], path)
+        return read_runs_table(file, roles or {})
+    else:
+        columns = file.columns()
     columns = [(name, cells) for name, cells in columns if not INDEX_COLUMN.fullmatch(name)]
     names = [name for name, _ in columns]
     plain = [name for name in names if " - " not in name]
     if plain and plain != names and (len(plain) == 1 or any(name.endswith("__MIN") for name in names)):
         return _read_chart_export(columns, path)
-    if {"Name", "State"} <= set(names) or {"Name", "Created"} <= set(names):
-        raise AnalysisError(
-            f"{path} is W&B's table of runs, which has no history. Export a chart, or use `pull`."
-        )
-    if repeated := [name for name, count in Counter(names).items() if count > 1]:
-        raise AnalysisError(f"{path} has two columns called {repeated[0]!r}. Rename or remove one.")
+    _check_unique(names, path)
     rows = [
         dict(zip(names, cells, strict=True)) for cells in zip(*(cells for _, cells in columns), strict=True)
     ]
     return _split_into_runs(rows, path)
 
 
-def read_json_history(path: Path, suffix: str) -> list[ImportedRun]:
+def _check_unique(names: list[str], path: Path) -> None:
+    if repeated := [name for name, count in Counter(names).items() if count > 1]:
+        raise AnalysisError(f"{path} has two columns called {repeated[0]!r}. Rename or remove one.")
+
+
+def read_json_history(path: Path) -> list[ImportedRun]:
     fs = fsspec.filesystem("file")
-    if suffix != ".json":
+    if suffix_of(path) != ".json":
         return _split_into_runs(list(read_rows(fs, str(path), complete=True)), path)
     with fs.open(path, "rb", compression="infer") as file:
         try:
@@ -83,7 +97,19 @@ def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
         as_number(v) is not None and k not in renamed for row in rows for k, v in row.items()
     ):
         raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
-    return [run_from_file(path, _with_steps(history, path), part) for part, history in histories.items()]
+    return [_history_run(path, history, part) for part, history in histories.items()]
+
+
+def _history_run(path: Path, rows: list[Row], part: str | None) -> ImportedRun:
+    has_steps = any(key in row for row in rows for key in ("_step", *STEP_KEYS))
+    run = run_from_file(path, _with_steps(rows, path), part)
+    if not has_steps:
+        run.note = f"{path.name} has no column called step, so its steps are row numbers."
+    if planned := as_number(rows[-1].get("total_steps")) if path.name.startswith("trainer_log.") else None:
+        run.rows = [{key: value for key, value in row.items() if key not in PROGRESS} for row in rows]
+        run.state = "finished" if rows[-1]["_step"] >= planned else "stopped"
+        run.metadata = {"planned_steps": planned}
+    return run
 
 
 def _pivot_long_format(rows: list[Row]) -> None:
@@ -147,13 +173,7 @@ def _read_chart_export(columns: Columns, path: Path) -> list[ImportedRun]:
         label = name.removeprefix("Group: ") + (f" ({occurrence + 1})" if occurrence else "")
         metadata = {"state_assumed": True, "group": label if name.startswith("Group: ") else None}
         found.append(
-            ImportedRun(
-                f"{slug(label)}-{digest(f'{name}/{occurrence}')}",
-                label,
-                rows,
-                metadata=metadata,
-                from_chart=True,
-            )
+            ImportedRun(chart_run_id(name, occurrence), label, rows, metadata=metadata, from_chart=True)
         )
     return found
 

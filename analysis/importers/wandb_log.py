@@ -21,7 +21,7 @@ from analysis.runs.run import flatten, parse_non_finite
 FIELDS = {"group": "run_group", "created_at": "start_time", "tags": "tags", "job_type": "job_type"}
 
 
-def read_wandb_log(path: Path, suffix: str) -> list[ImportedRun]:
+def read_wandb_log(path: Path) -> list[ImportedRun]:
     # Without an exit record, the run was killed or is still going.
     run = ImportedRun("", "", [], state="crashed", is_segment=True)
     for record in _records(path):

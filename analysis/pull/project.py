@@ -17,7 +17,7 @@ from analysis.archive.files import read_json, write_json
 from analysis.archive.reader import HISTORY, METADATA
 from analysis.archive.redact import redact, redact_text, secret_values
 from analysis.archive.writer import ArchiveWriter, open_archive
-from analysis.errors import AnalysisError, require
+from analysis.errors import AnalysisError, environment, require
 from analysis.pull.files import checksum, pull_files
 from analysis.runs.filters import NULLS, Filter, check_keys
 from analysis.runs.run import Row, Run, flatten, parse_non_finite
@@ -90,19 +90,13 @@ def _client(scratch: Path) -> Iterator[Any]:
     # The client's own 20 retries would hold a pull for a quarter of an hour on one broken run.
     settings |= {"WANDB_X_GRAPHQL_RETRY_MAX": "6", "WANDB_X_FILE_TRANSFER_RETRY_MAX": "3"}
     settings |= {"WANDB_SILENT": "true"}
-    before = {name: os.environ[name] for name in settings if name in os.environ}
-    os.environ.update(settings)
-    try:
+    with environment(settings):
         wandb = require("wandb")
         try:
             yield wandb
         finally:
             if wandb.run is None:  # a run that the caller has open must go on
                 wandb.teardown()
-    finally:
-        for name in settings:
-            os.environ.pop(name, None)
-        os.environ.update(before)
 
 
 def _server_filters(where: Filter) -> dict[str, Any]:

@@ -47,4 +47,4 @@ def run(args: Namespace) -> int:
         counts.append(count(file_errors, "file error"))
     summary = f"{count(len(pulled), 'run')} of {args.project} in {args.out}: {', '.join(counts)}"
     print_result(args, {"runs": [vars(run) for run in pulled]}, summary)
-    return 1 if tally["failed"] else 0
+    return 1 if tally["failed"] or file_errors else 0

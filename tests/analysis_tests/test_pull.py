@@ -188,7 +188,7 @@ def test_no_name_leads_outside_the_archive_and_no_secret_into_it(server, pull, t
     for run_id in ("A", "..", "runs", "manifest.json"):
         server.add(run_id, rows=history([1]))
 
-    assert pull()[0] == 0
+    assert pull()[0] == 1
     assert set(saved()) == {"a", "A", "..", "runs", "manifest.json"}
     assert [
         path for path in tmp_path.rglob("*") if path.is_file() and tmp_path / "archive" not in path.parents
