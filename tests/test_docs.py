@@ -143,6 +143,7 @@ def with_logs_to_import(project):
     project.write("wandb/trainer_state.json", state)
     project.write("checkpoint-500/trainer_state.json", state)
     project.write("wandb_export.csv", "Step,run - loss\n1,0.5\n")
+    project.write("runs.csv", "Name,gap,wins\nrun,0.1234567,3\n")
 
 
 # What a page takes its reader to have, beyond the lab.

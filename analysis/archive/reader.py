@@ -20,12 +20,14 @@ from typing import Any
 
 import fsspec
 
+from analysis.archive.evaluations import join_evaluations
 from analysis.archive.redact import redact
 from analysis.errors import AnalysisError
 from analysis.runs.run import Row, Run, flatten, flatten_metrics, last_values, parse_non_finite
 
 METADATA, CONFIG, SUMMARY, HISTORY = "run_metadata.json", "config.json", "summary.json", "history.jsonl.gz"
 HISTORIES = (HISTORY, "history.jsonl")
+PER_EXAMPLE = ("per_example.jsonl.gz", "per_example.jsonl")
 SYSTEM = "system_history_sampled.csv"
 MAX_DEPTH = 4
 FINISHED = ("finished", "completed", "complete", "done", "succeeded", "success")
@@ -33,6 +35,11 @@ FINISHED = ("finished", "completed", "complete", "done", "succeeded", "success")
 
 def read_archive(source: str | os.PathLike[str]) -> list[Run]:
     """Read the runs of an archive, a store or one run's folder, in order of folder name."""
+    return join_evaluations(read_folders(source))
+
+
+def read_folders(source: str | os.PathLike[str]) -> list[Run]:
+    """Read each folder as a run of its own, even one that only evaluates another run again."""
     source = os.fspath(source)
     fs, root = _open(source)
     if not fs.isdir(root):
@@ -54,9 +61,10 @@ def read_samples(run: Run) -> list[dict[str, str]]:
     """Read the base and the tuned model's sampled answers, if the run has any."""
     if not run.folder:
         return []
-    fs, folder = _open(run.folder)
-    path = f"{folder}/samples.json"
-    samples = _read_json(fs, path) if fs.exists(path) else []
+    folders = [run.folder, *(other["folder"] for other in run.metadata.get("also_evaluated_as", []))]
+    fs, paths = _open(run.folder)[0], [f"{_open(folder)[1]}/samples.json" for folder in folders]
+    path = next(filter(fs.exists, paths), None)
+    samples = _read_json(fs, path) if path else []
     if not isinstance(samples, list) or not all(isinstance(sample, dict) for sample in samples):
         raise AnalysisError(f"{path} must be a list of objects with prompt, base and tuned.")
     return [{key: str(sample.get(key, "")) for key in ("prompt", "base", "tuned")} for sample in samples]
@@ -101,10 +109,13 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
     metadata, config, summary = map(
         redact, (read(METADATA), unwrap_wandb_config(read(CONFIG)), read(SUMMARY))
     )
+    if not metadata.get("state"):
+        metadata["state_assumed"] = True
     state = str(metadata.get("state") or "finished").strip().lower()
     state = "finished" if state in FINISHED else state
     history = next((f"{folder}/{name}" for name in HISTORIES if name in names), None)
     rows = partial(read_rows, fs, history, complete=state == "finished") if history else tuple
+    examples = next((f"{folder}/{name}" for name in PER_EXAMPLE if name in names), None)
     run_id = str(metadata.get("id") or basename(folder))
     return Run(
         id=run_id,
@@ -117,6 +128,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
         folder=fs.unstrip_protocol(folder),
         rows=rows,
         system_rows=partial(_read_system, fs, f"{folder}/{SYSTEM}") if SYSTEM in names else tuple,
+        examples=partial(read_rows, fs, examples, complete=True) if examples else tuple,
     )
 
 

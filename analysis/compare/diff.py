@@ -2,11 +2,13 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import asdict, dataclass, field
 from typing import Any
 
+from analysis.compare.examples import ExampleDifferences, compare_examples
 from analysis.errors import AnalysisError
 from analysis.formatting import format_number
+from analysis.runs.code import mixes_code
 from analysis.runs.config import differing_keys, format_value, versions
 from analysis.runs.metric_names import is_timing_or_system
 from analysis.runs.run import Curve, Run, last_step
@@ -43,6 +45,21 @@ class Comparison:
     no_shared_step: list[str] = field(default_factory=list)
     only_a: list[str] = field(default_factory=list)
     only_b: list[str] = field(default_factory=list)
+    examples: ExampleDifferences | None = None
+    examples_error: str | None = None
+
+    @property
+    def unknown_configs(self) -> list[str]:
+        """The sides whose files hold no config. A run from a store has one, even if it is empty."""
+        return [side for side, run in (("A", self.a), ("B", self.b)) if not (run.config or run.pipeline)]
+
+    @property
+    def config_note(self) -> str | None:
+        """What to say in place of a table of differences."""
+        if unknown := self.unknown_configs:
+            whose = "neither run has one" if unknown[1:] else f"{unknown[0]} has none"
+            return f"Whether the configs differ is unknown: {whose}."
+        return None if self.config else "The configs are the same."
 
     @property
     def config_rows(self) -> list[list[str]]:
@@ -84,19 +101,26 @@ class Comparison:
     def as_dict(self) -> dict[str, Any]:
         lists = ("identical", "identical_where_shared", "no_shared_step", "only_a", "only_b")
         return {
-            "a": {"id": self.a.id, "name": self.a.name, "state": self.a.state},
-            "b": {"id": self.b.id, "name": self.b.name, "state": self.b.state},
+            "a": {"id": self.a.id, "name": self.a.name, "state": self.a.known_state},
+            "b": {"id": self.b.id, "name": self.b.name, "state": self.b.known_state},
             "config": {key: {"a": a, "b": b} for key, (a, b) in self.config.items()},
+            "unknown_configs": [side.lower() for side in self.unknown_configs],
+            "examples": self.examples and asdict(self.examples),
             "parted": {name: vars(divergence) for name, divergence in self.diverged.items()},
         } | {name: getattr(self, name) for name in lists}
 
 
-def compare(a: Run, b: Run) -> Comparison:
-    configs = [run.config | versions(run) for run in (a, b)]
+def compare(a: Run, b: Run, examples_metric: str | None = None) -> Comparison:
     ours, theirs = _curves_and_results(a), _curves_and_results(b)
-    found = Comparison(
-        a, b, (ours, theirs), {k: (configs[0].get(k), configs[1].get(k)) for k in differing_keys(configs)}
-    )
+    found = Comparison(a, b, (ours, theirs), {})
+    if not found.unknown_configs:
+        found.config = _config_differences(a, b)
+    try:
+        found.examples = compare_examples(a, b, examples_metric)
+    except AnalysisError as error:
+        if examples_metric:
+            raise
+        found.examples_error = str(error)
     for name in sorted(ours.keys() | theirs.keys()):
         if name not in ours or name not in theirs:
             (found.only_a if name in ours else found.only_b).append(name)
@@ -121,6 +145,13 @@ def compare(a: Run, b: Run) -> Comparison:
     return found
 
 
+def _config_differences(a: Run, b: Run) -> dict[str, tuple[Any, Any]]:
+    ours, theirs = ({step.get("function") for step in run.pipeline} for run in (a, b))
+    same_code = ours and theirs and (ours <= theirs or theirs <= ours) and not mixes_code([a, b])
+    configs = [run.config | versions(run, ["code"] if same_code else []) for run in (a, b)]
+    return {key: (configs[0].get(key), configs[1].get(key)) for key in differing_keys(configs)}
+
+
 def _curves_and_results(run: Run) -> dict[str, Curve]:
     """Get a run's curves. A value that is only in the summary counts as logged at the last step."""
     curves = run.curves()
@@ -137,8 +168,18 @@ def pair_by_step(a: Curve, b: Curve) -> list[tuple[float, float, float]]:
 
 def pick_run(runs: Sequence[Run], name: str | None, source: str) -> Run:
     """Find the run with this name or id, or the only run if `name` is None."""
-    matching = [run for run in runs if name in (None, run.id)] or [run for run in runs if run.name == name]
+
+    def having(key: str) -> list[Run]:
+        named = [run for run in runs if getattr(run, key) == name]
+        return named or [
+            run for run in runs if any(it[key] == name for it in run.metadata.get("also_evaluated_as", []))
+        ]
+
+    matching = list(runs) if name is None else having("id") or having("name")
     matching = [run for run in matching if run.state != "stale"] or matching
+    if name and len({run.training for run in matching}) == 1 and matching[0].training:
+        # These evaluate one training in different ways. As for a step, a name means the latest.
+        return max(matching, key=lambda run: (run.finished, str(run.metadata.get("created_at"))))
     if len(matching) == 1:
         return matching[0]
     if name is None:

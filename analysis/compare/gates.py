@@ -22,7 +22,7 @@ from analysis.formatting import format_number
 from analysis.ranking import mean
 from analysis.runs.fingerprints import mismatched_eval_sets
 from analysis.runs.run import Curve, last_step
-from analysis.study.significance import t_critical
+from analysis.study.students_t import t_critical
 from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry, read_yaml
 

@@ -49,7 +49,8 @@ def page_data(study: Study, curves: Curves, colour: Colours) -> dict[str, Any]:
 
     return {
         "runs": [
-            {"key": keys[run], "name": run.name, "state": run.state, "length": planned[run]}
+            {"key": keys[run], "name": run.name, "length": planned[run]}
+            | {"state": run.known_state, "finished": run.finished}
             | {"config": [(key, format_value(run.config[key])) for key in sorted(run.config)]}
             | {"final": [(name, format_number(run.final[name], 6)) for name in sorted(run.final)]}
             for run in run_index

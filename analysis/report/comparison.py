@@ -26,10 +26,11 @@ def write_comparison(
     intro = [
         banner(status, headline, found.headline if outcomes else ""),
         _card("Gates", ("Gate", "Outcome", "Why"), gates),
-        _card("Config", ("Key", "A", "B"), found.config_rows),
+        _card("Config", ("Key", "A", "B"), found.config_rows) or card("Config", tag("p", found.config_note)),
         _card(
             "Where metrics diverge", ("Metric", "Step", "A", "B", "Largest difference"), found.divergence_rows
         ),
+        found.examples and _card(found.examples.headline, ("Example", "A", "B", "Text"), found.examples.rows),
         _card(
             "Other metrics",
             ("Finding", "Metrics"),

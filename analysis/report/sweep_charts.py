@@ -10,7 +10,8 @@ from analysis.report.labels import tick_labels
 from analysis.report.swept import effects, is_number, levels, places, scored_groups, swept_keys
 from analysis.runs.config import canonical, format_value
 from analysis.study.groups import Study
-from analysis.study.significance import Z, sampling_error
+from analysis.study.noise import standard_error
+from analysis.study.students_t import Z
 
 type Chart = dict[str, Any]
 
@@ -55,7 +56,7 @@ def _against(study: Study, metric: str, key: str | None) -> Chart:
                 "settings": {key: format_value(x)} if key else {},
                 "mean": group.score.metrics[metric],
                 "values": group.score.values[metric],
-                "error": Z * (sampling_error(group, metric) or 0),
+                "error": Z * (standard_error(group, metric) or 0),
                 "line": canonical({other: value for other, value in group.settings.items() if other != key}),
             }
             for group, x in zip(groups, xs, strict=True)

@@ -64,6 +64,8 @@ def _gap_to_first(group: Group, verdict: Verdict) -> Html | None:
     if (lead := verdict.leads.get(group)) is None:
         return None
     gap = tag("span.gap", format_number(lead.size, 2) if lead.size else "tied")
+    if lead.by_tie_break:
+        gap = join([gap, tag("span.faint", f" in {lead.metric.rpartition('/')[2]} ")])
     if lead.noise is None:
         return join([gap, tag("span.badge", "noise unknown")])
     badge, words = (
@@ -135,7 +137,10 @@ def runs(study: Study, lengths: Mapping[Run, float | None], colours: Colours) ->
                 tag("button.small", "Show alone", data_alone=keys[run], aria_label=f"Show {run.name} alone"),
             ),
             tag("td.name", group_label(group, colours)),
-            tag("td", run.state if run.finished else tag("span.badge.unsure", run.state)),
+            tag(
+                "td",
+                run.state if run.known_state == "finished" else tag("span.badge.unsure", run.known_state),
+            ),
             tag("td", format_settings(seeds(run))),
             tag(
                 "td",

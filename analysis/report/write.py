@@ -96,7 +96,7 @@ def ranking_as_json(study: Study, verdict: Verdict, found: Sequence[Notice]) -> 
     """Build the document that `rank --json` prints, and that a selection file starts with."""
 
     def about(run: Run) -> dict[str, Any]:
-        return {"id": run.id, "name": run.name, "state": run.state, "source": run.source}
+        return {"id": run.id, "name": run.name, "state": run.known_state, "source": run.source}
 
     unranked = {run: why for run in study.runs if (why := study.why_unranked(run))}
     return {
@@ -112,7 +112,7 @@ def ranking_as_json(study: Study, verdict: Verdict, found: Sequence[Notice]) -> 
         ],
         "rule": study.rule and study.rule.as_dict(),
         "rule_guessed": study.rule is not None and study.question.rule is None,
-        "verdict": {"status": verdict.status, "headline": verdict.headline, "detail": verdict.detail},
+        "verdict": verdict.as_dict(),
         "notices": [asdict(notice) for notice in found],
         "used": [
             about(run) | {"group": group.label, "ranked": run not in unranked}

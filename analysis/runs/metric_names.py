@@ -37,6 +37,10 @@ def is_accuracy(name: str) -> bool:
     return _has(_leaf(name), "acc|accuracy|accuracies") and not is_sample_size(name)
 
 
+def is_average_of_sets(name: str) -> bool:
+    return _has(name, "macro|micro")
+
+
 def is_system(name: str) -> bool:
     return name.lower().startswith(("system/", "system.", "memory/", "gpu/"))
 
@@ -75,10 +79,10 @@ def _tab(name: str, suites: set[str]) -> tuple[str, int]:
         return SIZES, 10
     if name.rpartition("/")[0] in suites and not _has(name, "dpo"):
         kind = "bpb" if _has(parts[-1], "bpb") else "loss"
-        if len(parts) > 3 and not _has(name, "macro|micro"):
+        if len(parts) > 3 and not is_average_of_sets(name):
             return f"{parts[1]} {kind}", 2
         has_slices = any(suite.startswith("/".join(parts[:2]) + "/") for suite in suites)
-        if len(parts) == 3 and len(suites) > 2 and not has_slices and not _has(name, "macro|micro"):
+        if len(parts) == 3 and len(suites) > 2 and not has_slices and not is_average_of_sets(name):
             return f"LM {kind}", 2
         return LM_SUMMARY, 1
     plain = len(parts) == 1 or parts[0] == "train" or is_evaluation(parts[0])

@@ -55,10 +55,25 @@ class Run:
     system_rows: Callable[[], Iterable[Row]] = field(default=tuple, repr=False)
     step_key: str | None = None
     step_offset: float = 0
+    examples: Callable[[], Iterable[Row]] = field(default=tuple, repr=False)
 
     @property
     def finished(self) -> bool:
         return self.state == "finished"
+
+    @property
+    def known_state(self) -> str:
+        """The state to show. A run whose files do not say is ranked as finished, but may not have."""
+        return "unknown" if self.metadata.get("state_assumed") else self.state
+
+    @property
+    def has_examples(self) -> bool:
+        return self.examples is not tuple
+
+    @property
+    def training(self) -> str:
+        """For a run from a store, a digest of the steps that logged its curves. Otherwise empty."""
+        return str(self.metadata.get("training") or "")
 
     @cached_property
     def final(self) -> dict[str, float]:

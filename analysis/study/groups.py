@@ -6,11 +6,12 @@ A group whose runs' settings differ is split. Unfinished runs are not ranked, bu
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 from analysis.errors import AnalysisError
 from analysis.ranking import GroupScore, Rule, rank, score_group
+from analysis.runs.code import mixes_code, only_go_further
 from analysis.runs.config import (
     Settings,
     abridge,
@@ -37,6 +38,7 @@ class Group:
     settings: Settings
     runs: list[Run]
     incomplete: bool = False  # Its sweep has another member with these settings, which has not finished.
+    picked_from: int = 1  # It is the best of this many groups, and the others are not ranked.
 
     @cached_property
     def finished(self) -> list[Run]:
@@ -138,7 +140,8 @@ def _named_groups(named: NamedGroup, runs: list[Run], study: Study) -> list[Grou
     candidates = Study(study.question, left_out=study.left_out)  # Its splits are expected, so not reported.
     best, *others = _in_rank_order(_group_runs("", members, candidates), study.rule)
     study.left_out |= {run: f"not the best of {named.name!r}" for group in others for run in group.runs}
-    return [replace(best, label=named.name, key={"group": named.name} | best.key)]
+    key = {"group": named.name} | best.key
+    return [replace(best, label=named.name, key=key, picked_from=1 + len(others))]
 
 
 def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
@@ -160,8 +163,7 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
     values = [{key: members[0].get(key) for key in by} for members in alike]
     for members, asked, brief in zip(alike, values, abridge(values), strict=True):
         label = ", ".join(filter(None, [name, format_settings(brief)]))
-        parts = _partition(members, lambda run: settings(run, ignore) | versions(run, ignore))
-        variants = [settings(part[0], ignore) | versions(part[0], ignore) for part in parts]
+        parts, variants = _split(members, ignore)
         keys, shown = differing_keys(variants), distinguishing_keys(variants)
         if label and keys:
             study.splits[label] = keys
@@ -173,6 +175,18 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
     for run in (run for run in runs if run in alone):
         add([run], run.name if name_counts[run.name] == 1 else f"{run.name} ({run.id})", {"name": run.name})
     return sort_by_settings(groups, lambda group: group.settings | {key: group.key.get(key) for key in by})
+
+
+def _split(runs: list[Run], ignore: Sequence[str]) -> tuple[list[list[Run]], list[Settings]]:
+    """Split runs until their settings and versions agree. Returns the parts, and those of each."""
+    parts, any_code = [], [*ignore, "code"]
+    for alike in _partition(runs, lambda run: settings(run, ignore)):
+        parts += _partition(alike, partial(versions, ignore=any_code if only_go_further(alike) else ignore))
+    # Other steps give another digest of the code. That is worth naming only if nothing else tells them apart.
+    plain = [settings(part[0], ignore) | versions(part[0], any_code) for part in parts]
+    if len(set(map(canonical, plain))) == len(parts) and not mixes_code(runs):
+        return parts, plain
+    return parts, [settings(part[0], ignore) | versions(part[0], ignore) for part in parts]
 
 
 def _unfinished_members(runs: list[Run]) -> list[Run]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
+from analysis.runs.code import mixes_code
 from analysis.runs.config import canonical, differing_keys, seeds
 from analysis.runs.fingerprints import fingerprints, mismatched_eval_sets
 from analysis.runs.metric_names import is_evaluation
@@ -54,7 +55,9 @@ def data_notices(runs: Sequence[Run]) -> Iterator[Notice]:
         text = f"The set {name!r} is {sides}. Its metrics cannot be compared between these runs."
         yield Notice("different_data", "Evaluated on different data", text)
     evaluated = [run for run in runs if any(map(is_evaluation, run.final))]
-    no_fingerprint = [run for run in evaluated if run.finished and not fingerprints(run)]
+    no_fingerprint = [
+        run for run in evaluated if run.finished and not (fingerprints(run) or run.has_examples)
+    ]
     if no_fingerprint and len(evaluated) > 1 and not different:
         whose = "any run" if len(no_fingerprint) == len(runs) else _names(no_fingerprint)
         text = f"No fingerprint of the validation set is recorded for {whose}."
@@ -86,7 +89,7 @@ def _completeness(study: Study, lengths: Mapping[Run, float | None]) -> Iterator
         text = listed((f"{run.name} ends at step {lengths[run]:,.0f}" for run in short), 3)
         yield Notice("shorter", "Much shorter runs", f"{text}; the longest, at step {lengths[longest]:,.0f}.")
     if assumed := [run for run in finished if run.metadata.get("state_assumed")]:
-        text = f"The imported files of {_names(assumed)} do not say. Their last values are taken as final."
+        text = f"The files of {_names(assumed)} do not say. Their last values are taken as final."
         yield Notice("unknown_state", "Cannot tell whether some runs finished", text)
     if study.rule:
         metric = study.rule.goal.metric
@@ -121,7 +124,7 @@ def _grouping(study: Study) -> Iterator[Notice]:
     for differences, labels in by_keys.items():
         text = f"The runs of {listed(labels, 3)} differ in {differences}, so they are not averaged together."
         yield Notice("split", "Split", text)
-    if _mixes_code(study) and not any("code version" in keys for keys in study.splits.values()):
+    if mixes_code(study.runs) and not any("code version" in keys for keys in study.splits.values()):
         text = "The same steps were run with different code, which may explain a difference between groups."
         yield Notice("code", "Different code versions", text)
     if stale := [run for run in study.left_out if study.left_out[run].startswith("stale")]:
@@ -147,12 +150,3 @@ def _libraries(runs: Sequence[Run]) -> Iterator[Notice]:
     if sentences:
         text = " ".join([*sentences, "That may explain a difference between groups."])
         yield Notice("libraries", "Different library versions", text)
-
-
-def _mixes_code(study: Study) -> bool:
-    codes: dict[str, set[str]] = {}
-    for run in study.runs:
-        if run.metadata.get("code") and run.pipeline:
-            functions = sorted({str(step.get("function")) for step in run.pipeline})
-            codes.setdefault(canonical(functions), set()).add(str(run.metadata["code"]))
-    return any(len(found) > 1 for found in codes.values())

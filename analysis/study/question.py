@@ -19,6 +19,7 @@ from pathlib import Path
 from analysis.archive.reader import read_archive
 from analysis.errors import AnalysisError
 from analysis.ranking import Rule
+from analysis.runs.examples import FIELDS
 from analysis.runs.filters import Condition, Filter
 from analysis.runs.run import Row, Run
 from stepwell_common.text import suggest
@@ -158,13 +159,18 @@ def _source(name: str, entry: Entry, refresh: Refresh) -> list[Run]:
     step_key = fields["step"].text() if "step" in fields else None
     if step_key and not any(step_key in row for run in runs for row in run.rows()):
         raise fields["step"].error(f"no run of this source logged {step_key!r}.")
+
+    def per_example(name: str) -> str:
+        return name if name in FIELDS else metrics(name)
+
     return [
         replace(
             run,
             source=name,
             config=_renamed(run.config, config),
             summary=_renamed(run.summary, metrics),
-            rows=partial(_renamed_rows, run, metrics) if "metrics" in fields else run.rows,
+            rows=partial(_renamed_rows, run.rows, metrics) if "metrics" in fields else run.rows,
+            examples=partial(_renamed_rows, run.examples, per_example) if run.has_examples else tuple,
             step_key=step_key and metrics(step_key),
             step_offset=fields["step_offset"].number(allow_fraction=False) if "step_offset" in fields else 0,
         )
@@ -201,5 +207,5 @@ def _renamed(row: Row, rename: Callable[[str], str]) -> Row:
     return {rename(key): row[key] for key in sorted(row, key=lambda key: rename(key) != key)}
 
 
-def _renamed_rows(run: Run, rename: Callable[[str], str]) -> Iterator[Row]:
-    return (_renamed(row, rename) for row in run.rows())
+def _renamed_rows(rows: Callable[[], Iterable[Row]], rename: Callable[[str], str]) -> Iterator[Row]:
+    return (_renamed(row, rename) for row in rows())

@@ -22,7 +22,9 @@ type History = list[dict[str, Any]]
 # The first of these that any of a run's steps is in decides the state of the run.
 _RUN_STATES = {state: state for state in ("running", "stale", "failed")}
 _RUN_STATES |= {"out of memory": "failed", "paused": "pruned"}
-_SAMPLES = "samples.json"
+_SAMPLES, _PER_EXAMPLE = "samples.json", "per_example.jsonl"
+_EXAMPLE_FIELDS = {"id", "text", "weight"}
+_NOT_TRAINING = ("_", "system/", "time/", "throughput/")
 
 
 class RunReader:
@@ -49,6 +51,12 @@ class RunReader:
     def summary(self, member: Member, history: History) -> dict[str, Any]:
         """The last value of each metric, and each step's numeric results."""
         summary = {name: value for row in history for name, value in row.items() if name.startswith("_")}
+        finals = self._finals(member)
+        for hash, names in _MetricNames(self._steps_of(member)).published(finals).items():
+            summary |= {names[name]: value for name, value in finals[hash].items()}
+        return summary
+
+    def _finals(self, member: Member) -> dict[str, dict[str, Any]]:
         finals = {}
         for step in self._steps_of(member):
             logged = {name: value for row in self._rows(step.claim.hash) for name, value in row.items()}
@@ -56,9 +64,21 @@ class RunReader:
             returned = _flat(result if isinstance(result, dict) else {step.claim.function: result})
             metrics = {name: value for name, value in logged.items() if name[:1] != "_"}
             finals[step.claim.hash] = metrics | returned
-        for hash, names in _MetricNames(self._steps_of(member)).published(finals).items():
-            summary |= {names[name]: value for name, value in finals[hash].items()}
-        return summary
+        return finals
+
+    def per_example(self, member: Member) -> str:
+        """Join the steps' per-example values, with each metric named as it is in the summary."""
+        steps = self._steps_of(member)
+        ended = [(s.claim.hash, s.ending) for s in steps if s.ending and _PER_EXAMPLE in s.ending.files]
+        if not ended:
+            return ""
+        published = _MetricNames(steps).published(self._finals(member))
+        lines: list[str] = []
+        taken: set[str] = set()  # Where two steps give one metric, the later one's values count.
+        for hash, ending in reversed(ended):
+            data = self._ledger.home(ending.store).read(f"{ending.folder}/{_PER_EXAMPLE}") or b""
+            lines += _renamed_lines(data.decode("utf-8-sig", "replace"), published[hash], taken)
+        return "".join(f"{line}\n" for line in lines)
 
     def _logged_names(self, member: Member) -> dict[str, dict[str, str]]:
         """Each metric's name in the history, by step. A curve wins the bare name over a single value."""
@@ -99,6 +119,7 @@ class RunReader:
             "created_at": started.isoformat(timespec="seconds"),
             "steps": [
                 {"name": claim.name, "function": claim.function, "hash": claim.hash}
+                | {"code": digest(_code_of(claim.identity))[:16]}
                 | ({"made_by": claim.kept.maker} if claim.kept else {})
                 for claim in claims
             ],
@@ -107,6 +128,22 @@ class RunReader:
             "inputs": _distinct(pin for claim in needed for pin in claim.provenance["sources"].values()),
             "revision": digest([(step.claim.id, step.state) for step in self._steps_of(member)])[:16],
         }
+
+    def training(self, member: Member) -> str | None:
+        """Digest the steps that logged a curve. Runs that share them evaluate the same model."""
+
+        def has_curve(hash: str) -> bool:
+            seen: set[str] = set()
+            for row in self._rows(hash):
+                names = {name for name in row if not name.startswith(_NOT_TRAINING)}
+                if names & seen:
+                    return True
+                seen |= names
+            return False
+
+        claims = [step.claim for step in self._steps_of(member) if step.claim.hash not in member.optional]
+        makers = [claim.kept.maker if claim.kept else claim.hash for claim in claims if has_curve(claim.hash)]
+        return _distinct(makers) if makers else None
 
     def _steps_of(self, member: Member) -> list[StoredStep]:
         return [self._steps[hash] for hash in member.steps if hash in self._steps]
@@ -166,6 +203,25 @@ class _MetricNames:
         return lineages
 
 
+def _renamed_lines(text: str, names: Mapping[str, str], taken: set[str]) -> list[str]:
+    """Rename the metrics of a per-example file, leave out those in `taken`, and add the rest to it."""
+    lines, given = [], set[str]()
+    for line in text.split("\n"):
+        try:
+            row = {
+                key if key in _EXAMPLE_FIELDS else names.get(key, key): v
+                for key, v in json.loads(line).items()
+            }
+        except (ValueError, AttributeError, RecursionError):
+            lines.append(secrets.mask(line))  # A launch must not fail for this. A ranking says what is wrong.
+            continue
+        given.update(row)
+        kept = {k: secrets.mask(v) if isinstance(v, str) else v for k, v in row.items() if k not in taken}
+        lines.append(json.dumps({key: v for key, v in kept.items() if not isinstance(v, dict | list)}))
+    taken |= given - _EXAMPLE_FIELDS
+    return lines
+
+
 def _code_of(identity: dict[str, Any]) -> list[Any]:
     edits = [identity["edits"]] if "edits" in identity else []
     return [*map(identity.get, ("function", "version", "code")), *edits]
@@ -193,8 +249,11 @@ def publish_runs(ledger: Ledger, members: list[Member], attempts: Mapping[str, i
         earlier = ledger.read_json(f"{folder}/run_metadata.json") or {}
         if earlier.get("group") and not member.group:  # A sweep names its members better than a script does.
             metadata |= {"name": earlier["name"], "group": earlier["group"]}
-        if not metadata["steps"] or (metadata == earlier and metadata["state"] != "running"):
+        # The training is known only from the histories, which a run that has not changed need not read.
+        is_same = metadata | {"training": earlier.get("training")} == earlier
+        if not metadata["steps"] or (is_same and metadata["state"] != "running"):
             return
+        metadata["training"] = reader.training(member)
         history = reader.history(member)
         lines = "".join(json.dumps(row) + "\n" for row in history)
         ledger.files.write(f"{folder}/history.jsonl.gz", gzip.compress(lines.encode(), 1, mtime=0))
@@ -202,6 +261,10 @@ def publish_runs(ledger: Ledger, members: list[Member], attempts: Mapping[str, i
             ledger.files.write(
                 f"{folder}/{_SAMPLES}", secrets.mask(samples.decode(errors="replace")).encode()
             )
+        if metadata["state"] == "finished" and (examples := reader.per_example(member)):
+            ledger.files.write(f"{folder}/{_PER_EXAMPLE}.gz", gzip.compress(examples.encode(), 1, mtime=0))
+        elif earlier.get("state") == "finished":
+            ledger.files.remove(f"{folder}/{_PER_EXAMPLE}.gz")
         # The metadata comes last: it marks the folder as a run, and says that the rest is up to date.
         summary = reader.summary(member, history)
         parts = {"config": member.config, "summary": summary, "run_metadata": metadata}

@@ -35,6 +35,9 @@ class Objective(Protocol):
     def eval_metrics(self, logprobs: np.ndarray) -> dict[str, float]:
         """Return the metrics of the whole dataset."""
 
+    def per_example(self, logprobs: np.ndarray) -> list[dict[str, np.ndarray]]:
+        """Return the values that those metrics are means of. A table's `weight` is for all its columns."""
+
     def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "Objective":
         """Return the objective for step 1. `score` gives that batch's log-probs, rounded as in training."""
 
@@ -93,6 +96,13 @@ class Preference:
         stderr = float(losses.std(ddof=1) / np.sqrt(len(losses))) if len(losses) > 1 else float("nan")
         found = {**self.metrics(indices, logprobs), "loss_stderr": stderr, "pairs": len(losses)}
         return user_functions.metrics(self.user_metrics, _pair(logprobs, self.loss_inputs(indices)), found)
+
+    def per_example(self, logprobs: np.ndarray) -> list[dict[str, np.ndarray]]:
+        indices = np.arange(len(logprobs))
+        own = user_functions.per_example(
+            self.user_metrics, _pair(logprobs, self.loss_inputs(indices)), len(indices)
+        )
+        return [self._per_pair(indices, logprobs) | own]
 
     def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "Preference":
         if self.reference is None or not self.rescores_first_batch:
@@ -160,6 +170,14 @@ class CrossEntropy:
         return user_functions.metrics(
             self.user_metrics, user_functions.Answer(logprobs[:, 0], self.lengths), found
         )
+
+    def per_example(self, logprobs: np.ndarray) -> list[dict[str, np.ndarray]]:
+        loss = -logprobs[:, 0].astype(float) / np.maximum(self.lengths, 1)
+        table = {"loss": loss, "weight": self.lengths}
+        if self.text_bytes:
+            return [table | {"bpb": loss * self.lengths.sum() / math.log(2) / self.text_bytes}]
+        answers = user_functions.Answer(logprobs[:, 0], self.lengths)
+        return [table, *filter(None, [user_functions.per_example(self.user_metrics, answers, len(loss))])]
 
     def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "CrossEntropy":
         return self

@@ -100,14 +100,17 @@ def metrics(tasks: dict[str, Task], scores: Scores) -> dict[str, float]:
     found: dict[str, float] = {}
     suites = []
     for name, logprobs in sorted(scores.items()):
-        values, group = tasks[name].objective.eval_metrics(logprobs), "eval"
+        values = tasks[name].objective.eval_metrics(logprobs)
         if tasks[name].examples.text_bytes:
             suites.append(values)
-            group = "lm_eval"
-        found |= {f"{group}/{name}/{metric}": value for metric, value in values.items()}
+        found |= {f"{metric_prefix(name, tasks[name])}/{metric}": value for metric, value in values.items()}
     for metric in ("loss", "bpb") if suites else ():
         found[f"lm_eval/macro_{metric}"] = float(np.mean([values[metric] for values in suites]))
     return found
+
+
+def metric_prefix(name: str, task: Task) -> str:
+    return f"{'lm_eval' if task.examples.text_bytes else 'eval'}/{name}"
 
 
 def _file(folder: Path, label: str, examples: TokenDataset) -> Path:

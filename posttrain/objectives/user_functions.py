@@ -1,7 +1,7 @@
 """Calls users' loss and metric functions, and checks what they return."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -42,15 +42,27 @@ def check_loss(function: Callable[[Pair], Array], pair: Pair) -> None:
 
 def metrics(functions: Sequence[Callable], batch: Pair | Answer, known: dict[str, float]) -> dict[str, float]:
     """Add the means of the functions' values to `known`. A function returns values, or a dict of them."""
-    found = dict(known)
+    return known | {name: float(values.mean()) for name, values in _values(functions, batch, known).items()}
+
+
+def per_example(functions: Sequence[Callable], batch: Pair | Answer, size: int) -> dict[str, np.ndarray]:
+    """Return the values of those metrics that give one for each example."""
+    found = _values(functions, batch, ())
+    return {name: values for name, values in found.items() if values.shape == (size,) and name != "weight"}
+
+
+def _values(
+    functions: Sequence[Callable], batch: Pair | Answer, taken: Container[str]
+) -> dict[str, np.ndarray]:
+    found: dict[str, np.ndarray] = {}
     for function in functions:
         values = call(function, batch)
         for name, value in values.items() if isinstance(values, Mapping) else [(_name(function), values)]:
-            if name in found or name == "<lambda>":
+            if name in found or name in taken or name == "<lambda>":
                 raise UsageError(f"A metric cannot be called {name!r}. Return a dict with another name.")
             if value is None:
                 raise UsageError(f"The metric {name!r} is None. Return a number, or one for each example.")
-            found[name] = float(np.mean(np.asarray(value, float)))
+            found[name] = np.asarray(value, float)
     return found
 
 

@@ -63,10 +63,10 @@ def evaluate(
     `run` is what was trained from `model`: a training step, a PEFT adapter or a Hugging Face folder.
     `checkpoint` names one that it kept. Without `run`, `model` is evaluated and "before" is the reference.
     `loss` defaults to the one that `run` trained, and most need the pairs' `reference_logprobs`. Sets that
-    the run has scored are not scored again.
+    the run has scored are not scored again. The output has each example's values, in `per_example.jsonl`.
     """
     from posttrain.hf import folders
-    from posttrain.objectives import scores
+    from posttrain.objectives import per_example, scores
     from posttrain.planning.execution_plan import saved_precision
 
     caches, references = as_list(data), [each.path for each in as_list(reference)]
@@ -95,4 +95,5 @@ def evaluate(
         known = reference_scores if model_is_reference else {}
         before = score_missing(known | saved_scores(scores.BEFORE), None)
     after = score_missing(saved_scores(scores.AFTER), trained)
+    per_example.write_per_example(ctx.out, tasks, after, per_example.find_decoder(model.url, caches[0].path))
     return {**scores.metrics(tasks, after), "before": scores.metrics(tasks, before)}

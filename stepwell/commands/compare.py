@@ -3,6 +3,7 @@
 from argparse import ArgumentParser, Namespace
 from pathlib import Path
 
+from analysis.archive.reader import read_archive
 from analysis.compare import gates
 from analysis.compare.diff import compare, pick_run
 from analysis.importers.files import read_files
@@ -17,7 +18,7 @@ GATE_EXIT_STATUS = {"pass": 0, "fail": 1, "inconclusive": 3}
 
 
 def add_arguments(parser: ArgumentParser) -> None:
-    forms = "a run's name in the store, SOURCE:NAME, a run's folder, or a file that `import` takes"
+    forms = "a run's name in the store, SOURCE:NAME, a run's folder, or logs that `import` takes"
     parser.add_argument("a", metavar="A", help=f"the baseline: {forms}")
     parser.add_argument("b", metavar="B", help="the candidate")
     parser.add_argument("--store", metavar="URL", help="the store or archive in which to look up plain names")
@@ -25,12 +26,13 @@ def add_arguments(parser: ArgumentParser) -> None:
         "--gates", type=Path, metavar="FILE", help="exit 0 on pass, 1 on fail, 3 if inconclusive"
     )
     parser.add_argument("--out", metavar="X.html", help="also write a page with the curves overlaid")
+    parser.add_argument("--examples", metavar="METRIC", help="list the examples that differ most in this")
     flags.add_json_flag(parser)
 
 
 def run(args: Namespace) -> int:
     limits = gates.read_gates(args.gates) if args.gates else []
-    found = compare(_find_run(args.a, args.store), _find_run(args.b, args.store))
+    found = compare(_find_run(args.a, args.store), _find_run(args.b, args.store), args.examples)
     outcomes = [gates.apply_gate(gate, found) for gate in limits]
     text = comparison_text(found, outcomes)
     if args.out:
@@ -50,6 +52,14 @@ def _find_run(reference: str, store: str | None) -> Run:
         source, name = reference, None
     elif not source:
         source, name = (reference, None) if "/" in reference else (store or load_settings().store, reference)
-    if Path(source).is_file() and not source.endswith((".yaml", ".yml")):
-        return pick_run([run.as_run(source) for run in read_files([source])], name, source)
-    return pick_run(read_sources([source], refresh_runs)[0], name, source)
+    return pick_run(_read(source), name, source)
+
+
+def _read(source: str) -> list[Run]:
+    if Path(source).is_dir():
+        refresh_runs(source)
+        if runs := read_archive(source):
+            return runs
+    elif not Path(source).is_file() or source.endswith((".yaml", ".yml")):
+        return read_sources([source], refresh_runs)[0]
+    return [run.as_run(source) for run in read_files([source])]

@@ -70,6 +70,7 @@ def launch(args: Namespace) -> int:
                     page = report.finish()
                 if args.json:
                     document = _as_json(driver, session) | {"report": page and str(page)}
+                    document["verdict"] = report.verdict and report.verdict.as_dict()
                     emit(costs.add_to(document) if costs else document | cost_as_json(session))
     if driver.selection_error and sweep.selection and sweep.selection.must_be_logged:
         raise driver.selection_error

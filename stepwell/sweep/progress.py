@@ -46,4 +46,4 @@ def _from_store(status: MemberStatus, run: Run) -> MemberProgress:
 
 def _from_run(run: Run) -> MemberProgress:
     detail = "" if run.last_step is None else f"step {run.last_step:,.0f}"
-    return MemberProgress(run.name, run.state, 1 if run.finished else None, detail)
+    return MemberProgress(run.name, run.known_state, 1 if run.finished else None, detail)

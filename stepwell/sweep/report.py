@@ -22,6 +22,8 @@ from stepwell_common.text import printable, short_path
 
 if TYPE_CHECKING:
     from analysis.report.downsampling import CurveCache
+    from analysis.report.write import Report
+    from analysis.study.significance import Verdict
     from stepwell.sweep.driver import SweepDriver
 
 _FOLLOW = "import sys; sys.path.insert(0, sys.argv[1]); from stepwell.sweep.report import follow; follow()"
@@ -48,6 +50,7 @@ class SweepReport:
         self._driver, self._name = driver, name
         self._store = os.path.abspath(path) if (path := local_path(store)) else store
         self.page = Path(self._store if path else Path.cwd(), "reports", f"{name}.html")
+        self.verdict: Verdict | None = None
         self._follower: subprocess.Popen[bytes] | None = None
 
     @property
@@ -83,14 +86,18 @@ class SweepReport:
                 self._follower.wait()
 
     def finish(self) -> Path | None:
+        """Write the final page, and print its verdict and its path."""
         try:
-            _write(self._request())
+            written = _write(self._request())
         except Exception as error:  # Days of training have succeeded, and the exit status must say so.
             cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
             print(printable(f"No report was written. {cause}"), file=sys.stderr)
             with contextlib.suppress(OSError, AnalysisError):
                 end_updates(self.page, None)
             return None
+        if self._driver.ranking:
+            self.verdict = written.verdict
+            print(printable(f"\n{self.verdict}\n"))
         self.print_path()
         return self.page
 
@@ -108,21 +115,24 @@ class SweepReport:
         )
 
 
-def _write(request: _Request, live: "CurveCache | None" = None) -> str:
-    from analysis import Question, read_archive
+def _write(request: _Request, live: "CurveCache | None" = None) -> "Report":
+    from analysis.archive.reader import read_folders
     from analysis.report.write import write_study
+    from analysis.runs.config import VERSIONS
     from analysis.study.groups import Study, make_study
+    from analysis.study.question import Question
     from stepwell.sweep.progress import with_progress
 
     refresh_runs(request.store)
     ids = set(request.ids)
-    runs = [run for run in read_archive(request.store) if run.id in ids]
+    runs = [run for run in read_folders(request.store) if run.id in ids]
     runs, progress = with_progress(runs, [request.store], ids, set(request.pruned))
     by = tuple(key for key in request.keys if any(run.get(key) is not None for run in runs))
     rule = Rule.of(**request.rule) if request.rule else None
-    question = Question(by, rule, ignore=tuple(request.mean_over), title=request.title)
+    # The groups must be the sweep's own, even where it averages over files or over code.
+    question = Question(by, rule, ignore=(*request.mean_over, *VERSIONS), title=request.title)
     study = make_study(runs, question) if runs else Study(question)
-    return write_study(study, request.page, progress=progress, live=live).revision
+    return write_study(study, request.page, progress=progress, live=live)
 
 
 def follow() -> None:
@@ -140,7 +150,7 @@ def follow() -> None:
     first = _Request(**json.loads(requests[0]))
     cache: CurveCache = {}
     watcher = Watcher(
-        Path(first.page), lambda: _write(_Request(**json.loads(requests[0])), cache), [first.store]
+        Path(first.page), lambda: _write(_Request(**json.loads(requests[0])), cache).revision, [first.store]
     )
     if not closed.wait(1):  # A sweep that is over at once needs no updates.
         watcher.run(closed.wait)

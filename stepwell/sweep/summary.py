@@ -92,7 +92,7 @@ def ranking_text(driver: SweepDriver, rule: Rule) -> str:
     ]
     lines = [f"Ranked by {rule}.", ranking_table(rule, [*map(_row, driver.ranking), *unranked])]
     if winner := driver.winner:
-        lines.append(f"Winner: {winner.label} ({listed(member.name for member in winner.members)})")
+        lines.append(f"First: {winner.label} ({listed(member.name for member in winner.members)})")
     return "\n".join(lines)
 
 

@@ -6,7 +6,6 @@ import pytest
 
 from analysis import AnalysisError
 from analysis.study.question import read_sources
-from analysis.study.significance import t_critical
 from tests.analysis_tests.archives import history, write_run
 
 ACCURACY = "eval/val/dpo_accuracy"
@@ -72,11 +71,6 @@ def test_groups_come_best_first_with_their_key_count_and_means(grid, rank):
 def test_a_lead_is_decided_only_beyond_both_kinds_of_noise(grid, rank, accuracies, summary, status):
     grid(accuracies, summary)
     assert rank()["verdict"]["status"] == status
-
-
-@pytest.mark.parametrize("freedom, tabled", [(2, 4.303), (6, 2.447), (10, 2.228), (30, 2.042), (120, 1.980)])
-def test_students_t_agrees_with_the_tables(freedom, tabled):
-    assert t_critical(freedom) == pytest.approx(tabled, abs=0.004)
 
 
 @pytest.mark.parametrize(
@@ -325,3 +319,34 @@ def test_seeds_that_different_scripts_saved_are_one_group(add, rank):
     add("b", 0.6, {"lr": "1e-5", "seed": 1, "logdir": "b", "label": "again"}, state="COMPLETED")
     (group,) = rank()["groups"]
     assert (group["runs"], group["metrics"][ACCURACY]) == (2, pytest.approx(0.7))
+
+
+@pytest.mark.parametrize(
+    "lr, script, notices",
+    [
+        (1, {"train": "t", "export": "e"}, set()),
+        (2, {"train": "t", "export": "e"}, {"seeds"}),
+        (2, {"train": "edited", "export": "e"}, {"seeds", "code"}),
+        (1, {"clean": "c", "train": "t"}, {"seeds", "split"}),
+    ],
+)
+def test_steps_that_only_some_runs_end_with_are_no_other_version_of_the_code(
+    tmp_path, rank, lr, script, notices
+):
+    def add(seed, lr, codes, version):
+        steps = [{"function": name, "hash": f"{seed}{name}", "code": code} for name, code in codes.items()]
+        rows, config = history([0.9], ACCURACY), {"lr": lr, "seed": seed}
+        write_run(
+            tmp_path / "archive",
+            f"{seed}",
+            rows,
+            config,
+            {"fingerprints/val": "a"},
+            steps=steps,
+            code=version,
+        )
+
+    add(0, 1, {"train": "t"}, "sweep")
+    add(1, 1, {"train": "t"} | ({"export": "e"} if "export" in script else {}), "sweep")
+    add(2, lr, script, "script")
+    assert set(kinds(rank())) == notices

@@ -16,7 +16,10 @@ class Finished(Artifact):
     hash: str = ""
     history: list = field(default_factory=list)
     attempts: int = 0
-    url = None
+
+    @property
+    def url(self):
+        return str(self.path)
 
 
 class Stopped(BaseException):

@@ -8,6 +8,8 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
+from analysis import Run
+from analysis.runs.examples import example_metrics, read_examples
 from executor import Source, UsageError
 from posttrain import Lora, Sampling, SftConfig, dpo, evaluate, export, generate, sft
 from posttrain.data.token_cache import open_datasets, read_metadata
@@ -138,6 +140,14 @@ def test_final_evals_score_more_pairs_and_text_without_training_again(
     assert result["eval/val/loss"] == finished(name).eval.result["eval/val/loss"]
     assert (result["eval/test/pairs"], result["before"]["eval/test/loss"]) == (7, pytest.approx(math.log(2)))
     assert result["lm_eval/macro_bpb"] == (result["lm_eval/story/bpb"] + result["lm_eval/words/bpb"]) / 2
+
+    lines = (bench(more.eval).path / "per_example.jsonl").read_text().splitlines()
+    run = Run("", "", summary=result, examples=list(map(json.loads, lines)).copy)
+    assert {"eval/test/loss", "eval/val/dpo_accuracy", "lm_eval/story/bpb"} <= example_metrics(run)
+    for metric in example_metrics(run):
+        assert read_examples(run, metric).mean == pytest.approx(result[metric], abs=1e-5)
+    texts = [row["text"] for row in run.examples() if "eval/test/loss" in row]
+    assert all(any(f"chosen: {pair['chosen']}" in text for text in texts) for pair in tiny_pairs(7, 1))
 
     exported = evaluate(more.export, more.eval.arguments["data"], more.eval.arguments["reference"])
     assert after(bench(exported)) == pytest.approx(after(bench(more.eval)), abs=1e-4)

@@ -1,9 +1,10 @@
+import html
 from collections import Counter
 from pathlib import Path
 
 import pytest
 
-from tests.posttrain_tests.tiny import tiny_config
+from tests.posttrain_tests.tiny import tiny_config, tiny_pairs, write_rows
 from tests.sweep_tests.conftest import Lab, members, states
 
 ROOT = Path(__file__).parents[2]
@@ -60,3 +61,31 @@ def test_a_survivor_of_halving_is_bit_identical_and_a_smoke_run_stands_apart(pro
     assert set(smoke.column("state").values()) == {"done"}
     assert smoke.steps["lr1e5/train_dpo"]["result"] == {"steps": 5}
     assert Path(smoke.steps["lr1e5/export"]["path"], "merged").is_dir()
+
+
+def test_the_sweep_rank_and_the_page_agree_and_final_evals_add_to_the_runs(project, tiny, tmp_path):
+    project.write(
+        "sweep.yaml",
+        """
+        experiment: posttrain:dpo
+        base: {adapter.rank: 4, steps: 2, lm_eval: null}
+        matrix: {lr: [1e-5, 1e-2]}
+        select: {minimize: eval/val/loss, winner_only: export}
+    """,
+    )
+
+    def command(*words):
+        return project.finish(project.start("-P", "-m", "stepwell", *words, "--json")).json
+
+    first = Lab(project).sweep(*tiny).json
+    assert "compared in pairs" in first["verdict"]["detail"]
+    assert first["verdict"]["detail"] in html.unescape(Path(first["report"]).read_text())
+
+    test = write_rows(tmp_path / "test", tiny_pairs(7, 1))
+    again = Lab(project).sweep(*tiny, f"final_evals.test={test}").json
+    ranking = command("rank", "outputs", "--minimize", "eval/val/loss")
+    assert ranking["verdict"] == first["verdict"] == again["verdict"]
+    assert (len(ranking["used"]), ranking["notices"]) == (2, [])
+    compared = command("compare", "lr1e5", "lr0p01", "--examples", "eval/test/loss")
+    assert list(compared["config"]) == ["lr"]
+    assert compared["examples"]["largest"][0]["text"].startswith("prompt: ")

@@ -80,7 +80,7 @@ function curveEntries(byRun, view) {
 
 function entryTraces({ name, colour, first, runs }, chart, view) {
   const markers = chart.evaluation && runs.every((run) => run.x.length <= 60);
-  const ended = runs.some((run) => run.state === "finished");
+  const ended = runs.some((run) => run.finished);
   const traces = [];
   for (const piece of averaged(runs)) {
     const partial = piece.runs < runs.length;
@@ -138,7 +138,7 @@ function curveFigure(chart, view) {
     alarm, xUnit, yTitle: chart.metric,
     legend: entries.map(({ name, colour, runs }) => ({
       name, mode: "lines",
-      line: { color: colour, width: 2.5, dash: runs.some((run) => run.state === "finished") ? "solid" : "4px,3px" },
+      line: { color: colour, width: 2.5, dash: runs.some((run) => run.finished) ? "solid" : "4px,3px" },
     })),
     stops: xs.map((x) => ({ x, read: () => readCurves(entries, x, title, treated.filter(Boolean)) })),
     table: () => curveTable(entries, chart.metric),

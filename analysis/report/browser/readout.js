@@ -18,7 +18,7 @@ function loggedAt(run, x) {
 function readCurves(entries, x, axis, treated) {
   const rows = entries.map(({ name, colour, runs }) => {
     const found = runs.map((run) => loggedAt(run, x)).filter(Boolean);
-    const states = [...new Set(runs.map((run) => run.state))].filter((state) => state !== "finished");
+    const states = [...new Set(runs.filter((run) => !run.finished).map((run) => run.state))];
     if (!found.length) return { name, colour, value: "–", note: states.join(", ") };
     const estimated = found.some((point) => point.estimated);
     const mean = found.reduce((sum, point) => sum + point.value, 0) / found.length;

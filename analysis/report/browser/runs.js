@@ -22,7 +22,7 @@ function showConfig() {
   if (!dialog.open) dialog.showModal();
 }
 
-const finalsTitle = (run) => (run.state === "finished" ? "Final values" : "Latest values");
+const finalsTitle = (run) => (run.finished ? "Final values" : "Latest values");
 
 function showSamples() {
   const picker = byId("sampled-run");

@@ -1,0 +1,40 @@
+"""Compares two groups example by example."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+
+from analysis.runs.examples import Examples
+
+
+@dataclass(frozen=True, eq=False)
+class GroupExamples:
+    """How far each example pulls each of a group's runs from that run's own mean."""
+
+    ids: list[str]
+    pulls: np.ndarray  # [runs, examples]
+    step: float  # Between right and wrong, if those are the only values. Otherwise 0.
+
+    @classmethod
+    def of(cls, runs: Sequence[Examples]) -> Self:
+        ids = sorted(runs[0].values)
+        values = np.array([[run.values[id] for id in ids] for run in runs])
+        weights = np.array([[run.weights[id] for id in ids] for run in runs])
+        weights /= weights.mean(axis=1, keepdims=True)
+        pulls = weights * (values - (weights * values).mean(axis=1, keepdims=True))
+        step = next((top for top in (1, 100) if np.isin(values, (0, top)).all()), 0)
+        return cls(ids, pulls, step)
+
+    def variance_of_difference(self, other: Self) -> tuple[float, float]:
+        """Return the sampling variance of the difference in means, and the part that is runs disagreeing."""
+        size = len(self.ids)
+        squares = float(np.square(self.pulls.mean(axis=0) - other.pulls.mean(axis=0)).sum())
+        if self.step and other.step:
+            # Count one more win for each side, or a lead of 4 examples to 0 would be called significant.
+            squares += 2 * max(self.step, other.step) ** 2
+        from_runs = 0.0
+        if min(len(self.pulls), len(other.pulls)) > 1:
+            from_runs = sum(float(g.pulls.var(axis=0, ddof=1).sum()) / len(g.pulls) for g in (self, other))
+        return squares / (size * (size - 1)), from_runs / (size * (size - 1))
