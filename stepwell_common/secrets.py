@@ -64,10 +64,10 @@ def find(value: Any) -> Iterator[str]:
     """Yield the secrets in a JSON value that are unusual enough to search other text for."""
     for name, text in _named_strings(value):
         if secret := _by_name(name, text):
-            yield from filter(_is_unusual, secret.splitlines())
+            yield from filter(is_unusual, secret.splitlines())
         elif "://" in text and "@" in text:  # A program may print the password without the rest of its URL.
             logins = (text[start:end] for start, end in secret_spans(text) if text[end : end + 1] == "@")
-            yield from filter(_is_unusual, (login.partition(":")[2] for login in logins))
+            yield from filter(is_unusual, (login.partition(":")[2] for login in logins))
 
 
 def _by_name(name: str, text: str) -> str:
@@ -78,7 +78,8 @@ def _by_name(name: str, text: str) -> str:
     return assignment[2] if assignment and is_secret_setting(*assignment.groups()) else ""
 
 
-def _is_unusual(text: str) -> bool:
+def is_unusual(text: str) -> bool:
+    """Whether text is unlike an ordinary word, number or path."""
     return not (_ORDINARY.fullmatch(text) or ("/" in text and os.path.exists(text)))
 
 
@@ -115,7 +116,7 @@ def mask_data(value: Any, mark: str = MASK) -> Any:
     hide = _masker(known_values(), mark)
 
     def hide_named(name: str, text: str) -> str:
-        return mark if name and is_named_secret(name, text) and _is_unusual(text) else hide(text)
+        return mark if name and is_named_secret(name, text) and is_unusual(text) else hide(text)
 
     return _copy(value, hide_named)
 

@@ -1,6 +1,8 @@
 """Decides which environment variables never count in a result: secrets, and those that place a job."""
 
+import os
 import re
+from collections.abc import Mapping
 
 from stepwell_common.secret_patterns import is_named_secret, secret_spans
 
@@ -34,6 +36,8 @@ _PLACEMENT = {
 _PLACEMENT_NAME = re.compile("|".join(_PLACEMENT.values()))
 # Programs choose their seed or their shard of the data by a job array's index.
 _ARRAY_INDEX = re.compile(r"SLURM_ARRAY_TASK_\w+|PBS_ARRAY_?(ID|INDEX)|LSB_JOBINDEX|SGE_TASK_ID")
+# These are as often a LoRA rank, a temperature, a switch or a table's columns. Their values tell which.
+AMBIGUOUS = ("RANK", "TEMP", "TMP", "SCRATCH", "COLUMNS")
 
 
 def is_secret_variable(name: str, value: str | None) -> bool:
@@ -44,6 +48,10 @@ def is_secret_variable(name: str, value: str | None) -> bool:
     return is_named_secret(name, value or "") or (0, len(value or "")) in secret_spans(value or "")
 
 
-def is_placement_variable(name: str) -> bool:
+def is_placement_variable(name: str, environment: Mapping[str, str] = os.environ) -> bool:
     """Whether a variable only says where or how a job runs: its devices, rank, job id, folders and so on."""
+    if name in AMBIGUOUS and (value := environment.get(name)):
+        if name == "RANK":
+            return "WORLD_SIZE" in environment or "LOCAL_RANK" in environment
+        return value.isdigit() if name == "COLUMNS" else value.startswith("/")
     return bool(_PLACEMENT_NAME.fullmatch(name)) and not _ARRAY_INDEX.fullmatch(name)

@@ -94,11 +94,11 @@ class _ImportHook:
         return spec
 
 
-def _guard_inputs(file: str, inputs: dict[str, str]) -> None:
+def _guard_inputs(file: str, *folders: Any) -> None:
     spec: Any = importlib.util.spec_from_file_location("_stepwell_write_guard", file)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    module.guard_this_process(inputs)
+    module.guard_this_process(*folders)
 
 
 def _run_shadowed_sitecustomize() -> None:

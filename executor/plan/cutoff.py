@@ -86,9 +86,19 @@ class EarlyCutoff:
         origins = {old.claim.origin for old in done}
         unfinished = (old for old in candidates if old.claim.origin not in origins and old.state != "running")
         for old in chain(done, (old for old in unfinished if work_seconds(self._ledger, old) is not None)):
-            if not self._checker.changed(node, reads_of(self._ledger, old)):
+            if not self._names_an_old_input(node, old) and not self._checker.changed(
+                node, reads_of(self._ledger, old), same_inputs=False
+            ):
                 return old
         return None
+
+    def _names_an_old_input(self, node: Node, old: StoredStep) -> bool:
+        """Whether its result has a path into an input that has been replaced, which `gc` may remove."""
+        if "/" not in (result := result_text(old.ending, ()) if old.ending else ""):
+            return False
+        now = {self._output(hash)[0].ending.folder for hash in node.inputs}
+        then = (find_commit(self._ledger, *each) for each in old.claim.inputs.items())
+        return any(made and made.folder not in now and made.folder in result for made in then)
 
     def _same_work(self, node: Node, other: str, inputs: dict[str, str]) -> Iterator[StoredStep]:
         for claim in self._ledger.newest_claims(other, self._ledger.latest_attempt(other)):
@@ -112,7 +122,11 @@ class EarlyCutoff:
         output, notes = self._output(now)
         if id != output.commit.id and (id, output.commit.id) not in self._same:
             old = find_commit(self._ledger, hash, id)
-            self._same[id, output.commit.id] = same_output(self._ledger, old, output.ending, notes)
+            # A step with no output runs for its effect, on a database say, and that cannot be compared.
+            has_output = bool(output.ending.files) or output.ending.result not in (None, {})
+            self._same[id, output.commit.id] = has_output and same_output(
+                self._ledger, old, output.ending, notes
+            )
         return self._same.get((id, output.commit.id), True)
 
     def _content(self, hash: str) -> str:

@@ -23,13 +23,16 @@ class ReadsChecker:
     def refresh(self) -> None:
         self._answers.clear()
 
-    def changed(self, node: Node, reads: str | None, id: str = "") -> str | None:
+    def changed(self, node: Node, reads: str | None, id: str = "", same_inputs: bool = True) -> str | None:
         """What has changed among the `reads` of the attempt `id`, in words, if anything has."""
         if reads is None or id in self.trusted:
             return None
         env = node.step.how.variables
-        if (key := (reads, *env.items(), *(source.location for source in node.sources))) not in self._answers:
-            self._answers[key] = changed_since(self._ledger, reads, env, node.sources, self._untracked)
+        key = (reads, same_inputs, *env.items(), *(source.location for source in node.sources))
+        if key not in self._answers:
+            self._answers[key] = changed_since(
+                self._ledger, reads, env, node.sources, self._untracked, same_inputs
+            )
         return self._answers[key]
 
     def choose(self, node: Node, head: Head, inputs: dict[str, str], above: int) -> Commit | str | None:

@@ -44,6 +44,13 @@ class Accesses:
         """Whether the step itself made this path, so that it is scratch or output."""
         return bool(self._made) and (path in self._made or not self._made.isdisjoint(_parents(path)))
 
+    def overwritten(self) -> list[str]:
+        """Return the files that the step wrote without a look at what was there, if they are few."""
+        seen = {path for kind in ("read", "exists", "size", "list") for path in self._first[kind]}
+        blind = (path for path in self._made if path not in seen and seen.isdisjoint(_parents(path)))
+        files = list(filter(os.path.isfile, blind))
+        return files if len(files) <= _MAX_FILES_OF_A_FOLDER else []
+
     def inputs(self) -> Iterator[Input]:
         files = dict(self._files())
         for kind in ("handed", "word"):
@@ -71,7 +78,7 @@ class Accesses:
         """Whether a library was looking for its settings, or using its own temporary files."""
         if caller == PROJECT or kind == "word" or path.startswith(f"{self._project}/"):
             return False
-        is_temporary = path.startswith(f"{tempfile.gettempdir()}/")
+        is_temporary = path.startswith((f"{tempfile.gettempdir()}/", "/dev/shm/"))
         return kind in ("exists", "size", "link") or (is_temporary and not self._was_named(path))
 
     def _was_named(self, path: str) -> bool:
@@ -108,7 +115,7 @@ class Accesses:
         is_too_wide = f"{self._project}/".startswith(f"{folder.rstrip('/')}/") or folder == os.getcwd()
         if (
             is_too_wide
-            or folder in (tempfile.gettempdir(), os.path.expanduser("~"))
+            or folder in (tempfile.gettempdir(), "/dev/shm", os.path.expanduser("~"))
             or belongs_to_a_tool(folder)
         ):
             return

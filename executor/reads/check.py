@@ -17,13 +17,14 @@ from executor.reads.states import (
     UNSTABLE,
     Paths,
     glob_base,
-    is_credential_file,
     is_untracked,
+    may_hold_secrets,
     suffix_key,
     suffix_states,
     variable_state,
 )
 
+_NOT_PATHS_TO_CHECK = ("env", "options", "suffix", "wrote", "passed")
 _PHRASES = {
     "file": "the content of {} changed",
     "code": "the code in {} changed",
@@ -69,7 +70,9 @@ def _variable_changes(
     # A newly declared variable may be one that a library reads.
     added = [name for name in env if OPTIONS in reads and name not in declared_then and name not in read]
     for name, then in (read | dict.fromkeys(added, MISSING)).items():
-        is_comparable = not remote or name in env or name in declared_then or FORWARDED.format(name) in reads
+        mark = reads.get(FORWARDED.format(name))
+        is_sent = name in environment if mark == MISSING else mark is not None
+        is_comparable = not remote or name in env or name in declared_then or is_sent
         if is_comparable and not is_untracked(name, untracked):
             now = variable_state(name, environment)
             if now != then and (now or then != MISSING):  # Setting a secret changes nothing.
@@ -86,7 +89,7 @@ def _suffix_changes(reads: Reads, sources: Sequence[Source]) -> Iterator[str]:
 def _path_changes(reads: Reads, paths: Paths, sent: Paths | None) -> Iterator[str]:
     for key, then in reads.items():
         kind, _, name = key.partition(":")
-        if kind in ("env", "options", "suffix") or paths.is_untracked(path := os.path.abspath(name)):
+        if kind in _NOT_PATHS_TO_CHECK or paths.is_untracked(path := os.path.abspath(name)):
             continue
         if kind not in _PHRASES:
             yield f"it read {name}, which only a newer Stepwell can check"
@@ -113,7 +116,7 @@ class _SentPaths(Paths):
 
     def is_wanted(self, path: str) -> bool:
         stays_here = os.path.basename(path).startswith(".") or path in self._sources or path in self._ignored
-        return super().is_wanted(path) and not (stays_here or is_credential_file(path))
+        return super().is_wanted(path) and not (stays_here or may_hold_secrets(path))
 
     @cached_property
     def _ignored(self) -> set[str]:

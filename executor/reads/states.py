@@ -6,6 +6,8 @@ exists:PATH   whether it is a file or a folder   tree:PATH     the names and con
 size:PATH     the same, and a file's size        link:PATH     where a symlink points
 env:NAME      its value; or `env:PREFIX_*`       suffix:PIN    the suffix of the source with this content
 options:env   the names in `options(env=)`, when something unobserved may have read any variable
+wrote:PATH    the timestamps of a file that the step left outside the store. It is never checked.
+passed:PATH   the content of a file that was read as an input's step wrote it. That input stands for it.
 """
 
 import ast
@@ -23,12 +25,13 @@ from executor.reads.observer.events import FOLDER, stamp
 from executor.store.cache import cache_folder
 from executor.store.digests import digest
 from stepwell_common import secrets
-from stepwell_common.variables import is_placement_variable, is_secret_variable
+from stepwell_common.variables import AMBIGUOUS, is_placement_variable, is_secret_variable
 
 MISSING = "missing"
 UNSTABLE = "unstable"  # It changed while the step ran, so no later state matches.
 OPTIONS = "options:env"
-FORWARDED = "options:forwarded {}"  # Marks a variable that a remote step had from its launcher.
+# Marks a variable that a remote step had from its launcher, or as MISSING one that only its node had set.
+FORWARDED = "options:forwarded {}"
 
 _NOISE = {"__pycache__", ".DS_Store"}
 # A folder that holds one of these is a store, an environment, W&B's logs or a library's cache.
@@ -40,7 +43,11 @@ _NOT_DATA_MARKERS = (
     "CACHEDIR.TAG",
     ".locks",
 )
-_CREDENTIAL_FILE = re.compile(r"(\.pem|\.key|credentials(\.json)?|secrets?\.(toml|ya?ml|json)|netrc)$")
+_KEY_FILE = re.compile(r"(\.pem|netrc)$")
+# These may hold secrets and settings side by side, or no secret at all, as `answers.key` does.
+_MIXED_FILE = re.compile(r"(\.key|credentials(\.json)?|secrets?\.(toml|ya?ml|json))$")
+_SETTING = re.compile(r"""([\w.-]+)["']?[ \t]*[=:][ \t]*("[^"]*"|'[^']*'|[^\s,{\[]+)""")
+_RANDOM_WORD = re.compile(r"(?<![\w+/-])(?=[A-Za-z_+/-]*\d)(?=[\d_+/-]*[A-Za-z])[\w+/-]{16,}")
 _MAX_CREDENTIAL_BYTES = 4096
 _COMPRESSED = (".gz", ".bz2", ".xz", ".zst", ".zip", ".lz4")
 _MIN_FILES_TO_CACHE = 64
@@ -64,7 +71,9 @@ def variable_state(name: str, environment: Mapping[str, str]) -> str | None:
         }
         return short({each: state for each, state in states.items() if state})
     value = environment.get(name)
-    if is_placement_variable(name) or name.startswith("_STEPWELL") or is_secret_variable(name, value):
+    if is_placement_variable(name, environment):
+        return MISSING if name in AMBIGUOUS else None  # Its next value may be a setting.
+    if name.startswith("_STEPWELL") or is_secret_variable(name, value):
         return None
     if value is None:
         return MISSING
@@ -86,9 +95,13 @@ def suffix_states(sources: Iterable[Source]) -> dict[str, str]:
     return {key: " ".join(dict.fromkeys(suffixes)) for key, suffixes in found.items()}
 
 
+def may_hold_secrets(path: str) -> bool:
+    return bool(_MIXED_FILE.search(path)) or is_credential_file(path)
+
+
 def is_credential_file(path: str) -> bool:
-    """Whether a file is named like a key, or holds nothing but a token."""
-    if _CREDENTIAL_FILE.search(path):
+    """Whether a file holds a private key, or nothing but a token or a password."""
+    if _KEY_FILE.search(path):
         return True
     try:
         is_small = os.path.isfile(path) and os.path.getsize(path) < _MAX_CREDENTIAL_BYTES
@@ -96,7 +109,13 @@ def is_credential_file(path: str) -> bool:
     except OSError:
         return False
     is_one_word = len(text.split()) == 1 and text[0] not in "{["
-    return "PRIVATE KEY-----" in text or (is_one_word and is_secret_variable(Path(path).stem, text))
+    is_token = is_one_word and is_secret_variable(Path(path).stem, text) and secrets.is_unusual(text)
+    return is_token or "PRIVATE KEY-----" in text
+
+
+def _without_secrets(text: str) -> str:
+    text = _SETTING.sub(lambda pair: pair[1] if is_secret_variable(*pair.groups()) else pair[0], text)
+    return _RANDOM_WORD.sub("", secrets.mask_text(text, ()))
 
 
 def file_state(path: str) -> str:
@@ -107,6 +126,8 @@ def file_state(path: str) -> str:
             lines = (line.partition("=") for line in Path(path).read_text("utf-8", "replace").splitlines())
             pairs = [(name.strip(), value.strip(" \"'")) for name, _, value in lines]
             return short([pair for pair in pairs if not is_secret_variable(*pair)])
+        if _MIXED_FILE.search(path) and os.path.getsize(path) < _MAX_CREDENTIAL_BYTES:
+            return short(_without_secrets(Path(path).read_text("latin-1")))
         return file_digest(list_files(path)[""])[:16]
     except OSError:
         return "unreadable"
@@ -191,7 +212,7 @@ def files_below(folder: str, is_wanted: Callable[[str], bool]) -> Iterator[str]:
         visited.add(real)
         folders[:] = sorted(name for name in folders if is_wanted(os.path.join(parent, name)))
         paths = (os.path.join(parent, name) for name in sorted(names) if not name.endswith(".py"))
-        yield from (path for path in paths if is_wanted(path) and not _CREDENTIAL_FILE.search(path))
+        yield from (path for path in paths if is_wanted(path) and not _KEY_FILE.search(path))
 
 
 class Paths:

@@ -20,7 +20,7 @@ from executor.reads.accesses import Accesses, Event
 from executor.reads.code import unhashed_code
 from executor.reads.observer.events import CONFIG_VARIABLE, PROJECT, is_skipped, stamp
 from executor.reads.observer.files import child_variables, paths_among
-from executor.reads.observer.variables import salted
+from executor.reads.observer.variables import expanded_in, salted
 from executor.reads.states import (
     FORWARDED,
     MISSING,
@@ -29,6 +29,7 @@ from executor.reads.states import (
     Paths,
     is_credential_file,
     is_untracked,
+    short,
     suffix_states,
     variable_state,
 )
@@ -49,7 +50,7 @@ class Call:
     sources: Sequence[Source]
     how: Options
     code: Mapping[str, bytes]  # The project's files that the worker runs from memory, by path.
-    forwarded: Collection[str] = ()
+    forwarded: Mapping[str, bool] = field(default_factory=dict)
 
 
 @dataclass(frozen=True)
@@ -122,6 +123,8 @@ class Tracer:
             if not is_skipped(self._config, path := os.path.abspath(word)):
                 self._events.append([now, "word", path, [PROJECT, stamp(path)]])
                 self._events += [[now, "relative", path, None]] if word.startswith("..") else []
+        expanded = set(expanded_in(program.words)).difference(program.variables)
+        self._events += [[now, "variable", name, None] for name in expanded]
         return {CONFIG_VARIABLE: json.dumps(self._config._replace(built_in=False))}
 
     def reads(self) -> Reads:
@@ -167,6 +170,11 @@ class Tracer:
         relative = {path for _, kind, path, _ in events if kind == "relative"}
         named = {path for _, kind, path, _ in events if kind == "read"}
         inputs = [("code", path, state) for path, state in code.items() if not accesses.is_made(path)]
+
+        def name_of(path: str) -> str:
+            is_portable = path in relative or f"{path}/".startswith(self._config.project)
+            return os.path.relpath(path, self._folder) if is_portable else path
+
         for kind, path, state in [*inputs, *accesses.inputs()]:
             # A script that is only named, as on a command line, counts by the code that runs.
             is_code = kind != "code" and path in code and path not in named
@@ -175,9 +183,10 @@ class Tracer:
             # A library may test whether any text that it is given is a path, a secret too.
             is_secret = is_credential_file(path) or (state == MISSING and secrets.occurs_in(path))
             if not (is_secret or is_skipped(self._config, path)):
-                is_portable = path in relative or f"{path}/".startswith(self._config.project)
-                name = os.path.relpath(path, self._folder) if is_portable else path
-                yield f"{kind}:{name}", state or self._paths.state(kind, path)
+                yield f"{kind}:{name_of(path)}", state or self._paths.state(kind, path)
+        for path in accesses.overwritten():
+            if not self._paths.is_untracked(path):
+                yield f"wrote:{name_of(path)}", short(stamp(path))
 
     def _is_declared(self, path: str) -> bool:
         files, folders = self._source_paths
@@ -201,8 +210,9 @@ class Tracer:
             value = self._raw_environment.get(os.fsencode(name))
             if name not in given and seen == salted(value, self._config.salt):
                 names.append(name)
-        forwarded = [(FORWARDED.format(name), "") for name in names if name in self._call.forwarded]
-        return chain(self._states_of(names), forwarded)
+        sent = self._call.forwarded
+        marks = [(FORWARDED.format(name), "" if sent[name] else MISSING) for name in names if name in sent]
+        return chain(self._states_of(names), marks)
 
     def _declared_variables(self) -> Reads:
         """Count the variables of `options(env=)` that may have been read unseen."""

@@ -16,7 +16,7 @@ from typing import Any
 from executor.errors import StoreError, UsageError
 from executor.hardware.devices import device_names
 from executor.hardware.places import LOCAL
-from executor.reads.records import changed_since, record
+from executor.reads.records import changed_since, mark_passed_files, record
 from executor.reads.tracer import Call, Tracer
 from executor.store import cache, checkpoints, space
 from executor.store.bucket import import_filesystem, open_files
@@ -171,7 +171,9 @@ class _Attempt:
 
     def _call_and_catch(self) -> Ending:
         try:
-            with self._worker.project.running(), write_guard.guarding(self._ctx.out, self._workspace.journal):
+            sources = [source.url for source in self._job.sources if not source.is_program]
+            guard = write_guard.guarding(self._ctx.out, self._workspace.journal, sources)
+            with self._worker.project.running(), guard:
                 return self._call()
         except StopAttempt as stop:
             self._record_reads_at_an_early_end()
@@ -214,7 +216,8 @@ class _Attempt:
 
     def _record_reads(self) -> str | None:
         """Store what every rank has read so far without declaring it. Returns the record's id."""
-        ranks = self._gang.gather(self._tracer.reads() if self._tracer else {})
+        ours, folder = self._tracer.reads() if self._tracer else {}, self._worker.project.bundle.folder
+        ranks = self._gang.gather(mark_passed_files(self._ledger, ours, self._job.inputs, folder))
         reads, remote = {k: v for each in ranks for k, v in each.items()}, self._claim.region != LOCAL
         resumed = self._claim.checkpoints[-1].reads if self._claim.checkpoints else None
         self._reads = self._gang.from_leader(lambda: record(self._ledger, reads, remote, resumed))

@@ -54,7 +54,8 @@ class Bundle:
     search_path: list[str]
     folder: str
     seeded: frozenset[str] = frozenset()  # The libraries whose random generators the top level seeded.
-    forwarded: frozenset[str] = frozenset()  # On a cluster, the variables that are as the launcher has them.
+    # On a cluster, the variables that the launcher sends if it has them, and whether each is as it is there.
+    forwarded: dict[str, bool] = dataclasses.field(default_factory=dict)
 
     @property
     def sources(self) -> dict[str, bytes]:

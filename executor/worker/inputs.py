@@ -28,6 +28,8 @@ class _Lent:
             if now.written != self.versions[name].written:
                 return f"{name} was written to"
         added = without_clutter(extras(self.files, self.folder, manifest.files))
+        if local := self.files.local(self.folder):
+            added = [name for name in added if not write_guard.is_lock_file(f"{local}/{name}")]
         return f"{added[0]} was added" if added else None
 
 

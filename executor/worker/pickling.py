@@ -8,6 +8,7 @@ import io
 import linecache
 import marshal
 import pickle
+import pkgutil
 import sys
 import types
 from collections.abc import Callable, Mapping, Sequence
@@ -152,6 +153,17 @@ class _Pickler(cloudpickle.Pickler):
             value.__module__ == "__main__" or not is_found_by_name(value)
         ):
             return _cached_function, (value.__wrapped__, value.cache_parameters())
+        if isinstance(value, types.FunctionType) and _is_single_dispatch(value):
+            return (
+                functools.singledispatch,
+                (vars(value)["__wrapped__"],),
+                dict(vars(value)["registry"]),
+                None,
+                None,
+                _register,
+            )
+        if isinstance(value, type) and value.__module__ == "builtins" and (name := _exported_as(value)):
+            return pkgutil.resolve_name, (name,)
         return super().reducer_override(value)
 
     def _alias_value(self, alias: TypeAliasType) -> Any:
@@ -161,6 +173,27 @@ class _Pickler(cloudpickle.Pickler):
             with contextlib.suppress(NameError):
                 return alias.__value__
         return Any
+
+
+def _is_single_dispatch(function: types.FunctionType) -> bool:
+    """Whether it comes from `functools.singledispatch`, and must be sent by value."""
+    is_wrapper = function.__code__.co_qualname == "singledispatch.<locals>.wrapper"
+    return is_wrapper and (function.__module__ == "__main__" or not is_found_by_name(function))
+
+
+def _register(function: Any, registry: dict[type, Any]) -> None:
+    for kind, implementation in registry.items():
+        function.register(kind, implementation)
+
+
+@functools.cache
+def _exported_as(cls: type) -> str | None:
+    """Where to import a class of a Rust extension, such as `safe_open`. Each claims to be a builtin."""
+    for name, module in [] if is_found_by_name(cls) else list(sys.modules.items()):
+        found = getattr(module, "__dict__", {})
+        if found.get(cls.__name__) is cls and str(found.get("__file__")).endswith(".so"):
+            return f"{name}:{cls.__name__}"
+    return None
 
 
 def _alias(name: str, value: Any, parameters: tuple[Any, ...]) -> Any:

@@ -13,7 +13,7 @@ import functools
 import json
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,9 +38,10 @@ class _Guard:
     journal: str
     listed: set[str] = field(default_factory=set)
     inputs: dict[str, str] = field(default_factory=dict)  # The name of each, by its real path with a slash.
+    sources: tuple[str, ...] = ()  # Real paths, each with a slash.
 
     def check(self, path: str) -> None:
-        if folder := next(filter(f"{path}/".startswith, self.inputs), None):
+        if (folder := next(filter(f"{path}/".startswith, self.inputs), None)) and not is_lock_file(path):
             problem = f"A step cannot change its input {self.inputs[folder]}. Copy what you need to ctx.out"
             raise PermissionError(errno.EROFS, problem, path)
 
@@ -55,12 +56,13 @@ _guard: _Guard | None = None  # An audit hook belongs to the process, and cannot
 
 
 @contextlib.contextmanager
-def guarding(output: os.PathLike[str], journal: str) -> Iterator[None]:
+def guarding(output: os.PathLike[str], journal: str, sources: Iterable[str] = ()) -> Iterator[None]:
     """Guard the attempt that writes to `output`. `journal` gets a line for each file that it creates."""
     global _guard
     _install()
     out = os.path.realpath(output)
     _guard = _Guard(f"{os.path.dirname(out)}/", (f"{out}/", f"{out}.work/checkpoints/"), journal)
+    _guard.sources = tuple(f"{os.path.realpath(source)}/" for source in sources)
     try:
         yield
     finally:
@@ -75,15 +77,24 @@ def protect(folder: os.PathLike[str], name: str) -> None:
 
 def child_variables() -> dict[str, str]:
     """The variables with which `command`'s start-up hook guards the same inputs in a Python program."""
-    return (
-        {"_STEPWELL_WRITE_GUARD": json.dumps([__file__, _guard.inputs])} if _guard and _guard.inputs else {}
-    )
+    if not (_guard and (_guard.inputs or _guard.sources)):
+        return {}
+    return {"_STEPWELL_WRITE_GUARD": json.dumps([__file__, _guard.inputs, _guard.sources])}
 
 
-def guard_this_process(inputs: dict[str, str]) -> None:
+def is_lock_file(path: str) -> bool:
+    """Whether a file holds no data, and only lets readers take turns, as SQLite's and `filelock`'s do."""
+    if path.endswith((".lock", "-wal")):
+        with contextlib.suppress(FileNotFoundError):
+            return not os.stat(path).st_size
+        return True
+    return path.endswith("-shm")
+
+
+def guard_this_process(inputs: dict[str, str], sources: list[str]) -> None:
     global _guard
     _install()
-    _guard = _Guard("", (), "", inputs=inputs)
+    _guard = _Guard("", (), "", inputs=inputs, sources=tuple(sources))
 
 
 @functools.lru_cache(maxsize=None)  # noqa: UP033
@@ -103,6 +114,11 @@ def _audit(event: str, arguments: tuple[Any, ...]) -> None:
         elif sys._getframe(1).f_code.co_filename.endswith("/memmap.py"):
             return  # By default NumPy maps a file for writing, though most callers only read it.
         guard.check(path)
+    elif event == "open" and "datasets" in sys.modules and str(arguments[0]).endswith("/state.json"):
+        # `load_from_disk` is reading this, and `map` and `shuffle` would write their caches beside it.
+        disable = getattr(sys.modules["datasets"], "disable_caching", None)  # Projects use that name too.
+        if disable and os.path.realpath(arguments[0]).startswith((*guard.inputs, *guard.sources)):
+            disable()
     elif event in _CHANGES and guard.inputs:
         for path, dir_fd in ((arguments[i], arguments[j]) for i, j in _CHANGES[event]):
             if not isinstance(path, int) and dir_fd in (None, -1):

@@ -83,7 +83,7 @@ def test_work_that_is_older_than_the_index_is_found(chain):
 
 
 def test_a_halved_sweep_trains_nothing_again_and_its_pruned_members_still_resume(project):
-    project.script(EXPERIMENT)
+    project.script(EXPERIMENT.replace('note("prepare", size)', 'note("prepare", size)\n    return size'))
     lab = Lab(project)
     lab.write("matrix: {lr: [1, 2, 3, 4, 5, 6]}\nselect: {maximize: score}\nhalving: true")
     before = lab.sweep()
@@ -95,3 +95,21 @@ def test_a_halved_sweep_trains_nothing_again_and_its_pruned_members_still_resume
     assert Counter(states(after).values())["pruned"] == 5
     lab.sweep("--only", "lr6")
     assert [int(step) for *_, step in lab.executed("train")] == list(range(4, 13))
+
+
+def test_there_is_no_cutoff_after_a_mere_effect_or_for_a_result_that_names_the_old_input(project):
+    project.script("""
+        @step
+        def load(ctx): os.system("echo one > table")
+        @step
+        def query(ctx, after): return os.popen("cat tab''le").read()  # Unseen, as a database would be.
+        @step
+        def make(ctx): (ctx.out / "a").touch(); print("one")
+        @step
+        def where(ctx, made): return str(made.path)
+        main([query(load()), where(make())])
+    """)
+    before = project.run().column("result")
+    project.edit("experiment.py", "one", "two")
+    after = project.run().column("result")
+    assert after["query"] == "two\n" and after["where"] != before["where"]

@@ -32,7 +32,7 @@ def here(tmp_path, monkeypatch):
     sys.modules.pop("lib", None)
 
 
-def trace(body, env=None, untracked=(), sources=(), version=None, **names):
+def trace(body, env=None, untracked=(), sources=(), version=None, forwarded=(), **names):
     """Run `body` as a step of exp.py, and return its reads. `names` are its globals."""
     source = f"{PRELUDE}def s(ctx):\n{textwrap.indent(textwrap.dedent(body), '    ')}\n"
     script = os.path.abspath("exp.py")
@@ -40,7 +40,12 @@ def trace(body, env=None, untracked=(), sources=(), version=None, **names):
     exec(compile(source, script, "exec"), names)
     function = step(version=version)(names["s"])
     call = Call(
-        function, {"code": {"s": "0" * 64}}, sources, Options(env=env or {}), {script: source.encode()}
+        function,
+        {"code": {"s": "0" * 64}},
+        sources,
+        Options(env=env or {}),
+        {script: source.encode()},
+        dict(forwarded),
     )
     settings = Settings(store=os.path.abspath("outputs"), untracked=list(untracked))
     with Tracer(call, settings, os.path.abspath("../log")) as tracer:
@@ -49,7 +54,7 @@ def trace(body, env=None, untracked=(), sources=(), version=None, **names):
 
 
 def keys(reads):
-    return set(reads) - {"options:env"}
+    return {key for key in reads if not key.startswith(("options:", "wrote:"))}
 
 
 def by_someone_else(script):
@@ -81,13 +86,15 @@ def by_someone_else(script):
         ("import sqlite3; sqlite3.connect('data/a.csv').close()", "file:data/a.csv"),
         ("import json, traceback, wave; traceback.format_stack(); open('/proc/self/stat').close()", ""),
         ("os.environ['MODEL'], os.getenv('UNSET'), os.getenv('HF_TOKEN')", "env:MODEL env:UNSET"),
-        ("os.getenv('HOME'), os.getenv('RANK'), os.path.expandvars('$MODEL')", "env:MODEL"),
+        ("os.getenv('HOME'), os.getenv('LOCAL_RANK'), os.path.expandvars('$MODEL')", "env:MODEL"),
         ("os.environ['MODEL'] = 'mine'; os.environ['MODEL']", ""),
         ("dict(os.environ), os.environ.copy(), {**os.environ}, list(os.environ.items())", ""),
         (
             "os.environ.copy()['MODEL'], [k for k in os.environ if k.startswith('APP_')]",
             "env:MODEL env:APP_*",
         ),
+        ("import linecache; linecache.getline('p.txt', 1); linecache.clearcache()", "file:p.txt"),
+        ("subprocess.run('echo ${MODEL:-a} $HOME', shell=True)", "env:MODEL"),
         ("import pydoc; pydoc.locate('lib.f')()", "code:lib.py"),
         ("import runpy; runpy.run_path('lib.py')", "code:lib.py"),
         (
@@ -172,6 +179,42 @@ def test_the_check_names_what_changed(here, body, edit, why):
     reads = trace(body)
     assert os.system(edit) == 0
     assert changed(reads, {}) == why
+
+
+@pytest.mark.parametrize(
+    ("name", "before", "after", "counts"),
+    [
+        ("secret.txt", "apple", "pear", True),
+        ("answers.key", "A B", "A C", True),
+        ("secrets.json", '{"word": "apple"}', '{"word": "pear"}', True),
+        ("secret.txt", "q7Zr2mXw", "p3Ls9dKe", False),
+        ("hf_token", "hf_" + "aB3" * 12, "hf_" + "cD4" * 12, False),
+        ("secrets.json", '{"db": {"password": "one two"}}', '{"db": {"password": "three"}}', False),
+        ("secrets.yaml", "wandb: " + "a1" * 20, "wandb: " + "b2" * 20, False),
+    ],
+)
+def test_only_the_secrets_in_a_file_are_left_out_whatever_its_name(here, name, before, after, counts):
+    Path(name).write_text(before)
+    reads = trace(f"open({name!r}).close()")
+    Path(name).write_text(after)
+    assert bool(changed(reads, {})) == counts
+
+
+def test_a_rank_or_a_temperature_counts_unless_it_places_the_job(here, monkeypatch):
+    for name in ("RANK", "TEMP", "WORLD_SIZE", "LOCAL_RANK"):
+        monkeypatch.delenv(name, raising=False)
+    reads = trace("os.getenv('RANK', 8), os.getenv('TEMP', 1)")
+    assert changed(reads, {"RANK": "16"}) == "the variable RANK changed"
+    assert changed(reads, {"TEMP": "0.7"}) == "the variable TEMP changed"
+    assert changed(reads, {"RANK": "1", "WORLD_SIZE": "2", "TEMP": "/scratch"}) is None
+
+
+def test_a_variable_that_only_a_node_had_counts_once_the_launcher_sets_it(here, monkeypatch):
+    reads = trace("os.environ['MODEL']", forwarded={"MODEL": False})
+    monkeypatch.setenv("MODEL", "qwen")
+    assert changed(reads, {}, remote=True) == "the variable MODEL changed"
+    monkeypatch.delenv("MODEL")
+    assert changed(reads, {}, remote=True) is None
 
 
 def test_a_file_that_is_edited_during_the_step_never_matches(here):

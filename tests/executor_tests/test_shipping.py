@@ -80,6 +80,17 @@ def test_cached_functions_and_names_looked_up_late_work_in_a_script(project):
     assert result(project) == 6
 
 
+def test_a_script_can_use_a_class_of_a_rust_extension(project):
+    project.script("""
+        from safetensors import safe_open
+        @step
+        def work(ctx):
+            return safe_open is sys.modules["safetensors"].safe_open
+        main(work())
+    """)
+    assert project.run().steps["work"]["result"] is True
+
+
 def test_a_plugin_that_only_the_script_imports_is_hashed_and_loaded(project):
     project.write(
         "base.py",

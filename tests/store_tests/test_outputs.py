@@ -68,6 +68,28 @@ def test_python_code_cannot_change_its_input(tmp_path):
     assert run(shards(), store=tmp_path).url.endswith("/1")
 
 
+def test_readers_that_keep_locks_or_caches_beside_their_files_can_read_an_input(project):
+    project.script("""
+        import sqlite3, datasets, filelock
+        datasets.Dataset.from_dict({"a": [1]}).save_to_disk("rows")
+        @step
+        def make(ctx):
+            datasets.load_from_disk("rows").save_to_disk(ctx.out)
+            database = sqlite3.connect(ctx.out / "db")
+            database.executescript("pragma journal_mode=wal; create table t as select 7")
+            database.close()
+        @step
+        def use(ctx, made, source):
+            rows = [datasets.load_from_disk(it.path).map(lambda row: {"a": 2})[0] for it in (made, source)]
+            ctx.database = database = sqlite3.connect(made.path / "db")
+            with filelock.FileLock(made.path / "db.lock"):
+                return rows, database.execute("select * from t").fetchone()
+        main(use(make(), Source("rows")))
+    """)
+    assert project.run().steps["use"]["result"] == [[{"a": 2}, {"a": 2}], [7]]
+    assert not list(project.folder.rglob("cache-*"))
+
+
 def test_a_python_program_cannot_change_its_input(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "train.py").write_text("import sys; open(sys.argv[1] + '/a', 'w').write('xx')")

@@ -30,9 +30,9 @@ class HostActor:
     def __init__(self, config: AgentConfig) -> None:
         os.environ.update(those_set(config.variables), PYTHONPATH=python_path())
         bundle = config.bundle.relocated(Path(config.root), UNPACKED_PROJECT)
-        # A variable that only this machine sets stays, and says nothing about the launcher's.
-        same = {name for name, value in config.variables.items() if os.environ.get(name) == value}
-        bundle = dataclasses.replace(bundle, forwarded=frozenset(same))
+        # A variable that only this machine sets stays.
+        same = {name: os.environ.get(name) == value for name, value in config.variables.items()}
+        bundle = dataclasses.replace(bundle, forwarded=same)
         os.makedirs(bundle.folder, exist_ok=True)
         # On a cluster, a worker that is killed from outside was most likely preempted.
         self._backend = LocalBackend(bundle, max_idle=1, if_killed=Outcome.LOST)

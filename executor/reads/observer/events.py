@@ -25,6 +25,7 @@ PROJECT, LIBRARY, STDLIB, IMPORTS, EXECUTOR, OWN = range(1, 7)
 FOLDER = "folder"
 
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages", "__pycache__", ".git"}
+_DATA_FOLDERS = ("/dev/shm/", "/run/media/")  # They lie in system folders.
 _STDLIB = os.path.dirname(os.__file__) + "/"
 # Standard modules that look at code or at installed packages, as for an import or a traceback.
 _IMPORT_MODULES = (
@@ -50,7 +51,7 @@ def is_skipped(config: Config, path: str) -> bool:
     inside = f"{path}/"
     if inside.startswith(config.skipped) or not _LIBRARY_FOLDERS.isdisjoint(path.split("/")):
         return True
-    return inside.startswith(config.system) and not inside.startswith(config.project)
+    return inside.startswith(config.system) and not inside.startswith((config.project, *_DATA_FOLDERS))
 
 
 class Log:
@@ -127,6 +128,12 @@ class Log:
                 return LIBRARY if function == "execute" and not built_in else None
             if owner == IMPORTS and function == "_run_code":  # The bottom of `python -m LIBRARY`.
                 break
+            # `linecache` serves tracebacks, but a project that calls it is reading data by the line.
+            if "linecache" in frame.f_code.co_filename and owner == IMPORTS:
+                frame = frame.f_back
+                if frame and ("linecache" in frame.f_code.co_filename or self.owner(frame) == PROJECT):
+                    continue
+                return None
             # `get_data` also serves `pkgutil`. In an import, its caller is the import system too.
             if (owner == IMPORTS and function != "get_data") or (owner == STDLIB and function in _SILENT):
                 if function != "_main":  # The bottom of a spawned child.

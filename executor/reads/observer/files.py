@@ -10,6 +10,7 @@ import sys
 from posix import stat as _stat
 from types import CodeType
 
+from . import variables
 from .events import CONFIG_VARIABLE, FOLDER, PROJECT, STDLIB, log, outer_frame, stamp
 
 TYPE_CHECKING = False
@@ -166,8 +167,14 @@ def _started(argv: Any, folder: Any = None, env: Any = None) -> None:
             env = os.environ if env is None else env
             env.update(child_variables(os.fsdecode(env.get("PYTHONPATH", ""))))
         words = ["-c", argv] if isinstance(argv, (str, bytes, os.PathLike)) else argv
-        for word in paths_among(map(os.fsdecode, words)):
-            _first("word", os.path.join(os.fsdecode(folder or ""), word))
+        words, folder = list(map(os.fsdecode, words)), os.fsdecode(folder or "")
+        for script in [word for word in paths_among(words) if word.endswith((".sh", ".bash"))]:
+            with contextlib.suppress(OSError), open(os.path.join(folder, script), errors="replace") as file:
+                words += ["-c", file.read()]  # A shell script is more command lines.
+        for word in paths_among(words):
+            _first("word", os.path.join(folder, word))
+        for name in variables.expanded_in(words):
+            variables.read(name)
 
 
 def paths_among(words: Iterable[str]) -> list[str]:

@@ -10,7 +10,7 @@ from .events import PROJECT, STDLIB, log, outer_frame
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
-    from collections.abc import Iterator
+    from collections.abc import Iterable, Iterator
     from typing import Any
 
 # Standard functions that look up the one name that their caller gave them.
@@ -30,14 +30,14 @@ def install() -> None:
                 # `dict(os.environ)` lists the names and looks each one up, all in one instruction.
                 is_by_project = frame and log.owner(frame) == PROJECT and _place(frame) != listed_at[0]
                 if is_by_project or name in log.config.declared:
-                    _read(name)
+                    read(name)
             return super().__getitem__(name)
 
         def __iter__(self) -> Iterator[str]:
             if log.is_open and (frame := _past(outer_frame())) and log.owner(frame) == PROJECT:
                 listed_at[0] = _place(frame)
                 for name in _names_in(frame.f_code):
-                    _read(f"{name}*" if name.endswith("_") else name)
+                    read(f"{name}*" if name.endswith("_") else name)
             return super().__iter__()
 
         def __setitem__(self, name: str, value: str) -> None:
@@ -53,10 +53,17 @@ def install() -> None:
     os.environ.__class__ = _Environ
 
 
-def _read(name: str) -> None:
+def read(name: str) -> None:
     if name not in log.assigned and ("variable", name) not in log.seen:
         value = os.environ._data.get(os.fsencode(name))  # type: ignore[attr-defined]
         log.add("variable", name, salted(value, log.config.salt))
+
+
+def expanded_in(words: Iterable[str]) -> list[str]:
+    """Return the variables that a shell would expand in these words, as in `$LR` and `${LR:-0.1}`."""
+    import re
+
+    return [name for word in words for name in re.findall(r"\$\{?([A-Za-z_]\w*)", word, re.ASCII)]
 
 
 def salted(value: bytes | None, salt: str) -> str | None:
