@@ -39,7 +39,7 @@ _METRIC = re.compile(
 )
 _SETTING = re.compile(
     r"(^|[._ -])(lr|rate|dropout|decay|momentum|alpha|beta\d?|gamma|lambda|eps|epsilon|temperature"
-    r"|warmup|weight|coef|ratio|smoothing|clip|scale|seed)($|[._ -])",
+    r"|warmup|weight|coef|ratio|smoothing|clip|scale|seed|batch|epochs|steps)($|[._ -])",
     re.IGNORECASE,
 )
 _NOT_TEXT = MISSING | NON_FINITE
@@ -72,6 +72,13 @@ def read_runs_table(file: CsvFile, roles: Roles) -> list[ImportedRun]:
             metrics[name] = file.parsed(name, file.cells(name))
         else:
             settings[name] = [_setting(cell, file) for cell in file.cells(name)]
+    # Nothing says that these are not results, in which runs of one setting would differ.
+    guessed = [
+        name
+        for name, values in settings.items()
+        if name not in roles and not _SETTING.search(name)
+        if all(type(value) in (int, float) for value in values if value is not None)
+    ]
     own = {name: file.cells(name) for name in file.names if name in _OWN_COLUMNS}
     namesakes = Counter(own["Name"])
     runs = []
@@ -90,7 +97,7 @@ def read_runs_table(file: CsvFile, roles: Roles) -> list[ImportedRun]:
             raise AnalysisError(f"{where}: {name!r} looks like a summary of the runs. Remove or rename it.")
         metadata: dict[str, Any] = {ours: about[key] for key, ours in _KEPT.items() if key in about}
         metadata |= {"tags": [tag.strip() for tag in about["Tags"].split(",")]} if "Tags" in about else {}
-        metadata["state_assumed"] = "State" not in about
+        metadata |= {"state_assumed": "State" not in about, "guessed_settings": guessed}
         state = about.get("State", "finished").lower()
         # A chart gives only names, so it can be joined only to a run whose name is its own.
         twin = about.get("ID") or about.get("Created") or f"{file.path}/{index}"

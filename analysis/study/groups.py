@@ -3,6 +3,7 @@
 A group whose runs' settings differ is split. Unfinished runs are not ranked, but stay for their curves.
 """
 
+import glob
 from collections import Counter
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field, replace
@@ -58,6 +59,7 @@ class Study:
     groups: list[Group] = field(default_factory=list)
     left_out: dict[Run, str] = field(default_factory=dict)
     splits: dict[str, list[str]] = field(default_factory=dict)  # a group's label: the keys that split it
+    averaged_over: dict[str, list[str]] = field(default_factory=dict)  # the guessed keys that did not
     unmatched_excludes: list[Filter] = field(default_factory=list)
 
     @property
@@ -146,11 +148,21 @@ def _named_groups(named: NamedGroup, runs: list[Run], study: Study) -> list[Grou
 
 def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
     """Group runs by the question's `by`, then split each group until its runs' settings agree."""
-    by, ignore = study.question.by, study.question.ignore
+    by, ignore = study.question.by, tuple(study.question.ignore)
+    # A column that `import` only guessed to be a setting does not overrule the groups that the user asks for.
+    guessed = {
+        key for run in runs for key in run.metadata.get("guessed_settings", []) if by and key not in by
+    }
+    guessed -= set(ignore)
+    ignore += tuple(map(glob.escape, sorted(guessed)))
 
     def add(runs: list[Run], label: str, key: dict[str, Any]) -> None:
         key = ({"group": name} if name else {}) | key
         label = label or listed(dict.fromkeys(run.name for run in runs), 2)
+        if mixed := sorted(
+            guessed.intersection(differing_keys([run.config for run in runs] if guessed else []))
+        ):
+            study.averaged_over[label] = mixed
         incomplete = any(_sweep_group_key(run, ignore) in unfinished for run in runs)
         groups.append(Group(label, key, settings(runs[0], ignore), runs, incomplete))
 

@@ -124,6 +124,12 @@ def _grouping(study: Study) -> Iterator[Notice]:
     for differences, labels in by_keys.items():
         text = f"The runs of {listed(labels, 3)} differ in {differences}, so they are not averaged together."
         yield Notice("split", "Split", text)
+    if study.averaged_over:
+        mixed = listed(dict.fromkeys(key for found in study.averaged_over.values() for key in found))
+        text = (
+            f"The runs of {listed(study.averaged_over, 3)} differ in {mixed}. To split them, add it to --by."
+        )
+        yield Notice("averaged", "Averaged over a column that may be a setting", text)
     if mixes_code(study.runs) and not any("code version" in keys for keys in study.splits.values()):
         text = "The same steps were run with different code, which may explain a difference between groups."
         yield Notice("code", "Different code versions", text)

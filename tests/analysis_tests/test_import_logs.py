@@ -203,3 +203,19 @@ def test_a_table_and_a_chart_join_by_name(imported, order, together):
         run = imported(*files)["s2"]
     assert (run.state, run.config["optimizer"], curves(run)) == ("crashed", "sgd", {"loss": [(5, 1)]})
     assert run.final == {"best_val_acc": 0.99, "loss": 1}
+
+
+def test_a_number_that_is_only_guessed_to_be_a_setting_does_not_split_the_groups_asked_for(imported, cli):
+    Path("runs.csv").write_text("Name,opt,depth,val_acc\na,adam,2,0.8\nb,adam,4,0.82\nc,sgd,2,0.7\n")
+
+    def rank(*flags):
+        found = cli("rank", "archive", *flags, "--json").json
+        return [round(group["metrics"]["val_acc"], 3) for group in found["groups"]], str(found["notices"])
+
+    imported("runs.csv")
+    means, notices = rank("--by", "opt")
+    assert means == [0.81, 0.7]
+    assert "opt=adam differ in depth" in notices
+    assert rank()[0] == rank("--by", "opt,depth")[0] == [0.82, 0.8, 0.7]
+    imported("runs.csv", "--setting", "depth")
+    assert rank("--by", "opt")[0] == [0.82, 0.8, 0.7]
