@@ -6,12 +6,14 @@
     scripts/local_cluster.py DIR --revive REGION    replace whatever it has lost, its head at the same address
     scripts/local_cluster.py DIR --preempt REGION [--node v5p-8] [--notice SECONDS]
     scripts/local_cluster.py DIR --freeze REGION [--node head], and --thaw
+    scripts/local_cluster.py DIR --slurm [--nodes N]  start a real Slurm instead, and write DIR/slurm.conf too
 
-Each region is one child process, which owns its nodes and takes requests as files in a folder.
+Each Ray region is one child process, which owns its nodes and takes requests as files in a folder.
 """
 
 import argparse
 import contextlib
+import fcntl
 import json
 import os
 import secrets
@@ -27,14 +29,23 @@ from pathlib import Path
 from typing import Any
 
 import psutil
+from local_slurm import running_slurm
 
 from executor.declare.resources import Resources
-from executor.hardware.accelerators import Demand, demand
+from executor.hardware.accelerators import Demand, demand, is_tpu_slice
 
 REGIONS = ("us-central1", "us-east5")
 ACTIONS = ("kill", "revive", "preempt", "freeze", "thaw")
 CPUS_PER_NODE = 2
 NODE_VARIABLE = "STEPWELL_FAKE_NODE"  # Inherited by all of a node's processes, so orphans can be found too.
+SLURM_SETTINGS = """\
+store = "stores/records"
+
+[regions.slurm]
+slurm = { partition = "main" }
+slurm_conf = "slurm.conf"
+store = "stores/slurm"
+"""
 
 
 def main() -> None:
@@ -45,6 +56,8 @@ def main() -> None:
         parser.add_argument(f"--{action}", choices=REGIONS, metavar="REGION")
     parser.add_argument("--node", help="head, or an accelerator with an optional rank, as in v5p-16/1")
     parser.add_argument("--notice", type=float, default=0, metavar="SECONDS")
+    parser.add_argument("--slurm", action="store_true", help="start Slurm in place of Ray")
+    parser.add_argument("--nodes", type=int, default=1, help="how many nodes Slurm has")
     parser.add_argument("--serve", choices=REGIONS, help=argparse.SUPPRESS)
     args = parser.parse_args()
     folder = args.folder.absolute()
@@ -56,7 +69,12 @@ def main() -> None:
         send_request(folder / ".cluster" / getattr(args, action), request)
     else:
         with contextlib.suppress(KeyboardInterrupt):
-            start(folder, args.accelerators)
+            if args.slurm:
+                start_slurm(
+                    folder, [name for name in args.accelerators if not is_tpu_slice(name)], args.nodes
+                )
+            else:
+                start(folder, args.accelerators)
 
 
 def start(folder: Path, accelerators: list[str]) -> None:
@@ -89,6 +107,25 @@ def start(folder: Path, accelerators: list[str]) -> None:
             child.terminate()
         for child in children:
             child.wait()
+
+
+def start_slurm(folder: Path, gpus: list[str], nodes: int) -> None:
+    (folder / ".cluster").mkdir(parents=True, exist_ok=True)
+    with open(folder / ".cluster" / "slurm.lock", "w") as lock:
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            sys.exit(f"A cluster is already running in {folder}.")
+        (folder / "stepwell.toml").unlink(missing_ok=True)
+        with running_slurm(folder, gpus, nodes, free_port):
+            write_atomically(folder / "stepwell.toml", SLURM_SETTINGS)
+            print(f"Ready: run experiments from {folder}. Stop Slurm with Ctrl-C or SIGTERM.", flush=True)
+            print(f"For Slurm's own commands, set SLURM_CONF={folder}/slurm.conf.", flush=True)
+            while True:
+                time.sleep(0.5)
+                with contextlib.suppress(ChildProcessError):  # Step daemons that have ended are left to us.
+                    while os.waitpid(-1, os.WNOHANG)[0]:
+                        pass
 
 
 def environment(home: Path) -> dict[str, str]:

@@ -14,7 +14,8 @@ from collections import Counter, defaultdict
 from dataclasses import dataclass, field
 
 from executor import Resources, step
-from executor.config.settings import Region, Settings
+from executor.config.regions import Region
+from executor.config.settings import Settings
 from executor.cost.offers import Offers
 from executor.driver.loop import Driver
 from executor.identity.graph import Graph

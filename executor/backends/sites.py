@@ -14,9 +14,9 @@ def open_site(
     settings: Settings, graph: Graph, ledger: Ledger, steps: Mapping[str, StepState], quoter: Quoter
 ) -> Site:
     if settings.regions:
-        from executor.backends.ray.site import RaySite
+        from executor.backends.fleet.site import FleetSite
 
-        return RaySite(settings, graph, ledger, steps, quoter)
+        return FleetSite(settings, graph, ledger, steps, quoter)
     from executor.backends.local.site import LocalSite
 
     return LocalSite(settings, graph, quoter)

@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from executor.config.overrides import override
+from executor.config.regions import Region, check_dollars, check_prices
 from executor.declare.resources import Resources, check_region, to_bytes
 from executor.errors import UsageError
 from executor.store.files import local_path
@@ -32,23 +33,6 @@ class Chip:
         for name in ("bfloat16_tflops", "float32_tflops"):
             if (speed := getattr(self, name)) is not None and not 0 < speed < math.inf:
                 raise UsageError(f"{name} must be more than 0, not {speed}.")
-
-
-@dataclass(frozen=True)
-class Region:
-    ray: str
-    store: str
-    token_file: str | None = None
-    token_env: str | None = None
-    accelerators: dict[str, int] = field(default_factory=dict)  # Slices or GPUs that its autoscaler may add.
-    prices: dict[str, float] = field(default_factory=dict)  # Dollars per hour for a slice, a GPU or a "cpu".
-
-    def __post_init__(self) -> None:
-        if not self.ray.startswith(("http://", "https://")):
-            raise UsageError(
-                f"ray must be the address of Ray's dashboard, such as http://head:8265, not {self.ray}."
-            )
-        _check_prices(self.prices)
 
 
 @dataclass(frozen=True)
@@ -86,25 +70,14 @@ class Settings:
         for name in self.regions:
             check_region(name)
         to_bytes(self.max_transfer)
-        _check_dollars("budget", self.budget)
-        _check_dollars("transfer_price", self.transfer_price)
-        _check_prices(self.prices)
+        check_dollars("budget", self.budget)
+        check_dollars("transfer_price", self.transfer_price)
+        check_prices(self.prices)
         Resources(accelerator=self.accelerator)
 
     @property
     def token_files(self) -> list[str]:
         return [region.token_file for region in self.regions.values() if region.token_file]
-
-
-def _check_prices(prices: dict[str, float]) -> None:
-    Resources(accelerator=list(prices))
-    for name, usd in prices.items():
-        _check_dollars(f"The price of {name}", usd)
-
-
-def _check_dollars(name: str, usd: object) -> None:
-    if usd is not None and not (isinstance(usd, int | float) and 0 <= usd < math.inf):
-        raise UsageError(f"{name} must be a number of dollars, 0 or more, not {usd!r}.")
 
 
 def load_settings(**flags: Any) -> Settings:
@@ -121,7 +94,13 @@ def load_settings(**flags: Any) -> Settings:
     settings = dataclasses.replace(settings, **given)
     if settings.coordinator and settings.coordinator not in settings.regions:
         raise UsageError(f"coordinator must name a region. {suggest(settings.coordinator, settings.regions)}")
-    return dataclasses.replace(settings, store=_absolute(Path.cwd(), settings.store))
+    if settings.coordinator and not settings.regions[settings.coordinator].ray:
+        raise UsageError("coordinator must name a Ray region. Unset it, and --detach stays on this machine.")
+    store = _absolute(Path.cwd(), settings.store)
+    regions = {
+        name: dataclasses.replace(it, store=it.store or store) for name, it in settings.regions.items()
+    }
+    return dataclasses.replace(settings, store=store, regions=regions)
 
 
 def _from_file(file: Path) -> Settings:
@@ -133,7 +112,8 @@ def _from_file(file: Path) -> Settings:
     regions = {
         name: dataclasses.replace(
             region,
-            store=_absolute(file.parent, region.store),
+            store=region.store and _absolute(file.parent, region.store),
+            slurm_conf=region.slurm_conf and _absolute(file.parent, region.slurm_conf),
             token_file=region.token_file and _absolute(file.parent, region.token_file),
         )
         for name, region in settings.regions.items()

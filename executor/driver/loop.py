@@ -112,7 +112,8 @@ class Driver:
         for hash, submission in self._submissions.items():
             if submission.began is None and (place := submission.job.place).demand:
                 verb = "waiting for a free" if submission.queued else "starting on"
-                reasons[hash] = f"{verb} {place.demand} in {place.region}"
+                detail = f" ({submission.queue_reason})" if submission.queue_reason else ""
+                reasons[hash] = f"{verb} {place.demand} in {place.region}{detail}"
         return reasons
 
     def _start(self, hash: str, place: Place | UsageError) -> None:
@@ -173,7 +174,7 @@ class Driver:
                 submission.began = self._clock() if submission.began is None else submission.began
                 self._update(event.hash, event.status, submission.job.place.region)
             case Queued():
-                submission.queued = True
+                submission.queued, submission.queue_reason = True, event.reason
             case Ended():
                 self._attempt_ended(event.ending, self._submissions.pop(event.hash))
             case Died():

@@ -20,6 +20,7 @@ class Submission:
     submitted: float
     began: float | None = None
     queued: bool = False
+    queue_reason: str = ""
     noticed: float | None = None
     looked_at: float | None = None
     seen_ended: float | None = None

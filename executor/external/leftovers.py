@@ -14,8 +14,8 @@ _WANDB_NOTES = (
 )
 
 
-def keep_leftovers(out: Path, checkpoints: Path, wandb_runs: Path, staging: Path) -> bool:
-    """Keep the files in `checkpoints`, and the W&B files. Returns whether there were any.
+def keep_leftovers(out: Path, checkpoints: Path, wandb_runs: Path, staging: Path, keep_in: Path) -> bool:
+    """Keep the files in `checkpoints`, and the W&B files, in `keep_in`. Returns whether there were any.
 
     `staging` is beside `out`. Its `wandb` folder already has the artifacts, which the W&B hook has copied.
     """
@@ -30,7 +30,8 @@ def keep_leftovers(out: Path, checkpoints: Path, wandb_runs: Path, staging: Path
     folders = {"checkpoints": checkpoints, "wandb": staging / "wandb"}
     filled = {name: folder for name, folder in folders.items() if any(entries_in(folder, follow_links=False))}
     for name, folder in filled.items():
-        folder.rename(_unused(out / name))
+        keep_in.mkdir(exist_ok=True)
+        folder.rename(_unused(keep_in / name))
     return bool(filled)
 
 

@@ -14,9 +14,9 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
-from executor.declare.context import Context
 from executor.errors import UsageError
 from executor.store.withheld import WITHHELD
+from executor.worker.context import AttemptContext
 from stepwell_common import secrets
 
 # Where this is set, progress is the number of times that the metric it names has been logged.
@@ -35,7 +35,7 @@ class _Progress:
 
 
 class MetricsReader:
-    def __init__(self, ctx: Context, file: Path, checkpoints: Path) -> None:
+    def __init__(self, ctx: AttemptContext, file: Path, checkpoints: Path) -> None:
         self._ctx, self._file, self._checkpoints, self._offset = ctx, file, checkpoints, 0
         last = ctx.last_checkpoint
         self.progress = _Progress(**(json.loads((last.path / _SAVED_FILE).read_text()) if last else {}))
@@ -71,16 +71,27 @@ class MetricsReader:
 
     def _save_checkpoint(self, saved: Path) -> None:
         """Move a checkpoint into the store. During a copy, the program could delete or overwrite it."""
-        if not (saved.exists() and self._checkpoints.resolve() in saved.resolve().parents):
+        is_ours = saved.exists() and self._checkpoints.resolve() in saved.resolve().parents
+        if not any(self._ctx.gather(is_ours)):
             raise UsageError(
                 f"The program reported the checkpoint {saved.name!r}, which is not in $STEPWELL_CHECKPOINTS. "
                 "Write each one there under a new name, and report it once, when it is complete."
             )
         with self._ctx.checkpoint(self.progress.step) as folder:
-            for entry in list(saved.iterdir()) if saved.is_dir() else [saved]:
-                shutil.move(entry, folder)
-            shutil.rmtree(saved, ignore_errors=True)
+            if is_ours:
+                _move_into(folder, list(saved.iterdir()) if saved.is_dir() else [saved])
+                shutil.rmtree(saved, ignore_errors=True)
             (folder / _SAVED_FILE).write_text(json.dumps(secrets.mask_data(asdict(self.progress), WITHHELD)))
+
+
+def _move_into(folder: Path, entries: list[Path]) -> None:
+    """Other hosts may be moving folders of the same names there, so those are merged."""
+    for entry in entries:
+        if entry.is_dir() and not entry.is_symlink():
+            (folder / entry.name).mkdir(exist_ok=True)
+            _move_into(folder / entry.name, list(entry.iterdir()))
+        else:
+            shutil.move(entry, folder / entry.name)
 
 
 def _parse(line: bytes) -> dict[str, Any] | None:

@@ -52,4 +52,5 @@ class Overlay:
                     name = entry.name
                     while (target / name).exists():
                         name = f"_{name}"
+                    target.mkdir(exist_ok=True)
                     shutil.move(entry, target / name)

@@ -13,7 +13,11 @@ from executor.errors import UsageError
 
 # torchrun starts its workers in their own sessions, so killing our process group misses them. This watchdog
 # is sent their pids as they appear, and kills them when its input closes, however we die.
-_WATCHDOG = ["/bin/sh", "-c", 'while read line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids']
+_WATCHDOG = [
+    "/bin/sh",
+    "-c",
+    'trap "" TERM; while read line; do pids=$line; done; [ -z "$pids" ] || kill -9 $pids',
+]
 _SCAN_SECONDS = 1.0
 _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 

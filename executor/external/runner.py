@@ -72,10 +72,12 @@ def command(
         variables |= {f"STEPWELL_{name.upper()}": path for name, path in paths.items()}
         variables["STEPWELL_RESUME_STEP"] = str(last.step) if last else ""
         variables["STEPWELL_OOM_RETRIES"], kills_before = str(ctx.oom_retries), oom_kills()
+        if ctx.hosts > 1:  # For a program that is one process on each host. torchrun sets its own.
+            variables |= {"RANK": str(ctx.rank), "WORLD_SIZE": str(ctx.hosts)}
         variables |= _observe([*argv, *env.values()], env, code, overlay)
         _set_up_python(variables, code, overlay, scratch)
         _set_up_wandb(variables, config, scratch, staging)
-        metrics = MetricsReader(ctx, Path(paths["metrics"]), Path(checkpoints))
+        metrics = MetricsReader(cast(AttemptContext, ctx), Path(paths["metrics"]), Path(checkpoints))
         folder = code.folder if code.is_local else str(overlay.path(code.folder))
         words = ["".join(map(expand, word)) for word in argv]
         variables |= write_guard.child_variables()  # Now that every input has been given its path.
@@ -83,7 +85,7 @@ def command(
             with ProcessTree(words, folder, variables) as process:
                 _monitor(cast(AttemptContext, ctx), process, metrics, Path(checkpoints))
         finally:
-            overlay.move_outputs(ctx.out)
+            overlay.move_outputs(_own_folder(ctx))
         if rc := process.returncode:
             how = f"exited with status {rc}" if rc > 0 else f"was ended by: {signal.strsignal(-rc)}"
             tail = process.output_tail().replace(str(scratch / "code"), "")
@@ -103,29 +105,41 @@ def _staging_folder(ctx: AttemptContext, scratch: Path) -> Iterator[Path]:
         yield staging
         has_succeeded = True
     finally:
-        if keep_leftovers(ctx.out, staging / "checkpoints", scratch / "wandb", staging) and not has_succeeded:
+        kept = keep_leftovers(ctx.out, staging / "checkpoints", scratch / "wandb", staging, _own_folder(ctx))
+        if kept and not has_succeeded:
             ctx.save_partial_output()
         shutil.rmtree(staging, ignore_errors=True)
 
 
+def _own_folder(ctx: Context) -> Path:
+    """Where to keep what a program left outside `out`. Hosts would overwrite each other's."""
+    return ctx.out / f"rank-{ctx.rank}" if ctx.rank else ctx.out
+
+
 def _monitor(ctx: AttemptContext, process: ProcessTree, metrics: MetricsReader, checkpoints: Path) -> None:
-    """Forward metrics until the program exits by itself. Raises StopAttempt if it had to be stopped."""
+    """Forward metrics until the program exits by itself. Raises StopAttempt if it had to be stopped.
+
+    All hosts act on rank 0's rows, and on what any of them has seen, so that they stay in step.
+    """
     paused: tuple[float, int] | None = None
     while True:
-        ended = process.has_ended()  # Check before reading, so that its last rows are not missed.
-        for row in metrics.new_rows(to_the_end=ended):
+        has_ended = process.has_ended()  # Check before reading, so that its last rows are not missed.
+        for row in ctx.gather([] if ctx.rank else list(metrics.new_rows(to_the_end=has_ended)))[0]:
             metrics.apply(row)
             paused = paused or ((time.monotonic(), metrics.progress.step) if ctx.stopping else None)
-        has_notice = ctx.stopping and ctx.notice.is_set()
         waited = time.monotonic() - paused[0] if paused else 0
+        has_notice = ctx.stopping and ctx.notice.is_set()
+        is_saving = bool(paused) and any(checkpoints.iterdir())
+        hosts = ctx.gather((not has_ended, has_notice, process.was_terminated, is_saving, waited))
+        is_running, has_notice, was_terminated, is_saving, waited = map(max, zip(*hosts, strict=True))
         # Status 0 after a SIGTERM may only mean a clean shutdown, so it does not count as finished.
-        if (ended and (has_notice or process.was_terminated)) or waited > _PAUSE_TIMEOUT_SECONDS:
+        if (not is_running and (has_notice or was_terminated)) or waited > _PAUSE_TIMEOUT_SECONDS:
             raise StopAttempt(Outcome.STOPPED if has_notice else Outcome.PAUSED)
-        if ended:
+        if not is_running or (has_ended and process.returncode and not (has_notice or was_terminated)):
             return
         # At a pause, give the program time to start the checkpoint of the current step.
-        is_idle = waited > _CHECKPOINT_START_SECONDS and not any(checkpoints.iterdir())
-        if has_notice or process.was_terminated or is_idle or (paused and metrics.progress.step > paused[1]):
+        is_idle = waited > _CHECKPOINT_START_SECONDS and not is_saving
+        if has_notice or was_terminated or is_idle or (paused and metrics.progress.step > paused[1]):
             process.terminate()
         time.sleep(_TICK_SECONDS)
 

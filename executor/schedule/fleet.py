@@ -12,7 +12,8 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from executor.config.settings import Region, Settings
+from executor.config.regions import Region
+from executor.config.settings import Settings
 from executor.cost.selection import HardwareSelector, QuoteFunction
 from executor.declare.resources import Resources, to_bytes
 from executor.errors import UsageError
@@ -34,10 +35,17 @@ class HostSpec:
     kind: str = CPU
     chips: int = 0
     alive: bool = True
+    used_cpus: float = 0  # By anyone, where the cluster says.
+    used_chips: int = 0
 
     def fits(self, wanted: Demand) -> bool:
         has_chips = wanted.kind in (CPU, self.kind) and wanted.chips <= self.chips
         return has_chips and wanted.cpus <= self.cpus and wanted.memory <= self.memory
+
+    def unused(self, wanted: Demand) -> float:
+        """How many of the chips, or else CPUs, that nobody is using could serve `wanted`."""
+        cpus, chips = self.cpus - self.used_cpus, self.chips - self.used_chips
+        return 0 if cpus < wanted.cpus or chips < wanted.chips else chips if wanted.chips else cpus
 
 
 @dataclass(frozen=True)
@@ -59,11 +67,21 @@ class _Region:
     last_unreachable: float = -math.inf
     contended: dict[str, float] = field(default_factory=dict)  # When each kind was last found busy.
     used: dict[str, float] = field(default_factory=Counter)  # type: ignore[arg-type]
+    jobs: int = 0
 
     def __post_init__(self) -> None:
         self.quota = {kind_of(name): count for name, count in self.settings.accelerators.items()}
 
+    @property
+    def has_queue(self) -> bool:
+        """Whether it takes jobs that it cannot start yet, and so has room however busy it is."""
+        return not self.settings.ray
+
     def could_ever_fit(self, wanted: Demand) -> bool:
+        if self.settings.skypilot and not self.quota:
+            return True
+        if self.has_queue and self.quota.get(wanted.kind, math.inf) < wanted.units:
+            return False
         if self.quota and wanted.kind == CPU:
             return True  # An autoscaler's hosts are unknown until they are requested.
         suitable = sum(count for host, count in self.ever_seen.items() if host.fits(wanted))
@@ -75,10 +93,14 @@ class _Region:
             return -math.inf
         if wanted.is_tpu:
             return len(hosts) // wanted.hosts - self.used[wanted.kind]
-        return sum(host.chips if wanted.chips else host.cpus for host in hosts) - self.used[wanted.kind]
+        free = sum(host.chips if wanted.chips else host.cpus for host in hosts) - self.used[wanted.kind]
+        return min(free, sum(host.unused(wanted) for host in hosts))
 
     def has_room(self, wanted: Demand) -> bool:
         """Whether a host is free, or the autoscaler may add one."""
+        if self.has_queue:
+            within_quota = self.used[wanted.kind] + wanted.units <= self.quota.get(wanted.kind, math.inf)
+            return not self.problem and within_quota and self.jobs < self.settings.job_limit
         if self.problem or self.free_now(wanted) >= wanted.units:
             return not self.problem
         if wanted.kind == CPU:  # One job more than fits is enough to make an autoscaler act.
@@ -145,6 +167,7 @@ class Fleet:
             raise UsageError(refusal)
         name, wanted = self._held[task.hash] = option
         self._regions[name].used[wanted.kind] += wanted.units
+        self._regions[name].jobs += 1
         self.send(task.hash, name)
         return place
 
@@ -162,6 +185,7 @@ class Fleet:
     def release(self, hash: str) -> None:
         if option := self._held.pop(hash, None):
             self._regions[option.region].used[option.demand.kind] -= option.demand.units
+            self._regions[option.region].jobs -= 1
 
     def avoid_region(self, hash: str) -> None:
         if option := self._held.get(hash):
@@ -180,7 +204,12 @@ class Fleet:
             self._regions[option.region].contended[option.demand.kind] = self._clock()
 
     def has_better(self, task: Task, immediately: bool) -> bool:
-        others = [option for option in self._open_options(task) if option != self._held[task.hash]]
+        held = self._held[task.hash]
+        others = [option for option in self._open_options(task) if option != held]
+        # A place in a queue is given up only for free hardware, in a region that has not let the task down.
+        if self._regions[held.region].has_queue:
+            tried = self._avoided.get(task.hash, {})
+            return any(self._is_ready(*option) for option in others if option.region not in tried)
         return any(self._is_ready(*option) for option in others) if immediately else bool(others)
 
     def why_not(self, task: Task) -> str:
@@ -191,6 +220,8 @@ class Fleet:
                 return f"{name} would take the launch past max_transfer"
             if self._is_recent(self._avoided.get(task.hash, {}).get(name)):
                 return f"{name} just failed to run it and is cooling down"
+            if (region := self._regions[name]).has_queue and region.jobs >= region.settings.job_limit:
+                return f"{name} has its {region.jobs} jobs (max_jobs)"
             return f"{name} has no free {wanted}"
 
         return "; ".join(dict.fromkeys(reason(*option) for option in self._costs(task)))
@@ -224,7 +255,8 @@ class Fleet:
         region = self._regions[name]
         units = max(region.quota.get(wanted.kind, 0), region.free_now(wanted))
         memory = 0 if wanted.chips else max((host.memory for host in region.ever_seen), default=0)
-        return Place(name, wanted, max(1, int(units / (wanted.units or 1))), memory)
+        concurrency = region.settings.job_limit if region.has_queue else int(units / (wanted.units or 1))
+        return Place(name, wanted, max(1, concurrency), memory)
 
     def _costs(self, task: Task) -> dict[_Option, float]:
         """The options that the task fits, each with its cost."""

@@ -4,6 +4,7 @@ A missing file is None or an empty listing. A file that cannot be reached is nev
 """
 
 import contextlib
+import errno
 import functools
 import hashlib
 import io
@@ -21,6 +22,7 @@ from typing import NamedTuple
 from executor.errors import NoAccess
 
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.05, 2.0
+_STALE_TRIES = 5
 
 
 class Stat(NamedTuple):
@@ -172,6 +174,20 @@ class Files(ABC):
     def fetch(self, folder: str, names: Iterable[str], target: Path) -> None: ...
 
 
+def _revalidate(folder: str) -> bool:
+    """Open a folder, which makes NFS ask its server what has changed there. Returns whether it exists."""
+    for is_last_try in (False, True):
+        try:
+            os.close(os.open(folder, os.O_RDONLY | os.O_DIRECTORY))
+            return True
+        except FileNotFoundError:
+            if is_last_try or not _revalidate(os.path.dirname(folder) or "."):
+                break
+        except OSError:
+            break
+    return False
+
+
 class Disk(Files):
     """Files in a local folder. If other users may write to that, they get its access to all below it."""
 
@@ -182,21 +198,34 @@ class Disk(Files):
         return Path(self.url(key))
 
     def read(self, key: str) -> bytes | None:
-        try:
-            with io.FileIO(self.url(key)) as file:
+        def read(path: str) -> bytes:
+            with io.FileIO(path) as file:
                 return file.readall()
-        except FileNotFoundError:
-            return None
-        except PermissionError as error:
-            raise NoAccess(error, self.root) from None
+
+        return self._look_up(key, read)
 
     def exists(self, key: str) -> bool:
-        try:
-            return bool(os.stat(self.url(key)))
-        except FileNotFoundError:
-            return False
-        except PermissionError as error:
-            raise NoAccess(error, self.root) from None
+        return self._look_up(key, os.stat) is not None
+
+    def _look_up[T](self, key: str, call: Callable[[str], T]) -> T | None:
+        """Call with the path of `key`. Returns None if it is missing, and never on the word of a cache.
+
+        NFS remembers for up to a minute that a name was missing, which would expire a lease that is being
+        renewed. It also fails on a file that was replaced while it was being read.
+        """
+        path, is_fresh = self.url(key), False
+        for _ in range(_STALE_TRIES):
+            try:
+                return call(path)
+            except PermissionError as error:
+                raise NoAccess(error, self.root) from None
+            except FileNotFoundError:
+                if is_fresh or not (is_fresh := _revalidate(os.path.dirname(path))):
+                    return None
+            except OSError as error:
+                if error.errno != errno.ESTALE:
+                    raise
+        return call(path)
 
     def sha256(self, key: str) -> str:
         with open(self.url(key), "rb") as file:

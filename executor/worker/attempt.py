@@ -188,11 +188,14 @@ class _Attempt:
                 text += f"\n{space.full_message(getattr(error, 'filename', None) or self._ctx.out)}"
                 shutil.rmtree(self._ctx.out, ignore_errors=True)  # Makes room for the record of this failure.
             outcome = Outcome.OUT_OF_MEMORY if is_out_of_memory(error) else Outcome.FAILED
+            if self._worker.notice.is_set() and self._claim.region != LOCAL and outcome is Outcome.FAILED:
+                outcome = Outcome.STOPPED  # A scheduler signals every process, the step's own children too.
             return self._ending(outcome, error=text[-_MAX_ERROR_CHARS:])
 
     def _call(self) -> Ending:
         job, copier = self._job, self._workspace.copier
-        self._gang.init_distributed()
+        wanted = job.place.demand
+        self._gang.init_distributed(gpus=wanted.chips if wanted and not wanted.is_tpu else 0)
         sources = [source.copied_by(copier) if copier else source for source in job.sources]
         self._ctx.begin(sources)
 

@@ -207,6 +207,10 @@ class AttemptContext:
                 return self._workspace.background(key).add(str(path.relative_to(folder)), write)
         raise UsageError(f"{path} is neither in ctx.out nor in a checkpoint that is being made.")
 
+    def gather[T](self, value: T) -> list[T]:
+        """Wait for every rank, and return their values with rank 0's first."""
+        return self._gang.gather(value)
+
     def begin(self, sources: Sequence[Source]) -> None:
         """Check the inputs, clear the output and restore the history. Call it before the step."""
         self._sources = sources

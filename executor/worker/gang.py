@@ -1,11 +1,13 @@
 """Collective operations between the hosts of one job. Rank 0 holds the lease and commits for all."""
 
+import functools
 import os
 import time
-from importlib.util import find_spec
 from multiprocessing.connection import Client, Connection, Listener
+from types import ModuleType
 from typing import Any
 
+from executor.worker.import_hook import after_import
 from executor.worker.jobs import RankInfo
 
 _CONNECT_SECONDS = 300
@@ -42,28 +44,33 @@ class Gang:
         """Broadcast: call `compute` on rank 0 only, and return its result on every rank."""
         return self.gather(compute() if self.is_leader else None)[0]
 
-    def init_distributed(self) -> None:
+    def init_distributed(self, gpus: int) -> None:
+        """Set torchrun's variables, and have `jax.distributed` start if the step ever imports JAX."""
         if (info := self._info) is None:
             return
-        os.environ.update(
-            MASTER_ADDR=info.address,
-            MASTER_PORT=str(info.ports[2]),
-            NODE_RANK=str(self.rank),
-            NNODES=str(self.hosts),
-        )
-        if find_spec("jax"):
-            import jax
+        variables = {
+            "MASTER_ADDR": info.address,
+            "MASTER_PORT": str(info.ports[2]),
+            "NODE_RANK": str(self.rank),
+            "NNODES": str(self.hosts),
+            "NPROC_PER_NODE": str(gpus or 1),
+        }
+        # torchrun takes the default of each flag from a variable with this prefix.
+        os.environ.update(variables | {f"PET_{name}": value for name, value in variables.items()})
+        after_import("jax", functools.partial(_start_jax, info))
 
-            # JAX would otherwise take SIGTERM for itself, and the notice would never reach the step.
-            jax.config.update("jax_enable_preemption_service", False)
-            address = f"{info.address}:{info.ports[1]}"
-            jax.distributed.initialize(
-                address,
-                self.hosts,
-                self.rank,
-                cluster_detection_method="deactivate",
-                coordinator_bind_address=address,
-            )
+
+def _start_jax(info: RankInfo, jax: ModuleType) -> None:
+    # JAX would otherwise take SIGTERM for itself, and the notice would never reach the step.
+    jax.config.update("jax_enable_preemption_service", False)
+    address = f"{info.address}:{info.ports[1]}"
+    jax.distributed.initialize(
+        address,
+        info.hosts,
+        info.rank,
+        cluster_detection_method="deactivate",
+        coordinator_bind_address=address,
+    )
 
 
 def _connect(info: RankInfo) -> Connection:

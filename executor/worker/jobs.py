@@ -72,6 +72,7 @@ class Queued:
     """The job is waiting in the cluster for free resources."""
 
     hash: str
+    reason: str = ""  # In the cluster's own words.
 
 
 @dataclass(frozen=True)

@@ -11,6 +11,7 @@ import psutil
 import pytest
 
 from tests.cluster import CENTRAL, EAST, running_cluster
+from tests.cluster_tests.conformance import RemoteConformance
 from tests.cluster_tests.trainer import holding, notes, trainer
 from tests.faults import WEIGHTS, FaultRun
 from tests.keeping import keep_and_check, run_and_edit
@@ -238,6 +239,11 @@ def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path)
     finally:
         other_team.write("go", "")
         other_team.finish(occupier)
+
+
+@pytest.mark.slow
+class TestConformance(RemoteConformance):
+    pass
 
 
 def test_a_short_run_of_faults_loses_and_doubles_nothing(cluster, flaky, tmp_path):

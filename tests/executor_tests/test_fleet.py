@@ -1,7 +1,8 @@
 import pytest
 
 from executor import Resources, UsageError
-from executor.config.settings import Region, Settings
+from executor.config.regions import Region
+from executor.config.settings import Settings
 from executor.hardware.accelerators import demand
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec, InputData

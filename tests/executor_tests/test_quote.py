@@ -5,7 +5,8 @@ from dataclasses import dataclass
 import pytest
 
 from executor import Estimate, Resources, Source, UsageError, run, step
-from executor.config.settings import Region, Settings, load_settings
+from executor.config.regions import Region
+from executor.config.settings import Settings, load_settings
 from executor.cost.prices import usd_an_hour
 from executor.cost.timings import Timing, calibrated
 from executor.driver.budget.report import CostReport

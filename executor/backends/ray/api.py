@@ -10,7 +10,8 @@ from pathlib import Path
 from typing import Any
 
 from executor.backends.remote.package import Package
-from executor.config.settings import Region
+from executor.backends.remote.regions import Unreachable
+from executor.config.regions import Region
 from executor.errors import UsageError
 from executor.hardware.accelerators import CPU, kind_of
 from executor.schedule.fleet import HostSpec
@@ -19,10 +20,6 @@ SUCCEEDED = "It finished."
 _TIMEOUT_SECONDS = 30
 _MIN_BYTES_PER_SECOND = 100_000
 _MAX_NODES = 10_000
-
-
-class Unreachable(Exception):
-    pass
 
 
 class _NotFound(Unreachable):
@@ -46,7 +43,7 @@ def auth_token(region: Region) -> str | None:
 
 class Cluster:
     def __init__(self, region: Region) -> None:
-        self._address, self._token = region.ray.rstrip("/"), auth_token(region)
+        self._address, self._token = str(region.ray).rstrip("/"), auth_token(region)
 
     def hosts(self) -> list[HostSpec]:
         reply = self._get_json(f"/api/v0/nodes?detail=1&limit={_MAX_NODES}")

@@ -4,27 +4,19 @@ import contextlib
 import math
 import threading
 import time
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
-from executor.backends.ray.api import Cluster, Unreachable
+from executor.backends.ray.api import Cluster
 from executor.backends.remote import messages
 from executor.backends.remote.messages import KEEPALIVE_SECONDS, AgentConfig, Message, Shutdown, StartJob
 from executor.backends.remote.package import Package
-from executor.schedule.fleet import HostSpec
+from executor.backends.remote.regions import ClusterStatus, Emit, Unreachable
 from executor.store.ledger import Ledger
 from executor.store.records import Outcome, new_id
-from executor.worker.jobs import ContactLost, Died, Event
+from executor.worker.jobs import ContactLost, Died, Queued, Update
 
 _STATUS_SECONDS = 3
 _AGENT_START_SECONDS = 300
-
-
-@dataclass(frozen=True)
-class ClusterStatus:
-    region: str
-    hosts: list[HostSpec]
-    problem: str | None = None
 
 
 @dataclass
@@ -37,19 +29,11 @@ class _AgentState:
 
 
 class RegionConnection:
-    """Calls `emit` with each cluster status, and with each job event and its claim id."""
+    """A `RegionBackend`."""
 
-    def __init__(
-        self,
-        region: str,
-        ledger: Ledger,
-        package: Package,
-        config: AgentConfig,
-        emit: Callable[[ClusterStatus | tuple[str, Event]], None],
-    ) -> None:
-        self._region, self._ledger, self._package, self._emit = region, ledger, package, emit
-        self._config = replace(config, region=region)
-        self._cluster = Cluster(config.settings.regions[region])
+    def __init__(self, ledger: Ledger, package: Package, config: AgentConfig, emit: Emit) -> None:
+        self._region, self._ledger, self._package, self._emit = config.region, ledger, package, emit
+        self._config, self._cluster = config, Cluster(config.settings.regions[config.region])
         self._agent: _AgentState | None = None
         self._problem: str | None = None
         self._last_polled = time.monotonic()
@@ -60,23 +44,26 @@ class RegionConnection:
         self._thread = threading.Thread(target=self._run, daemon=True)
         self._thread.start()
 
-    def send(self, message: Message) -> None:
+    def submit(self, start: StartJob) -> None:
         with self._lock:
-            if isinstance(message, StartJob):
-                self._jobs[message.job.claim.id] = message.job.claim.hash
-            self._outbox.append(message)
-        self._wake.set()
+            self._jobs[start.job.claim.id] = start.job.claim.hash
+            self._send(start)
 
-    def forget(self, id: str) -> None:
+    def stop(self, id: str, force: bool) -> None:
         with self._lock:
-            self._jobs.pop(id, None)
+            if force:
+                self._jobs.pop(id, None)
+            self._send(messages.SignalJob(id, "kill" if force else "notice"))
 
     def close(self) -> None:
-        self._closing = True
-        self.send(Shutdown())
-
-    def join(self) -> None:
+        with self._lock:
+            self._closing = True
+            self._send(Shutdown())
         self._thread.join(timeout=5)
+
+    def _send(self, message: Message) -> None:
+        self._outbox.append(message)
+        self._wake.set()
 
     def _run(self) -> None:
         while not self._closing:
@@ -118,8 +105,11 @@ class RegionConnection:
             if (items := self._ledger.read_json(key)) is None:
                 return
             agent.events_read, agent.last_received = agent.events_read + 1, time.monotonic()
-            for item in items:
-                self._emit(messages.decode(item))
+            for id, event in map(messages.decode, items):
+                if not isinstance(event, Update | Queued):
+                    with self._lock:
+                        self._jobs.pop(id, None)
+                self._emit((id, event))
             self._ledger.files.remove(key)
 
     def _poll_cluster(self) -> None:

@@ -9,8 +9,9 @@ import time
 from collections.abc import Iterable
 from pathlib import Path
 
-from executor.backends.ray.api import SUCCEEDED, Cluster, Unreachable, auth_token
+from executor.backends.ray.api import SUCCEEDED, Cluster, auth_token
 from executor.backends.remote import package
+from executor.backends.remote.regions import Unreachable
 from executor.backends.remote.variables import named_variables, those_set
 from executor.config.settings import HANDED_OVER, Settings
 from executor.declare.arguments import plain
@@ -69,7 +70,7 @@ def _environment(settings: Settings, secrets: Iterable[str]) -> dict[str, str]:
     environment, regions = {name: os.environ[name] for name in wanted if name in os.environ}, {}
     for number, (name, region) in enumerate(settings.regions.items()):
         variable = f"STEPWELL_REGION_{number}_TOKEN"
-        environment[variable] = auth_token(region) or ""
+        environment[variable] = (auth_token(region) if region.ray else None) or ""
         regions[name] = dataclasses.replace(region, token_file=None, token_env=variable)
     settings = dataclasses.replace(settings, regions=regions, coordinator=None)
     return environment | {

@@ -12,13 +12,10 @@ import ray
 
 from executor.backends.ray.actor_pool import ActorGroup, ActorPool, JobAborted
 from executor.backends.remote import libraries
+from executor.backends.remote.host import FAILURE_GRACE_SECONDS, MIN_TIMEOUT_SECONDS, root_cause
 from executor.backends.remote.messages import AgentConfig, StartJob
 from executor.store.records import Outcome
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Queued, RankInfo, Update
-
-# After one rank fails, wait this long for the root cause, which may be the loss of another rank.
-_FAILURE_GRACE_SECONDS = 5
-_MIN_TIMEOUT_SECONDS = 15
 
 
 class JobRunner:
@@ -68,17 +65,14 @@ class JobRunner:
         return Died(self._hash, "It was aborted." if isinstance(error, JobAborted) else reason, Outcome.LOST)
 
     def _check_libraries(self, group: ActorGroup) -> Died | None:
-        job, wanted = self._start.job, self._config.libraries
-        for node in group.nodes:
-            if found := libraries.mismatches(wanted, node.libraries, bool(job.how.runtime_env)):
-                problem = f"The libraries in {job.place.region} differ: {'; '.join(found)}."
-                fix = "Install the same on both, or give the step its own with .options(env=...)."
-                return Died(self._hash, f"{problem} {fix}")
-        return None
+        found = (
+            libraries.refusal(self._start.job, self._config.libraries, it.libraries) for it in group.nodes
+        )
+        return next(filter(None, found), None)
 
     def _run_ranks(self, group: ActorGroup) -> Event:
         """Start and poll every rank, until rank 0 reports the end or the job dies."""
-        timeout = max(self._start.job.claim.lease_seconds, _MIN_TIMEOUT_SECONDS)
+        timeout = max(self._start.job.claim.lease_seconds, MIN_TIMEOUT_SECONDS)
         assignments = zip(group.actors, _rank_infos(group, timeout), strict=True)
         ray.get([actor.start.remote(self._start, info) for actor, info in assignments], timeout=timeout)
         running = ranks = [_RankPoller(actor) for actor in group.actors]
@@ -94,7 +88,7 @@ class JobRunner:
                 for event in rank.receive(self.notice.is_set()):
                     if isinstance(event, Died):
                         deaths.append(event)
-                        grace_ends = min(grace_ends, time.monotonic() + _FAILURE_GRACE_SECONDS)
+                        grace_ends = min(grace_ends, time.monotonic() + FAILURE_GRACE_SECONDS)
                     elif rank is ranks[0] and isinstance(event, Ended | ClaimLost):
                         return event
                     elif rank is ranks[0]:
@@ -102,7 +96,7 @@ class JobRunner:
             running = [rank for rank in running if rank.future]
             if any(time.monotonic() - rank.last_response > timeout for rank in running):
                 return Died(self._hash, "One of its hosts stopped answering.", Outcome.LOST)
-        return min(deaths, key=_root_cause_first)
+        return root_cause(deaths)
 
 
 class _RankPoller:
@@ -121,13 +115,6 @@ class _RankPoller:
         self.future = self._actor.events.remote(notice and not self._has_notice) if is_running else None
         self._has_notice = notice
         return events or []
-
-
-def _root_cause_first(death: Died) -> tuple[bool, bool]:
-    """Sort key for ranks' deaths. When one rank dies, the others fail with connection errors."""
-    signs = ("EOFError", "Connection", "BrokenPipe", "Gloo", "SIGABRT")
-    lost_a_peer = any(sign in death.reason for sign in signs)
-    return death.outcome is Outcome.FAILED, lost_a_peer
 
 
 def _rank_infos(group: ActorGroup, timeout: float) -> list[RankInfo | None]:

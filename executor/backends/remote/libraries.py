@@ -2,6 +2,7 @@
 
 from executor.identity.graph import Graph
 from executor.worker import libraries, provenance
+from executor.worker.jobs import Died, Job
 
 # These affect the numerics or transport the job, even if the project never imports them.
 _ALWAYS_CHECKED = {"python", "cloudpickle", *libraries.NUMERICAL}
@@ -14,6 +15,15 @@ def versions_to_match(graph: Graph) -> dict[str, str]:
     outside = frozenset(name for name in imported if not snapshot.find(name))
     names = _ALWAYS_CHECKED.union(libraries.distributions(outside))
     return {name: version for name, version in provenance.libraries().items() if name in names}
+
+
+def refusal(job: Job, wanted: dict[str, str], found: dict[str, str]) -> Died | None:
+    """The event that ends a job which must not start on a host with the libraries `found`."""
+    if not (differences := mismatches(wanted, found, bool(job.how.runtime_env))):
+        return None
+    problem = f"The libraries in {job.place.region} differ: {'; '.join(differences)}."
+    fix = "Install the same on both, or give the step its own with .options(env=...)."
+    return Died(job.claim.hash, f"{problem} {fix}")
 
 
 def mismatches(wanted: dict[str, str], found: dict[str, str], has_own_environment: bool) -> list[str]:

@@ -1,17 +1,17 @@
-"""A fleet of Ray regions, for one launch."""
+"""A fleet of regions, for one launch."""
 
 import functools
 from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
+from executor.backends.fleet.regions import status_of
+from executor.backends.fleet.router import Router
 from executor.backends.ray import coordinator
-from executor.backends.ray.api import Cluster, Unreachable
-from executor.backends.ray.backend import RayBackend
-from executor.backends.ray.connection import ClusterStatus
 from executor.backends.remote import libraries
 from executor.backends.remote.messages import AgentConfig
 from executor.backends.remote.package import local_source_files, make_package, project_root
+from executor.backends.remote.regions import ClusterStatus
 from executor.backends.remote.variables import named_variables
 from executor.config.settings import Settings
 from executor.errors import StoreError, UsageError
@@ -26,14 +26,14 @@ from executor.store.ledger import Ledger
 from executor.worker.bundle import make_bundle
 
 
-class RaySite:
+class FleetSite:
     def __init__(
         self, settings: Settings, graph: Graph, ledger: Ledger, steps: Mapping[str, StepState], quoter: Quoter
     ) -> None:
         self._settings, self._graph, self._ledger, self._steps = settings, graph, ledger, steps
         self._locality = Locality(settings, ledger, steps)
         self._quoter = quoter
-        self._backend: RayBackend | None = None
+        self._backend: Router | None = None
 
     def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
         def expected_bytes(step: StepState) -> int:
@@ -53,6 +53,7 @@ class RaySite:
         fleet = self._with_status(Fleet(self._settings, input_data, self._quoter))
         for step in steps:
             fleet.check(step.node.name, step.node.step.how.resources)
+            self._check_environment(step)
         for step in steps:
             try:
                 place = fleet.preview(Task(step.node.hash, (), step.node.step.how.resources))
@@ -75,7 +76,7 @@ class RaySite:
     def capacity(self) -> Fleet:
         return self._fleet
 
-    def backend(self) -> RayBackend:
+    def backend(self) -> Router:
         bundle = make_bundle(self._graph)
         if self._backend is None or not self._backend.bundle.covers(bundle):
             self.close()
@@ -89,7 +90,7 @@ class RaySite:
                 libraries.versions_to_match(self._graph),
                 named_variables(self._graph, self._settings.untracked),
             )
-            self._backend = RayBackend(self._fleet, self._ledger, package, config)
+            self._backend = Router(self._fleet, self._ledger, package, config)
         return self._backend
 
     def start_coordinator(self, secrets: Iterable[str]) -> str:
@@ -98,6 +99,15 @@ class RaySite:
     def close(self) -> None:
         if self._backend:
             self._backend.close()
+
+    def _check_environment(self, step: StepState) -> None:
+        how, regions = step.node.step.how, self._settings.regions
+        others = [name for name in how.resources.regions or regions if not regions[name].ray]
+        if others and (keys := sorted(how.runtime_env.keys() - {"py_executable"})):
+            raise UsageError(
+                f"{step.node.name} has env={{{keys[0]!r}: ...}}, which only Ray can set up, and may run in "
+                f"{others[0]}. Use py_executable, or name Ray regions in its Resources(regions=...)."
+            )
 
     @functools.cached_property
     def _fleet(self) -> Fleet:
@@ -110,14 +120,8 @@ class RaySite:
 
     @functools.cached_property
     def _initial_statuses(self) -> list[ClusterStatus]:
-        def poll(name: str) -> ClusterStatus:
-            try:
-                return ClusterStatus(name, Cluster(self._settings.regions[name]).hosts())
-            except Unreachable as error:
-                return ClusterStatus(name, [], str(error))
-
         with ThreadPoolExecutor() as pool:
-            statuses = list(pool.map(poll, self._settings.regions))
+            statuses = list(pool.map(lambda name: status_of(name, self._settings), self._settings.regions))
         if all(status.problem for status in statuses):
             problems = "; ".join(f"{status.region}: {status.problem}" for status in statuses)
             fix = "Check stepwell.toml, or run with --local."

@@ -1,13 +1,14 @@
-"""The driver's side of the Ray backend: it routes jobs to each region's connection, and events back."""
+"""The driver's backend for a fleet: it routes jobs to each region's own, and events back."""
 
 import dataclasses
 import os
 import queue
 from concurrent.futures import ThreadPoolExecutor
 
-from executor.backends.ray.connection import ClusterStatus, RegionConnection
-from executor.backends.remote.messages import AgentConfig, SignalJob, StartJob
+from executor.backends.fleet.regions import connect
+from executor.backends.remote.messages import AgentConfig, StartJob
 from executor.backends.remote.package import Package
+from executor.backends.remote.regions import ClusterStatus
 from executor.schedule.fleet import Fleet
 from executor.store.copies import Copier
 from executor.store.files import local_path
@@ -16,13 +17,13 @@ from executor.store.records import Outcome
 from executor.worker.jobs import Died, Event, Job, Queued, Update
 
 
-class RayBackend:
+class Router:
     def __init__(self, fleet: Fleet, ledger: Ledger, package: Package, config: AgentConfig) -> None:
         self.bundle = config.bundle
         self._fleet = fleet
         self._inbox: queue.Queue[ClusterStatus | tuple[str, Event]] = queue.Queue()
-        self._connections = {
-            name: RegionConnection(name, ledger, package, config, self._inbox.put)
+        self._regions = {
+            name: connect(ledger, package, dataclasses.replace(config, region=name), self._inbox.put)
             for name in config.settings.regions
         }
         self._jobs: dict[str, Job] = {}
@@ -41,7 +42,7 @@ class RayBackend:
             secrets = {name: os.environ[name] for name in job.how.secrets}
             if self._jobs.get(claim.hash) is job:
                 job = dataclasses.replace(job, sources=sources, moved_bytes=copier.moved)
-                self._connections[claim.region].send(StartJob(job, secrets))
+                self._regions[claim.region].submit(StartJob(job, secrets))
         except Exception as error:
             self._inbox.put((claim.id, Died(claim.hash, f"Its sources could not be sent: {error}")))
 
@@ -66,12 +67,11 @@ class RayBackend:
         if isinstance(event, Queued):
             self._fleet.note_contention(event.hash)
         elif not isinstance(event, Update):
-            claim = self._jobs.pop(event.hash).claim
-            self._connections[claim.region].forget(claim.id)
+            del self._jobs[event.hash]
 
     def stop(self, hash: str, force: bool = False) -> None:
         claim = self._jobs[hash].claim
-        self._connections[claim.region].send(SignalJob(claim.id, "kill" if force else "notice"))
+        self._regions[claim.region].stop(claim.id, force)
         if force:  # The host may be frozen, so do not wait for it. Once its claim is ended, it cannot commit.
             self._inbox.put((claim.id, Died(hash, "It did not answer in time.", Outcome.LOST)))
 
@@ -79,7 +79,5 @@ class RayBackend:
         for hash in self._jobs:
             self.stop(hash, force=True)
         self._uploads.shutdown(wait=False, cancel_futures=True)
-        for connection in self._connections.values():
-            connection.close()
-        for connection in self._connections.values():
-            connection.join()
+        with ThreadPoolExecutor() as pool:
+            list(pool.map(lambda region: region.close(), self._regions.values()))

@@ -1,0 +1,1 @@
+"""Rented machines: each allocation is a SkyPilot cluster, made by the `sky` command."""

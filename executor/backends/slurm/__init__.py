@@ -1,0 +1,1 @@
+"""The Slurm backend: each allocation is a batch job, submitted from a node that shares its file system."""
