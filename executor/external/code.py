@@ -51,6 +51,10 @@ class Code(Source):
     def dependencies(self) -> Dependencies:
         return vars(self)["_dependencies"]
 
+    @property
+    def files(self) -> list[str]:
+        return sorted(self.dependencies.files)
+
     @functools.cached_property
     def packages(self) -> frozenset[str]:
         files = self.dependencies.files.values()

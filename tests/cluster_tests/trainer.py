@@ -14,7 +14,7 @@ def train(ctx, name: str = "train", data=None):
         ctx.progress(n, 6)
         if n == 3:
             note(name, "holding", ctx.rank)
-            while not ctx.stopping and not released():
+            while not ctx.stopping and not any(ctx.gather(released())):
                 time.sleep(0.1)
         if ctx.checkpoint_due or n == 2:
             with ctx.checkpoint(n) as folder:

@@ -41,7 +41,7 @@ def serve(rank: int, hosts: int, address: str, seconds_left: float = math.inf) -
     leader = None if rank else Leader(channel, config, hosts, address, seconds_left)
     while True:
         events: list[Event] = []
-        for order in gang.gather(leader and leader.orders())[0]:
+        for order in gang.gather(leader.orders() if leader else [])[0]:
             match order:
                 case Order.EXIT:
                     return host.kill_workers()
