@@ -185,7 +185,7 @@ class Tracer:
             if not (is_secret or is_skipped(self._config, path)):
                 yield f"{kind}:{name_of(path)}", state or self._paths.state(kind, path)
         for path in accesses.overwritten():
-            if not self._paths.is_untracked(path):
+            if not (self._paths.is_untracked(path) or secrets.occurs_in(path)):
                 yield f"wrote:{name_of(path)}", short(stamp(path))
 
     def _is_declared(self, path: str) -> bool:

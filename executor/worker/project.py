@@ -138,7 +138,12 @@ class _Inheritance:
 
 
 def _inherit(bundle: Bundle, script: bytes) -> None:
+    # As in the worker, what the top level does is hashed, and is no read of the step's.
+    if observer := sys.modules.get("_stepwell_observer"):
+        observer.stop()
     Project(bundle).set_up()
+    if observer:
+        observer.start(observer.log.config)
     vars(sys.modules["__main__"]).update(pickle.loads(script))
 
 

@@ -80,15 +80,40 @@ def test_cached_functions_and_names_looked_up_late_work_in_a_script(project):
     assert result(project) == 6
 
 
-def test_a_script_can_use_a_class_of_a_rust_extension(project):
+def test_a_script_can_use_singledispatch_and_a_class_of_a_rust_extension(project):
     project.script("""
+        import functools
         from safetensors import safe_open
+        @functools.singledispatch
+        def kind(value): ...
+        kind.register(type, lambda value: "class")
         @step
         def work(ctx):
-            return safe_open is sys.modules["safetensors"].safe_open
+            return kind(safe_open), safe_open is sys.modules["safetensors"].safe_open
         main(work())
     """)
-    assert project.run().steps["work"]["result"] is True
+    assert project.run().steps["work"]["result"] == ["class", True]
+
+
+def test_a_spawned_child_repeats_the_top_level(project):
+    project.write("lib.py", "class Model: ...\ndef child(): assert open('size').read() == Model().size()")
+    project.write("size", "2")
+    project.script("""
+        import multiprocessing, lib
+        lib.Model.size = lambda self: "2"
+        @step
+        def work(ctx):
+            child = multiprocessing.get_context("spawn").Process(target=lib.child)
+            child.start()
+            child.join()
+            return child.exitcode
+        main(work())
+    """)
+    assert project.run().steps["work"]["result"] == 0
+    project.edit("experiment.py", "main(work())", "UNUSED = 1\nmain(work())")
+    assert project.run().steps["work"]["state"] == "cached"
+    project.write("size", "3")
+    assert project.run().steps["work"]["result"] == 1
 
 
 def test_a_plugin_that_only_the_script_imports_is_hashed_and_loaded(project):
