@@ -85,6 +85,7 @@ class RunConfig(KnowsOtherNames):
 
     micro_batch: int | None = setting(None, identity=False)
     profile_steps: tuple[int, int] | None = setting(None, identity=False)
+    deterministic: bool = setting(True, identity=False)
     resources: Resources = setting(Resources(accelerator="any"), identity=False)
 
     other_names: ClassVar = RUN_CONFIG

@@ -27,6 +27,9 @@ class HubModel(Source):
         repo, _, revision = self.location.partition("@")
         return f"{repo}@{revision if _COMMIT.fullmatch(revision) else _resolve(repo, revision or 'main')}"
 
+    def credentials(self) -> dict[str, str]:
+        return Source(f"hf://{self.location}").credentials()
+
 
 def hub_config(model: str) -> dict:
     """Fetch the config.json of a pinned model, without its weights."""

@@ -188,7 +188,9 @@ class _SharedSteps:
         return Pipeline(self.data, self.stats, reference, train, evaluation, exported, samples, published)
 
     def with_resources(self, step: Step) -> Step:
-        return step.options(resources=self.config.resources)
+        # XLA reads its flags once, so this must reach the worker before it starts.
+        env = None if self.config.deterministic else {"POSTTRAIN_NONDETERMINISTIC": "1"}
+        return step.options(resources=self.config.resources, env=env)
 
     def with_name(self, step: Step) -> Step:
         """Add `_sft` to an SFT step's name, to tell it from that of a DPO run in the same graph."""

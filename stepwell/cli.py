@@ -12,6 +12,7 @@ from typing import NoReturn
 _COMMANDS = {
     "init": "start a project that runs as it is",
     "sweep": "run the members of a matrix file or a W&B sweep file",
+    "doctor": "check this machine and each region with a small real job",
     "preview": "show training examples as the model will see them, with the trained tokens marked",
     "status": "list the steps in a store and their states",
     "logs": "print what each attempt at a step printed",

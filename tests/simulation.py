@@ -42,11 +42,43 @@ class World:
     regions: int = 8
     slices_a_region: int = 16
     hours_between_preemptions: float = 2
-    start_up_seconds: float = 90  # Loading and compiling, on the accelerator.
-    checkpoint_cost_seconds: float = 5
+    # The defaults are assumptions for all the weights of an 8B model on two hosts: 48 GB each, at 200 MB/s.
+    start_up_seconds: float = 600  # Installing, fetching the model and compiling, on a billed machine.
+    fetch_seconds: float = 240  # Fetching a checkpoint to resume from.
+    pause_seconds: float = 24  # Training stands still while its state is copied to the hosts.
+    upload_seconds: float = 240  # Training goes on meanwhile, and the checkpoint counts only afterwards.
+    notice_seconds: float = 30
+    checkpoint_seconds: float = 600
     preemptions: tuple = (("notice", 0.5), ("death", 0.45), ("freeze", 0.05))
     hours_between_driver_deaths: float = 24
     seed: int = 0
+
+    def timeline(self, done, total, preempted_at, fate):
+        """An attempt's checkpoints, as when each counts and the work in it; when it ends; and how."""
+        setup = self.start_up_seconds + self.fetch_seconds * bool(done)
+        interval, pause = max(self.checkpoint_seconds, self.upload_seconds), self.pause_seconds
+        saving = pause + self.upload_seconds
+        cycles = range(1, math.ceil((total - done) / interval))
+        saves = [
+            (setup + n * (interval + pause) + self.upload_seconds, int(done + n * interval)) for n in cycles
+        ]
+        finished = setup + total - done + len(saves) * pause + saving
+        gone = preempted_at + self.notice_seconds * (fate == "notice")
+        if finished <= gone:
+            return saves, finished, "finished"
+        if fate == "notice":
+            saves = [save for save in saves if save[0] - saving <= preempted_at]  # One on its way goes first.
+            whole, rest = divmod(preempted_at - setup, interval + pause)
+            reached = int(done + whole * interval + min(rest, interval))
+            saved_at = max([preempted_at, *(when for when, _ in saves)]) + saving
+            if preempted_at > setup and reached < total and saved_at <= gone:
+                return [*saves, (saved_at, reached)], saved_at, "notice"
+            fate = "notice too short"
+        return [save for save in saves if save[0] <= gone], gone, fate
+
+
+# LoRA of the same model on one host: a checkpoint of 2 GB.
+LORA = {"fetch_seconds": 10, "pause_seconds": 1, "upload_seconds": 10}
 
 
 class Memory(Files):
@@ -129,7 +161,9 @@ class Simulation:
             f"region{n}": Region("http://head", f"store{n}", prices={"v5p-8": 5 + n % 3})
             for n in range(self.world.regions)
         }
-        self.settings = Settings(regions=regions, max_transfer="1000TB")
+        self.settings = Settings(
+            regions=regions, max_transfer="1000TB", checkpoint_seconds=self.world.checkpoint_seconds
+        )
         self.skew = {name: self.rng.uniform(-24, 24) * HOUR for name in regions}
         self.ledger, self.graph, steps = Ledger(Memory()), Graph(), []
         for number in range(self.world.jobs):
@@ -265,51 +299,38 @@ class Simulation:
         done, saved = inherited[-1].step if inherited else 0, list(inherited)
         left = self.rng.expovariate(1 / world.hours_between_preemptions) * HOUR
         fate = self.rng.choices(*zip(*world.preemptions, strict=True))[0]
-        overhead = world.start_up_seconds
-        while True:
-            work = min(self.settings.checkpoint_seconds, total - done)
-            preempted = left < overhead + work
-            yield min(left, overhead + work)
-            self.counts[fate] += preempted
-            if preempted and fate == "death":
-                machine.beating = False
-                yield 0
-                self._tell(machine, Died(claim.hash, "Its host was lost.", Outcome.LOST))
+        saves, ends, how = world.timeline(done, total, left, fate)
+        elapsed = 0
+        for when, done in saves:
+            yield when - elapsed
+            elapsed = when
+            checkpoint = SavedCheckpoint(done, f"{claim.work}/checkpoints/{done:09}-{len(saved)}", {}, "", 0)
+            earlier, saved = saved, checkpoints.retained([*saved, checkpoint])
+            if not checkpoints.record(ledger, claim, checkpoint, [c for c in earlier if c not in saved]):
+                self._tell(machine, ClaimLost(claim.hash, discard_worker=True))
                 return
-            if preempted and fate == "freeze":
-                machine.beating = False
-                yield -self.rng.uniform(3, 30) * claim.lease_seconds
-                work = total - done  # It wakes, believes itself finished, and tries to commit.
-            elif preempted:
-                work = max(0, math.floor(left - overhead))
-            done, left, overhead = done + int(work), left - overhead - work, world.checkpoint_cost_seconds
-            if done < total:
-                checkpoint = SavedCheckpoint(
-                    done, f"{claim.work}/checkpoints/{done:09}-{len(saved)}", {}, "", 0
-                )
-                earlier, saved = saved, checkpoints.retained([*saved, checkpoint])
-                if not checkpoints.record(ledger, claim, checkpoint, [c for c in earlier if c not in saved]):
-                    self._tell(machine, ClaimLost(claim.hash, discard_worker=True))
-                    return
-                self.saved_in[claim.hash] = [(checkpoint, claim.region)]
-                self._tell(
-                    machine,
-                    Update(claim.hash, Status(done=done, total=total, advanced=True, checkpointed=True)),
-                )
-                if not preempted:
-                    continue
-                yield world.checkpoint_cost_seconds
-            ending = (
-                claim.ending(Outcome.DONE, result=done) if done == total else claim.ending(Outcome.STOPPED)
-            )
-            winner = ledger.end(ending)
-            if winner.nonce == ending.nonce and done == total:
-                self.made_in[claim.hash] = claim.region
-            self.counts["late commits refused"] += winner.nonce != ending.nonce
-            self._tell(
-                machine, Ended(claim.hash, winner) if winner.nonce == ending.nonce else ClaimLost(claim.hash)
-            )
+            self.saved_in[claim.hash] = [(checkpoint, claim.region)]
+            status = Status(done=done, total=total, advanced=True, checkpointed=True)
+            self._tell(machine, Update(claim.hash, status))
+        yield ends - elapsed
+        self.counts[how] += 1
+        if how in ("death", "notice too short"):
+            machine.beating = False
+            yield 0
+            self._tell(machine, Died(claim.hash, "Its host was lost.", Outcome.LOST))
             return
+        if how == "freeze":  # It wakes, believes itself finished, and tries to commit.
+            machine.beating = False
+            yield -self.rng.uniform(3, 30) * claim.lease_seconds
+        ending = (
+            claim.ending(Outcome.STOPPED) if how == "notice" else claim.ending(Outcome.DONE, result=total)
+        )
+        winner = ledger.end(ending)
+        is_ours = winner.nonce == ending.nonce
+        if is_ours and how != "notice":
+            self.made_in[claim.hash] = claim.region
+        self.counts["late commits refused"] += not is_ours
+        self._tell(machine, Ended(claim.hash, winner) if is_ours else ClaimLost(claim.hash))
 
     def check(self):
         """Every job is committed exactly once, whole, on its inputs' commits, and nothing runs on."""

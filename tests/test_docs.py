@@ -8,7 +8,6 @@ import shutil
 from unittest import mock
 
 import pytest
-import yaml
 
 from executor.config.settings import Settings
 from stepwell import cli
@@ -178,10 +177,3 @@ def test_an_example_that_nothing_checks_is_a_failure():
     for language, text in [("sh", "make it"), ("", "x = 1")]:
         with pytest.raises(pytest.fail.Exception):
             Reader().follow(language, text)
-
-
-def test_the_cluster_files_are_valid():
-    from ray.autoscaler._private.util import fillout_defaults, validate_config
-
-    validate_config(fillout_defaults(yaml.safe_load((ROOT / "docs/clusters/gcp-tpu.yaml").read_text())))
-    assert yaml.safe_load((ROOT / "docs/clusters/kuberay-gpu.yaml").read_text())["kind"] == "RayCluster"

@@ -40,6 +40,15 @@ class Source(Artifact):
             return file_digest(files[""])
         return digest({portable(name): file_digest(file) for name, file in files.items()})
 
+    def credentials(self) -> dict[str, str]:
+        """The variables that a worker on a cluster needs to read this source. They travel as secrets do."""
+        if not self.location.startswith("hf://"):
+            return {}
+        from huggingface_hub import get_token
+
+        found = {"HF_TOKEN": get_token(), "HF_ENDPOINT": os.environ.get("HF_ENDPOINT")}
+        return {name: value for name, value in found.items() if value}
+
     @property
     def pinned(self) -> str:
         """Inside a step, what `pin` returned when the run was planned."""

@@ -113,6 +113,9 @@ class Step(Artifact):
     def path(self) -> Path:
         return self._finished().path
 
+    def fetch(self, is_wanted: Callable[[str], bool]) -> Path:
+        return self._finished().fetch(is_wanted)
+
     @property
     def url(self) -> str:
         return self._finished().url

@@ -1,13 +1,16 @@
 """Turning a node into a job: the call for the worker, and the claim that will record where it came from."""
 
+import dataclasses
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from functools import cache, cached_property
 from typing import Any
 
 from executor.config.settings import Settings
 from executor.declare.arguments import plain
 from executor.declare.resources import Resources
+from executor.declare.sources import Source
+from executor.declare.steps import Options
 from executor.errors import UsageError
 from executor.hardware.places import Place
 from executor.identity.graph import ENV, Graph, Node
@@ -55,19 +58,21 @@ class Dispatch:
             | secrets.scrub(details),
         )
         call = self._packer.pack(node)
-        function = node.step.function
+        function, how = node.step.function, node.step.how
+        if region and (needed := _credentials(node.sources)):
+            how = dataclasses.replace(how, secrets=[*dict.fromkeys([*how.secrets, *needed])])
         return Job(
             claim,
             call,
             inputs,
             node.sources,
-            node.step.how,
+            how,
             self.settings,
             place,
             self.pauses.get(hash),
             warm=function.warm,
             imports=self._leading_imports(function.body),
-            masked=_secrets_for(node, call, region is not None),
+            masked=_secrets_for(node, how, call, region is not None),
         )
 
     @cached_property
@@ -81,15 +86,25 @@ def _described(resources: Resources) -> dict[str, Any]:
 
 
 def secret_names(graph: Graph) -> set[str]:
-    return {name for step in graph.hashes for name in step.how.secrets}
+    declared = {name for step in graph.hashes for name in step.how.secrets}
+    return declared.union(_credentials(source for node in graph.nodes.values() for source in node.sources))
 
 
-def _secrets_for(node: Node, call: bytes, is_remote: bool) -> tuple[str, ...]:
+def _credentials(sources: Iterable[Source]) -> list[str]:
+    """Name the variables that these sources need, and set them here, where backends look for secrets."""
+    found = {name: value for source in sources for name, value in source.credentials().items()}
+    if found:
+        os.environ.update(found)  # A token may have come from a file.
+        secrets.remember_environment()
+    return list(found)
+
+
+def _secrets_for(node: Node, how: Options, call: bytes, is_remote: bool) -> tuple[str, ...]:
     """The values for a worker to mask. A cluster is told only of those that reach it anyway."""
     known = secrets.known_values()
     if not (is_remote and known):
         return tuple(known)
-    how, scope = node.step.how, getattr(node.step.function.body, "__globals__", {})
+    scope = getattr(node.step.function.body, "__globals__", {})
     sent = [*map(os.environ.get, how.secrets), *how.variables.values(), *scope.values()]
     texts = [call, *(each.encode(errors="replace") for each in sent if isinstance(each, str))]
     return tuple(value for value in known if any(value.encode(errors="replace") in text for text in texts))

@@ -1,6 +1,7 @@
 """`Artifact`: the interface of everything that a step can depend on."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
@@ -12,6 +13,10 @@ class Artifact(ABC):
     @abstractmethod
     def path(self) -> Path:
         """Its path on this machine. It is fetched from a bucket on first use."""
+
+    def fetch(self, is_wanted: Callable[[str], bool]) -> Path:
+        """Like `path`, but from a bucket only the files whose relative paths are wanted need be fetched."""
+        return self.path
 
     @property
     @abstractmethod

@@ -3,6 +3,7 @@
 import contextlib
 import json
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -10,7 +11,9 @@ from typing import Any
 
 from executor.errors import StoreError
 from executor.store.artifacts import Artifact
+from executor.store.cache import cache_root
 from executor.store.copies import Copier
+from executor.store.digests import digest
 from executor.store.fetched import cached
 from executor.store.files import Files, entries_in
 from executor.store.ledger import Commit, Ledger
@@ -51,6 +54,17 @@ class Output(Artifact):
     @cached_property
     def path(self) -> Path:
         return self._local()
+
+    def fetch(self, is_wanted: Callable[[str], bool]) -> Path:
+        sizes = {name: size for name, size in self.ending.files.items() if is_wanted(name)}
+        home = self.ledger.home(self.ending.store)
+        is_here = home.local("") or (cache_root() / "outputs" / self.commit.id).exists()
+        if is_here or len(sizes) == len(self.ending.files):
+            return self.path
+        known = Manifest(sizes, {name: it for name, it in self.ending.digests.items() if name in sizes})
+        files, folder = self._nearest
+        key = f"{self.commit.id}-{digest(sorted(sizes))[:16]}"
+        return cached("outputs", key, lambda target: files.fetch(folder, sizes, target), known)
 
     def _local(self) -> Path:
         files, folder = self._nearest

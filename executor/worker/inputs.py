@@ -1,5 +1,6 @@
 """`Input`: an output as a running step gets it, with exactly the files that were committed."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -43,6 +44,10 @@ class Input(Output):
         for each in {folder, shown}:
             write_guard.protect(each, self.name)
         return shown
+
+    def fetch(self, is_wanted: Callable[[str], bool]) -> Path:
+        write_guard.protect(folder := super().fetch(is_wanted), self.name)
+        return folder
 
     @cached_property
     def url(self) -> str:

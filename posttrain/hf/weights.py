@@ -15,6 +15,8 @@ from executor import UsageError
 
 type Shapes = Mapping[str, tuple[int, ...]]
 
+STATE_FILES = "state-*.safetensors"  # A trainer's state, beside the weights.
+_DTYPES = {"bool": "BOOL", "bfloat16": "BF16", "float8_e4m3fn": "F8_E4M3", "float8_e5m2": "F8_E5M2"}
 _INDEX = "model.safetensors.index.json"
 _SHARD_BYTES = 4 * 2**30
 
@@ -62,15 +64,22 @@ def write_weights(out: Path, shapes: Shapes, read: Callable[[str], np.ndarray]) 
 
 
 def _write_file(file: Path, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:
-    """Stream one safetensors file. The library's own writer needs all tensors at once, and copies them."""
+    write_safetensors(file, {name: (shape, np.dtype("<f4")) for name, shape in shapes.items()}, read)
+
+
+def write_safetensors(
+    file: Path, layout: Mapping[str, tuple[tuple[int, ...], np.dtype]], read: Callable[[str], np.ndarray]
+) -> None:
+    """Stream one file. The library's own writer needs all tensors at once, copies them, and holds the GIL."""
     entries: dict[str, object] = {"__metadata__": {"format": "pt"}}
     end = 0
-    for name, shape in shapes.items():
-        start, end = end, end + 4 * math.prod(shape)
-        entries[name] = {"dtype": "F32", "shape": shape, "data_offsets": [start, end]}
+    for name, (shape, dtype) in layout.items():
+        start, end = end, end + dtype.itemsize * math.prod(shape)
+        code = _DTYPES.get(dtype.name) or f"{dtype.kind.upper()}{8 * dtype.itemsize}"
+        entries[name] = {"dtype": code, "shape": shape, "data_offsets": [start, end]}
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     with file.open("wb") as stream:
         stream.write(len(header).to_bytes(8, "little") + header)
-        for name in shapes:
-            stream.write(np.ascontiguousarray(read(name), "<f4").data)
+        for name, (_, dtype) in layout.items():
+            stream.write(np.ascontiguousarray(read(name), dtype).reshape(-1).view(np.uint8).data)

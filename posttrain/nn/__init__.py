@@ -9,7 +9,10 @@ os.environ.setdefault("MARIN_PREFIX", tempfile.gettempdir())
 if not glob.glob("/dev/accel*") and not glob.glob("/dev/vfio/[0-9]*"):
     os.environ.setdefault("TPU_SKIP_MDS_QUERY", "1")
 os.environ.setdefault("XLA_PYTHON_CLIENT_MEM_FRACTION", "0.92")  # JAX would leave a quarter of a GPU unused.
-if os.path.exists("/dev/nvidiactl") and "xla_gpu_deterministic_ops" not in os.environ.get("XLA_FLAGS", ""):
+_is_decided = "POSTTRAIN_NONDETERMINISTIC" in os.environ or "deterministic_ops" in os.environ.get(
+    "XLA_FLAGS", ""
+)
+if os.path.exists("/dev/nvidiactl") and not _is_decided:
     # Without this a GPU adds in any order, and a resumed run would not end with the same bits.
     os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

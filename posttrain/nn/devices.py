@@ -11,6 +11,7 @@ from typing import Any
 import haliax as hax
 import jax
 import numpy as np
+from jax._src import distributed
 from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import NamedSharding, PartitionSpec
 
@@ -18,6 +19,7 @@ from posttrain.hub import cache_folder
 
 FSDP_AXES = {"embed": "data"}  # Weights, gradients and optimizer state are sharded along the hidden size.
 _BATCH_AXES = {"batch": "data"}
+_FETCH_SECONDS = 3600
 _COMPILE_EVENTS = ("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")
 _compile_times: list[float] = []
 _compilations: Counter[str] = Counter()
@@ -27,7 +29,15 @@ jax.config.update("jax_cpu_enable_async_dispatch", False)
 
 
 @functools.cache
+def _wait_for_other_hosts() -> None:
+    """JAX's start waits only two minutes for each host, and one may take longer to fetch its inputs."""
+    if client := distributed.global_state.client:
+        client.wait_at_barrier("posttrain-start", 1000 * _FETCH_SECONDS)
+
+
+@functools.cache
 def mesh() -> jax.sharding.Mesh:
+    _wait_for_other_hosts()
     # Only the first host of a gang would write to its cache, and then run ahead of hosts that compile.
     if jax.config.jax_compilation_cache_dir is None and jax.process_count() == 1:
         jax.config.update("jax_compilation_cache_dir", str(cache_folder() / "jax"))
@@ -44,6 +54,7 @@ def use_mesh() -> Iterator[None]:
 
 def is_low_precision(precision: str) -> bool:
     """Whether products are coarser than float32, which a GPU rounds to TF32 and a TPU to bfloat16."""
+    _wait_for_other_hosts()
     return precision == "bfloat16" or jax.default_backend() != "cpu"
 
 

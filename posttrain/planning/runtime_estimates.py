@@ -23,6 +23,9 @@ from posttrain.settings import Compute, Training
 _PACKED_EXAMPLES = 1024  # A longer run is estimated from its start, and assumed to use its largest shape.
 _IMPORT_SECONDS = 7
 _DISK_RATE = 4e8  # bytes per second, reading or writing
+_HOST_COPY_RATE = 2e9  # bytes per second, from one host's accelerators: a guess
+_CHECKPOINT_SECONDS = 600
+_PIECES_BYTES = 2**31  # of a checkpoint, on disk at once
 _UPDATE_FLOPS = 400  # The time of one weight's optimizer update, expressed in FLOPs.
 _IDLE_LANE_SLOWDOWN = 1.25  # How much slower a CPU is while a lane stands idle.
 
@@ -83,12 +86,15 @@ def _training(
     before = sum(t for t, each in zip(evaluation, validation, strict=True) if each.examples.answers == 1)
     saved = 3 * 4 * costs.trained_params  # the weights, and Adam's two moments
     start, saving = _start_seconds(costs, hardware), saved / _DISK_RATE
+    # Training pauses for each checkpoint while its state is copied to the hosts.
+    pauses = 0 if hardware.device == "cpu" else saved / hardware.hosts / _HOST_COPY_RATE / _CHECKPOINT_SECONDS
     return Estimate(
-        seconds=steps * step_seconds + schedule.evaluations * sum(evaluation) + saving,
+        seconds=(steps * step_seconds + schedule.evaluations * sum(evaluation)) * (1 + pauses) + saving,
         setup_seconds=start + _compile_seconds(hardware, len(plan.training)) + before,
         warm_setup_seconds=before + (0.2 if costs.adapter else start - _IMPORT_SECONDS),
         memory=memory,
         output_bytes=saved,
+        disk=2 * costs.model.parameters + 4 * costs.trained_params + min(saved, _PIECES_BYTES),
     )
 
 

@@ -1,11 +1,10 @@
 """The `evaluate` step."""
 
 from collections.abc import Callable
-from pathlib import Path
 
 from executor import Artifact, Context, Estimate, Hardware, Step, step
 from posttrain.settings import Compute, Loss, added
-from posttrain.steps.inputs import as_list, checked_model
+from posttrain.steps.inputs import as_list, checked_model, small_files, trained_weights
 from posttrain.steps.models import expected_dimensions, later_stage_version
 from posttrain.steps.tokenize import estimate_stats, expected_sets
 
@@ -70,20 +69,22 @@ def evaluate(
     from posttrain.planning.execution_plan import saved_precision
 
     caches, references = as_list(data), [each.path for each in as_list(reference)]
-    loss = loss or scores.trained_loss(run.path if run else None)
+    run_folder = small_files(run) if run else None
+    loss = loss or scores.trained_loss(run_folder)
     if metrics or loss.has_function:
         import posttrain.nn.devices  # noqa: F401  (configures JAX before a user's function starts it)
     objectives = scores.Objectives(references, beta, loss, metrics)
     tasks = scores.open_tasks([cache.path for cache in caches], objectives, training=False)
     sets = scores.sets_of(tasks)
-    trained = folders.trained_folder(run.path if run else None, checkpoint)
+    trained = folders.trained_folder(run_folder, checkpoint)
     reference_scores = scores.find(references, scores.REFERENCE, sets)
 
-    def score_missing(known: scores.Scores, trained: Path | None) -> scores.Scores:
+    def score_missing(known: scores.Scores, run: Artifact | None) -> scores.Scores:
         if missing := {name: examples for name, examples in sets.items() if name not in known}:
             from posttrain.train.scoring import score_sets
 
-            return known | score_sets(ctx, checked_model(model, caches), trained, missing, compute)
+            weights = trained_weights(run, checkpoint) if run else None
+            return known | score_sets(ctx, checked_model(model, caches), weights, missing, compute)
         return known
 
     def saved_scores(label: str) -> scores.Scores:
@@ -94,6 +95,6 @@ def evaluate(
     if trained:
         known = reference_scores if model_is_reference else {}
         before = score_missing(known | saved_scores(scores.BEFORE), None)
-    after = score_missing(saved_scores(scores.AFTER), trained)
+    after = score_missing(saved_scores(scores.AFTER), run)
     per_example.write_per_example(ctx.out, tasks, after, per_example.find_decoder(model.url, caches[0].path))
     return {**scores.metrics(tasks, after), "before": scores.metrics(tasks, before)}

@@ -5,6 +5,7 @@ from pathlib import Path
 
 from executor import Artifact, Context, Estimate, Source, UsageError, step
 from posttrain.settings import added
+from posttrain.steps.inputs import trained_weights
 from posttrain.steps.models import expected_dimensions
 from posttrain.steps.tokenize import TOKENIZER_BYTES, TOKENIZER_SECONDS
 
@@ -16,7 +17,15 @@ def _estimate(model: Artifact, adapter_only: bool) -> Estimate:
     dimensions = expected_dimensions(model)
     size = 0 if adapter_only else 4 * dimensions.parameters
     memory = TOKENIZER_BYTES + 8 * dimensions.head_params  # its largest tensor, twice
-    return Estimate(size / _MERGE_RATE, TOKENIZER_SECONDS, 0.3, memory, output_bytes=size, rough=True)
+    return Estimate(
+        size / _MERGE_RATE,
+        TOKENIZER_SECONDS,
+        0.3,
+        memory,
+        size,
+        rough=True,
+        disk=size + 6 * dimensions.parameters,
+    )
 
 
 def _describe(result: dict) -> str:
@@ -49,7 +58,7 @@ def export(
     from posttrain.hf import folders
 
     base = folders.model_folder(model.path)
-    trained = folders.trained_folder(run.path if run else None, checkpoint)
+    trained = trained_weights(run, checkpoint) if run else folders.trained_folder(None, checkpoint)
     if adapter_only and not (trained and folders.read_lora_config(trained)):
         raise UsageError(
             "adapter_only needs a run that trained LoRA. Leave it out to export all the weights."

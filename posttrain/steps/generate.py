@@ -8,6 +8,7 @@ from executor import Artifact, Context, setting, step
 from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
+from posttrain.steps.inputs import trained_weights
 from posttrain.steps.models import later_stage_version
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
@@ -43,7 +44,7 @@ def generate(
     from posttrain.hf import folders
     from posttrain.sampling.comparison import answers_before_and_after
 
-    base, trained = folders.model_folder(model.path), folders.trained_folder(run.path, checkpoint)
+    base, trained = folders.model_folder(model.path), trained_weights(run, checkpoint)
     loaded = load_tokenizer(tokenizer.path if tokenizer else base)
     chat = ChatTemplate(loaded, chat_template, chat_template_kwargs)
     chats = given_prompts(prompts) if isinstance(prompts, list) else read_prompts(data_files(prompts))

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from executor import Artifact, UsageError
 from posttrain.settings import Training
@@ -18,6 +18,24 @@ def checked_model(model: Artifact, caches: Sequence[Artifact]) -> Path:
     for cache in caches:
         folders.check_model(folder, read_metadata(cache.path))
     return folder
+
+
+def small_files(run: Artifact) -> Path:
+    """Fetch a run's settings and scores, without its weights."""
+    return run.fetch(lambda name: not name.endswith(".safetensors"))
+
+
+def trained_weights(run: Artifact, checkpoint: str | None) -> Path | None:
+    """Fetch what a run, or a checkpoint that it kept, has trained, without the optimizer's state."""
+    from posttrain.hf import folders
+    from posttrain.hf.weights import STATE_FILES
+
+    def is_wanted(name: str) -> bool:
+        path = PurePosixPath(name)
+        kept_as = path.parts[1] if path.parts[0] == "checkpoints" and len(path.parts) > 2 else None
+        return path.suffix != ".safetensors" or (kept_as == checkpoint and not path.match(STATE_FILES))
+
+    return folders.trained_folder(run.fetch(is_wanted), checkpoint)
 
 
 def check_can_stop(folder: Path, data: Artifact, training: Training) -> None:

@@ -68,12 +68,16 @@ def _config_at(url: str, content: str) -> dict:
 
 def _estimate_download(model: Source, weights: bool) -> Estimate:
     size = 2 * expected_dimensions(model).parameters if weights else 0
-    return Estimate(1 + size / _DOWNLOAD_RATE, memory=TOKENIZER_BYTES, output_bytes=size, rough=True)
+    return Estimate(
+        1 + size / _DOWNLOAD_RATE, memory=TOKENIZER_BYTES, output_bytes=size, rough=True, disk=size
+    )
 
 
 @step(version="1", warm="posttrain", estimate=_estimate_download, notes=["commit"])
 def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     """Fetch a Hub model's config, tokenizer and safetensors weights, but never code or pickles."""
+    from huggingface_hub import constants
+
     from posttrain.hf import folders
     from posttrain.hf.stages import ALL_ADAPTERS
     from posttrain.hf.weights import weight_files
@@ -89,19 +93,31 @@ def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     fetch(_SMALL_FILES)
     if weights:
         check_family(folders.read_json(folders.model_folder(ctx.out) / "config.json"))
-        fetch(["model*.safetensors"])
+        if (ctx.out / "model.safetensors.index.json").exists() and not constants.HF_HUB_OFFLINE:
+            # A model in several files is large, and the Hub's cache would keep a second copy for ever.
+            fetch_from_hub(model, ["model*.safetensors"], into=ctx.out)
+            shutil.rmtree(ctx.out / ".cache", ignore_errors=True)
+        else:
+            fetch(["model*.safetensors"])
         fetch([f"{ALL_ADAPTERS}/{name}" for name in (folders.ADAPTER_CONFIG, folders.ADAPTER_WEIGHTS)], None)
         weight_files(ctx.out)
     return {"repo": repo, "commit": commit}
 
 
-def fetch_from_hub(model: HubModel, patterns: list[str] = _SMALL_FILES, ignore: str | None = "*/*") -> Path:
-    """Fetch these files into the Hub client's cache, and return their folder."""
+def fetch_from_hub(
+    model: HubModel, patterns: list[str] = _SMALL_FILES, ignore: str | None = "*/*", into: Path | None = None
+) -> Path:
+    """Fetch these files `into` a folder, or else the Hub client's cache, and return their folder."""
     from huggingface_hub import snapshot_download
 
     repo, commit = model.pinned.split("@")
     return Path(
         snapshot_download(
-            repo, revision=commit, allow_patterns=patterns, ignore_patterns=ignore, etag_timeout=10
+            repo,
+            revision=commit,
+            allow_patterns=patterns,
+            ignore_patterns=ignore,
+            etag_timeout=10,
+            local_dir=into,
         )
     )

@@ -4,7 +4,7 @@ import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
-from executor import UsageError
+from executor import Checkpoint, UsageError
 from posttrain.hf import folders
 from posttrain.nn import models
 from posttrain.nn.models import PyTree
@@ -57,7 +57,7 @@ def load_weights(model: Path, run: Path, adapter: Lora | None) -> PyTree:
 
 def load_optimizer(state: TrainState, run: Path) -> TrainState:
     try:
-        loaded = checkpointing.load(state._replace(trained=None), run)
+        loaded = checkpointing.load(state._replace(trained=None), Checkpoint(0, run))
     except checkpointing.Mismatch:
         raise UsageError(f"continue_from was trained with another kind of optimizer. {_OTHERWISE}") from None
     return loaded._replace(trained=state.trained)

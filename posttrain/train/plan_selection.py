@@ -12,6 +12,7 @@ from executor import Context, Hardware, UsageError
 from posttrain.nn.devices import trim_heap
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans, halved, with_overhead
+from posttrain.train import checkpointing
 
 _TRIES_PER_HARDWARE = 4  # The executor then moves the step to larger hardware, and the count restarts.
 
@@ -25,7 +26,10 @@ def select_plan(
 ) -> ExecutionPlan:
     """Select a plan, or reuse the checkpoint's. `precompile` returns a plan's bytes per micro-batch."""
     hardware = _actual_hardware(ctx.hardware)
-    saved = ExecutionPlan.load(ctx.last_checkpoint.path) if ctx.last_checkpoint else None
+    saved = None
+    if ctx.last_checkpoint:
+        with checkpointing.metadata(ctx.last_checkpoint) as folder:
+            saved = ExecutionPlan.load(folder)
     candidates = candidate_plans(costs, workload, hardware, micro_batch)
     fastest = next(candidates)
     if saved and saved.devices == fastest.devices and saved.memory(costs, hardware) <= hardware.memory:

@@ -15,7 +15,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from executor import Context, UsageError
+from executor import Checkpoint, Context, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices, models
 from posttrain.nn.architecture import read_dimensions
@@ -51,12 +51,13 @@ class Trainer:
         """Train, or resume, and write the result to `ctx.out`."""
         ctx, schedule = self.ctx, self.schedule
         done = ctx.last_checkpoint.step if ctx.last_checkpoint else 0
+        ctx.progress(0, schedule.steps)  # From here on, a long silence is a hang.
         with devices.use_mesh(), ExitStack() as tracing:
             ctx.phase("loading")
             compiled, compilations = devices.compile_seconds(), update.compilations_so_far()
             self.load(done)
             if ctx.last_checkpoint:
-                self.resume(done, ctx.last_checkpoint.path)
+                self.resume(ctx.last_checkpoint)
                 self.keep(done)
             else:
                 self.begin()
@@ -85,7 +86,7 @@ class Trainer:
             ctx.phase("saving")
             self.write_model(ctx.out)
             self.write_metadata(schedule.steps, ctx.out)
-            checkpointing.save(self.state._replace(trained=None), ctx.out)  # so that it can be continued
+            checkpointing.save(ctx, self.state._replace(trained=None), ctx.out)  # so that it can be continued
         return {"steps": schedule.steps} | ({"best_step": self.kept.best_step} if self.kept.best_step else {})
 
     def load(self, step: int) -> None:
@@ -129,9 +130,11 @@ class Trainer:
         if (metric := self.training.keep_best) and metric not in logged:
             raise UsageError(f"keep_best must be one of {', '.join(logged)}, not {metric!r}.")
 
-    def resume(self, step: int, folder: Path) -> None:
-        self.state, self.kept = checkpointing.load(self.state, folder), KeptCheckpoints.load(folder)
-        self.evaluator.load(step, folder)
+    def resume(self, checkpoint: Checkpoint) -> None:
+        self.state = checkpointing.load(self.state, checkpoint)
+        with checkpointing.metadata(checkpoint) as folder:
+            self.kept = KeptCheckpoints.load(folder)
+            self.evaluator.load(checkpoint.step, folder)
 
     def gradient_inputs(self, step: int, batch: Batch, objective: Objective) -> update.GradientInputs:
         rate = self.training.adapter.dropout if self.training.adapter else 0
@@ -181,7 +184,7 @@ class Trainer:
 
     def checkpoint(self, step: int, label: str | None = None) -> None:
         with _timed(self.ctx, "checkpoint", step), self.ctx.checkpoint(step, keep=label) as folder:
-            checkpointing.save(self.state, folder)
+            checkpointing.save(self.ctx, self.state, folder)
             self.write_metadata(step, folder)
             if label:
                 self.write_model(folder)

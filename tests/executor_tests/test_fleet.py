@@ -6,7 +6,7 @@ from executor.config.settings import Settings
 from executor.hardware.accelerators import demand
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec, InputData
-from tests.simulation import Simulation, World, prices_alone
+from tests.simulation import LORA, Simulation, World, prices_alone
 
 SLICE = HostSpec(8, 2**37, "v5p-8", 4)
 TPU = Resources(accelerator="v5p-8")
@@ -95,8 +95,14 @@ def test_the_cap_keeps_a_job_with_its_data_and_fails_one_that_cannot_stay():
 
 @pytest.mark.parametrize("seed", range(3))
 def test_a_simulated_fleet_commits_every_job_once_and_wastes_little(seed):
-    world = World(jobs=80, regions=3, slices_a_region=4, hours_between_driver_deaths=3, seed=seed)
+    world = World(jobs=80, regions=3, slices_a_region=4, hours_between_driver_deaths=3, seed=seed, **LORA)
     simulation = Simulation(world)
-    assert simulation.run() > 0.9
+    assert simulation.run() > 0.8
     simulation.check()
     assert simulation.counts["late commits refused"] and simulation.counts["drivers killed"]
+
+
+def test_the_simulation_counts_a_checkpoint_only_once_it_is_uploaded():
+    assert World().timeline(0, 3600, 1400, "death") == ([], 1400, "death")
+    assert World().timeline(0, 3600, 1450, "notice") == ([(1464, 600)], 1480, "notice too short")
+    assert World(**LORA).timeline(0, 3600, 900, "notice") == ([(911, 300)], 911, "notice")

@@ -2,6 +2,7 @@
 
 import contextlib
 import shutil
+from concurrent.futures import Future
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -61,6 +62,10 @@ class Context:
             self.kept[keep] = self.last_checkpoint.path
         if self.checkpoint_due:
             raise Stopped
+
+    def write_in_background(self, path, write):
+        (done := Future()).set_result(write(path))
+        return done
 
     def log(self, metrics, step):
         self.history.append({"_step": step, **metrics})

@@ -13,6 +13,11 @@ import pytest
 from huggingface_hub import constants
 
 from executor import RunFailed, Source, UsageError, run, step
+from executor.config.regions import Region
+from executor.config.settings import Settings
+from executor.driver.dispatch import Dispatch
+from executor.hardware.places import Place
+from executor.identity.graph import Graph
 from posttrain import HubModel, download, hub, tokenize
 from tests.posttrain_tests.tiny import tiny_pairs
 
@@ -159,3 +164,28 @@ def test_a_data_set_on_the_hub_gives_the_tokens_of_a_local_file(server, bench, c
     places = config.train_data, "hf://datasets/org/model", "hf://datasets/org/model/train-*"
     caches = [bench(tokenize(Source(config.model), Source(place))).path for place in places]
     assert len({(folder / "tokens.bin").read_bytes() for folder in caches}) == 1
+
+
+def test_a_model_in_several_files_is_not_also_kept_in_the_hubs_cache(server, bench, tmp_path):
+    weights = server.files["model-00001.safetensors"] = server.files.pop("model.safetensors")
+    server.files["model.safetensors.index.json"] = b'{"weight_map": {"a": "model-00001.safetensors"}}'
+    folder = bench(download(HubModel(f"org/model@{FIRST}"))).path
+    assert {file.name for file in folder.iterdir()} == server.files.keys()
+    assert (folder / "model-00001.safetensors").read_bytes() == weights
+    assert not list((tmp_path / "hub").rglob("*.safetensors"))
+
+
+def test_the_token_and_endpoint_go_to_the_remote_steps_that_read_the_hub(server, tmp_path, monkeypatch):
+    (tmp_path / "token").write_text(token := "hf_" + "k" * 34)
+    monkeypatch.setattr(constants, "HF_TOKEN_PATH", str(tmp_path / "token"))
+    monkeypatch.setenv("HF_TOKEN", "")
+    graph, settings = Graph(), Settings(regions={"east": Region(ray="http://head", store="east")})
+    hashes = graph.add([download(HubModel("org/model")), stamp(Source("hf://datasets/org/model")), stamp(1)])
+    model, data, other = (Dispatch(graph, settings, []).job(hash, 1, {}, Place("east")) for hash in hashes)
+    assert list(model.how.secrets) == list(data.how.secrets) == ["HF_TOKEN", "HF_ENDPOINT"]
+    assert (
+        os.environ["HF_TOKEN"] == token
+        and token in model.masked
+        and token.encode() not in model.claim.to_bytes()
+    )
+    assert not other.how.secrets
