@@ -204,3 +204,20 @@ def test_an_untracked_file_with_a_token_stays_off_the_cluster(tmp_path, capsys):
         "project/fixture.txt",
     }
     assert "judge.yaml, notes.txt" in capsys.readouterr().err
+
+
+def test_a_secret_that_a_step_puts_in_the_environment_is_masked_from_then_on(project):
+    project.write(".env", "JUDGE_API_KEY=Zq8Lm3Xw7Kd2")
+    project.script("""
+        @step
+        def judge(ctx):
+            print("before", flush=True)
+            os.environ.update([Path(".env").read_text().split("=")])
+            print("using", key := os.environ["JUDGE_API_KEY"], flush=True)
+            ctx.log({"note": f"using {key}"}, step=1)
+            Path(f"cache-{key}").touch()
+        main(judge())
+    """)
+    project.run()
+    stored = b"".join(path.read_bytes() for path in project.folder.glob("outputs/**/*") if path.is_file())
+    assert b"before\nusing [secret]\n" in stored and b"Zq8Lm3Xw7Kd2" not in stored

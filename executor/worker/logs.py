@@ -15,6 +15,7 @@ import socket
 import sys
 import time
 from collections.abc import Collection, Iterator
+from typing import Any
 
 from stepwell_common import secrets
 from stepwell_common.secret_patterns import UNFINISHED_KEY
@@ -56,7 +57,8 @@ class LogWriter:
             os.close(log)
             control.sendall(json.dumps(list(masked)).encode() + b"\n")
             _redirect(sink, sink)
-            yield
+            with _reporting_new_secrets(control):
+                yield
         finally:
             _redirect(*saved)
             has_printed = _is_readable(source) or _is_readable(control.fileno())  # In this order.
@@ -67,6 +69,25 @@ class LogWriter:
                 control.settimeout(_FLUSH_SECONDS)
                 while has_printed and control.recv(1):
                     pass
+
+
+@contextlib.contextmanager
+def _reporting_new_secrets(control: socket.socket) -> Iterator[None]:
+    """Have a secret masked from the moment that the step puts it in the environment, as dotenv does."""
+    original = os.putenv
+
+    def putenv(name: Any, value: Any, /) -> None:
+        original(name, value)
+        if found := list(secrets.find({os.fsdecode(name): os.fsdecode(value)})):
+            secrets.remember_values(found)
+            with contextlib.suppress(OSError):
+                control.sendall(json.dumps(found).encode() + b"\n")
+
+    os.putenv = putenv
+    try:
+        yield
+    finally:
+        os.putenv = original
 
 
 def wait_for_log(path: str) -> None:
@@ -120,8 +141,9 @@ def _serve(requests: socket.socket) -> None:
 class _Log:
     """Copies one attempt's pipe to its log.
 
-    On `control`, the worker lists the secrets, and hangs up when the attempt ends or dies. We send a byte
-    before we first read the pipe, so that a silent step need not wait, and hang up once the log is whole.
+    On `control`, the worker lists secrets as it learns them, and hangs up when the attempt ends or dies. We
+    send a byte before we first read the pipe, so that a silent step need not wait, and hang up once the log
+    is whole.
     The pipe may stay open for longer, in a child that the step left running.
     """
 
@@ -129,12 +151,22 @@ class _Log:
         self._selector, self._source, self._log, self._control = selector, source, log, control
         self._held = b""
         self._is_open, self._has_read = True, False
-        with open(control, "rb", closefd=False) as lines:
-            listed = lines.readline()
-        self._masked = secrets.known_values().union(json.loads(listed) if listed.endswith(b"\n") else ())
+        self._masked, self._listed, self._has_hung_up = secrets.known_values(), b"", False
         os.set_blocking(source, False)
+        os.set_blocking(control, False)
         selector.register(source, selectors.EVENT_READ, self._copy)
-        selector.register(control, selectors.EVENT_READ, self._on_end)
+        selector.register(control, selectors.EVENT_READ, self._on_control)
+
+    def _read_secrets(self) -> None:
+        while not self._has_hung_up:
+            try:
+                data = os.read(self._control, _CHUNK_BYTES)
+            except BlockingIOError:
+                return
+            except OSError:
+                data = b""
+            *lines, self._listed = (self._listed + data).split(b"\n")
+            self._masked, self._has_hung_up = self._masked.union(*map(json.loads, lines)), not data
 
     def _copy(self) -> None:
         if not self._has_read:
@@ -155,7 +187,10 @@ class _Log:
         os.close(self._source)
         os.close(self._log)
 
-    def _on_end(self) -> None:
+    def _on_control(self) -> None:
+        self._read_secrets()
+        if not self._has_hung_up:
+            return
         if self._is_open:
             self._copy()
         if self._is_open:
@@ -167,6 +202,7 @@ class _Log:
 
     def _write(self, length: int) -> None:
         if length:
+            self._read_secrets()  # Each was sent before any text that holds it.
             text, self._held = self._held[:length].decode(errors="surrogateescape"), self._held[length:]
             with contextlib.suppress(OSError):
                 os.write(self._log, secrets.mask_text(text, self._masked).encode(errors="surrogateescape"))

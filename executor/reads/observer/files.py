@@ -166,8 +166,8 @@ def _started(argv: Any, folder: Any = None, env: Any = None) -> None:
         if env is None or type(env) is dict:  # The step may have replaced PYTHONPATH.
             env = os.environ if env is None else env
             env.update(child_variables(os.fsdecode(env.get("PYTHONPATH", ""))))
-        words = ["-c", argv] if isinstance(argv, (str, bytes, os.PathLike)) else argv
-        words, folder = list(map(os.fsdecode, words)), os.fsdecode(folder or "")
+        given = ["-c", argv] if isinstance(argv, (str, bytes, os.PathLike)) else argv
+        words, folder = list(map(os.fsdecode, given)), os.fsdecode(folder or "")
         for script in [word for word in paths_among(words) if word.endswith((".sh", ".bash"))]:
             with contextlib.suppress(OSError), open(os.path.join(folder, script), errors="replace") as file:
                 words += ["-c", file.read()]  # A shell script is more command lines.
