@@ -8,6 +8,7 @@ STEPS = """
 @step
 def first(ctx):
     note("first")
+    return 1
 @step
 def second(ctx, data):
     note("second")
