@@ -98,6 +98,7 @@ class _Writer:
         self._text_bytes: dict[str, int] = {}
         self._written = self._largest = self._longest = 0
         self._sample: set[int] = set()
+        self._weights = array("d")
 
     def __enter__(self) -> "_Writer":
         (self.out / token_cache.SETS).mkdir()
@@ -106,6 +107,8 @@ class _Writer:
 
     def __exit__(self, *_: object) -> None:
         self._file.close()
+        if self._weights:
+            np.save(self.out / token_cache.WEIGHTS, np.reshape(self._weights, (-1, 2)))
         # A sample of the vocabulary lets later steps detect a model with a different one.
         ids = sorted(self._sample)
         metadata = {
@@ -120,7 +123,9 @@ class _Writer:
         """Write the examples' tokens, and yield their table in chunks."""
         for batch in batched(examples, 64):
             rows, tokens = [], array("i")
-            for prompt_digest, digest, parts, _, gaps in batch:
+            for prompt_digest, digest, parts, _, gaps, weight in batch:
+                if weight != 1:
+                    self._weights.extend([self._written + len(tokens), weight])
                 lengths = len(parts[0]) + gaps, *(len(answer) - gaps for answer in parts[1:])
                 rows.append([prompt_digest, digest, self._written + len(tokens), *lengths])
                 for part in parts:

@@ -37,6 +37,10 @@ _SFT_FORMATS = (
     "messages or conversations; completion, response, output, answer or chosen beside prompt, question, or "
     "instruction and input"
 )
+_VERDICTS = {
+    **dict.fromkeys(("good", "desirable", "correct", "chosen"), 1),
+    **dict.fromkeys(("bad", "undesirable", "incorrect", "rejected"), 0),
+}
 _SCORE = ("overall_score", "score", "rating", "reward")
 _SCORES = ("scores", "ratings", "rewards")
 _CANDIDATE_TEXT = (*names.COMPLETION, "text", "content")
@@ -47,11 +51,13 @@ class ChatExample(NamedTuple):
     answers: tuple[Message, ...]  # chosen and rejected, or the one to imitate, or none for generation
     variables: dict[str, Any]  # for the chat template: `tools`, and the row's `chat_template_kwargs`
     opening: int | None = None  # in a multi-turn chat, the number of turns before its first answer
+    weight: float = 1.0  # multiplies the answer's loss
 
     def digests(self) -> tuple[int, int]:
         """Return 64-bit hashes of the prompt and of the example, whatever the format or tokenizer."""
         turns = [(message["role"], _said(message)) for message in self.prompt]
         whole = [turns, list(map(_said, self.answers)), *filter(None, [self.variables])]
+        whole += [self.weight] if self.weight != 1 else []
         # Many templates trim each turn, so surrounding whitespace must not change a prompt's hash.
         return digest([(m["role"], m["content"].strip()) for m in self.prompt[: self.opening]]), digest(whole)
 
@@ -62,6 +68,9 @@ def digest(value: Any) -> int:
 
 def parse_pair(fields: Fields) -> list[ChatExample]:
     variables = _variables(fields)
+    # Beside a pair, `label` often says which answer won.
+    if _row_weight(fields, ("train", "loss", "loss_weight")) != 1:
+        raise BadRow("unsupported_content", "a pair's loss_weight must be 0 or 1 (or set columns.label=)")
     sides = fields.take(names.CHOSEN), fields.take(names.REJECTED)
     if None in sides:
         if not (ranked := _ranked(fields)):
@@ -79,7 +88,7 @@ def parse_pair(fields: Fields) -> list[ChatExample]:
 def parse_demonstrations(fields: Fields) -> list[ChatExample]:
     """Return an SFT example for each answer in a row that is not flagged to be left out."""
     variables = _variables(fields)
-    _check_label(fields)
+    row_weight = _row_weight(fields, names.LABEL)
     chat, start = _demonstration(fields)
     roles = [message["role"] for message in chat]
     asked = roles.index("user") + 1 if "user" in roles else len(chat)
@@ -87,15 +96,14 @@ def parse_demonstrations(fields: Fields) -> list[ChatExample]:
     if not answered:
         raise BadRow("empty_answer", "the assistant never answers the user")
     _check_asked(chat[: answered[0]], fields, _SFT_FORMATS)
-    weights = {at: chat[at].get("weight", 1) for at in answered}
-    if others := set(weights.values()) - {0, 1}:
-        raise BadRow(
-            "unsupported_content", f"a turn has the weight {min(others):g}, and not 0, 1, true or false"
-        )
+    weights = {at: row_weight * chat[at].get("weight", 1) for at in answered}
+    if not all(0 <= weight < math.inf for weight in weights.values()):
+        raise BadRow("malformed", "a weight is not true, false or a number of 0 or more")
     if not any(weights.values()):
         raise BadRow(NOT_FOR_TRAINING, "every answer is flagged to be left out")
     chat = _unweighted(chat)
-    return [ChatExample(chat[:at], (chat[at],), variables, answered[0]) for at in answered if weights[at]]
+    trained = filter(weights.get, answered)
+    return [ChatExample(chat[:at], (chat[at],), variables, answered[0], weights[at]) for at in trained]
 
 
 def parse_prompt(fields: Fields) -> ChatExample:
@@ -145,12 +153,19 @@ def _with_reasoning(answer: Message, fields: Fields) -> Message:
     return answer
 
 
-def _check_label(fields: Fields) -> None:
-    for name in fields.filled(names.LABEL):
-        if (label := number_of(fields[name])) in (0, 1):
+def _row_weight(fields: Fields, flags: tuple[str, ...]) -> float:
+    """Return a row's `loss_weight`, and refuse the row if a flag is false."""
+    for name in fields.filled(flags):
+        label = _VERDICTS.get(str(fields[name]).strip().lower(), number_of(fields[name]))
+        if name == "label" and label == -1:
+            raise BadRow(
+                "malformed", "its label is -1. To leave the row out, make that 0, or else set columns.label="
+            )
+        if label in (0, 1):
             fields.used.add(name)
             if not label:
                 raise BadRow(NOT_FOR_TRAINING, f"its {name} is {fields[name]}")
+    return number_of(fields.take(("loss_weight",)), math.nan) if fields.filled(("loss_weight",)) else 1.0
 
 
 def _ranked(fields: Fields) -> list[tuple[float, Any]]:

@@ -28,7 +28,8 @@ _CALLS = ("tool_calls", "function_call")
 AS_GIVEN = ("functions", "function_calls")  # text that OLMo's template prints
 _OF_A_TOOL = ("name", "tool_call_id")
 _USUAL_KEYS = frozenset(["role", "content", "from", "value"])
-_KEYS = _USUAL_KEYS.union(_REASONING, _FLAGS, _CALLS, AS_GIVEN, _OF_A_TOOL)
+_KEYS = _USUAL_KEYS.union(_FLAGS, AS_GIVEN)
+_KEYS_OF = {"assistant": _KEYS.union(_REASONING, _CALLS), "tool": _KEYS.union(_OF_A_TOOL)}
 _TRUTH = {"true": 1.0, "yes": 1.0, "false": 0.0, "no": 0.0}
 _SPEAKER = re.compile(r"(?:^\s*|\n\n)(Human|Assistant):")
 _TRANSCRIPT = re.compile(r"\s*Human:.*?\n\nAssistant:", re.DOTALL)
@@ -67,7 +68,12 @@ def unused_keys(value: Any) -> list[str]:
     if not isinstance(value, list):
         return []
     turns = (fields_of(turn) for turn in value if isinstance(turn, dict) and not turn.keys() <= _USUAL_KEYS)
-    return [key for turn in turns if "role" in turn or "from" in turn for key in turn if key not in _KEYS]
+    unused: list[str] = []
+    for turn in turns:
+        if speaker := turn.get("role", turn.get("from")):
+            read = _KEYS_OF.get(ROLES.get(column_name(str(speaker)), ""), _KEYS)
+            unused += [key for key in turn if key not in read]
+    return unused
 
 
 def is_hh(value: Any) -> bool:

@@ -21,6 +21,7 @@ TOKENS = "tokens.bin"
 SETS = "sets"
 METADATA = "notes.json"  # on the vocabulary, the longest example, and the bytes in each set of plain text
 PROMPTS = "prompts.bin"  # a digest of each training prompt, as int64
+WEIGHTS = "weights.npy"  # the offset and the loss weight of each example whose weight is not 1, if any
 
 
 @dataclass(frozen=True)
@@ -39,6 +40,7 @@ class TokenDataset:
     tokens: np.ndarray
     index: np.ndarray
     text_bytes: int = 0
+    weights: np.ndarray | None = None  # of each example's loss, unless all are 1
 
     def __eq__(self, other: object) -> bool:
         if not isinstance(other, TokenDataset):
@@ -74,10 +76,11 @@ class TokenDataset:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of these tokens in this order, whichever cache holds them."""
+        """A hash of these tokens and weights in this order, whichever cache holds them."""
         digest = hashlib.sha256(self.index[:, 1:].tobytes())
         for offset, *lengths in self.index:
             digest.update(self.tokens[offset : offset + sum(lengths)].tobytes())
+        digest.update(b"" if self.weights is None else self.weights.tobytes())
         return digest.hexdigest()
 
 
@@ -89,7 +92,19 @@ def open_datasets(folder: Path) -> dict[str, TokenDataset]:
     tokens = np.asarray(np.memmap(folder / TOKENS, np.int32, "r"))
     sizes = read_metadata(folder)["text_bytes"]
     indexes = {f.stem: np.asarray(np.load(f, mmap_mode="r")) for f in sorted((folder / SETS).glob("*.npy"))}
-    return {name: TokenDataset(tokens, index, sizes.get(name, 0)) for name, index in indexes.items()}
+    return {
+        name: TokenDataset(tokens, index, sizes.get(name, 0), _weights(folder, index))
+        for name, index in indexes.items()
+    }
+
+
+def _weights(folder: Path, index: np.ndarray) -> np.ndarray | None:
+    if not (folder / WEIGHTS).exists():
+        return None
+    offsets, weights = np.load(folder / WEIGHTS).T
+    at = np.searchsorted(offsets, index[:, 0]).clip(max=len(offsets) - 1)
+    is_listed = offsets[at] == index[:, 0]
+    return np.where(is_listed, weights[at], 1.0) if is_listed.any() else None
 
 
 def describe(examples: TokenDataset) -> dict:

@@ -32,6 +32,7 @@ class Tokenized(NamedTuple):
     parts: Sequence[list[int]]  # the prompt, then each answer
     answers: int = 1  # the turns that are trained, with a pair as one
     gaps: int = 0  # the tokens between those turns, which are stored as `token_cache` says
+    weight: float = 1.0
 
 
 class _Answer(NamedTuple):
@@ -133,6 +134,7 @@ class RowEncoder:
                 and self.reading.one_pass
                 and self.tokenizer.is_fast
                 and opening.startswith(current.texts[1])
+                and example.weight == current.answers[0].example.weight
             ):
                 earlier = current.answers
             elif current:
@@ -151,7 +153,9 @@ class RowEncoder:
             cut = [answer[: max(0, self.reading.max_length - len(parts[0]))] for answer in parts[1:]]
             self._truncate(len(parts[0]), length, stats, is_pointless=cut[:1] == cut[1:])
             parts, digest = [parts[0], *cut], formats.digest([digest, self.reading.max_length])
-        return Tokenized(prompt_digest, self._with_kwargs(digest), parts)
+        return Tokenized(
+            prompt_digest, self._with_kwargs(digest), parts, weight=each.answers[0].example.weight
+        )
 
     def _chat(self, each: _Pass, stats: RowStats) -> Tokenized | None:
         """Tokenize a chat once for all its answers. It ends with the last that fits in `max_length`."""
@@ -177,7 +181,7 @@ class RowEncoder:
         digest = formats.digest([digest, [len(example.prompt) for example in kept], is_cut and len(marked)])
         parts = [tokens[: spans[0][0]], marked[spans[0][0] :]]
         gaps = len(parts[1]) - sum(end - start for start, end in spans)
-        return Tokenized(prompt_digest, self._with_kwargs(digest), parts, len(spans), gaps)
+        return Tokenized(prompt_digest, self._with_kwargs(digest), parts, len(spans), gaps, kept[0].weight)
 
     def _truncate(self, start: int, end: int, stats: RowStats, is_pointless: bool = False) -> None:
         """Count an answer that ends past `max_length` as truncated, or else refuse it."""

@@ -150,19 +150,24 @@ class CrossEntropy:
     lengths: np.ndarray  # [examples]
     text_bytes: int = 0
     user_metrics: Sequence[Callable] = ()
+    weights: np.ndarray | None = None  # [examples]. Each multiplies its example's share of the loss.
+
+    def _weighted(self, values: np.ndarray, indices: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return values if self.weights is None else values * self.weights[indices]
 
     @staticmethod
     def loss(logprobs: Any, inputs: LossInputs) -> Any:
         return -inputs["weight"] * logprobs[..., 0]
 
     def loss_inputs(self, indices: np.ndarray) -> LossInputs:
-        return {"weight": np.full(len(indices), 1 / self.lengths[indices].sum())}
+        return {"weight": self._weighted(np.full(len(indices), 1 / self.lengths[indices].sum()), indices)}
 
     def metrics(self, indices: np.ndarray, logprobs: np.ndarray) -> dict[str, float]:
-        return {"loss": float(-logprobs.sum(dtype=float) / self.lengths[indices].sum())}
+        nats = -self._weighted(logprobs[:, 0], indices).sum(dtype=float)
+        return {"loss": float(nats / self.lengths[indices].sum())}
 
     def eval_metrics(self, logprobs: np.ndarray) -> dict[str, float]:
-        nats = float(-logprobs.sum(dtype=float))
+        nats = float(-self._weighted(logprobs[:, 0]).sum(dtype=float))
         loss = {"loss": nats / int(self.lengths.sum())}
         if self.text_bytes:
             return loss | {"bpb": nats / math.log(2) / self.text_bytes}
@@ -172,7 +177,7 @@ class CrossEntropy:
         )
 
     def per_example(self, logprobs: np.ndarray) -> list[dict[str, np.ndarray]]:
-        loss = -logprobs[:, 0].astype(float) / np.maximum(self.lengths, 1)
+        loss = -self._weighted(logprobs[:, 0].astype(float)) / np.maximum(self.lengths, 1)
         table = {"loss": loss, "weight": self.lengths}
         if self.text_bytes:
             return [table | {"bpb": loss * self.lengths.sum() / math.log(2) / self.text_bytes}]

@@ -40,7 +40,8 @@ class Objectives:
 
     def of(self, name: str, examples: TokenDataset) -> Objective:
         if examples.answers == 1:
-            return CrossEntropy(examples.answer_lengths[:, 0], examples.text_bytes, self.metrics)
+            lengths = examples.answer_lengths[:, 0]
+            return CrossEntropy(lengths, examples.text_bytes, self.metrics, examples.weights)
         reference = find(self.references, REFERENCE, {name: examples}).get(name)
         if reference is None and (self.references or self.loss.needs_reference):
             raise UsageError(

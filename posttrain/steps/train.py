@@ -32,6 +32,7 @@ def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
     if not best_by.startswith("eval/"):
         paths += [
             "data.version",
+            "data.reading.one_pass",  # It is on if any set has a chat of several answers.
             "data.validation.*",
             "data.holdout.drop_duplicates",
             "data.holdout.drop_seen_prompts",
@@ -39,8 +40,8 @@ def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
     if not best_by.startswith("lm_eval/"):
         paths.append("suites")
     if isinstance(run := arguments["continue_from"], Step) and run.function in (train_dpo, train_sft):
-        theirs = _evaluation_only(run.arguments)  # Its tokens are not checked, so their version counts.
-        paths += [f"continue_from.{path}" for path in theirs if not path.endswith("version")]
+        theirs = _evaluation_only(run.arguments)  # Its tokens are not checked, so how they were read counts.
+        paths += [f"continue_from.{path}" for path in theirs if not path.endswith(("version", "one_pass"))]
     return paths if best_by else [*paths, "training.eval_every"]
 
 
@@ -168,10 +169,10 @@ def _train(
         if is_low_precision(compute.precision) and isinstance(task.objective, Preference):
             # Rows of another shape round differently enough to move the first loss off ln 2.
             task = replace(task, objective=replace(task.objective, rescores_first_batch=True))
-    start = Position.load(continues).in_order(f"{task.examples.digest} {training.data_seed}")
+    folder, order = checked_model(model, caches), f"{task.examples.digest} {training.data_seed}"
+    start = Position.load(continues).on_model(folder).in_order(order)
     schedule = Schedule(training, size, start.examples)
     source, validation = DatasetBatches(task, schedule), Validation(tasks, known, not continues)
-    folder = checked_model(model, caches)
     check_can_stop(folder, caches[0], training)
     if (earlier := ctx.earlier) and trained_on_the_same_tokens(earlier, start.order, task.examples.digest):
         score = functools.partial(score_sets, ctx, folder, compute=compute)

@@ -144,7 +144,14 @@ def load(like: PyTree, checkpoint: Checkpoint) -> PyTree:
                     for key in file.keys():  # noqa: SIM118  (not a dict)
                         if is_wanted(key, file.get_slice(key).get_shape()):
                             arrays[key.split()[0]].fill(key, file.get_tensor(key))
-    return jax.tree.unflatten(jax.tree.structure(like), [array.result() for array in arrays.values()])
+    leaves, structure = jax.tree.flatten(like)
+    loaded = [
+        jax.random.wrap_key_data(array.result(), impl=jax.random.key_impl(leaf))
+        if _is_key(leaf)
+        else array.result()
+        for leaf, array in zip(leaves, arrays.values(), strict=True)
+    ]
+    return jax.tree.unflatten(structure, loaded)
 
 
 class _Array:
@@ -197,5 +204,14 @@ def _within(outer: Box, inner: Box) -> tuple[slice, ...]:
 
 
 def _by_name(tree: PyTree) -> dict[str, jax.Array]:
-    leaves = jax.tree.leaves_with_path(tree)
-    return {jax.tree_util.keystr(path, simple=True, separator="."): leaf for path, leaf in leaves}
+    """Name each array. A PRNG key, which some optimizers keep, is given as its integers."""
+    named = {}
+    for path, leaf in jax.tree.leaves_with_path(tree):
+        # A space ends the name in a file's key, and a user's label for a group of weights may have one.
+        name = "%20".join(jax.tree_util.keystr(path, simple=True, separator=".").split())
+        named[name] = jax.random.key_data(leaf) if _is_key(leaf) else leaf
+    return named
+
+
+def _is_key(array: jax.Array) -> bool:
+    return jax.dtypes.issubdtype(array.dtype, jax.dtypes.prng_key)

@@ -1,11 +1,13 @@
 """Continues an earlier run: from its weights, its optimizer's state and its place in the data."""
 
+import hashlib
 import json
 from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from executor import Checkpoint, UsageError
 from posttrain.hf import folders
+from posttrain.hf.weights import open_weights
 from posttrain.nn import models
 from posttrain.nn.models import PyTree
 from posttrain.settings import Lora
@@ -23,10 +25,23 @@ class Position:
     updates: int = 0
     examples: int = 0  # how many were drawn in this order
     order: str = ""  # names the data and its shuffling
+    model: str = ""  # names the model that was trained from
+
+    def on_model(self, model: Path) -> "Position":
+        """Refuse another model than the run's. Its adapter would fit a sibling, and mean nothing there."""
+        with open_weights(model) as weights:  # One layer tells models apart, however their files are split.
+            names = sorted(name for name in weights.shapes if ".layers.0." in f".{name}")
+            sample = b"".join(weights.read(name)[:8].astype("<f4").tobytes() for name in names)
+        digest = hashlib.sha256(sample).hexdigest()[:32]
+        if self.model not in ("", digest):
+            raise UsageError(
+                "continue_from was trained from another model. Set `model` as it was in that run."
+            )
+        return replace(self, model=digest)
 
     def in_order(self, order: str) -> "Position":
         """Return where to go on with data in this order. Other data starts at its beginning."""
-        return self if order == self.order else Position(self.updates, 0, order)
+        return self if order == self.order else replace(self, examples=0, order=order)
 
     def after(self, steps: int, batch_size: int) -> "Position":
         return replace(self, updates=self.updates + steps, examples=self.examples + steps * batch_size)

@@ -16,6 +16,7 @@ from posttrain.data.prompts import read_prompts
 from posttrain.data.templates import NAMED_TEMPLATES
 from posttrain.data.token_cache import describe, open_datasets, read_metadata
 from posttrain.data.tokenization import RowEncoder
+from posttrain.objectives.scores import Objectives
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.packing import pack
 from tests.posttrain_tests.tiny import CHATML, build_tiny_model, tiny_pairs, write_rows
@@ -233,10 +234,49 @@ def test_a_flagged_turn_is_seen_but_not_trained(build, flag):
     assert "dog" in text.partition("[[")[0] and text.endswith(f"[[cat{END}]]")
 
 
-@pytest.mark.parametrize("weight", [0.5, "n/a"])
-def test_any_other_weight_is_refused_rather_than_rounded(build, weight):
-    with pytest.raises(UsageError, match="and not 0, 1, true or false"):
-        build([{"messages": [ASK, CAT | {"loss_weight": weight}]}])
+@pytest.mark.parametrize("weight", [-1, "n/a"])
+def test_a_weight_that_is_no_weight_is_refused(build, weight):
+    for row in (
+        {"messages": [ASK, CAT | {"weight": weight}]},
+        {"messages": [ASK, CAT], "loss_weight": weight},
+    ):
+        with pytest.raises(UsageError, match="a weight is not true, false or a number of 0 or more"):
+            build([row])
+
+
+def test_the_weights_of_a_row_and_its_turns_multiply_the_loss(build):
+    chat = [ASK, CAT, AGAIN, DOG, ASK, DOG | {"loss_weight": 0.25}]
+    rows = [{"messages": [AGAIN, CAT]}, {"messages": chat, "loss_weight": 2}]
+    built = build(rows)
+    examples, weights = built["train"], np.array([1, 2, 0.5])
+    assert [text.count("[[") for text in built["texts"]] == [1, 2, 1]
+    assert examples.weights.tolist() == weights.tolist()
+    assert examples.digest != build([rows[0], rows[1] | {"loss_weight": 3}])["train"].digest
+    assert open_datasets(built["folder"])["val"].weights is None
+
+    objective, logprobs, order = (
+        Objectives().of("", examples),
+        -np.array([[3.0], [5], [7]]),
+        np.array([2, 0, 1]),
+    )
+    expected = pytest.approx((3 + 10 + 3.5) / examples.answer_lengths.sum())
+    assert objective.loss(logprobs[order], objective.loss_inputs(order)).sum() == expected
+    assert objective.metrics(order, logprobs[order])["loss"] == expected
+    assert objective.eval_metrics(logprobs)["loss"] == expected
+
+
+def test_an_answer_labelled_bad_is_never_trained_and_a_speakers_name_is_accounted_for(build, capsys):
+    rows = [{"messages": [ASK | {"name": "Ann"}, CAT], "label": label} for label in ("good", "Bad", -1)]
+    built = build(rows, max_dropped=1)
+    assert (built["examples"], built["dropped"]) == (1, {"labelled_false": 1, "malformed": 1})
+    assert "Columns not used: messages.name" in capsys.readouterr().out
+
+
+def test_a_pair_can_be_left_out_but_not_weighted(build):
+    flags = [{"train": False}, {"loss_weight": 0}, {"loss_weight": 0.5}, {"label": 0}]
+    rows = [pair | flag for pair, flag in zip(tiny_pairs(4), flags, strict=True)]
+    built = build(rows, pairs=True, max_dropped=1)
+    assert (built["pairs"], built["dropped"]) == (1, {"labelled_false": 2, "unsupported_content": 1})
 
 
 SCORED = [("bird", 5), ("dog", 2), ("cat", 10), ("sun", "N/A")]

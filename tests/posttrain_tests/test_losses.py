@@ -18,6 +18,7 @@ from posttrain.objectives.preferences import FORMULAS
 from posttrain.settings import LOSSES
 from tests.posttrain_tests.histories import curve
 from tests.posttrain_tests.stand_in import Context
+from tests.posttrain_tests.tiny import build_tiny_model
 
 # The first pair's log-ratios are 1 and -3, over 2 and 4 tokens.
 LENGTHS, REFERENCE = np.array([[2, 4], [6, 1]]), np.array([[-3.0, -5.0], [-9.0, -2.0]])
@@ -187,6 +188,17 @@ def test_a_users_loss_and_optimizer_train_and_resume_like_the_built_in_ones(
         np.testing.assert_allclose(curve(ours.history, metric), curve(theirs.history, metric), atol=1e-4)
 
 
+def test_an_optimizer_with_a_prng_key_and_labelled_groups_resumes_exactly(bench, config, tmp_path):
+    def noisy(lr):
+        groups = {"every weight": optax.chain(optax.add_noise(0.01, 0.5, key=1), optax.sgd(lr, 0.9))}
+        return optax.partition(groups, lambda weights: dict.fromkeys(weights, "every weight"))
+
+    step = dpo(replace(config, optimizer=noisy, steps=2)).train
+    resumed = Context(tmp_path, restless=True).run(step.function, bench.arguments(step))
+    assert resumed.attempts == 2
+    assert curve(resumed.history, "eval/val/loss") == curve(bench(step).history, "eval/val/loss")
+
+
 @pytest.mark.parametrize("adapter", [Lora(6, 9, dropout=0.1), None], ids=["lora", "full"])
 def test_a_continued_run_ends_like_one_that_never_stopped(bench, config, adapter):
     whole = replace(config, adapter=adapter, lr=1e-3, warmup=0, decay="constant", steps=8, keep_every=5)
@@ -202,10 +214,11 @@ def test_a_continued_run_ends_like_one_that_never_stopped(bench, config, adapter
         assert rest.eval.result["before"] == pytest.approx(expected.eval.result["before"], abs=1e-4)
 
 
-def test_a_run_cannot_be_continued_with_other_weights_or_another_optimizer(bench, config):
+def test_a_run_cannot_be_continued_with_other_weights_or_another_optimizer(bench, config, tmp_path):
     earlier = dpo(config)
     for change, message in [
         ({"adapter": Lora(6, 12)}, "alpha 9"),
+        ({"model": build_tiny_model(tmp_path, seed=1)}, "from another model"),
         ({"optimizer": optax.lion}, "another kind of optimizer"),
         ({"continue_from": earlier.export}, "no optimizer state"),
     ]:

@@ -10,6 +10,7 @@ from safetensors.numpy import load_file, save_file
 from executor import Source, UsageError
 from executor.api.config import override
 from executor.identity.graph import Graph
+from executor.plan import head_start
 from posttrain import Lora, SftConfig, sft, tokenize
 from posttrain.steps.inputs import check_can_stop
 from tests.posttrain_tests.tiny import TURN_END, TURN_START, build_tiny_model, tiny_pairs, write_rows
@@ -51,6 +52,22 @@ def test_one_pass_is_in_the_hash_only_if_a_chat_may_have_several_answers(tmp_pat
     for turns, matters in [(1, False), (2, True)]:
         file = write_rows(tmp_path / "rows", [{"messages": [ASK, CAT] * turns}])
         assert (identity(train_data=file) != identity(train_data=file, one_pass=False)) == matters
+
+
+def test_validating_on_longer_chats_does_not_train_again(tmp_path):
+    model = build_tiny_model(tmp_path / "model")
+    train = write_rows(tmp_path / "train", tiny_pairs(4))
+    cores = []
+    for turns in (1, 2):
+        val = write_rows(tmp_path / str(turns), [{"messages": [ASK, CAT] * turns}])
+        graph, step = Graph(), sft(SftConfig(model=model, train_data=train, val_data=val)).train
+        [hash] = graph.add([step])
+
+        def call(hash, _="", graph=graph):
+            return graph.nodes[hash].identity, {}
+
+        cores.append(head_start._without(call(hash), step.function.incidental(step.arguments), call))
+    assert cores[0] == cores[1]
 
 
 def test_two_spellings_of_one_mix_hash_alike(tmp_path):
