@@ -54,7 +54,8 @@ os.environ.update(
     NO_GCE_CHECK="true",
     STEPWELL_IGNORE_EDITS="1",  # Pinned hashes hold while posttrain is being worked on.
     # The files and variables with which tests hold, break and watch their steps.
-    STEPWELL_UNTRACKED="[go, hold, slow, seen, crash, broken, hang-*, diverge-*, notes.txt, HOLD*, F*_AT]",
+    STEPWELL_UNTRACKED="[go, hold, slow, seen, crash, broken, hang-*, diverge-*, notes.txt, HOLD*, F*_AT, "
+    "outage, kill-*, FLAKY_FAULTS]",
     TPU_SKIP_MDS_QUERY="1",
     WANDB_BASE_URL=NOWHERE,
     WANDB_ERROR_REPORTING="false",

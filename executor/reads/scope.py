@@ -2,6 +2,7 @@
 
 import functools
 import os
+import re
 import sys
 
 from executor.config.settings import Settings
@@ -30,7 +31,8 @@ def observer_config(folder: str, settings: Settings) -> Config:
 @functools.cache
 def _observer_config(folder: str, *private: str) -> Config:
     project = f"{_project_root(folder).rstrip('/')}/"
-    folders = [*filter(None, map(local_path, private)), str(cache_root())]
+    on_disk = (re.sub(r"^\w+://(?=/)", "", url) for url in private)  # fsspec can wrap a folder too.
+    folders = [*filter(None, map(local_path, on_disk)), str(cache_root())]
     folders += filter(None, map(os.environ.get, _CACHE_VARIABLES.split()))
     folders += [f"{prefix}/{part}" for prefix in {sys.prefix, sys.base_prefix} for part in _PYTHON_FOLDERS]
     prefixes = {f"{resolve(each)}/" for each in folders for resolve in (os.path.abspath, os.path.realpath)}

@@ -1,5 +1,7 @@
 """What every backend must do. A subclass's `fleet` fixture makes a project with two hosts of H100s."""
 
+import contextlib
+import functools
 import os
 import signal
 from pathlib import Path
@@ -102,7 +104,8 @@ class Conformance:
             main(hang().options(timeout=5))
         """)
         assert "past its timeout" in project.run(status=1).steps["hang"]["error"]
-        until(lambda: not psutil.pid_exists(pid := int(project.notes()[0])) or is_gone(psutil.Process(pid)))
+        with contextlib.suppress(psutil.NoSuchProcess):
+            until(functools.partial(is_gone, psutil.Process(int(project.notes()[0]))))
 
 
 class RemoteConformance(Conformance):
