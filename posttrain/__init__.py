@@ -11,6 +11,7 @@ from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, 
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
+from posttrain.steps.judge import judge
 from posttrain.steps.models import download
 from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
@@ -35,6 +36,7 @@ __all__ = [
     "evaluate",
     "export",
     "generate",
+    "judge",
     "publish",
     "reference_logprobs",
     "sft",

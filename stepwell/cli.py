@@ -21,6 +21,7 @@ _COMMANDS = {
     "show": "print a step's result, and where it came from",
     "why": "say why a step runs: what differs from its nearest earlier version",
     "keep": "reuse results across an edit to code that you know to be harmless",
+    "chat": "talk to a run, a kept checkpoint or a model folder",
     "checkpoints": "list a step's checkpoints",
     "gc": "show what a store holds that nothing needs, and remove it",
     "pull": "copy a W&B project's runs into an archive, or update it",

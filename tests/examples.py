@@ -116,7 +116,7 @@ class Reader:
 
     def _shell(self, words):
         match words:
-            case ["stepwell", command, *_] if command == "pull" or "--watch" in words:
+            case ["stepwell", command, *_] if command in ("pull", "chat") or "--watch" in words:
                 cli.parse(words[1:])
             case ["stepwell", "sweep" | "why" | "keep", *_]:
                 self._launch("-m", *words, plan_only=NEEDS_A_MODEL.search(" ".join(words)))

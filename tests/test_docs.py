@@ -156,6 +156,7 @@ SETTINGS = {
     "post-training-evaluation.md": as_a_dpo_project,
     "post-training-losses.md": as_a_dpo_project,
     "post-training-models.md": as_a_dpo_project,
+    "post-training-sampling.md": as_a_dpo_project,
     "post-training-stages.md": as_a_dpo_project,
     "reruns.md": after_a_harmless_edit,
     "secrets.md": lambda project: project.env.update(JUDGE_KEY="made-up-key-1"),

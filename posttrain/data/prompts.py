@@ -1,6 +1,7 @@
 """Reads the prompts for `generate`: lines of text, or rows in any format that training takes."""
 
 from collections.abc import Iterable, Iterator
+from itertools import islice
 
 from executor import UsageError
 from posttrain.data import formats
@@ -12,6 +13,12 @@ from posttrain.data.rows import BadRow, PlainText, Row
 
 def read_prompts(urls: list[str]) -> list[ChatExample]:
     return _chats(read_rows(urls, COLUMNS, allow_text=True))
+
+
+def first_prompts(urls: list[str], rows: int) -> tuple[list[ChatExample], list[Row]]:
+    """Return the prompts of the first rows, and those rows."""
+    first = list(islice(read_rows(urls, COLUMNS, allow_text=True), rows))
+    return _chats(first), first
 
 
 def given_prompts(texts: list[str]) -> list[ChatExample]:

@@ -20,6 +20,7 @@ from executor import Artifact, Source
 from posttrain.data import mixes, token_cache
 from posttrain.data.fields import known_columns
 from posttrain.data.files import data_files
+from posttrain.data.prompts import as_text, first_prompts, given_prompts
 from posttrain.data.readers import read_rows
 from posttrain.data.token_cache import TokenDataset
 from posttrain.settings import Holdout, Reading
@@ -62,6 +63,18 @@ def from_raw_data(data: Artifact, reading: Reading, answers: int) -> DataEstimat
     """Guess a set's size and lengths from its first rows. With no `answers`, it is plain text."""
     files, known = tuple(data_files(data, quiet=True)), known_columns(reading.columns)
     return _from_files(files, size_of(data), known, answers, reading.max_length)
+
+
+def prompt_lengths(prompts: Artifact | list[str]) -> tuple[list[int], int]:
+    """Guess the lengths of the first prompts, and the number of all."""
+    if isinstance(prompts, list):
+        chats, scale = given_prompts(prompts), 1.0
+    else:
+        chats, rows = first_prompts(data_files(prompts, quiet=True), 4 * _SAMPLE_SIZE)
+        read = sum(len(json.dumps(row.value, default=str)) for row in rows)
+        scale = 1.0 if len(rows) < 4 * _SAMPLE_SIZE else max(1.0, size_of(prompts) / read)
+    lengths = [len(as_text(chat)) // _CHARACTERS_PER_TOKEN + _TEMPLATE_TOKENS for chat in chats]
+    return lengths, round(scale * len(chats))
 
 
 def combined(parts: Sequence[DataEstimate], weights: Sequence[float]) -> DataEstimate:

@@ -16,9 +16,16 @@ from posttrain.hf.dimensions import ModelDims
 from posttrain.planning.bin_packing import Shape, assign_rows, measure
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.dataset_estimates import DataEstimate
-from posttrain.planning.execution_plan import SCORING_BATCH, ExecutionPlan, Workload, candidate_plans
+from posttrain.planning.execution_plan import (
+    SCORING_BATCH,
+    ExecutionPlan,
+    Workload,
+    candidate_plans,
+    with_overhead,
+)
+from posttrain.planning.sampling_plan import plan_sampling
 from posttrain.planning.schedule import Schedule
-from posttrain.settings import Compute, Training
+from posttrain.settings import Compute, Sampling, Training
 
 _PACKED_EXAMPLES = 1024  # A longer run is estimated from its start, and assumed to use its largest shape.
 _IMPORT_SECONDS = 7
@@ -53,6 +60,22 @@ def scoring(
         warm_setup_seconds=_compile_seconds(hardware),
         memory=plan.memory(costs, hardware),
         output_bytes=sum(8 * each.size for each in sets),
+    )
+
+
+def generating(
+    model: ModelDims, lengths: list[int], count: int, sampling: Sampling, compute: Compute, hardware: Hardware
+) -> Estimate:
+    """Estimate two models' answers to `count` prompts like these, if none stops early."""
+    costs, tokens = CostModel(model, compute.precision), sampling.max_tokens
+    plan = plan_sampling(costs, hardware, count, 1, max(lengths) + tokens)
+    return Estimate(
+        seconds=2 * plan.seconds(costs, hardware, count, 1, float(np.mean(lengths)), tokens),
+        setup_seconds=_start_seconds(costs, hardware) + 2 * _compile_seconds(hardware),
+        warm_setup_seconds=2 * _compile_seconds(hardware),
+        memory=with_overhead(costs.state_bytes(hardware) + plan.bytes(costs, hardware), hardware),
+        output_bytes=count * 4 * (int(np.mean(lengths)) + 2 * tokens),
+        rough=True,
     )
 
 

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 from executor import Hardware
+from posttrain.planning.bin_packing import Shape
 from posttrain.planning.cost_model import CostModel
 
 _CACHE_SHARE = 0.25  # of a chip's memory, which leaves room for a trainer's state
@@ -19,6 +20,29 @@ class SamplingPlan:
     def cache_bytes(self, costs: CostModel, hardware: Hardware) -> int:
         """Return the bytes per chip of the answers' cache, the next prompts', and their common prefix's."""
         return (self.rows + 2 * self.prefill_rows) // hardware.chips * costs.cache_bytes(self.length)
+
+    def bytes(self, costs: CostModel, hardware: Hardware) -> int:
+        """Return the peak bytes per chip that sampling adds to the weights."""
+        rows, tokens = self.rows // hardware.chips, self.prefill_rows // hardware.chips * self.chunk
+        one_pass = costs.micro_batch_bytes(hardware, Shape(1, max(rows, tokens), 2 * rows, False))
+        return self.cache_bytes(costs, hardware) + one_pass
+
+    def seconds(
+        self,
+        costs: CostModel,
+        hardware: Hardware,
+        prompts: int,
+        group_size: int,
+        prompt: float,
+        answer: float,
+    ) -> float:
+        """Return the time of one call, whose prompts and answers have these mean lengths."""
+        rate = hardware.bfloat16_flops if costs.precision == "bfloat16" else hardware.float32_flops
+        # With fewer rows than these, a step takes as long as reading the weights does.
+        rows = max(self.rows / hardware.chips, 10 if hardware.device == "cpu" else 200)
+        steps = answer * -(-prompts * group_size // self.rows)
+        prefill = prompts * costs.flops(prompt, 0, prompt**2 / 2) / hardware.chips
+        return (prefill + steps * costs.flops(rows, rows, rows * (prompt + answer / 2))) / rate
 
 
 def plan_sampling(

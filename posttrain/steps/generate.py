@@ -4,12 +4,12 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from executor import Artifact, Context, setting, step
+from executor import Artifact, Context, Estimate, Hardware, setting, step
 from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
 from posttrain.steps.inputs import trained_weights
-from posttrain.steps.models import later_stage_version
+from posttrain.steps.models import expected_dimensions, later_stage_version
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
 
@@ -21,11 +21,22 @@ def _version(arguments: Mapping[str, Any]) -> str | None:
     return versions[0] if versions[1] is None else f"{versions[0] or 1}+{versions[1]}"
 
 
+def estimate_generate(
+    hardware: Hardware, model: Artifact, prompts: Artifact | list[str], sampling: Sampling, compute: Compute
+) -> Estimate:
+    from posttrain.planning import dataset_estimates, runtime_estimates
+
+    lengths, count = dataset_estimates.prompt_lengths(prompts)
+    return runtime_estimates.generating(
+        expected_dimensions(model), lengths, count, sampling, compute, hardware
+    )
+
+
 def _describe(result: dict) -> str:
     return f"{result['samples']} pairs of answers are in samples.json"
 
 
-@step(version="1", warm="posttrain", version_for=_version, describe=_describe)
+@step(version="1", warm="posttrain", version_for=_version, estimate=estimate_generate, describe=_describe)
 def generate(
     ctx: Context,
     model: Artifact,
