@@ -12,8 +12,10 @@ from functools import partial
 
 from analysis.runs.config import canonical, versions
 from analysis.runs.examples import FIELDS
-from analysis.runs.metric_names import is_average_of_sets, is_timing_or_system
+from analysis.runs.metric_names import is_timing_or_system
 from analysis.runs.run import Row, Run
+
+_MEAN_OF_SUITES = "lm_eval/macro_"  # A further suite changes these. Any other name, as macro_f1, is a result.
 
 
 def join_evaluations(runs: Sequence[Run]) -> list[Run]:
@@ -46,8 +48,8 @@ def _adds_to(run: Run, first: Run, so_far: Run) -> bool:
     ours = _results(run)
     if ours.keys() == _results(first).keys() and run.config != first.config:
         return False  # Two settings that happen to score alike.
-    shared = ours.keys() & so_far.summary.keys()
-    return all(str(ours[name]) == str(so_far.summary[name]) or is_average_of_sets(name) for name in shared)
+    shared = (name for name in ours.keys() & so_far.summary.keys() if _MEAN_OF_SUITES not in name)
+    return all(str(ours[name]) == str(so_far.summary[name]) for name in shared)
 
 
 def _results(run: Run) -> Row:

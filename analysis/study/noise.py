@@ -22,6 +22,9 @@ from analysis.study.students_t import ALPHA, t_critical
 if TYPE_CHECKING:
     from analysis.study.pairing import GroupExamples
 
+# The second test of a lead, for a rival that diverged, may add this share to the first's false winners.
+_DIVERGED_SHARE_OF_ALPHA = 0.02
+
 
 @dataclass(frozen=True)
 class Lead:
@@ -58,18 +61,23 @@ class Lead:
             dof = self.seed_dof + sum(more) - sum(self.runs)
             seeds *= t_critical(dof, self.alpha) / t_critical(self.seed_dof, self.alpha)
             seeds *= math.sqrt(sum(1 / n for n in more) / sum(1 / n for n in self.runs))
-        return math.sqrt(seeds**2 * (1 - share + share / data) + (self.sampling or 0) ** 2 / data)
+        return math.hypot(seeds * math.sqrt(1 - share + share / data), (self.sampling or 0) / math.sqrt(data))
 
 
 class Leads:
-    """Measures the leads of `first`. A group of one run borrows the spread of the seeds of `groups`."""
+    """Measures the leads of `first`, in rank order. A group of one run borrows the spread of `groups`."""
 
     def __init__(self, first: Group, groups: Sequence[Group], rule: Rule) -> None:
-        self.different_examples = False
         self.why_unpaired = ""  # Said only where some run has per-example values.
         self._first, self._rule = first, rule
         self._pooled = {goal.metric: _seed_variance(groups, goal.metric) for goal in rule.goals}
         self._own: dict[str, GroupExamples | None] = {}
+        self._ids: dict[str, set[frozenset[frozenset[str]]]] = {}  # By metric: each group's sets of examples.
+        self._steady = [first]  # The groups measured so far, less those that diverged.
+
+    @property
+    def different_examples(self) -> bool:
+        return any(len(found) > 1 for found in self._ids.values())
 
     def over(self, rival: Group) -> Lead:
         pair = self._first, rival
@@ -82,7 +90,26 @@ class Leads:
             lead = replace(
                 lead, seeds=t_critical(dof, alpha) * math.sqrt(variance * sum(1 / n for n in runs))
             )
+        if diverged := self._over_diverged(lead, rival, goal):
+            lead = diverged
+        else:
+            self._steady.append(rival)
         return self._paired(lead, rival) or _unpaired(lead, pair)
+
+    def _over_diverged(self, lead: Lead, rival: Group, goal: Goal) -> Lead | None:
+        """Go by the better groups' spread if even the rival's best run is far behind by that.
+
+        Otherwise losses of 7 and 90 would spread so widely as to be within noise of 0.2.
+        """
+        variance, dof = _seed_variance(self._steady, goal.metric)
+        if not (lead.size and lead.within_noise and variance):
+            return None
+        error = math.sqrt(variance * sum(1 / n for n in lead.runs))
+        ours, theirs = self._first.score.metrics[goal.metric], rival.score.values[goal.metric]
+        gap = ours - max(theirs) if goal.maximize else min(theirs) - ours
+        if gap <= t_critical(dof, lead.alpha * _DIVERGED_SHARE_OF_ALPHA) * error:
+            return None
+        return replace(lead, seeds=t_critical(dof, lead.alpha) * error, seed_dof=dof)
 
     def _paired(self, lead: Lead, rival: Group) -> Lead | None:
         if lead.metric not in self._own:
@@ -93,14 +120,12 @@ class Leads:
                 lacking = rival if ours else self._first
                 self.why_unpaired = f"{lacking.label} has no per-example values."
             return None
-        if ours.ids != theirs.ids:
-            self.different_examples = True
         if ours.ids != theirs.ids or len(ours.ids) < 2:
             return None
         variance, from_runs = ours.variance_of_difference(theirs)
         t = t_critical(len(ours.ids) - 1, lead.alpha)
         # The seeds' spread has `from_runs` in it already. The total is never less than the paired error.
-        seeds = (lead.seeds or 0) ** 2
+        seeds = (lead.seeds or 0) * (lead.seeds or 0)
         counted = min(t**2 * min(from_runs, variance), seeds)
         share = min(1, t_critical(lead.seed_dof, lead.alpha) ** 2 * from_runs / seeds) if seeds else 0
         sampling = math.sqrt(t**2 * variance - counted)
@@ -120,8 +145,10 @@ class Leads:
         if len(found) < len(runs):
             self.why_unpaired = f"Some runs of {group.label} have no per-example values."
             return None
-        if any(examples.values.keys() != found[0].values.keys() for examples in found):
-            self.different_examples = True
+        sets = frozenset(frozenset(examples.values) for examples in found)
+        self._ids.setdefault(metric, set()).add(sets)
+        if len(sets) > 1:  # As in cross-validation. Groups that have the same folds can still be ranked.
+            self.why_unpaired = f"The runs of {group.label} were not all scored on the same examples."
             return None
         from analysis.study.pairing import GroupExamples  # Here, so that other rankings need no NumPy.
 
@@ -139,7 +166,8 @@ def _seed_variance(groups: Sequence[Group], metric: str) -> tuple[float, int]:
         (len(g.score.values[metric]) - 1, s) for g in groups if (s := g.score.stdev(metric)) is not None
     ]
     total = sum(dof for dof, _ in spreads)
-    return (sum(dof * spread**2 for dof, spread in spreads) / total if total else 0), total
+    # A product overflows to infinity, where a power would raise.
+    return (sum(dof * spread * spread for dof, spread in spreads) / total if total else 0), total
 
 
 def _unpaired(lead: Lead, pair: tuple[Group, Group]) -> Lead:

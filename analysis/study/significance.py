@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 from typing import Any
 
 from analysis.formatting import format_number
-from analysis.ranking import Rule, nearly_equal
+from analysis.ranking import Goal, Rule, nearly_equal
 from analysis.runs.config import format_value
 from analysis.runs.fingerprints import fingerprints, mismatched_eval_sets
 from analysis.runs.metric_names import is_evaluation
@@ -52,6 +52,7 @@ def make_verdict(study: Study) -> Verdict:
         return Verdict("none", "No winner", f"No group has finished with a finite {goal.metric}.")
     first = scored[0]
     verdict = _judge(first, [group for group in scored if group.incomplete == first.incomplete], study.rule)
+    verdict = _allow_for_incomplete(verdict, first, scored, goal)
     # Named groups are not a range, and an exact tie goes to the lowest setting for no reason.
     is_tied = any(lead.size == 0 for lead in verdict.leads.values())
     if study.question.groups or is_tied or verdict.status == "incomparable":
@@ -78,7 +79,7 @@ def _judge(first: Group, groups: list[Group], rule: Rule) -> Verdict:
     lead, runs = leads[rival], [run for group in groups for run in group.finished]
     sentences = [f"{value}, {_describe_lead(first, rival, lead, rule)}."]
     metrics = {rule.goal.metric, *(each.metric for each in leads.values())}
-    if measured.different_examples or any(mismatched_eval_sets(runs, metric) for metric in metrics):
+    if measured.different_examples or any(_data_differs(groups, metric) for metric in metrics):
         if measured.different_examples:
             sentences.append("The runs' per-example values have different ids.")
         headline = "No winner: the groups were evaluated on different data"
@@ -106,6 +107,30 @@ def _judge(first: Group, groups: list[Group], rule: Rule) -> Verdict:
         return verdict("likely", likely)
     every = f"It leads each of the {len(rivals)} other groups by more than noise." if rivals[1:] else ""
     return verdict("decided", f"{first.label} wins, by more than noise", every)
+
+
+def _allow_for_incomplete(verdict: Verdict, first: Group, scored: list[Group], goal: Goal) -> Verdict:
+    """Name no winner while a group with a better mean ranks lower only for lack of a seed."""
+    ours, sign = first.score.metrics[goal.metric], 1 if goal.maximize else -1
+    means = {group: group.score.metrics[goal.metric] for group in scored if group.incomplete}
+    ahead = [g for g, mean in means.items() if sign * (mean - ours) > 0 and not nearly_equal(mean, ours)]
+    if not ahead or verdict.status == "incomparable":
+        return verdict
+    best = ahead[0]
+    headline = f"Undecided: {first.label} comes first, but only since a seed of {best.label} did not finish"
+    detail = f"The finished runs of {best.label} have a better mean, {format_number(means[best])}."
+    return replace(verdict, status="undecided", headline=headline, detail=f"{verdict.detail} {detail}")
+
+
+def _data_differs(groups: list[Group], metric: str) -> bool:
+    """Whether the groups differ in their validation sets. Each may have several, as in cross-validation."""
+    runs = [run for group in groups for run in group.finished]
+    for versions in mismatched_eval_sets(runs, metric).values():
+        version_of = {run: version for version, users in versions.items() for run in users}
+        used = {frozenset(version_of[r] for r in group.finished if r in version_of) for group in groups}
+        if len(used - {frozenset()}) > 1:
+            return True
+    return False
 
 
 def _describe_lead(first: Group, rival: Group, lead: Lead, rule: Rule) -> str:

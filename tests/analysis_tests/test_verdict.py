@@ -123,6 +123,45 @@ def test_an_undecided_result_says_what_would_settle_it(add, verdict, spread, err
     assert re.search(advice, verdict()["detail"])
 
 
+@pytest.mark.parametrize(
+    "worst, status", [((7, 90), "decided"), ((1e200, 1e250), "decided"), ((0.21, 90), "undecided")]
+)
+def test_a_group_that_diverged_on_every_seed_does_not_hide_a_lead(add, verdict, worst, status):
+    for lr, values in enumerate([(0.2, 0.201), (0.4, 0.402), worst]):
+        for seed, value in enumerate(values):
+            add(lr, seed, loss=value)
+    assert verdict("--minimize", "loss")["status"] == status
+
+
+@pytest.mark.parametrize("loss, status", [(0.1, "undecided"), (5, "decided")])
+def test_no_group_wins_while_one_that_lacks_a_seed_is_ahead(tmp_path, verdict, loss, status):
+    for name, value in {"10": 1, "11": 1.01, "20": 2, "21": 2.01, "30": loss, "31": None}.items():
+        about = {"group": "sweep", "steps": [{"hash": name}], "state": "finished" if value else "failed"}
+        config = {"lr": int(name[0]), "seed": int(name[1])}
+        write_run(tmp_path / "archive", name, [], config, {"loss": value}, **about)
+    found = verdict("--minimize", "loss")
+    assert (found["status"], "lr=3" in found["headline"]) == (status, status == "undecided")
+
+
+@pytest.mark.parametrize("fingerprinted", [False, True])
+@pytest.mark.parametrize("folds, status", [("ab", "decided"), ("ac", "incomparable")])
+def test_groups_that_average_over_the_same_folds_are_compared(add, verdict, fingerprinted, folds, status):
+    for lr, own in {1: "ab", 2: folds}.items():
+        for seed, fold in enumerate(own):
+            if fingerprinted:
+                add(lr, seed, **{LOSS: lr + seed / 100, f"{LOSS}_stderr": 0.01, "fingerprints/val": fold})
+            else:
+                add(lr, seed, [row | {"id": f"{fold}{row['id']}"} for row in losses(lr, seed)])
+    assert verdict()["status"] == ("likely" if status == "decided" and not fingerprinted else status)
+
+
+@pytest.mark.parametrize("metric, runs", [("lm_eval/macro_loss", 1), ("eval/macro_f1", 2)])
+def test_a_changed_macro_score_is_another_result_unless_it_averages_suites(tmp_path, metric, runs):
+    write_run(tmp_path, "first", summary={metric: 0.5}, training="same")
+    write_run(tmp_path, "again", summary={metric: 0.7, "more": 1}, training="same")
+    assert len(read_archive(tmp_path)) == runs
+
+
 @pytest.mark.parametrize("best, edges", [(1, {"lr": "lowest"}), (2, {}), (3, {"lr": "highest"})])
 def test_a_winner_at_the_edge_of_the_range_is_called_so(add, verdict, best, edges):
     for lr in (1, 2, 3):
