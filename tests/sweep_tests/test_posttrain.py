@@ -63,6 +63,7 @@ def test_a_survivor_of_halving_is_bit_identical_and_a_smoke_run_stands_apart(pro
     assert Path(smoke.steps["lr1e5/export"]["path"], "merged").is_dir()
 
 
+@pytest.mark.slow  # test_one_verdict.py does the same with toy steps.
 def test_the_sweep_rank_and_the_page_agree_and_final_evals_add_to_the_runs(project, tiny, tmp_path):
     project.write(
         "sweep.yaml",
