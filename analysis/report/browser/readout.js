@@ -15,6 +15,9 @@ function loggedAt(run, x) {
   return { value: run.logged[i], nearby: Object.is(hidden, run.logged[i]) ? undefined : hidden };
 }
 
+// Curves are held as float32, so the last digits of a large count are not the ones that were logged.
+const formatLogged = (value) => (Math.abs(value) >= 2 ** 24 ? rounded(value, 5).toExponential() : formatNumber(value));
+
 function readCurves(entries, x, axis, treated) {
   const rows = entries.map(({ name, colour, runs }) => {
     const found = runs.map((run) => loggedAt(run, x)).filter(Boolean);
@@ -25,9 +28,9 @@ function readCurves(entries, x, axis, treated) {
     const notes = [
       found.length < runs.length ? `${found.length} of ${runs.length} runs` : runs.length > 1 && `mean of ${runs.length} runs`,
       estimated && "interpolated",
-      ...found.map(({ nearby }) => nearby !== undefined && `${formatNumber(nearby)} nearby`),
+      ...found.map(({ nearby }) => nearby !== undefined && `${formatLogged(nearby)} nearby`),
     ];
-    return { name, colour, value: (estimated ? "≈ " : "") + formatNumber(mean), note: notes.filter(Boolean).join(", ") };
+    return { name, colour, value: (estimated ? "≈ " : "") + formatLogged(mean), note: notes.filter(Boolean).join(", ") };
   });
   // System metrics are logged by the clock, so their steps are estimates.
   const step = Number.isInteger(x) || Math.abs(x) < 10 ? `step ${formatNumber(x, 4)}` : `about step ${Math.round(x)}`;
