@@ -5,7 +5,7 @@ import re
 from dataclasses import dataclass, field
 from typing import Any
 
-from executor.declare.resources import Resources
+from executor.declare.resources import Resources, to_bytes
 from executor.errors import UsageError
 
 # Stepwell sets these options of sbatch from each step's resources, or could not follow a job that had them.
@@ -35,6 +35,7 @@ class Region:
     token_env: str | None = None
     accelerators: dict[str, int] = field(default_factory=dict)  # Slices or GPUs that may be added or used.
     prices: dict[str, float] = field(default_factory=dict)  # Dollars per hour for a slice, a GPU or a "cpu".
+    disk: int | str | None = None  # The room that a step has on one of its hosts, if known.
     slurm: dict[str, str] | None = None  # Long options of sbatch.
     slurm_conf: str | None = None
     skypilot: SkyPilotSettings | None = None
@@ -55,6 +56,7 @@ class Region:
         for name, value in self.sbatch_options.items():
             _check_sbatch_option(name, value)
         check_prices(self.prices)
+        to_bytes(self.disk)
 
     @property
     def job_limit(self) -> int:

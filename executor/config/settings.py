@@ -51,7 +51,7 @@ class Settings:
     coordinator: str | None = None  # The region where --detach leaves the coordinator, if not this machine.
     start_seconds: float = 600  # How long a job may take to start before it tries elsewhere.
     cooldown_seconds: float = 120
-    max_transfer: int | str = "100GB"  # The most that one launch may copy between regions.
+    max_transfer: int | str | None = None  # Between regions, by one launch. By default 100 GB, and failovers.
 
     budget: float | None = None  # Dollars that one launch may spend.
     prices: dict[str, float] = field(default_factory=dict)  # For this machine, and where a region has none.

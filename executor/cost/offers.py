@@ -8,7 +8,7 @@ from executor.config.settings import Settings
 from executor.cost.prices import usd_an_hour
 from executor.cost.quotes import Quote
 from executor.declare.estimates import Hardware
-from executor.declare.resources import Resources
+from executor.declare.resources import Resources, to_bytes
 from executor.hardware import machine
 from executor.hardware.accelerators import CPU, Demand, chip_of, demand, gpus_to_use
 from executor.hardware.chips import hardware_for
@@ -24,6 +24,7 @@ class Offer:
     base: Quote  # Only hardware and prices are filled in.
     timing_key: str  # Runs with the same key are assumed to be equally fast.
     memory_is_known: bool  # False where the memory is only assumed.
+    disk: int = 0  # On each host, if the region says.
 
 
 class Offers:
@@ -60,6 +61,7 @@ class Offers:
             Quote(name, chips, hardware.memory if hardware else None, price, self._settings.transfer_price),
             timing_key=name if usable.chips else f"{name} x {usable.cpus:g}",
             memory_is_known=(bool(usable.chips) or place.region == LOCAL) and not is_either_a100,
+            disk=to_bytes(region.disk) if (region := self._settings.regions.get(place.region)) else 0,
         )
 
     def _local(self, resources: Resources) -> tuple[Demand, Demand, int]:

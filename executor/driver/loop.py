@@ -175,6 +175,7 @@ class Driver:
                 self._update(event.hash, event.status, submission.job.place.region)
             case Queued():
                 submission.queued, submission.queue_reason = True, event.reason
+                submission.is_starting = event.is_starting
             case Ended():
                 self._attempt_ended(event.ending, self._submissions.pop(event.hash))
             case Died():

@@ -21,6 +21,7 @@ class Submission:
     began: float | None = None
     queued: bool = False
     queue_reason: str = ""
+    is_starting: bool = False
     noticed: float | None = None
     looked_at: float | None = None
     seen_ended: float | None = None
@@ -37,7 +38,9 @@ class Submission:
         return has_nothing_to_save or now - self.noticed >= status.grace(self.job.settings.grace_seconds)
 
     def is_late_to_begin(self, now: float) -> bool:
-        return self.began is None and now - self.submitted > self.job.settings.start_seconds
+        # To leave a machine that is being set up would only order a second one.
+        limit = self.job.settings.start_seconds * (3 if self.is_starting else 1)
+        return self.began is None and now - self.submitted > limit
 
     def cause_of(self, death: Died) -> tuple[Outcome, str | None]:
         """How the attempt ended, given that the driver may have killed it."""

@@ -12,6 +12,7 @@ from executor.cost.offers import Offer, Offers
 from executor.cost.quotes import Quote
 from executor.cost.timings import Timing, Timings, calibrated, median_estimate
 from executor.declare.estimates import Estimate, Estimator
+from executor.declare.resources import to_bytes
 from executor.declare.steps import NotRun
 from executor.errors import UsageError
 from executor.hardware.accelerators import chip_of
@@ -91,7 +92,8 @@ class Quoter:
     def check(self, steps: Iterable[StepState]) -> None:
         """Refuse a launch if a step must not start where it is placed. Warn of estimates that fail."""
         for step in steps:
-            if step.node.step.function.estimate or self.settings.budget is not None:
+            declared = step.node.step
+            if declared.function.estimate or declared.how.resources.disk or self.settings.budget is not None:
                 estimated = self._estimated(step, offer := self._offer(step, step.place))
                 if refusal := self._refusal(step, offer, estimated):
                     raise UsageError(refusal)
@@ -141,6 +143,12 @@ class Quoter:
                 f"{step.node.name} needs {size(int(own.memory))} of memory per chip, and {base.accelerator} "
                 f"has {size(base.available)}, which is the most that it may use. Make the step smaller, or "
                 "ask for larger hardware."
+            )
+        disk = max(to_bytes(step.node.step.how.resources.disk), int(own.disk) if own and not own.rough else 0)
+        if 0 < offer.disk < disk:
+            return (
+                f"{step.node.name} needs {size(disk)} of disk on each host, and its region has "
+                f"{size(offer.disk)}. Give its nodes more room, and raise `disk` in {FILE_NAME}."
             )
         if self.settings.budget is not None and base.usd_an_hour is None:
             return (

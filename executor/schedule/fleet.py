@@ -22,6 +22,8 @@ from executor.hardware.places import Place
 from executor.schedule.capacity import Task
 from stepwell_common.text import size, suggest
 
+_MAX_TRANSFER = "100GB"
+
 
 class _Option(NamedTuple):
     region: str
@@ -118,7 +120,11 @@ class Fleet:
     ) -> None:
         self.moved = 0
         self._regions = {name: _Region(region) for name, region in settings.regions.items()}
-        self._cooldown, self._max_transfer = settings.cooldown_seconds, to_bytes(settings.max_transfer)
+        self._cooldown, self._max_transfer = (
+            settings.cooldown_seconds,
+            to_bytes(_MAX_TRANSFER if settings.max_transfer is None else settings.max_transfer),
+        )
+        self._failovers_count = settings.max_transfer is not None
         self._locality, self._selector, self._clock = locality, HardwareSelector(quote), clock
         self._usd_per_byte = (settings.transfer_price or 0) / 1e9
         self._held: dict[str, _Option] = {}
@@ -178,8 +184,9 @@ class Fleet:
     def send(self, hash: str, region: str) -> int:
         """Record the task's missing inputs as copied to `region`. Returns their size."""
         missing = self._missing(hash, region)
+        total = sum(data.bytes for data in missing)
+        self.moved += 0 if self._is_free_failover(hash) else total
         self._sent.update((data.id, region) for data in missing)
-        self.moved += (total := sum(data.bytes for data in missing))
         return total
 
     def release(self, hash: str) -> None:
@@ -261,6 +268,11 @@ class Fleet:
     def _costs(self, task: Task) -> dict[_Option, float]:
         """The options that the task fits, each with its cost."""
         options = {self._place(*option): option for option in self._options(task.resources)}
+        if any(region.settings.disk for region in self._regions.values()):
+            quote = self._selector.quote
+            options = {
+                place: it for place, it in options.items() if not quote(task.hash, place).refusal
+            } or options
         return {options[place]: usd for place, usd in self._selector.costs(task.hash, list(options)).items()}
 
     def _options_within_cap(self, task: Task) -> list[_Option]:
@@ -323,7 +335,15 @@ class Fleet:
         return sum(data.bytes for data in self._missing(task.hash, region))
 
     def _within_cap(self, task: Task, region: str) -> bool:
-        return self.moved + self._bytes_to_move(task, region) <= self._max_transfer
+        is_within = self.moved + self._bytes_to_move(task, region) <= self._max_transfer
+        return is_within or self._is_free_failover(task.hash)
+
+    def _is_free_failover(self, hash: str) -> bool:
+        """Whether a task with a checkpoint has lost its place or region. The default cap lets it move."""
+        saved = next((data for data in self._locality(hash) if data.is_checkpoint), None)
+        if self._failovers_count or saved is None:
+            return False
+        return hash in self._avoided or all(self._regions[name].problem for name in saved.regions)
 
     def _inventory(self, name: str) -> str:
         region = self._regions[name]

@@ -73,6 +73,7 @@ class Queued:
 
     hash: str
     reason: str = ""  # In the cluster's own words.
+    is_starting: bool = False  # A machine is being set up, and is already billed.
 
 
 @dataclass(frozen=True)

@@ -4,20 +4,37 @@ import os
 import re
 import runpy
 import subprocess
+import threading
+import time
 from types import SimpleNamespace
 
 import pytest
 import yaml
+from ray._private.accelerators import NvidiaGPUAcceleratorManager
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME
 from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
+from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest, NodeInfo
 from ray.autoscaler.v2.utils import ResourceRequestUtil
 
-from executor import Resources
+from executor import Resources, UsageError, step
+from executor.backends.ray import actor_pool
 from executor.backends.ray.actor_pool import _host_resources, _slice_head
+from executor.backends.ray.autoscaler import describe, gpu_resource
+from executor.config.regions import Region
 from executor.config.settings import Settings
+from executor.driver.supervisor import Submission
 from executor.hardware.accelerators import demand
+from executor.hardware.places import Place
+from executor.identity.graph import Graph
+from executor.plan.planner import make_plan
+from executor.plan.quoter import Quoter
+from executor.plan.state import StepTable
+from executor.plan.variants import ReadsChecker
+from executor.schedule.capacity import Task
+from executor.schedule.fleet import Fleet, HostSpec
+from executor.store.ledger import Ledger
 from tests.project import ROOT
 
 FOLDER = ROOT / "docs/clusters"
@@ -106,3 +123,62 @@ def test_a_pod_outlasts_its_drain_which_outlasts_a_jobs_grace():
     drain = int(env["RAY_GRACEFUL_SHUTDOWN_DRAIN_TIMEOUT_S"])
     assert pod["terminationGracePeriodSeconds"] > drain > Settings().grace_seconds
     assert pod["serviceAccountName"] == account["metadata"]["name"]
+
+
+@pytest.mark.parametrize(
+    "card", ["NVIDIA GeForce RTX 4090", "NVIDIA A100-SXM4-80GB", "NVIDIA H100 80GB HBM3"]
+)
+def test_a_gpu_is_asked_for_as_ray_spells_it(card):
+    name = NvidiaGPUAcceleratorManager._gpu_name_to_accelerator_type(card)
+    resource = f"accelerator_type:{name}"
+    kind = demand(Resources(), "a100-80g" if "A100" in card else name.lower()).kind
+    assert gpu_resource(kind, [resource], []) == gpu_resource(kind, [], [name]) == resource
+    assert gpu_resource("AMD-INSTINCT-MI300X-OAM", [], []) == "accelerator_type:AMD-Instinct-MI300X-OAM"
+    assert gpu_resource("A100-80G", [resource, "accelerator_type:A100-80G"], []).endswith("80G")
+
+
+def test_the_autoscalers_failure_is_shown_and_a_machine_that_is_being_set_up_is_waited_for():
+    failed = LaunchRequest(
+        "", "v5p-8", 1, LaunchRequest.Status.FAILED, 0, int(time.time()), "Quota\nexceeded"
+    )
+    assert describe(ClusterStatus(failed_launches=[failed])) == (
+        "the autoscaler could not start a v5p-8: Quota exceeded",
+        False,
+    )
+    assert "max_workers" in describe(ClusterStatus())[0]
+    _, is_starting = describe(ClusterStatus(pending_nodes=[NodeInfo("", "v5p-8", "id", "")]))
+    job = SimpleNamespace(settings=Settings())
+    assert Submission(job, 0).is_late_to_begin(700)
+    assert not Submission(job, 0, is_starting=is_starting).is_late_to_begin(700)
+
+
+def test_a_gang_whose_slice_is_lost_while_it_gathers_gives_up(monkeypatch):
+    ready = SimpleNamespace(labels={"ray.io/tpu-slice-name": "lost"})
+    answers = iter([ready, None])
+    actor = SimpleNamespace(node_info=SimpleNamespace(remote=lambda: next(answers)))
+    actors = SimpleNamespace(options=lambda **_: SimpleNamespace(remote=lambda _: actor))
+    stand_in = SimpleNamespace(
+        put=id, get=list, wait=lambda futures, **_: ([], [it for it in futures if not it])
+    )
+    monkeypatch.setattr(actor_pool, "ray", stand_in)
+    monkeypatch.setattr(actor_pool, "_HOST_ACTOR", actors)
+    settings = Settings(regions={"east": Region("http://head", "east")}, start_seconds=0.01)
+    pool = actor_pool.ActorPool(SimpleNamespace(settings=settings, region="east"))
+    with pytest.raises(TimeoutError, match="did not join"):
+        pool._start_actors(actor_pool.ActorGroup(()), demand(Resources(), "v5p-16"), {}, threading.Event())
+
+
+def test_a_step_that_needs_more_disk_than_its_region_has_is_refused(tmp_path):
+    graph, ledger = Graph(), Ledger.open(str(tmp_path))
+    (hash,) = graph.add([step(version="1")(lambda ctx: None)().options(resources=Resources(disk="200GB"))])
+    (steps := StepTable(graph, ledger)).apply(make_plan(graph, [hash], ledger, {}, ReadsChecker(ledger)))
+    regions = {"small": Region("http://a", "a", disk="80GB"), "large": Region("http://b", "b", disk="1TB")}
+    settings = Settings(regions=regions)
+    quoter, resources = Quoter(graph, settings, ledger, steps), Resources(disk="200GB")
+    fleet = Fleet(settings, lambda _: [], quoter)
+    for name in regions:
+        fleet.observe(name, [HostSpec(8, 2**35)])
+    assert fleet.preview(Task(hash, (), resources)).region == "large"
+    steps.set_place(hash, Place("small", demand(resources, None)), 0)
+    with pytest.raises(UsageError, match="200 GB of disk on each host"):
+        quoter.check([steps[hash]])

@@ -106,3 +106,13 @@ def test_the_simulation_counts_a_checkpoint_only_once_it_is_uploaded():
     assert World().timeline(0, 3600, 1400, "death") == ([], 1400, "death")
     assert World().timeline(0, 3600, 1450, "notice") == ([(1464, 600)], 1480, "notice too short")
     assert World(**LORA).timeline(0, 3600, 900, "notice") == ([(911, 300)], 911, "notice")
+
+
+@pytest.mark.parametrize(("cap", "region"), [(None, "cheap"), ("100GB", None)])
+def test_only_a_cap_that_was_asked_for_blocks_a_failover(cap, region):
+    there = frozenset(["dear"])
+    fleet = fleet_of(
+        [InputData("model", 16 * 10**9, there), InputData("c", 96 * 10**9, there, True)], max_transfer=cap
+    )
+    fleet.observe("dear", [], "refused")
+    assert region_for(fleet) == region and fleet.moved == 0

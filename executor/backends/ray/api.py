@@ -102,6 +102,6 @@ def _host(node: dict[str, Any]) -> HostSpec:
     if resources.get("TPU") and "ray.io/tpu-pod-type" in labels:
         kind, chips = kind_of(labels["ray.io/tpu-pod-type"]), resources["TPU"]
     elif resources.get("GPU"):
-        kind, chips = kind_of(models[0]) if models else "GPU", resources["GPU"]
+        kind, chips = kind_of(max(models, key=len)) if models else "GPU", resources["GPU"]
     is_alive = node["state"] == "ALIVE"
     return HostSpec(resources.get("CPU", 0), int(resources.get("memory", 0)), kind, int(chips), is_alive)

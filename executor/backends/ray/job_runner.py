@@ -1,6 +1,5 @@
 """Running one job inside a cluster, from acquiring its actors to its last event."""
 
-import functools
 import math
 import os
 import threading
@@ -10,12 +9,15 @@ from typing import Any
 
 import ray
 
+from executor.backends.ray import autoscaler
 from executor.backends.ray.actor_pool import ActorGroup, ActorPool, JobAborted
 from executor.backends.remote import libraries
 from executor.backends.remote.host import FAILURE_GRACE_SECONDS, MIN_TIMEOUT_SECONDS, root_cause
 from executor.backends.remote.messages import AgentConfig, StartJob
 from executor.store.records import Outcome
 from executor.worker.jobs import ClaimLost, Died, Ended, Event, Queued, RankInfo, Update
+
+_REPORT_SECONDS = 20
 
 
 class JobRunner:
@@ -45,16 +47,29 @@ class JobRunner:
         self._emit(last)
 
     def _acquire(self) -> ActorGroup:
-        job, emit_queued = self._start.job, functools.partial(self._emit, Queued(self._hash))
+        job, acquired, is_queued = self._start.job, threading.Event(), threading.Event()
         assert job.place.demand
-        # Two jobs can both see the same free host. The timer reports the loser as queued.
-        timer = threading.Timer(job.settings.start_seconds / 2, emit_queued)
-        timer.daemon = True
-        timer.start()
+
+        def report() -> None:
+            is_queued.set()
+            scales = job.settings.regions[job.place.region].accelerators
+            event = Queued(self._hash, *(autoscaler.status() if scales else ()))
+            if not acquired.is_set():
+                self._emit(event)
+
+        def keep_reporting() -> None:
+            # Two jobs can both see the same free host. In time, this reports the loser as queued too.
+            late = time.monotonic() + job.settings.start_seconds / 2
+            while not acquired.wait(min(_REPORT_SECONDS, job.settings.start_seconds / 2)):
+                if is_queued.is_set() or time.monotonic() >= late:
+                    report()
+
+        (reporter := threading.Thread(target=keep_reporting, daemon=True)).start()
         try:
-            group = self._pool.acquire(job.place.demand, job.how.runtime_env, self.aborted, emit_queued)
+            group = self._pool.acquire(job.place.demand, job.how.runtime_env, self.aborted, report)
         finally:
-            timer.cancel()
+            acquired.set()
+            reporter.join()
         self.has_actors = True
         return group
 
