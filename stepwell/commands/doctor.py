@@ -59,7 +59,7 @@ def run(args: argparse.Namespace) -> int:
     print(
         f"Checking {listed(places)}. A region may have to start a machine, which is billed.", file=sys.stderr
     )
-    stores = [local_path(it.store) for it in (settings, *settings.regions.values())]
+    stores = map(local_path, [settings.store, *(region.store for region in settings.regions.values())])
     new_folders = [store for store in stores if store and not os.path.exists(store)]
     try:
         with ThreadPoolExecutor(len(places)) as pool:
