@@ -1,6 +1,5 @@
 """An attempt's real context and workspace, in this process."""
 
-import dataclasses
 import threading
 
 from executor.config.settings import Settings
@@ -19,14 +18,20 @@ HASH = "ab" * 32
 class Attempt:
     """The next attempt in `ledger`, which resumes the one before."""
 
-    def __init__(self, ledger, place=None, how=None, estimate=None, **settings):
-        number = ledger.latest_attempt(HASH)
-        saved = checkpoints.intact(ledger, ledger.claim(HASH, number)) if number else []
-        claim = Claim(HASH, number + 1, new_id(), "train", "train", {}, 60, checkpoints=saved)
-        self.ledger, self.claim = ledger, dataclasses.replace(claim, estimate=estimate)
-        assert ledger.acquire(self.claim)
+    def __init__(self, ledger, place=None, how=None, estimate=None, rank_info=None, **settings):
+        def acquire():
+            number = ledger.latest_attempt(HASH)
+            saved = checkpoints.intact(ledger, ledger.claim(HASH, number)) if number else []
+            claim = Claim(
+                HASH, number + 1, new_id(), "train", "train", {}, 60, checkpoints=saved, estimate=estimate
+            )
+            assert ledger.acquire(claim)
+            return claim
+
+        gang = Gang(rank_info)
+        self.ledger, self.claim = ledger, gang.from_leader(acquire)
         job = Job(self.claim, b"", {}, (), how or Options(), Settings(**settings), place or Place())
-        self.workspace, gang = Workspace(ledger, self.claim), Gang(None)
+        self.workspace = Workspace(ledger, self.claim, gang)
         self.ctx = AttemptContext(
             job, self.claim, ledger, self.workspace, gang, threading.Event(), id, lambda: None
         )

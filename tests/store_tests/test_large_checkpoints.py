@@ -2,8 +2,10 @@
 
 import hashlib
 import os
+import socket
 import threading
 import time
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
@@ -19,6 +21,7 @@ from executor.store.manifests import Manifest, verify
 from executor.store.records import Outcome
 from executor.worker import limits
 from executor.worker.context import StopAttempt
+from executor.worker.jobs import RankInfo
 from tests.project import until
 from tests.store_tests.attempts import Attempt
 
@@ -100,6 +103,38 @@ def test_a_notice_waits_for_the_upload_and_silent_damage_costs_one_checkpoint(ki
     with pytest.raises(StoreError, match="piece-00 is not as it was saved"):
         Attempt(ledger).ctx.last_checkpoint.path  # noqa: B018
     assert (Attempt(ledger).ctx.last_checkpoint.path / "step").read_text() == "1"
+
+
+@pytest.mark.parametrize("kind", ["disk", "bucket"])
+def test_a_gangs_checkpoint_counts_only_when_its_slowest_rank_has_uploaded(kind, request, tmp_path):
+    ledger = Ledger.open(request.getfixturevalue("bucket") if kind == "bucket" else str(tmp_path / "store"))
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        ports, flowing = probe.getsockname()[1:], threading.Event()
+
+    def run(rank):
+        attempt = Attempt(
+            ledger, rank_info=RankInfo(rank, 2, "127.0.0.1", ports, b"key"), checkpoint_seconds=0
+        )
+        ctx = attempt.ctx
+        with ctx.checkpoint(1, keep="best") as folder:
+            (folder / f"small-{rank}").write_text("a")
+            ctx.write_in_background(
+                folder / f"large-{rank}", lambda to: (flowing.wait(60 * rank), to.touch())
+            )
+        early = ctx.checkpoint_due, attempt.saved_steps
+        ctx.stopping  # noqa: B018  (a barrier)
+        flowing.set()
+        until(lambda: ctx.checkpoint_due)
+        ctx.write_in_background(ctx.out / f"state-{rank}", lambda to: to.write_text("b"))
+        ctx.finish()
+        return early, attempt.workspace.publish_output(durable=True), attempt.claim.folder
+
+    with ThreadPoolExecutor(2) as pool:
+        (early, output, folder), (other, *_) = pool.map(run, range(2))
+    assert early == other == (False, [])
+    kept = {f"checkpoints/best/{name}-{rank}" for name in ("small", "large") for rank in range(2)}
+    assert output.digests.keys() == output.files.keys() == {"state-0", "state-1", *kept}
+    assert not verify(ledger.files, folder, Manifest(output.files, output.digests))
 
 
 def test_a_checkpoint_whose_background_file_fails_never_counts(tmp_path):
