@@ -11,19 +11,25 @@ from types import SimpleNamespace
 import pytest
 import yaml
 from ray._private.accelerators import NvidiaGPUAcceleratorManager
+from ray._private.label_utils import validate_label_selector
+from ray._raylet import RAY_NODE_ACCELERATOR_TYPE_KEY
 from ray.autoscaler._private.util import prepare_config, validate_config
 from ray.autoscaler.tags import TAG_RAY_CLUSTER_NAME
 from ray.autoscaler.v2.instance_manager.config import NodeTypeConfig
 from ray.autoscaler.v2.scheduler import ResourceDemandScheduler, SchedulingRequest
 from ray.autoscaler.v2.schema import ClusterStatus, LaunchRequest, NodeInfo
 from ray.autoscaler.v2.utils import ResourceRequestUtil
+from ray.util.accelerators.accelerators import GOOGLE_TPU_V5LITEPOD, GOOGLE_TPU_V5P, GOOGLE_TPU_V7X
 
 from executor import Resources, UsageError, step
 from executor.backends.ray import actor_pool
 from executor.backends.ray.actor_pool import _host_resources, _slice_head
 from executor.backends.ray.autoscaler import describe, gpu_resource
+from executor.backends.ray.job_runner import JobRunner
+from executor.backends.remote.messages import StartJob, decode, encode
 from executor.config.regions import Region
 from executor.config.settings import Settings
+from executor.declare.steps import Options
 from executor.driver.supervisor import Submission
 from executor.hardware.accelerators import demand
 from executor.hardware.places import Place
@@ -35,7 +41,9 @@ from executor.plan.variants import ReadsChecker
 from executor.schedule.capacity import Task
 from executor.schedule.fleet import Fleet, HostSpec
 from executor.store.ledger import Ledger
-from tests.project import ROOT
+from executor.store.records import Claim
+from executor.worker.jobs import Died, Job, Queued
+from tests.project import ROOT, until
 
 FOLDER = ROOT / "docs/clusters"
 SLICES = {"v5p-8": 8, "v5p-16": 3, "v5p-32": 1}
@@ -182,3 +190,31 @@ def test_a_step_that_needs_more_disk_than_its_region_has_is_refused(tmp_path):
     steps.set_place(hash, Place("small", demand(resources, None)), 0)
     with pytest.raises(UsageError, match="200 GB of disk on each host"):
         quoter.check([steps[hash]])
+
+
+def test_ray_keeps_a_step_without_an_accelerator_off_the_slices():
+    assert validate_label_selector(actor_pool._NO_TPU) is None
+    ((label, rule),) = actor_pool._NO_TPU.items()
+    assert label == RAY_NODE_ACCELERATOR_TYPE_KEY and rule.startswith("!in(")
+    assert {GOOGLE_TPU_V5P, GOOGLE_TPU_V5LITEPOD, GOOGLE_TPU_V7X} <= set(rule[4:-1].split(","))
+
+
+def test_a_waiting_job_keeps_reporting_the_autoscalers_status_until_it_starts(monkeypatch):
+    statuses, events = iter([("no quota", False), *[("starting", True)] * 10**4]), []
+    monkeypatch.setattr("executor.backends.ray.autoscaler.status", lambda: next(statuses))
+
+    def acquire(demand, runtime_env, aborted, on_queued):
+        on_queued()
+        until(lambda: len(events) > 1)
+        raise actor_pool.JobAborted
+
+    regions = {"east": Region("http://head", "east", accelerators={"v5p-8": 1})}
+    settings, place = (
+        Settings(regions=regions, start_seconds=0.02),
+        Place("east", demand(Resources(), "v5p-8")),
+    )
+    job = Job(Claim("a", 1, "id", "a", "a", {}, 60), b"", {}, (), Options(), settings, place)
+    JobRunner(StartJob(job, {}), None, SimpleNamespace(acquire=acquire), events.append).thread.join()
+    first, second, *_, last = (decode(encode(*each))[1] for each in events)
+    assert (first, second) == (Queued("a", "no quota"), Queued("a", "starting", True))
+    assert isinstance(last, Died)
