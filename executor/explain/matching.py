@@ -7,13 +7,13 @@ arguments, among those not matched to another step in the graph.
 
 import sys
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Container, Hashable, Iterable, Iterator
 from typing import NamedTuple
 
 from executor.explain.candidates import Candidates
 from executor.explain.definitions import Definitions
 from executor.explain.differences import Comparer, Difference
-from executor.explain.versions import Kind, Version, script_in
+from executor.explain.versions import Kind, Term, Version, script_in
 from executor.identity.graph import Graph
 from executor.store.ledger import Ledger
 
@@ -105,14 +105,22 @@ class VersionMatcher:
             assert index
             features = list(self._features(new, found))
             name, function = ("name", new.name), ("function", new.function)
-            for required in ([name, function], [name], [function]):
+            changed = {path: term.exact for path, term in new.root.walk() if _is_in(term, found)}
+            lineage = [(path, self._key(found[hash].earlier.hash).nameless) for path, hash in changed.items()]
+            # A name that is only the function's is shared by unrelated runs, so it does not come first.
+            by_name: list[list[Hashable]] = [[name, function], [name]] if new.name != new.function else []
+            tiers: list[list[Hashable]] = [*by_name, [function, *lineage], [function], [name]]
+            for required in tiers:
                 position = index.best(required, features)
                 old = None if position is None else self._known(unmatched[position])
                 if old and self._compare.are_same_step(old, new):
                     difference = self._compare(old.hash, new.hash)
                     # A code-only match with our key was already rejected as ambiguous.
                     was_rejected = self._key(old.hash).nameless == self._key(new.hash).nameless
-                    if not (was_rejected and difference.is_code_only):
+                    causes = {change for hash in changed.values() for change in found[hash].changes}
+                    # Its inputs are explained by a closer run than the one that this step belonged to.
+                    is_far = bool(changed) and not by_name and len(difference.inherited) > len(causes)
+                    if not (is_far or (was_rejected and difference.is_code_only)):
                         found[new.hash] = difference
                     break
         return found
@@ -177,6 +185,10 @@ class VersionMatcher:
 
     def _known(self, hash: str) -> Version:
         return self._version(hash) or self._candidates.versions[hash]
+
+
+def _is_in(term: Term, steps: Container[str]) -> bool:
+    return term.kind is Kind.STEP and term.exact in steps
 
 
 class _FeatureIndex:

@@ -308,3 +308,26 @@ def test_a_drawing_folds_members_and_keeps_names_as_text():
         '  n1["train ×2<br>2 to run<br>new"]',
         "  n0 --> n1",
     ]
+
+
+def test_a_step_is_compared_with_its_own_run_and_not_with_one_that_only_shares_its_name(project):
+    project.script("""
+        @step
+        def train(ctx, rank, alpha, val): pass
+
+        @step
+        def export(ctx, run): pass
+
+        def pipeline(rank, val, name=None):
+            trained = train(rank, 2 * rank, val).options(name=name and f"{name}/train")
+            return export(trained).options(name=name and f"{name}/export")
+
+        if "BEFORE" in os.environ:
+            main([pipeline(0, "a"), pipeline(8, "a", "lora"), train(4, 8, "a")])
+        main([pipeline(8, "b"), pipeline(4, "c")])
+    """)
+    project.run(BEFORE="1")
+    assert [step["why"] for step in project.run("--dry-run").json["steps"]] == [
+        *("val: 'a' → 'b'", "upstream train: val: 'a' → 'b'"),
+        *("val: 'a' → 'c'", "new"),
+    ]
