@@ -169,7 +169,12 @@ def _plan(argv):
                 args = cli.parse([*argv[2:], "--dry-run"])
                 assert args.run(args) == 0
             else:
-                with mock.patch.object(sys, "argv", [*argv, "--dry-run"]), pytest.raises(SystemExit) as ended:
+                with (
+                    mock.patch.object(sys, "argv", [*argv, "--dry-run"]),
+                    # Under a test runner, `run` and `run_sweep` would take no flags, and really train.
+                    mock.patch("executor.cli.script_flags._taken_by_others", return_value=set()),
+                    pytest.raises(SystemExit) as ended,
+                ):
                     runpy.run_path(os.path.abspath(argv[0]), run_name="__main__")
                 assert ended.value.code == 0
     finally:

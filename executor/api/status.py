@@ -38,6 +38,8 @@ def list_steps(ledger: Ledger) -> list[dict[str, Any]]:
 
 def summarize(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
     claim, done = step.claim, step.ending if step.state == "done" else None
+    beat = {} if step.ending else ledger.read_json(claim.heartbeat) or {}
+    live = {key: beat.get(key) for key in ("loss", "seconds_left")} if step.state == "running" else {}
     return {
         "name": claim.name,
         "function": claim.function,
@@ -48,11 +50,11 @@ def summarize(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
         "region": claim.region,
         "attempts": claim.attempt,
         "started": local_time(claim.started),
-        "detail": _detail(ledger, step),
-    }
+        "detail": _detail(step, beat),
+    } | live
 
 
-def _detail(ledger: Ledger, step: StoredStep) -> str:
+def _detail(step: StoredStep, beat: dict[str, Any]) -> str:
     claim, ending = step.claim, step.ending
     if step.state == "stale":
         return "it or an input was replaced, or removed by gc"
@@ -67,12 +69,13 @@ def _detail(ledger: Ledger, step: StoredStep) -> str:
         )
     if ending:
         return "at {} of {}".format(*ending.progress) if ending.progress else ""
-    beat = ledger.read_json(claim.heartbeat) or {}
     silence = time.time() - beat.get("time", claim.started)
+    left = beat.get("seconds_left") if step.state == "running" and silence <= claim.lease_seconds else None
     parts = [
         beat.get("phase"),
         beat.get("total") and f"{beat['done']}/{beat['total']}",
         beat.get("loss") is not None and f"loss {beat['loss']:.4g}",
+        left is not None and f"{duration(left)} left",
         silence > claim.lease_seconds and f"silent for {duration(silence)}",
     ]
     return ", ".join(part for part in parts if isinstance(part, str) and part)

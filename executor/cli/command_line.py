@@ -13,7 +13,7 @@ from executor.config.settings import Settings, load_settings
 from executor.driver import background
 from executor.driver.display.summary import tally
 from executor.driver.interrupts import Interrupted
-from executor.errors import StoreError, UsageError
+from executor.errors import RunFailed, StoreError, UsageError
 from executor.plan.state import State
 from executor.store import space
 from stepwell_common.strict_json import strict_json
@@ -57,7 +57,8 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     launch_in_progress = args if hasattr(args, "detach") else None
     escape_unprintable()
     try:
-        if hasattr(args, "detach") and not args.dry_run and (args.detach or settings_from(args).regions):
+        may_detach = hasattr(args, "detach") and not (args.dry_run or args.debug)
+        if may_detach and (args.detach or settings_from(args).regions):
             background.split(args.detach, args.json)
         return command(args)
     except (UsageError, StoreError) as error:
@@ -94,6 +95,16 @@ def escape_unprintable() -> None:
 def cost_as_json(session: "Session") -> dict[str, Any]:
     spent = session.spend.spent
     return {"cost": {"usd": spent.usd, "known_usd": spent.known, "paused": session.is_paused}}
+
+
+def raise_if_failed(session: "Session") -> None:
+    """For a launch from Python code, which must not go on without its results."""
+    if failed := [each for each in session.steps.values() if each.state is State.FAILED]:
+        raise RunFailed(
+            "\n\n".join(f"{each.node.name} failed:\n{each.error}\nLog: {each.log}" for each in failed)
+        )
+    if session.is_paused:
+        raise RunFailed(session.halted)
 
 
 def conclude(session: "Session") -> int:

@@ -36,6 +36,9 @@ def add_launch_flags(parser: argparse.ArgumentParser) -> None:
         metavar="NAME",
         help="rerun a step, a function or a glob of them, and what is built on it if its output changes",
     )
+    parser.add_argument(
+        "--debug", metavar="STEP", help="run one step here, where breakpoint() works and an error opens pdb"
+    )
     parser.add_argument("--yes", action="store_true", help="do not ask before redoing work after an edit")
     add_graph_flags(parser)
     parser.add_argument("--detach", action="store_true", help="return at once, and run in the background")
@@ -56,4 +59,6 @@ def parse(parser: argparse.ArgumentParser, argv: list[str] | None = None) -> arg
         args.overrides += rest
     if getattr(args, "graph", None):
         args.dry_run = True
+    if getattr(args, "debug", None) and args.detach:
+        parser.error("--debug needs the terminal, and --detach gives it up. Remove one.")
     return args

@@ -17,9 +17,11 @@ from executor.cli.command_line import (
     escape_unprintable,
     exit_status,
     json_output,
+    raise_if_failed,
     settings_from,
 )
-from executor.cli.script_flags import launch_flags, newly_forced
+from executor.cli.debug import debug
+from executor.cli.script_flags import debugs, flags_with, newly_forced
 from executor.config.overrides import override, parse_assignments
 from executor.declare.arguments import is_instance_of_dataclass, plain, type_hints
 from executor.declare.steps import Step, StepFunction
@@ -29,7 +31,7 @@ from executor.driver.display.summary import plan_table, results, steps_as_json, 
 from executor.driver.inspection import open_session
 from executor.driver.reruns.prompt import RerunChoice
 from executor.driver.session import Session
-from executor.errors import RunFailed, UsageError
+from executor.errors import UsageError
 from executor.identity.graph import Graph, children_of, map_steps, steps_in
 from executor.identity.snapshot import restart_if_stale
 from executor.plan.state import State
@@ -53,14 +55,13 @@ def run[T](
     In a script, the launch flags on its command line hold too, and take precedence.
     """
     escape_unprintable()
-    graph, args = Graph(), launch_flags()
-    targets = graph.add(steps_in(steps))
-    given = {"store": store and os.fspath(store), "workers": workers, "budget": budget}
-    settings = settings_from(
-        argparse.Namespace(**vars(args) | {k: v for k, v in given.items() if vars(args)[k] is None})
-    )
+    graph, args = Graph(), flags_with(store=store and os.fspath(store), workers=workers, budget=budget)
+    targets, settings = graph.add(steps_in(steps)), settings_from(args)
     forced = [*([force] if isinstance(force, str) else force), *newly_forced(graph, args.force, lenient=True)]
     answer = RerunChoice(yes or args.yes, keep, in_code=True)
+    if debugs(graph, args, lenient=True):
+        with json_output(args.json) as emit:
+            sys.exit(debug(graph, args.debug, settings, forced, answer, emit))
     with json_output(args.json) as emit, open_session(graph, settings, forced, answer=answer) as session:
         session.plan(targets)
         name = graph.nodes[targets[-1]].name
@@ -74,12 +75,7 @@ def run[T](
             sys.exit(0)
         else:
             print(tally(session.steps.values()))
-    if failed := [each for each in session.steps.values() if each.state is State.FAILED]:
-        raise RunFailed(
-            "\n\n".join(f"{each.node.name} failed:\n{each.error}\nLog: {each.log}" for each in failed)
-        )
-    if session.is_paused:
-        raise RunFailed(session.halted)
+    raise_if_failed(session)
     return map_steps(
         steps, lambda step: dataclasses.replace(step, output=session.steps[graph.hashes[step]].output)
     )
@@ -128,6 +124,8 @@ def _launch(steps: Any, config: Any, args: argparse.Namespace) -> int:
         shape, config = _built(steps, config, parse_assignments(args.overrides))
         graph = Graph()
         targets = _targets(graph, shape)
+        if debugs(graph, args):
+            return debug(graph, args.debug, settings, args.force, RerunChoice(args.yes), emit)
         with open_session(
             graph, settings, newly_forced(graph, args.force), answer=RerunChoice(args.yes)
         ) as session:

@@ -4,8 +4,10 @@ import argparse
 import ast
 import atexit
 import sys
+from typing import Any
 
 from executor.cli import command_line, flags
+from executor.driver.reruns.plan_request import PlanRequest
 from executor.errors import UsageError
 from executor.identity.graph import Graph
 from executor.identity.modules import Module
@@ -42,6 +44,31 @@ def launch_flags() -> argparse.Namespace:
         raise UsageError(f"{sys.argv[0]}: {error}.") from None
     args.dry_run |= bool(args.graph)
     return args
+
+
+def flags_with(**given: Any) -> argparse.Namespace:
+    """The launch's flags, with the arguments of a call in code for those that are not given."""
+    args = vars(launch_flags())
+    return argparse.Namespace(**args | {name: value for name, value in given.items() if args[name] is None})
+
+
+def debugs(graph: Graph, args: argparse.Namespace, lenient: bool = False) -> bool:
+    """Whether `--debug` applies to this graph. If `lenient`, its step may come later in the script."""
+    if not args.debug or args.dry_run or PlanRequest.from_environment():
+        return False
+    atexit.unregister(_report_unused_debug)
+    try:
+        matching(graph, [args.debug], "--debug ")
+    except UsageError:
+        if not lenient:
+            raise
+        atexit.register(_report_unused_debug, args.debug)
+        return False
+    return True
+
+
+def _report_unused_debug(pattern: str) -> None:
+    print(f"warning: --debug {printable(pattern)} matched no step.", file=sys.stderr)
 
 
 def newly_forced(graph: Graph, patterns: list[str], lenient: bool = False) -> list[str]:

@@ -40,6 +40,13 @@ class OverrideError(UsageError):
         self.key = key
 
 
+@dataclasses.dataclass(frozen=True)
+class Exact:
+    """An override that is already a Python object, and is not parsed."""
+
+    value: Any
+
+
 class _NotFound(OverrideError):
     """The value names a function that does not exist, so no other member of a union is tried."""
 
@@ -157,6 +164,8 @@ def _is_config(hint: Any) -> bool:
 
 
 def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
+    if isinstance(raw, Exact):
+        return raw.value
     options = alternatives(hint)
     if isinstance(raw, _Patch) and raw.whole is not ...:
         current = _decode(hint, current, raw.whole, key)

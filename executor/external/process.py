@@ -25,7 +25,8 @@ _TAIL_BYTES, _TAIL_LINES = 16_000, 30
 class ProcessTree:
     def __init__(self, argv: Sequence[str], folder: str, env: Mapping[str, str]) -> None:
         try:
-            self._main = Popen(argv, cwd=folder, env=env, stdin=DEVNULL, stdout=PIPE, stderr=STDOUT)
+            # A worker's standard input is empty. Under `--debug` it is the user's.
+            self._main = Popen(argv, cwd=folder, env=env, stdout=PIPE, stderr=STDOUT)
         except OSError as error:
             fix = "Check the first word of the command, and that it is installed and executable."
             raise UsageError(f"Cannot start {os.path.basename(argv[0])}: {error.strerror}. {fix}") from None

@@ -210,7 +210,7 @@ class _Attempt:
         with Tracer(call, job.settings, f"{self._workspace.log}.reads") as self._tracer:
             returned = function.execute(self._ctx, arguments)
         self._record_reads()
-        result = _as_json(returned)
+        result = as_json(returned)
         self._ctx.finish()
         manifest = self._workspace.publish_output(self._should_fsync())
         if not _inputs_are_current(self._ledger, job):
@@ -258,7 +258,7 @@ class _Attempt:
         elif self._ctx.is_stalled():
             error = f"It made no progress for over {duration(settings.stall_seconds)} (stall_seconds)."
             self._ledger.end(self._ending(Outcome.LOST, error=error))
-        return vars(status)
+        return vars(status) | {"seconds_left": self._ctx.usage_tracker.seconds_left(status.total)}
 
     def _on_lease_lost(self) -> None:
         self._worker.emit(ClaimLost(self._claim.hash, discard_worker=True))
@@ -295,7 +295,7 @@ def _damaged_input(ledger: Ledger, job: Job, known: Ending | None) -> str | None
     return next(filter(None, ledger.files.each(check, job.inputs)), None)
 
 
-def _as_json(result: Any) -> Any:
+def as_json(result: Any) -> Any:
     def to_list(value: Any) -> Any:
         if hasattr(value, "tolist"):
             return value.tolist()

@@ -26,6 +26,13 @@ class UsageTracker:
             self._last = time.monotonic(), done
             self._first = self._first or self._last
 
+    def seconds_left(self, total: int) -> float | None:
+        """The time to reach `total`, at the pace since the first unit of work, if there is a pace yet."""
+        first, (now, done) = self._first, self._last
+        if not (total and first and done > first[1]):
+            return None
+        return (now - first[0]) / (done - first[1]) * max(0, total - done)
+
     def usage(self, total: int, finished: bool, warm: bool) -> Usage:
         elapsed, setup = time.monotonic() - self._started, None
         if self._first and self._first != self._last:

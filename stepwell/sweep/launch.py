@@ -1,15 +1,15 @@
 """Runs `stepwell sweep` from end to end: reads the file, applies the flags, runs, and prints results."""
 
-import contextlib
 import functools
 import sys
 from argparse import Namespace
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from typing import Any
 
 from executor import UsageError
 from executor.api import Settings
-from executor.api.config import parse_assignments, restart_if_stale, untyped
+from executor.api.config import Exact, digest, parse_assignments, plain, restart_if_stale, untyped
 from executor.api.session import (
     CostReport,
     RerunChoice,
@@ -23,10 +23,14 @@ from executor.api.session import (
     tally,
 )
 from executor.cli.command_line import conclude, cost_as_json, json_output, settings_from
+from executor.cli.debug import debug
+from executor.cli.script_flags import debugs, newly_forced
 from stepwell.sweep import summary
 from stepwell.sweep.cost import estimate_cost
 from stepwell.sweep.driver import SweepDriver
 from stepwell.sweep.halving import RungResult
+from stepwell.sweep.names import slug
+from stepwell.sweep.readers.command_line import read_wandb_with_axes
 from stepwell.sweep.readers.experiment import project_imports
 from stepwell.sweep.readers.matrix_file import read_matrix
 from stepwell.sweep.readers.wandb_file import WandbProgram, is_wandb_file, read_wandb
@@ -39,51 +43,82 @@ _MAX_STEPS_SHOWN = 100
 
 
 def launch(args: Namespace) -> int:
-    settings = settings_from(args)
-    with contextlib.ExitStack() as project:
-        project.enter_context(project_imports())
+    overrides = parse_assignments(args.overrides) | ({"smoke": "true"} if args.smoke else {})
+    each = Launch(args, overrides, RerunChoice(args.yes))
+    with project_imports() as restore_imports:
         with json_output(args.json):  # An experiment may print as it is imported.
-            sweep = _with_flags(_read(args), args)
+            each.read()
         restart_if_stale()
         with json_output(args.json) as emit:
-            for note in sweep.notes:
-                print(f"note: {printable(note)}", file=sys.stderr)
-            sweep = _freeze_search(sweep, settings) if args.only or args.force else sweep
-            driver = SweepDriver(sweep, args.only)
-            quote = functools.partial(_quote, sweep, settings, args)
-            session = open_session(
-                driver.members.graph, settings, args.force, sweep.canary, RerunChoice(args.yes), quote
-            )
-            report = SweepReport(driver, settings.store, _report_name(sweep, args))
-            page = costs = status = None
             try:
-                with session:
-                    if args.graph:
-                        driver.run(session, dry_run=True)
-                        print(draw(session.steps.values(), args.graph))
-                        return 0
-                    costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
-                    status = _dry_run(driver, session, costs) if costs else _run(driver, session, report)
+                return each.run(restore_imports)
             finally:
-                project.close()
-                if report.was_live or not (args.dry_run or status is None):
-                    page = report.finish()
-                if args.json:
-                    document = _as_json(driver, session) | {"report": page and str(page)}
-                    document["verdict"] = report.verdict and report.verdict.as_dict()
-                    emit(costs.add_to(document) if costs else document | cost_as_json(session))
-    if driver.selection_error and sweep.selection and sweep.selection.must_be_logged:
-        raise driver.selection_error
-    if driver.selection_error:
-        print(f"note: {printable(str(driver.selection_error))}", file=sys.stderr)
-    return status
+                if each.document:
+                    emit(each.document)
 
 
-def _read(args: Namespace) -> Sweep:
+class Launch:
+    """One launch of a sweep, from the command or from `run_sweep`. Call `read`, then `run`."""
+
+    sweep: Sweep
+    driver: SweepDriver
+    session: Session
+
+    def __init__(self, args: Namespace, overrides: Mapping[str, Any], answer: RerunChoice) -> None:
+        self._args, self._overrides, self._answer = args, overrides, answer
+        self._settings = settings_from(args)
+        self.document: dict[str, Any] = {}  # What `--json` prints.
+        self.has_debugged = False
+
+    def read(self) -> None:
+        self.sweep = _with_flags(_read(self._args, self._overrides), self._args)
+
+    def run(self, restore_imports: Callable[[], None]) -> int:
+        """Returns the exit status. `restore_imports` is called before the report, which needs our modules."""
+        args, settings, sweep, in_code = self._args, self._settings, self.sweep, self._answer.in_code
+        for note in sweep.notes:
+            print(f"note: {printable(note)}", file=sys.stderr)
+        is_narrowed = args.only or (not in_code and (args.force or args.debug))
+        sweep = _freeze_search(sweep, settings) if is_narrowed else sweep
+        driver = self.driver = SweepDriver(sweep, args.only)
+        graph = driver.members.graph
+        force = newly_forced(graph, args.force, lenient=True) if in_code else args.force
+        if debugs(graph, args, lenient=in_code):
+            self.has_debugged = True
+            return debug(graph, args.debug, settings, force, self._answer, self.document.update)
+        quote = functools.partial(_quote, sweep, settings, args.only, force)
+        session = self.session = open_session(graph, settings, force, sweep.canary, self._answer, quote)
+        report = SweepReport(driver, settings.store, _report_name(sweep, self._overrides, args.only))
+        page = costs = status = None
+        try:
+            with session:
+                if args.graph:
+                    driver.run(session, dry_run=True)
+                    print(draw(session.steps.values(), args.graph))
+                    return 0
+                costs = estimate_cost(driver, session, as_asked=not args.local) if args.dry_run else None
+                status = _dry_run(driver, session, costs) if costs else _run(driver, session, report)
+        finally:
+            restore_imports()
+            if report.was_live or not (args.dry_run or status is None):
+                page = report.finish()
+            if args.json:
+                document = _as_json(driver, session) | {"report": page and str(page)}
+                document["verdict"] = report.verdict and report.verdict.as_dict()
+                self.document = costs.add_to(document) if costs else document | cost_as_json(session)
+        if driver.selection_error and sweep.selection and sweep.selection.must_be_logged:
+            raise driver.selection_error
+        if driver.selection_error:
+            print(f"note: {printable(str(driver.selection_error))}", file=sys.stderr)
+        return status
+
+
+def _read(args: Namespace, overrides: Mapping[str, Any]) -> Sweep:
     top = read_yaml(args.file, UsageError)
-    overrides = parse_assignments(args.overrides) | ({"smoke": "true"} if args.smoke else {})
     if is_wandb_file(top):
-        return read_wandb(top, overrides, args.code, args.dry_run)
+        if key := next((key for key, raw in overrides.items() if isinstance(raw, Exact)), None):
+            raise UsageError(f"A W&B sweep file takes only plain values, and {key} is not one.")
+        return read_wandb_with_axes(lambda given: read_wandb(top, given, args.code, args.dry_run), overrides)
     if args.code:
         raise UsageError("--code is for W&B sweep files. In an experiment, write command(..., code=[...]).")
     return read_matrix(top, overrides)
@@ -121,17 +156,23 @@ def _freeze_search(sweep: Sweep, settings: Settings) -> Sweep:
     return replace(sweep, points=driver.members.points, search=None)
 
 
-def _quote(sweep: Sweep, settings: Settings, args: Namespace) -> CostReport:
+def _quote(sweep: Sweep, settings: Settings, only: Sequence[str], force: Sequence[str]) -> CostReport:
     """Estimate the cost by a separate dry run, since only that shows which members are already pruned."""
-    driver = SweepDriver(sweep, args.only)
-    with Session(driver.members.graph, settings, args.force) as session:
+    driver = SweepDriver(sweep, only)
+    with Session(driver.members.graph, settings, force) as session:
         return estimate_cost(driver, session)
 
 
-def _report_name(sweep: Sweep, args: Namespace) -> str:
-    """Name the report, so that a partial or smoke run does not overwrite the full sweep's."""
-    is_smoke = args.smoke or untyped(parse_assignments(args.overrides).get("smoke")) not in (None, False, 0)
-    return sweep.name + ".smoke" * is_smoke + ".only" * bool(args.only)
+def _report_name(sweep: Sweep, overrides: Mapping[str, Any], only: Sequence[str]) -> str:
+    """Name the report, so that a partial, smoke or overridden run does not overwrite the full sweep's."""
+    is_smoke = untyped(overrides.get("smoke")) not in (None, False, 0)
+    changed = {
+        key: plain(raw.value) if isinstance(raw, Exact) else raw
+        for key, raw in sorted(overrides.items())
+        if key != "smoke"
+    }
+    variant = f".{slug(list(changed))}-{digest(changed)[:6]}" if changed else ""
+    return sweep.name + variant + ".smoke" * is_smoke + ".only" * bool(only)
 
 
 def _dry_run(driver: SweepDriver, session: Session, costs: CostReport) -> int:

@@ -11,13 +11,15 @@ from analysis.runs.filters import Condition
 from analysis.runs.run import Run, flatten
 from executor import UsageError
 from executor.api import is_match
-from executor.api.config import canonical, plain
+from executor.api.config import canonical, plain, steps_in, untyped
 from executor.api.session import Graph, Member
 from stepwell.sweep.names import Namer, check_key, value_at
 from stepwell.sweep.spec import Point, Sweep
 from stepwell_common import secrets
 from stepwell_common.seeds import is_seed
 from stepwell_common.text import suggest
+
+_LOW_QUANTILE = 0.05
 
 
 @dataclass(eq=False)
@@ -43,11 +45,15 @@ class Members:
         self.graph = Graph()
         self.points: list[Point] = []
         self.all: list[Member] = []
+        self.built: dict[str, tuple[Any, Any]] = {}  # By name, the config and what the experiment returned.
         self.duplicates: Counter[str] = Counter()  # How many more points gave this member's config.
         self.same_as: dict[str, str] = {}  # Members whose configs differ, but in nothing that is hashed.
         self.keys = sweep.keys
         self.mean_over: tuple[str, ...] = ()
-        self._sweep, self._namer = sweep, Namer(sweep.template, self.keys, sweep.name)
+        self._sweep, self._namer = sweep, Namer(sweep.template, self.keys, sweep.name, bool(sweep.search))
+        for key, space in sweep.search.ranges.items() if sweep.search else ():
+            low = [space.quantile(_LOW_QUANTILE)] if space.quantile else []
+            self._namer.expect(key, [*low, *(untyped(choice.raw) for choice in space.choices)])
         self._winner_only = sweep.selection.winner_only if sweep.selection else ()
         self._by_config: dict[str, Member] = {}
         self._by_id: dict[str, Member] = {}
@@ -91,7 +97,8 @@ class Members:
         known, before = set(self.graph.nodes), len(self._by_id)
         for name, (index, (point, config, settings)) in zip(names, new.items(), strict=True):
             if name in picked:
-                steps = self.graph.upstream(self.graph.add(self._sweep.experiment.build(config, point)))
+                self.built[name] = config, (built := self._sweep.experiment.build(config, point))
+                steps = self.graph.upstream(self.graph.add(steps_in(built)))
                 self._register(index, Member(name, settings, steps, self._sweep.name, self._optional(steps)))
         self.duplicates.update(self._by_config[index].name for index in repeats if index in self._by_config)
         self._check_winner_only()
@@ -119,7 +126,9 @@ class Members:
     def _optional(self, steps: list[str]) -> list[str]:
         patterns = [entry.text() for entry in self._winner_only]
         optional: list[str] = []
-        for node in (self.graph.nodes[hash] for hash in steps) if patterns else ():
+        # An earlier stage's steps come finished, and may well have the same names.
+        earlier = set(self.graph.upstream(hash for hash in steps if self.graph.nodes[hash].step.finished))
+        for node in (self.graph.nodes[hash] for hash in steps if hash not in earlier) if patterns else ():
             named = any(is_match(pattern, [node.step.name, node.function]) for pattern in patterns)
             if named or any(other in optional for other in node.inputs):
                 optional.append(node.hash)

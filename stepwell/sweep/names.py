@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter, defaultdict
-from collections.abc import Hashable, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Mapping, Sequence
 from decimal import Decimal
 from pathlib import PurePosixPath
 from typing import Any
@@ -17,6 +17,7 @@ type Config = Mapping[str, Any]
 
 _FIELD = re.compile(r"\{\s*([^{}:\s]*)\s*(?::([^{}]*))?\}")
 _MAX_VALUE_LENGTH = 40
+_SMALL = 0.01  # A number below this is written with an exponent.
 
 
 def value_at(config: Any, key: str) -> Any:
@@ -37,11 +38,11 @@ def check_key(key: str, configs: Sequence[Config], where: Entry) -> None:
             raise where.error(f"the config has no key {key!r}. {suggest(key, known)}")
 
 
-def slug(value: Any) -> str:
+def slug(value: Any, exponents: bool = False) -> str:
     if value is None or isinstance(value, bool):
         return str(value).lower()
     if isinstance(value, int | float):
-        return _number(value)
+        return _number(value, exponents)
     if isinstance(value, Mapping):
         text = "-".join(f"{key}{slug(item)}" for key, item in value.items() if item is not None)
     elif isinstance(value, list):
@@ -58,33 +59,48 @@ def _distinguishing_folders(values: Sequence[Any]) -> list[list[str]]:
     return [[folder for folder in own if folder not in shared] for own in folders]
 
 
-def _number(value: float) -> str:
-    """Write a number for a name. Small ones are the common case, so 1e-5 is `1e5` and 1e5 is `100000`."""
+def _number(value: float, exponents: bool) -> str:
+    """Write a number for a name. Small ones are the common case, so 1e-5 is `1e5` and 1e5 is `100000`.
+
+    With `exponents`, every number below 1 has one, as the small numbers on its axis do.
+    """
     exact = Decimal(repr(value))
     if not exact.is_finite():
         return repr(value).replace("-", "m")
     if value % 1 and len(exact.as_tuple().digits) > 6:  # A search drew it.
         exact = Decimal(f"{value:.4g}")
-    text = format(exact.normalize(), "f" if not value or 0.01 <= abs(value) < 1e12 else "e")
+    is_plain = not value or (1 if exponents else _SMALL) <= abs(value) < 1e12
+    text = format(exact.normalize(), "f" if is_plain else "e")
     return text.replace("e-", "e").replace("e+", "eplus").replace(".", "p").replace("-", "m")
 
 
 class Namer:
-    def __init__(self, template: Entry | None, keys: Sequence[str], fallback: str) -> None:
+    def __init__(
+        self, template: Entry | None, keys: Sequence[str], fallback: str, is_search: bool = False
+    ) -> None:
         self._template, self._keys, self._fallback = template, keys, fallback
         endings = Counter(key.rpartition(".")[2] for key in keys)
         self._short = {key: end if endings[end := key.rpartition(".")[2]] == 1 else key for key in keys}
         self._taken: set[str] = set()
+        self._is_search = is_search  # Then a key that is the same throughout one batch still counts.
+        self._with_exponents: set[str] = set()
+
+    def expect(self, key: str, values: Iterable[Any]) -> None:
+        """Take note of values that an axis has, so that all of them are written in one notation."""
+        if any(isinstance(value, float) and 0 < abs(value) < _SMALL for value in values):
+            self._with_exponents.add(key)
 
     def names(self, configs: Sequence[Config]) -> list[str]:
         """Name distinct configs. Colliding names get distinguishing keys or folders, or else a digest."""
         exact, configs = configs, [secrets.scrub(config) for config in configs]
+        for key in self._keys:
+            self.expect(key, (value_at(config, key) for config in configs))
         if self._template:
             for key, _ in _FIELD.findall(self._template.text()):
                 check_key(key, configs, self._template)
             names = [self._render(self._template, config) for config in configs]
         else:
-            keys = self._differing_keys(configs) or self._keys
+            keys = self._keys if self._is_search else self._differing_keys(configs) or self._keys
             names = [self.label(config, keys) or self._fallback for config in configs]
         for indices in self._collisions(names):
             keys = self._differing_keys([configs[n] for n in indices])
@@ -103,10 +119,15 @@ class Namer:
 
     def label(self, config: Config, keys: Sequence[str]) -> str:
         config = secrets.scrub(config)
-        parts = ((slug(self._short[key]), slug(value := value_at(config, key)), value) for key in keys)
+        parts = (
+            (slug(self._short[key]), self._slug(key, value := value_at(config, key)), value) for key in keys
+        )
         return "_".join(
             key + text if type(value) in (int, float) else f"{key}-{text}" for key, text, value in parts
         )
+
+    def _slug(self, key: str, value: Any) -> str:
+        return slug(value, key in self._with_exponents)
 
     def _differing_keys(self, configs: Sequence[Config]) -> list[str]:
         return [key for key in self._keys if len({canonical(value_at(each, key)) for each in configs}) > 1]
@@ -117,12 +138,13 @@ class Namer:
             indices[name.casefold()].append(n)
         return [found for name, found in indices.items() if len(found) > 1 or name in self._taken]
 
-    @staticmethod
-    def _render(template: Entry, config: Config) -> str:
+    def _render(self, template: Entry, config: Config) -> str:
         def field(match: re.Match[str]) -> str:
             value = value_at(config, match[1])
             try:
-                return slug(format(value, match[2]) if match[2] and value is not None else value)
+                return self._slug(
+                    match[1], format(value, match[2]) if match[2] and value is not None else value
+                )
             except (ValueError, TypeError) as error:
                 raise template.error(
                     f"{match[0]} cannot show {value!r}: {error}. Write {{{match[1]}}}."

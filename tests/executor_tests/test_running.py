@@ -11,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from executor import Artifact, Context, RunFailed, Source, UsageError, run, step
+from executor.api import Store
 from executor.store.withheld import WITHHELD
 from tests.project import until
 
@@ -396,3 +397,27 @@ def test_sources_in_a_bucket_hash_like_local_ones(tmp_path, bucket):
     finished = run([upper(Source(place)) for place in places], store=tmp_path / "store")
     assert len({each.hash for each in finished}) == 1
     assert finished[0].result == ["A.TXT", "B.TXT"]
+
+
+def test_status_shows_a_running_steps_loss_time_left_and_cost(project):
+    project.write("stepwell.toml", "lease_seconds = 6\nprices = { cpu = 3600 }")
+    project.script("""
+        @step
+        def train(ctx):
+            for n in (1, 2):
+                time.sleep(0.1)
+                ctx.log({"loss": 1 / n}, step=n)
+                ctx.progress(n, 102)
+            note("training")
+            wait_for("seen")
+
+        main(train())
+    """)
+    process = project.start("experiment.py")
+    until(project.notes)
+    store = Store(str(project.folder / "outputs"))
+    (running,) = until(lambda: [step for step in store.steps() if step.get("seconds_left")])
+    project.write("seen", "")
+    assert running["loss"] == 0.5 and running["seconds_left"] >= 10 and running["usd"] > 0
+    assert running["detail"].startswith("2/102, loss 0.5, ") and running["detail"].endswith(" left")
+    project.finish(process)

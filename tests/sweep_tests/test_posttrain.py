@@ -47,15 +47,15 @@ def test_a_survivor_of_halving_is_bit_identical_and_a_smoke_run_stands_apart(pro
     lab = Lab(project)
 
     def weights(finished):
-        folder = Path(finished.steps["lr0p01/train_dpo"]["path"])
+        folder = Path(finished.steps["lr1e2/train_dpo"]["path"])
         return {file.name: file.read_bytes() for file in folder.glob("*.safetensors")}
 
     halved = lab.sweep("--halving", *tiny)
-    assert states(halved) == {"lr1e5": "pruned", "lr0p01": "done"}
-    assert halved.steps["lr0p01/train_dpo"]["attempts"] == 2
+    assert states(halved) == {"lr1e5": "pruned", "lr1e2": "done"}
+    assert halved.steps["lr1e2/train_dpo"]["attempts"] == 2
     survivor = weights(halved)
     assert survivor
-    assert weights(lab.sweep("--only", "lr0p01", "--force", "train_dpo", *tiny)) == survivor
+    assert weights(lab.sweep("--only", "lr1e2", "--force", "train_dpo", *tiny)) == survivor
 
     smoke = lab.sweep("--smoke", *tiny)
     assert set(smoke.column("state").values()) == {"done"}
@@ -87,6 +87,6 @@ def test_the_sweep_rank_and_the_page_agree_and_final_evals_add_to_the_runs(proje
     ranking = command("rank", "outputs", "--minimize", "eval/val/loss")
     assert ranking["verdict"] == first["verdict"] == again["verdict"]
     assert (len(ranking["used"]), ranking["notices"]) == (2, [])
-    compared = command("compare", "lr1e5", "lr0p01", "--examples", "eval/test/loss")
+    compared = command("compare", "lr1e5", "lr1e2", "--examples", "eval/test/loss")
     assert list(compared["config"]) == ["lr"]
     assert compared["examples"]["largest"][0]["text"].startswith("prompt: ")

@@ -1,6 +1,8 @@
 """Shows a run's progress: a live table on a terminal, and plain lines elsewhere."""
 
 import math
+import re
+import shlex
 import sys
 import time
 from collections import Counter
@@ -14,6 +16,7 @@ from stepwell_common.text import duration, printable, short_path
 _ACTIVE = (State.RUNNING, State.ELSEWHERE)
 _SECONDS_BETWEEN_PROGRESS_LINES = 15
 _SECONDS_BETWEEN_WRITES = 0.1
+_MAX_REASON_LENGTH = 50
 
 
 class Display(Protocol):
@@ -32,9 +35,23 @@ def open_display(steps: Mapping[str, StepState], shown: list[str]) -> Display:
     return LiveDisplay(steps, shown) if sys.stdout.isatty() else PlainDisplay(steps)
 
 
+def brief(why: str) -> str:
+    """Cut a reason down to a few words. `--dry-run` and `stepwell why` give all of it."""
+    if len(why) <= _MAX_REASON_LENGTH:
+        return why
+    first, *others = why.split("; ")
+    first = re.sub(r"^upstream .*?: ", "", first)
+    if len(first) > _MAX_REASON_LENGTH:
+        first = re.sub(r"^(\S+): .* → .*", r"\1 changed", first)
+    if len(first) > _MAX_REASON_LENGTH:
+        first = f"{first[: _MAX_REASON_LENGTH - 1]}…"
+    return first + ", and more" * bool(others)
+
+
 def _line(step: StepState) -> str:
+    why = brief(step.why or "")
     detail = {
-        State.RUNNING: step.why if step.region == LOCAL else f"{step.why}; in {step.region}",
+        State.RUNNING: why if step.region == LOCAL else f"{why}; in {step.region}",
         State.ELSEWHERE: "another driver is running it",
         State.DONE: duration(step.seconds),
         State.CACHED: "another driver made it" if step.started else "its inputs came out the same",
@@ -57,7 +74,9 @@ def _progress(step: StepState) -> list[str]:
 
 def _failure(step: StepState) -> str:
     log = f"\nLog: {short_path(step.log)}" if step.log else ""
-    return printable(f"\n{step.node.name} failed:\n{step.error}{log}\n")
+    at_a_breakpoint = (step.error or "").rstrip().endswith("BdbQuit")
+    hint = f"\nTo stop at a breakpoint, run with --debug {shlex.quote(step.node.name)}" * at_a_breakpoint
+    return printable(f"\n{step.node.name} failed:\n{step.error}{hint}{log}\n")
 
 
 class PlainDisplay:

@@ -48,7 +48,8 @@ def what_to_run(argv: list[str]) -> list[str]:
     return [
         word
         for before, word in zip(["", *argv], argv, strict=False)
-        if "--force" not in (before, word.partition("=")[0]) and word not in ("--detach", "--yes", "--json")
+        if {"--force", "--debug"}.isdisjoint([before, word.partition("=")[0]])
+        and word not in ("--detach", "--yes", "--json")
     ]
 
 

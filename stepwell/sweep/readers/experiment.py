@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import importlib.util
+import itertools
 import re
 import sys
 import traceback
@@ -28,7 +29,7 @@ class PythonExperiment:
     function: Callable[[Any], Any]
     start: Any
     base: Point
-    overrides: Mapping[str, str]
+    overrides: Mapping[str, Any]
 
     def configure(self, point: Point) -> Any:
         # `adapter.rank=8` on the command line must not give an adapter to the member that has none.
@@ -41,7 +42,8 @@ class PythonExperiment:
 
     def build(self, config: Any, point: Point) -> Any:
         try:
-            return steps_in(self.function(config))
+            steps_in(built := self.function(config))
+            return built
         except UsageError as error:
             raise self._locate_error(str(error), "", point) from None
         except Exception as error:
@@ -72,7 +74,7 @@ def _raw(point: Point) -> dict[str, Any]:
     return {key: entry.raw for key, entry in point.items()}
 
 
-def load_experiment(entry: Entry, base: Point, overrides: Mapping[str, str]) -> PythonExperiment:
+def load_experiment(entry: Entry, base: Point, overrides: Mapping[str, Any]) -> PythonExperiment:
     """Load `path/to/file.py:function` or `installed.module:function`. The default function is `build`."""
     location, _, name = (part.strip() for part in entry.text().replace("\\", "/").partition(":"))
     is_file = location.endswith(".py") or "/" in location
@@ -101,16 +103,23 @@ def load_experiment(entry: Entry, base: Point, overrides: Mapping[str, str]) -> 
 
 
 @contextlib.contextmanager
-def project_imports() -> Iterator[None]:
-    """Let a project's own `analysis` module shadow ours, and restore ours afterwards."""
+def project_imports(keep_path: bool = False) -> Iterator[Callable[[], None]]:
+    """Let a project's own `analysis` module shadow ours, until the end or a call of what this yields.
+
+    With `keep_path`, the experiment's folder stays importable, since its steps may be used again.
+    """
     path, ours = list(sys.path), _analysis_modules()
-    try:
-        yield
-    finally:
-        sys.path[:] = path
+
+    def restore() -> None:
+        sys.path[:] = path + [folder for folder in sys.path if keep_path and folder not in path]
         if sys.modules.get("analysis") is not ours["analysis"]:
             _forget_analysis()
             sys.modules.update(ours)
+
+    try:
+        yield restore
+    finally:
+        restore()
 
 
 def _put_on_path(folder: Path) -> None:
@@ -132,9 +141,10 @@ def _forget_analysis() -> None:
 
 def _import_file(path: Path) -> ModuleType:
     """Import a file, under its own name if that is free, so that its neighbours get the same module."""
-    name = path.stem.replace(".", "_")
-    if name in sys.modules or name in sys.stdlib_module_names:
-        name = f"_experiment_{name}"
+    stem = path.stem.replace(".", "_")
+    # An earlier sweep's module must stay, since this one may build on its steps.
+    names = itertools.chain([stem], (f"_experiment{n or ''}_{stem}" for n in itertools.count()))
+    name = next(name for name in names if name not in sys.modules and name not in sys.stdlib_module_names)
     spec = importlib.util.spec_from_file_location(name, path)
     if spec is None or spec.loader is None:
         raise UsageError(f"{path} is not a Python file.")

@@ -60,6 +60,20 @@ def _axis(columns: dict[str, Entry]) -> Axis:
     return [dict(zip(values, row, strict=True)) for row in zip(*values.values(), strict=True)]
 
 
+def with_axis(axes: list[Axis], key: str, entry: Entry) -> list[Axis]:
+    """Give an axis other values, or add it. One that is zipped stays so."""
+    new = _axis({key: entry})
+    for n, axis in enumerate(axes):
+        if key not in axis[0]:
+            continue
+        if partners := [other for other in axis[0] if other != key]:
+            if len(axis) != len(new):
+                raise entry.error(f"{key} is zipped with {partners[0]}, so give it {len(axis)} values.")
+            new = [old | point for old, point in zip(axis, new, strict=True)]
+        return [*axes[:n], new, *axes[n + 1 :]]
+    return [*axes, new]
+
+
 def size(axes: list[Axis]) -> int:
     return math.prod(map(len, axes))
 
@@ -70,7 +84,7 @@ def product(axes: list[Axis], limit: int | None = None) -> list[Point]:
 
 
 def apply_excludes(
-    points: list[Point], exclusions: list[Entry], base: Point, experiment: Experiment
+    points: list[Point], exclusions: list[Entry], base: Point, experiment: Experiment, strict: bool = True
 ) -> list[Point]:
     """Drop excluded points before they become configs, since they need not make valid ones."""
     matcher = _Matcher(points[0], experiment)
@@ -81,7 +95,7 @@ def apply_excludes(
         matches = list(range(len(points)))
         for key, entry in wanted.items():
             matches = [n for n in matches if matcher.matches(key, entry, points[n], base)]
-            if not matches:
+            if strict and not matches:
                 raise entry.error(f"this exclude matches no member. {_alternatives(key, points)}")
         excluded.update(matches)
     return [point for n, point in enumerate(points) if n not in excluded]

@@ -2,11 +2,13 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
+from typing import Any
 
 from analysis.ranking import RULE_OPTIONS, Rule
 from executor.api.config import plain
 from stepwell.sweep.names import value_at
 from stepwell.sweep.readers import distributions, grid
+from stepwell.sweep.readers.command_line import axes_in
 from stepwell.sweep.readers.experiment import load_experiment
 from stepwell.sweep.spec import (
     Experiment,
@@ -28,7 +30,7 @@ _KEYS = (
 _RANGE_KEYS = ("min", "max", "log", "step")
 
 
-def read_matrix(top: Entry, overrides: Mapping[str, str]) -> Sweep:
+def read_matrix(top: Entry, overrides: Mapping[str, Any]) -> Sweep:
     fields = top.fields(_KEYS)
 
     def items(key: str) -> list[Entry]:
@@ -43,11 +45,18 @@ def read_matrix(top: Entry, overrides: Mapping[str, str]) -> Sweep:
     halving = _halving(fields["halving"], selection) if "halving" in fields else None
 
     experiment = load_experiment(source, base, overrides)
-    # Command-line overrides must not change what is excluded.
-    points = grid.apply_excludes(
-        grid.product(axes), items("exclude"), base, replace(experiment, overrides={})
-    )
+    # Overrides must not change what is excluded, nor make an exclude an error.
+    as_written = replace(experiment, overrides={})
+    points = grid.apply_excludes(grid.product(axes), items("exclude"), base, as_written)
     points = (points if axes or not included else []) + included
+    if points and (typed := axes_in(overrides, experiment, points[0])):
+        experiment = replace(experiment, overrides={k: raw for k, raw in overrides.items() if k not in typed})
+        has_grid, own = bool(axes or not included), list[grid.Axis]()
+        for key, entry in typed.items():
+            axes, own = grid.with_axis(axes, key, entry), grid.with_axis(own, key, entry)
+            check_size(grid.size(axes) * has_grid + grid.size(own) * len(included), entry)
+        points = grid.apply_excludes(grid.product(axes), items("exclude"), base, as_written, strict=False)
+        points = points * has_grid + [point | values for point in included for values in grid.product(own)]
     if not points:
         raise fields["exclude"].error("every member is excluded. Remove an exclude.")
     return Sweep(
