@@ -9,7 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from itertools import batched, chain, takewhile
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import jax
 import numpy as np
@@ -89,7 +89,8 @@ class Sampler:
                 f"model's context of {context}. Shorten one of them."
             )
         costs = CostModel(read_dimensions(folder), precision)
-        hardware = replace(hardware or _ANY_HARDWARE, device=jax.default_backend(), chips=jax.device_count())
+        device: Any = jax.default_backend()
+        hardware = replace(hardware or _ANY_HARDWARE, device=device, chips=jax.device_count())
         self.plan = plan_sampling(costs, hardware, prompts, group_size, length, oom_retries)
         self._folder, self._vocab_size, self._precision = folder, costs.model.vocab_size, precision
         self._sampling, self._stops, self._decode = sampling, list(stops), decode
@@ -180,9 +181,8 @@ class Sampler:
             for row, prompt in enumerate(prompts):
                 chunk = prompt[first : first + size]
                 tokens[row, : len(chunk)], positions[row, : len(chunk)] = chunk, first + np.arange(len(chunk))
-            cache = programs.prefill(
-                (policy, *devices.shard_batch((tokens, positions))), cache, self._precision
-            )
+            inputs = policy, devices.shard_batch(tokens), devices.shard_batch(positions)
+            cache = programs.prefill(inputs, cache, self._precision)
         return cache
 
     def _start(self, rows: Rows, row: int, prompt: Prompt, sample: int) -> None:
