@@ -70,15 +70,17 @@ def read_files(paths: Paths, roles: Roles | None = None) -> list[ImportedRun]:
     """Read the runs in these files, and in the logs that are found under these folders."""
     parts, folders = [], dict[Path, list[Path]]()
     for file in dict.fromkeys(file.resolve() for path in paths for file in _files(Path(path))):
-        if folder := run_folder(file):
+        with _reading(file):
+            folder = run_folder(file)
+        if folder:
             folders.setdefault(folder, []).append(file)
         else:
             parts += _read(file, roles)
-    for folder, name in _distinct_names(folders).items():
-        with _reading(folder):
-            run = read_log_folder(folder, folders[folder])
-        run.name, run.metadata["imported_from"] = name, folder.name
-        parts += [run] if run.rows else []  # A writer that was only opened leaves a file too.
+    for place, name in _distinct_names(folders).items():
+        with _reading(place):
+            run = read_log_folder(place, folders[place])
+        run.name, run.metadata["imported_from"] = name, place.name
+        parts += [run] if run.rows or run.summary else []  # A writer that was only opened leaves a file too.
     if not parts:
         raise AnalysisError("These logs hold no logged values.")
     runs: dict[str, ImportedRun] = {}

@@ -10,10 +10,12 @@ import yaml
 from analysis.errors import AnalysisError
 from analysis.importers.histories import read_table
 from analysis.importers.imported_run import ImportedRun, merged_by_step, run_from_file
-from analysis.importers.tensorboard_log import is_event_file, read_events
+from analysis.importers.tensorboard_log import first_tag, is_event_file, read_events
+from analysis.runs.run import Row, last_values
 
 METRICS, HYPERPARAMETERS = "metrics.csv", "hparams.yaml"
 _SPLITS = ("train", "validation", "eval")  # Keras and Flax give each a folder inside the run's.
+_TIME = re.compile(r"\d{10}\.\d+")
 _MAX_YAML_BYTES = 2**22
 
 
@@ -21,22 +23,53 @@ def run_folder(file: Path) -> Path | None:
     """Find the folder of the run that this file is part of. None if it is no such file."""
     folder = file.parent
     if is_event_file(file):
-        return folder.parent if folder.name in _SPLITS and (folder.parent / "train").is_dir() else folder
+        is_split = folder.name in _SPLITS and (folder.parent / "train").is_dir()
+        return folder.parent if is_split or _holds_hparams(folder) or _series_name(file) else folder
     is_lightning = (folder / HYPERPARAMETERS).exists() or re.fullmatch(r"version_\d+", folder.name)
     return folder if file.name == METRICS and is_lightning else None
 
 
+def _is_inside_a_run(folder: Path) -> bool:
+    return any(map(is_event_file, folder.parent.iterdir()))
+
+
+def _holds_hparams(folder: Path) -> bool:
+    """Whether PyTorch's `add_hparams` made this folder for the run above. Several of them are trials."""
+    if not _TIME.fullmatch(folder.name):
+        return False
+    return (
+        _is_inside_a_run(folder) and sum(bool(_TIME.fullmatch(f.name)) for f in folder.parent.iterdir()) == 1
+    )
+
+
+def _series_name(file: Path) -> str | None:
+    """Name a line of PyTorch's `add_scalars`, which logs "loss" in the run's loss_train/ and loss_val/."""
+    if "_" not in file.parent.name or not _is_inside_a_run(file.parent) or not (tag := first_tag(file)):
+        return None
+    series = file.parent.name.removeprefix(f"{tag.replace('/', '_')}_")
+    return None if series == file.parent.name else series
+
+
 def read_log_folder(folder: Path, files: list[Path]) -> ImportedRun:
-    histories, config = [], dict[str, Any]()
+    histories, config, summary = list[list[Row]](), dict[str, Any](), dict[str, Any]()
     for parent in sorted({file.parent for file in files}):
         events = [file for file in files if file.parent == parent and is_event_file(file)]
-        rows, settings = read_events(events, "" if parent == folder else f"{parent.name}/")
-        histories.append(rows)
+        if parent == folder or _TIME.fullmatch(parent.name):
+            rows, settings = read_events(events)
+        elif series := next(filter(None, map(_series_name, events)), None):
+            rows, settings = read_events(events, suffix=f"/{series}")
+        else:
+            rows, settings = read_events(events, prefix=f"{parent.name}/")
+        if parent != folder and _TIME.fullmatch(parent.name):  # These are results, though logged at step 0.
+            summary = {name: value for name, value in last_values(rows).items() if not name.startswith("_")}
+        else:
+            histories.append(rows)
         config |= settings
     if folder / METRICS in files:
         histories += [run.rows for run in read_table(folder / METRICS)]
     run = run_from_file(folder / METRICS, merged_by_step(*histories))
     run.config = _read_hyperparameters(folder / HYPERPARAMETERS) or config
+    run.summary = summary
     return run
 
 

@@ -18,7 +18,7 @@ def is_event_file(path: Path) -> bool:
     return ".tfevents." in path.name and not path.name.endswith((".profile-empty", ".gz"))
 
 
-def read_events(files: list[Path], prefix: str = "") -> tuple[list[Row], dict[str, Any]]:
+def read_events(files: list[Path], prefix: str = "", suffix: str = "") -> tuple[list[Row], dict[str, Any]]:
     """Read the files of one folder, in the order they were started. Returns a history and a config."""
     rows: list[Row] = []
     config: dict[str, Any] = {}
@@ -38,8 +38,12 @@ def read_events(files: list[Path], prefix: str = "") -> tuple[list[Row], dict[st
                     continue
                 if not rows or rows[-1]["_step"] != event.step:
                     rows.append({"_step": event.step, "_timestamp": event.wall_time})
-                rows[-1][prefix + value.tag] = number
+                rows[-1][prefix + value.tag + suffix] = number
     return rows, config
+
+
+def first_tag(file: Path) -> str | None:
+    return next((value.tag for event in _events(file) for value in event.summary.value), None)
 
 
 def _events(path: Path) -> Iterator[Any]:

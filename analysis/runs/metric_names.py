@@ -18,7 +18,8 @@ def _has(name: str, words: str) -> bool:
 
 
 def _leaf(name: str) -> str:
-    return name.rpartition("/")[2]
+    """Get the part that says what is measured: the last, unless that is the split, as in Loss/train."""
+    return re.sub(r"/(train|training|val|valid|validation|test|dev)$", "", name.lower()).rpartition("/")[2]
 
 
 def is_evaluation(name: str) -> bool:

@@ -66,6 +66,22 @@ def test_tensorboard_folders_are_runs_with_their_hyperparameters(imported):
     assert runs["a/seed0"].known_state == "unknown"
 
 
+def test_the_folders_that_pytorch_makes_inside_a_run_are_part_of_it(imported, cli):
+    write_events("logs/run")
+    write_events("logs/run/loss_train", scalar(1, 4), scalar(2, 1))
+    write_events("logs/run/loss_val", scalar(2, 3))
+    write_events("logs/run/1700000000.25", Event(summary=hparams_pb({"lr": 0.1})), scalar(0, 0.5))
+    write_events("logs/loss_study", scalar(1, 7))
+    write_events("logs/trials")
+    for name in ("1700000001.5", "1700000002.5"):
+        write_events(f"logs/trials/{name}", scalar(0, 2))
+    runs = imported("logs")
+    assert set(runs) == {"run", "loss_study", "1700000001.5", "1700000002.5"}
+    assert curves(runs["run"]) == {"loss/train": [(1, 4), (2, 1)], "loss/val": [(2, 3)]}
+    assert (runs["run"].config, runs["run"].final["loss"]) == ({"lr": 0.1}, 0.5)
+    assert cli("rank", "archive", "--json").json["rule"] == {"minimize": "loss/val"}
+
+
 def test_a_resume_drops_the_steps_that_it_redoes(imported):
     write_events("run", scalar(1, 4), scalar(2, 9), scalar(3, 9))
     write_events("run", Event(step=2, session_log=SessionLog(status=SessionLog.START)), scalar(2, 3))
