@@ -91,9 +91,9 @@ def time_in_browser(page: Path) -> None:
     sys.path.insert(0, str(Path(__file__).parents[1]))
     from tests.analysis_tests.browser import Page, chromium
 
-    with chromium() as browser:
+    with chromium() as tab:
         start = time.perf_counter()
-        opened = Page(browser, page)
+        opened = Page(tab, page)
         loaded = time.perf_counter()
         opened.click("paloma loss")
         switch = time.perf_counter() - loaded

@@ -16,32 +16,40 @@ QUIET = [
     "--no-pings",
     "--host-resolver-rules=MAP * ~NOTFOUND",
 ]
+NO_GPU = ["--disable-gpu", "--disable-software-rasterizer"]  # Emulating one costs CPU time.
 
 
 @contextmanager
 def chromium():
+    """Yield a tab. Pages take turns in it, since a new window costs more than a report does."""
     with sync_playwright() as playwright:
-        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET)
-        yield browser
+        browser = playwright.chromium.launch(executable_path=CHROMIUM, args=QUIET + NO_GPU)
+        yield browser.new_page(viewport={"width": 1440, "height": 900})
         browser.close()
 
 
 class Page:
     """A report. `problems` collects console errors, dialogs, and requests for files not in `loads`."""
 
-    def __init__(self, browser, path, loads=()):
-        self.page = browser.new_page(viewport={"width": 1440, "height": 900})
-        self.problems = []
-        self.page.on(
-            "console", lambda message: message.type == "error" and self.problems.append(message.text)
-        )
-        self.page.on("pageerror", lambda error: self.problems.append(str(error)))
-        self.page.on("dialog", lambda dialog: (self.problems.append("a dialog"), dialog.dismiss()))
+    def __init__(self, tab, path, loads=(), address=""):
+        self.page, self.problems = tab, []
         own = (path.as_uri(), "blob:", *(path.with_name(name).as_uri() for name in loads))
-        self.page.on("request", lambda sent: sent.url.startswith(own) or self.problems.append(sent.url))
-        self.page.set_default_timeout(120_000)
-        self.page.goto(path.as_uri())
+        self._listeners = {
+            "console": lambda message: message.type == "error" and self.problems.append(message.text),
+            "pageerror": lambda error: self.problems.append(str(error)),
+            "dialog": lambda dialog: (self.problems.append("a dialog"), dialog.dismiss()),
+            "request": lambda sent: sent.url.startswith(own) or self.problems.append(sent.url),
+        }
+        tab.set_default_timeout(120_000)
+        tab.goto("about:blank")  # The last page's requests are not this one's problems.
+        for event, listener in self._listeners.items():
+            tab.on(event, listener)
+        tab.goto(path.as_uri() + (address and f"#{address}"))
         self.wait()
+
+    def close(self):
+        for event, listener in self._listeners.items():
+            self.page.remove_listener(event, listener)
 
     def wait(self):
         self.page.wait_for_selector("body[data-drawn=true]")

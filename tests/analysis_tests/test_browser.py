@@ -15,22 +15,22 @@ pytestmark = needs_chromium
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def tab():
+    with chromium() as tab:
+        yield tab
 
 
 @pytest.fixture
-def opened(browser, tmp_path):
+def opened(tab, tmp_path):
     pages = []
 
     def opened(path=None):
-        pages.append(Page(browser, path or write_report(read_archive(tmp_path), tmp_path / "x.html").page))
+        pages.append(Page(tab, path or write_report(read_archive(tmp_path), tmp_path / "x.html").page))
         return pages[-1]
 
     yield opened
     for page in pages:
-        page.page.close()
+        page.close()
         assert page.problems == []
 
 
@@ -45,8 +45,8 @@ def test_every_tab_and_axis_draws_its_curves(tmp_path, opened):
     assert report.chart("train/loss").evaluate("plot => plot.layout.yaxis.type") == "log"
     assert report.traces("eval/val/loss")[0]["mode"] == "lines+markers"
 
-    for tab, metrics in json.loads((tmp_path / "x_selection.json").read_text())["tabs"].items():
-        report.click(tab)
+    for name, metrics in json.loads((tmp_path / "x_selection.json").read_text())["tabs"].items():
+        report.click(name)
         assert report.page.locator("#charts .chart h3").all_inner_texts() == metrics
         for metric in metrics:
             assert report.chart(metric).locator("path.js-line").count() >= 4
@@ -131,8 +131,8 @@ def test_users_text_stays_text(tmp_path, opened):
     figure = ElementTree.fromstring(report.download(f"Final loss by {text} as SVG"))
     assert text in "".join(figure.itertext())
     assert not [node for node in figure.iter() if node.tag.endswith(("}a", "}img", "}script"))]
-    for tab in report.page.get_by_role("tab").all():
-        tab.click()
+    for button in report.page.get_by_role("tab").all():
+        button.click()
         report.wait()
         assert report.page.locator("main img, main a[href]").count() == 0
     report.click("Samples")

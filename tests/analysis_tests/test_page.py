@@ -34,7 +34,7 @@ def write_member(root, lr, beta, size, seed):
     if (lr, beta, size) == (1e-5, 0.1, "7b"):
         rows += [{"_step": n, "long/noise": noisy(n, seed)} for n in range(2000)]
     if lr == 1e-6:
-        rows += [{"_step": n, "rare/entropy": n} for n in steps]
+        rows += [{"_step": n, "rare/entropy": n * 123_456_789} for n in steps]
     config = {"lr": lr, "beta": beta, "model": MODELS[size], "seed": seed}
     folder = write_run(root, name, rows, config, state=state)
     (folder / "samples.json").write_text(json.dumps([{"prompt": "p", "base": "b", "tuned": name}]))
@@ -46,8 +46,9 @@ def shared(tmp_path_factory):
     for member in itertools.product(RATES, BETAS, MODELS, (0, 1)):
         write_member(root, *member)
     question = Question(by=("lr", "beta", "model"), rule=Rule.of(minimize="eval/loss"))
-    with chromium() as browser:
-        yield Page(browser, write_report(read_archive(root), root / "x.html", question).page)
+    path = write_report(read_archive(root), root / "x.html", question).page
+    with chromium() as tab:
+        yield Page(tab, path, address="tab=Runs&theme=dark")  # It has no charts to draw.
 
 
 @pytest.fixture
@@ -69,7 +70,7 @@ def rows_of(content):
 
 
 def test_the_overview_shows_which_setting_mattered(report):
-    report.go("tab=Overview")
+    report.go("tab=Overview&theme=dark")  # As in the next test, which then need not draw it again.
     assert report.texts(".importance td.name")[0] == "lr"
     assert report.texts(".importance td:nth-child(2)")[0] == "100%"
     heat_map = report.chart("Final eval/loss by lr and beta")
@@ -179,6 +180,8 @@ def test_the_selection_is_stated_and_applies_to_charts_and_final_values(report):
     assert report.texts("#omitted") == ["Not shown: 1 chart with no data for this selection."]
     report.click("All")
     assert len(report.traces("rare/entropy")) == 6
+    report.chart("rare/entropy").locator("..").press("End")
+    assert {value for value, _ in report.readout()[1].values()} == {"4.9383e+8", "–"}  # No made-up digits.
     assert (
         len(
             set(report.page.locator("#legend .dot").evaluate_all("dots => dots.map(d => d.style.background)"))

@@ -34,23 +34,23 @@ def build(config: Config):
 
 
 @pytest.fixture(scope="module")
-def browser():
-    with chromium() as browser:
-        yield browser
+def tab():
+    with chromium() as tab:
+        yield tab
 
 
-def follow(browser, path):
+def follow(tab, path):
     until(lambda: path.with_name(f"{path.stem}_live.js").exists(), 120)
-    return Page(browser, path, loads=[f"{path.stem}_live.js", f"{path.stem}_update.js"])
+    return Page(tab, path, loads=[f"{path.stem}_live.js", f"{path.stem}_update.js"])
 
 
-def test_an_open_page_follows_a_sweep_and_keeps_its_view(lab, browser):
+def test_an_open_page_follows_a_sweep_and_keeps_its_view(lab, tab):
     lab.project.script(EXPERIMENT)
     lab.project.write("stepwell.toml", "prices = { cpu = 3600 }")
     lab.write("matrix: {lr: [1, 2]}\nselect: {minimize: loss}\nhalving: true")
     sweep = lab.start()
     printed = next(line for line in sweep.stderr if line.startswith("Report: "))
-    report = follow(browser, lab.project.folder / printed.removeprefix("Report: ").strip())
+    report = follow(tab, lab.project.folder / printed.removeprefix("Report: ").strip())
     page = report.page
     page.locator(".members tr", has_text="train: 6 of 8").wait_for()
     report.wait()
@@ -77,7 +77,7 @@ def test_an_open_page_follows_a_sweep_and_keeps_its_view(lab, browser):
     report.click("Runs")
     assert report.texts(".members .badge") == ["finished", "pruned"]
     assert report.problems == []
-    page.close()
+    report.close()
 
 
 def test_a_sweep_that_is_killed_leaves_nothing_updating_its_report(lab):
@@ -96,13 +96,13 @@ def test_a_sweep_that_is_killed_leaves_nothing_updating_its_report(lab):
     until(lambda: is_gone(follower))
 
 
-def test_watch_follows_an_archive_from_before_its_first_run(project, browser):
+def test_watch_follows_an_archive_from_before_its_first_run(project, tab):
     archive, path = project.folder / "archive", project.folder / "my #1 page.html"
     archive.mkdir()
     watch = project.start(
         "-P", "-m", "stepwell", "report", "archive", "--watch", "--out", path.name, "--json"
     )
-    report = follow(browser, path)
+    report = follow(tab, path)
     report.page.locator("#live", has_text="holds no runs").wait_for()
 
     text = "<img src=x onerror=alert(1)></script>"
@@ -123,4 +123,4 @@ def test_watch_follows_an_archive_from_before_its_first_run(project, browser):
     assert b"_live.js" not in path.read_bytes()
     assert not list(project.folder.glob("*_update.js"))
     assert report.problems == []
-    report.page.close()
+    report.close()
