@@ -2,8 +2,11 @@
 
 import contextlib
 import functools
+import json
 import os
 import signal
+import time
+import tomllib
 from pathlib import Path
 
 import psutil
@@ -109,6 +112,28 @@ class Conformance:
 
 
 class RemoteConformance(Conformance):
+    @pytest.mark.slow
+    def test_the_budget_stops_a_job_whose_coordinator_is_dead(self, fleet):
+        project = trainer(fleet("prices = { H100 = 3600 }\nlease_seconds = 40"), ONE_GPU)
+        launch = project.start("experiment.py", "--budget", 60)
+        holding(project)
+        coordinators = psutil.Process(launch.pid).children()
+        launch.kill()
+        until(lambda: all(map(is_gone, coordinators)))
+        assert not list(project.folder.rglob("*.1.end"))
+        (ending,) = until(lambda: time.sleep(1) or list(project.folder.rglob("*.1.end")), seconds=180)
+        assert json.loads(ending.read_bytes())["outcome"] == "stopped"
+        assert list(project.folder.rglob("*-step-3.json"))
+
+    @pytest.mark.slow
+    def test_the_doctor_passes_and_leaves_nothing(self, fleet):
+        project = fleet()
+        region, *_ = tomllib.loads((project.folder / "stepwell.toml").read_text())["regions"]
+        found = project.stepwell("doctor", region, "--json").json["checks"]
+        passed = {each["check"] for each in found if each["status"] == "ok"}
+        assert passed >= {"store", "job", "libraries", "secrets", "resume", "attention"}
+        assert not list(project.folder.rglob("doctor-*"))
+
     @pytest.mark.slow
     def test_a_killed_worker_resumes_from_its_last_checkpoint(self, fleet):
         project = trainer(fleet(), ONE_GPU)

@@ -4,7 +4,6 @@ import json
 import os
 import shutil
 import signal
-import time
 import urllib.request
 from pathlib import Path
 
@@ -240,31 +239,6 @@ def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path)
     finally:
         other_team.write("go", "")
         other_team.finish(occupier)
-
-
-@pytest.mark.slow
-def test_the_doctor_runs_a_gang_in_a_bucket(fleet, bucket):
-    import fsspec
-
-    finished = fleet(store=bucket).stepwell("doctor", CENTRAL, "--accelerator", "v5p-16", "--json")
-    passed = {each["check"] for each in finished.json["checks"] if each["status"] == "ok"}
-    assert passed >= {"store", "job", "libraries", "secrets", "resume", "attention"}
-    assert fsspec.filesystem("s3", skip_instance_cache=True).find(bucket) == []
-
-
-@pytest.mark.slow
-def test_the_budget_stops_a_job_whose_coordinator_is_dead(fleet):
-    project = trainer(
-        fleet("prices = { H100 = 3600 }\nlease_seconds = 20"), "main(train().options(resources=GPU))"
-    )
-    launch = project.start("experiment.py", "--budget", 40)
-    holding(project)
-    coordinators = psutil.Process(launch.pid).children()
-    launch.kill()
-    until(lambda: all(map(is_gone, coordinators)))
-    assert status(project)["train"]["state"] == "running"
-    until(lambda: time.sleep(5) or status(project)["train"]["state"] == "stopped", seconds=120)
-    assert project.stepwell("checkpoints", "train", "--json").json["checkpoints"][-1]["step"] == 3
 
 
 @pytest.mark.slow

@@ -148,3 +148,9 @@ def test_planning_a_shipped_experiment_imports_no_heavy_library(tmp_path, name, 
     assert len(json.loads(done.stdout)["steps"]) == steps
     assert "posttrain" in imported
     assert not imported & {"jax", "pandas", "transformers", "levanter"}
+
+
+def test_giving_up_determinism_reaches_the_workers_that_compute(config):
+    assert not dpo(config).train.how.variables
+    fast = dpo(replace(config, deterministic=False))
+    assert fast.train.how.variables == fast.reference.how.variables == {"POSTTRAIN_NONDETERMINISTIC": "1"}
