@@ -15,7 +15,7 @@ class GroupExamples:
 
     ids: list[str]
     pulls: np.ndarray  # [runs, examples]
-    step: float  # Between right and wrong, if those are the only values. Otherwise 0.
+    levels: frozenset[float]  # Up to three of the distinct values. Two are right and wrong, on any scale.
 
     @classmethod
     def of(cls, runs: Sequence[Examples]) -> Self:
@@ -24,16 +24,16 @@ class GroupExamples:
         weights = np.array([[run.weights[id] for id in ids] for run in runs])
         weights /= weights.mean(axis=1, keepdims=True)
         pulls = weights * (values - (weights * values).mean(axis=1, keepdims=True))
-        step = next((top for top in (1, 100) if np.isin(values, (0, top)).all()), 0)
-        return cls(ids, pulls, step)
+        return cls(ids, pulls, frozenset(np.unique(values)[:3].tolist()))
 
     def variance_of_difference(self, other: Self) -> tuple[float, float]:
         """Return the sampling variance of the difference in means, and the part that is runs disagreeing."""
         size = len(self.ids)
         squares = float(np.square(self.pulls.mean(axis=0) - other.pulls.mean(axis=0)).sum())
-        if self.step and other.step:
+        if len(levels := self.levels | other.levels) == 2:
             # Count one more win for each side, or a lead of 4 examples to 0 would be called significant.
-            squares += 2 * max(self.step, other.step) ** 2
+            step = max(levels) - min(levels)
+            squares += 2 * step * step
         from_runs = 0.0
         if min(len(self.pulls), len(other.pulls)) > 1:
             from_runs = sum(float(g.pulls.var(axis=0, ddof=1).sum()) / len(g.pulls) for g in (self, other))

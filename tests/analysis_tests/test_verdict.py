@@ -77,9 +77,10 @@ def test_with_one_seed_the_noise_is_that_of_the_paired_t_test(add, cli):
 
 
 @pytest.mark.parametrize("wins, status", [(4, "undecided"), (7, "decided")])
-def test_a_few_examples_to_none_are_no_lead(add, verdict, wins, status):
+@pytest.mark.parametrize("scores", [(False, True), (-1, 1), (0, 10)])
+def test_a_few_examples_to_none_are_no_lead(add, verdict, wins, status, scores):
     for lr, seed in [(0, 0), (0, 1), (1, 0), (1, 1)]:
-        add(lr, seed, [{"id": n, ACCURACY: n >= wins * lr} for n in range(30)])
+        add(lr, seed, [{"id": n, ACCURACY: scores[n >= wins * lr]} for n in range(30)])
     assert verdict("--maximize", ACCURACY)["status"] == status
 
 
