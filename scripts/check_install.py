@@ -16,7 +16,7 @@ import zipfile
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[1]
-PACKAGES = ("executor", "posttrain", "analysis", "stepwell", "stepwell_common")
+PACKAGES = ("executor", "posttrain", "analysis", "stepwell", "stepwell_common", "stepwell_hooks")
 HEAVY = {"jax", "ray", "pandas", "wandb", "torch"}
 UV = shutil.which("uv") or str(ROOT / ".uv/bin/uv")
 ENVIRONMENT = {

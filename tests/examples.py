@@ -45,7 +45,7 @@ SURROUNDINGS = {
         main([scored, early])
     """,
 }
-NEEDS_A_MODEL = re.compile(r"posttrain|torchrun|experiments/|sweeps/")
+NEEDS_A_MODEL = re.compile(r"posttrain|torchrun|TRL|trl_|experiments/|sweeps/")
 EXTRAS = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]["optional-dependencies"]
 
 
@@ -89,6 +89,9 @@ class Reader:
                 pytest.fail(f"Mark this block as python, sh, yaml, toml, or text for output:\n{text}")
 
     def _python(self, text):
+        if "from trl import" in text:  # tests/trainer_tests follows the tutorial, with the real libraries.
+            self.project.write("train.py", text)
+            return
         for start, surrounding in SURROUNDINGS.items():
             if text.startswith(start):
                 before, indent, after = re.split(r"( *)\.\.\.\n", textwrap.dedent(surrounding))
@@ -129,6 +132,8 @@ class Reader:
                 pairs.write_text("".join(pairs.read_text().splitlines(keepends=True)[:8]))
             case ["stepwell", *arguments]:
                 self._stepwell(*arguments)
+            case ["scripts/trainer_env" as script, _]:
+                assert os.access(ROOT / script, os.X_OK)
             case ["python", script, *arguments] | [script, *arguments] if script.startswith("scripts/"):
                 _parse_as(ROOT / script, arguments)
             case ["python", script, *arguments]:
@@ -143,7 +148,7 @@ class Reader:
                     _check_requirement(target)
             case ["python3.12", "-m", "venv", _] | ["uv", "venv", *_] | ["source", _]:
                 pass
-            case ["pytest", *_] | [".ci/run"] | ["bash"]:
+            case ["pytest", *_] | [_, "pytest", *_] | [".ci/run"] | ["bash"]:
                 pass
             case _:
                 pytest.fail(f"No rule in tests/examples.py checks: {shlex.join(words)}")

@@ -137,6 +137,13 @@ def with_its_own_sweeps(project):
     project.write("sweeps/rates.yaml", "experiment: ../experiment.py\nmatrix: {lr: [0.3, 10]}")
 
 
+def with_the_tutorial_files(project):
+    texts = [text for _, text in blocks(ROOT / "docs/your-trainer.md")]
+    project.write("trl_experiment.py", texts[1])
+    project.write("sweeps/trl_experiment.py", texts[1])
+    project.write("trl_sweep.yaml", texts[2])
+
+
 def with_logs_to_import(project):
     state = '{"log_history": [{"step": 1, "loss": 0.5}]}'
     project.write("wandb/trainer_state.json", state)
@@ -161,6 +168,7 @@ SETTINGS = {
     "reruns.md": after_a_harmless_edit,
     "secrets.md": lambda project: project.env.update(JUDGE_KEY="made-up-key-1"),
     "store.md": with_its_own_sweeps,
+    "your-trainer.md": with_the_tutorial_files,
 }
 
 

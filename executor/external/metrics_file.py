@@ -3,6 +3,9 @@
 {"step": 3, "total": 12, "loss": 0.5}       metrics, and progress
 {"step": 3, "checkpoint": "step-3"}         that folder under `$STEPWELL_CHECKPOINTS` is complete
 {"result": {"accuracy": 0.9}}               part of the step's result
+
+`stepwell_hooks` adds two keys: `_trainer`, the state of a trainer that it follows, and `_snapshot`, the name
+of a checkpoint in its own folder.
 """
 
 import json
@@ -35,25 +38,28 @@ class _Progress:
 
 
 class MetricsReader:
-    def __init__(self, ctx: AttemptContext, file: Path, checkpoints: Path) -> None:
-        self._ctx, self._file, self._checkpoints, self._offset = ctx, file, checkpoints, 0
+    def __init__(self, ctx: AttemptContext, file: Path, checkpoints: Path, snapshots: Path) -> None:
+        self._ctx, self._file, self._checkpoints, self._snapshots = ctx, file, checkpoints, snapshots
+        self.offset = 0  # How much of the file has been read.
+        self.trainer = ""  # Or "training", or "finished".
         last = ctx.last_checkpoint
         self.progress = _Progress(**(json.loads((last.path / _SAVED_FILE).read_text()) if last else {}))
         file.touch()
 
     def new_rows(self, to_the_end: bool) -> Iterator[dict[str, Any]]:
         with open(self._file, "rb") as lines:
-            lines.seek(self._offset)
+            lines.seek(self.offset)
             for line in lines:
                 if not (line.endswith(b"\n") or to_the_end):
                     return
-                self._offset += len(line)
+                self.offset += len(line)
                 if row := _parse(line):
                     yield row
 
     def apply(self, row: dict[str, Any]) -> None:
         progress, ctx = self.progress, self._ctx
         step, checkpoint = row.pop("step", None), row.pop("checkpoint", None)
+        self.trainer, snapshot = row.pop("_trainer", self.trainer), row.pop("_snapshot", None)
         progress.total = int(row.pop("total", progress.total))
         result = row.pop("result", {})
         metrics = dict(_flatten(row.pop("metrics", {}) | row))
@@ -67,18 +73,25 @@ class MetricsReader:
         else:
             ctx.progress(progress.step, progress.total)
         if checkpoint is not None:
-            self._save_checkpoint(self._checkpoints / str(checkpoint))
+            self._save_checkpoint(self._reported(str(checkpoint)))
+        elif snapshot is not None:
+            self._save_checkpoint(self._snapshots / snapshot)
 
-    def _save_checkpoint(self, saved: Path) -> None:
-        """Move a checkpoint into the store. During a copy, the program could delete or overwrite it."""
+    def _reported(self, name: str) -> Path | None:
+        """Return a checkpoint that the program reported, if this host has any of it."""
+        saved = self._checkpoints / name
         is_ours = saved.exists() and self._checkpoints.resolve() in saved.resolve().parents
         if not any(self._ctx.gather(is_ours)):
             raise UsageError(
                 f"The program reported the checkpoint {saved.name!r}, which is not in $STEPWELL_CHECKPOINTS. "
                 "Write each one there under a new name, and report it once, when it is complete."
             )
+        return saved if is_ours else None
+
+    def _save_checkpoint(self, saved: Path | None) -> None:
+        """Move a checkpoint into the store. During a copy, the program could delete or overwrite it."""
         with self._ctx.checkpoint(self.progress.step) as folder:
-            if is_ours:
+            if saved and saved.exists():
                 _move_into(folder, list(saved.iterdir()) if saved.is_dir() else [saved])
                 shutil.rmtree(saved, ignore_errors=True)
             (folder / _SAVED_FILE).write_text(json.dumps(secrets.mask_data(asdict(self.progress), WITHHELD)))

@@ -8,7 +8,6 @@ import shutil
 import signal
 import sys
 import tempfile
-import time
 from collections.abc import Collection, Iterator
 from pathlib import Path
 from typing import Any, cast
@@ -17,25 +16,28 @@ from executor.declare.context import Context
 from executor.declare.steps import step
 from executor.errors import UsageError
 from executor.external.code import Code
+from executor.external.hooks import Hooks
 from executor.external.leftovers import keep_leftovers
 from executor.external.metrics_file import MetricsReader
+from executor.external.monitor import monitor
 from executor.external.overlay import Overlay
 from executor.external.process import ProcessTree
 from executor.reads.observer.files import child_variables
 from executor.reads.tracer import Program, Tracer
 from executor.store.artifacts import Artifact
-from executor.store.records import Outcome
 from executor.worker import write_guard
-from executor.worker.context import AttemptContext, StopAttempt
+from executor.worker.context import AttemptContext
 from executor.worker.failures import oom_kills, output_shows_oom
 
 type Segment = str | int | Artifact  # An int is an index into `Code.named`.
 
 _PLACEHOLDER = re.compile(r"\{(out|checkpoints|resume|metrics|config|python)\}")
-_TICK_SECONDS = 0.05
-_CHECKPOINT_START_SECONDS = 2
-_PAUSE_TIMEOUT_SECONDS = 600
+_RESUME_OPTION = re.compile(r"[-+]*[\w.-]+=\{resume\}(/\S*)?")
 _CLOSED_PORT = "http://127.0.0.1:9"
+_NOTHING_KEPT = (
+    "It left no file in its output and logged no metric. Have it write under {out}, as with "
+    "--output_dir={out}, and log to W&B, TensorBoard or $STEPWELL_METRICS."
+)
 
 
 @step(version="1")
@@ -47,9 +49,10 @@ def command(
     config: dict[str, Any] | None,
 ) -> dict[str, Any]:
     """Run the program. The result is each metric's last value, plus any result that it reports."""
+    attempt = cast(AttemptContext, ctx)
     with (
         tempfile.TemporaryDirectory(prefix="stepwell-", ignore_cleanup_errors=True) as temporary,
-        _staging_folder(cast(AttemptContext, ctx), Path(temporary)) as staging,
+        _staging_folder(attempt, Path(temporary)) as staging,
     ):
         checkpoints = str(staging / "checkpoints")
         scratch, last = Path(temporary).resolve(), ctx.last_checkpoint
@@ -75,15 +78,17 @@ def command(
         if ctx.hosts > 1:  # For a program that is one process on each host. torchrun sets its own.
             variables |= {"RANK": str(ctx.rank), "WORLD_SIZE": str(ctx.hosts)}
         variables |= _observe([*argv, *env.values()], env, code, overlay)
-        _set_up_python(variables, code, overlay, scratch)
+        hooks = Hooks(attempt, staging / "hooks")
+        variables |= hooks.prepare(code, [*argv, *env.values()])
+        _set_up_python(variables, code, overlay, hooks.copy_to(scratch))
         _set_up_wandb(variables, config, scratch, staging)
-        metrics = MetricsReader(cast(AttemptContext, ctx), Path(paths["metrics"]), Path(checkpoints))
+        metrics = MetricsReader(attempt, Path(paths["metrics"]), Path(checkpoints), hooks.folder)
         folder = code.folder if code.is_local else str(overlay.path(code.folder))
-        words = ["".join(map(expand, word)) for word in argv]
+        words = ["".join(map(expand, word)) for word in argv if last or not _is_resume_option(word)]
         variables |= write_guard.child_variables()  # Now that every input has been given its path.
         try:
             with ProcessTree(words, folder, variables) as process:
-                _monitor(cast(AttemptContext, ctx), process, metrics, Path(checkpoints))
+                monitor(attempt, process, metrics, hooks, Path(checkpoints))
         finally:
             overlay.move_outputs(_own_folder(ctx))
         if rc := process.returncode:
@@ -92,7 +97,14 @@ def command(
             was_killed = rc in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_kills() > kills_before
             cause = MemoryError() if was_killed or output_shows_oom(tail) else None
             raise UsageError(f"{tail}\n{code.location} {how}.".lstrip()) from cause
+    if not (metrics.progress.result or any(ctx.out.iterdir())):
+        attempt.hint(_NOTHING_KEPT)
     return metrics.progress.result
+
+
+def _is_resume_option(word: list[Segment]) -> bool:
+    """Whether a word is such as `--resume={resume}`, which most programs would refuse with no value."""
+    return bool(_RESUME_OPTION.fullmatch("".join(part if isinstance(part, str) else " " for part in word)))
 
 
 @contextlib.contextmanager
@@ -116,34 +128,6 @@ def _own_folder(ctx: Context) -> Path:
     return ctx.out / f"rank-{ctx.rank}" if ctx.rank else ctx.out
 
 
-def _monitor(ctx: AttemptContext, process: ProcessTree, metrics: MetricsReader, checkpoints: Path) -> None:
-    """Forward metrics until the program exits by itself. Raises StopAttempt if it had to be stopped.
-
-    All hosts act on rank 0's rows, and on what any of them has seen, so that they stay in step.
-    """
-    paused: tuple[float, int] | None = None
-    while True:
-        has_ended = process.has_ended()  # Check before reading, so that its last rows are not missed.
-        for row in ctx.gather([] if ctx.rank else list(metrics.new_rows(to_the_end=has_ended)))[0]:
-            metrics.apply(row)
-            paused = paused or ((time.monotonic(), metrics.progress.step) if ctx.stopping else None)
-        waited = time.monotonic() - paused[0] if paused else 0
-        has_notice = ctx.stopping and ctx.notice.is_set()
-        is_saving = bool(paused) and any(checkpoints.iterdir())
-        hosts = ctx.gather((not has_ended, has_notice, process.was_terminated, is_saving, waited))
-        is_running, has_notice, was_terminated, is_saving, waited = map(max, zip(*hosts, strict=True))
-        # Status 0 after a SIGTERM may only mean a clean shutdown, so it does not count as finished.
-        if (not is_running and (has_notice or was_terminated)) or waited > _PAUSE_TIMEOUT_SECONDS:
-            raise StopAttempt(Outcome.STOPPED if has_notice else Outcome.PAUSED)
-        if not is_running or (has_ended and process.returncode and not (has_notice or was_terminated)):
-            return
-        # At a pause, give the program time to start the checkpoint of the current step.
-        is_idle = waited > _CHECKPOINT_START_SECONDS and not is_saving
-        if has_notice or was_terminated or is_idle or (paused and metrics.progress.step > paused[1]):
-            process.terminate()
-        time.sleep(_TICK_SECONDS)
-
-
 def _observe(
     words: list[list[Segment]], env: Collection[str], code: Code, overlay: Overlay
 ) -> dict[str, str]:
@@ -157,9 +141,7 @@ def _observe(
     return Tracer.current.expect(Program(texts, hashed, env, overlay.original))
 
 
-def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, scratch: Path) -> None:
-    (hooks := scratch / "hooks").mkdir()
-    shutil.copy(Path(__file__).with_name("wandb_hook.py"), hooks / "sitecustomize.py")
+def _set_up_python(variables: dict[str, str], code: Code, overlay: Overlay, hooks: Path) -> None:
     search = [*map(overlay.path, code.dependencies.import_roots), variables.get("PYTHONPATH", "")]
     observed = child_variables(os.pathsep.join(map(str, search)))["PYTHONPATH"]
     variables["PYTHONPATH"] = f"{hooks}{os.pathsep}{observed}"

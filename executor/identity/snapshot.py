@@ -22,7 +22,7 @@ from executor.identity.modules import Module
 
 OWN_PACKAGES = [
     Path(__file__).resolve().parents[2] / name
-    for name in ("executor", "posttrain", "analysis", "stepwell", "stepwell_common")
+    for name in ("executor", "posttrain", "analysis", "stepwell", "stepwell_common", "stepwell_hooks")
 ]
 _LIBRARY_FOLDERS = {"site-packages", "dist-packages"}
 _EXCLUDED_FOLDERS = (

@@ -37,7 +37,15 @@ from executor.store.files import local_path
 from stepwell_common import secrets
 
 # Every worker has these loaded.
-_OWN_LIBRARIES = {"executor", "stepwell_common", "cloudpickle", "psutil", "yaml", "sitecustomize"}
+_OWN_LIBRARIES = {
+    "executor",
+    "stepwell_common",
+    "stepwell_hooks",
+    "cloudpickle",
+    "psutil",
+    "yaml",
+    "sitecustomize",
+}
 _INTERPRETER_VARIABLE = re.compile(r"PYTHON\w+|LC_\w+|LANG|TZ|LD_PRELOAD")
 
 

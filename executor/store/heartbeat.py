@@ -32,6 +32,7 @@ class Status:
     heeds_notice: bool = False  # It has asked whether a checkpoint is due.
     charged: float = 0  # Dollars that it has paid outside services in this attempt,
     has_unpriced_charge: bool = False  # and whether it has paid more, at an unknown price.
+    hint: str = ""  # Advice to show when it is done.
 
     @classmethod
     def in_heartbeat(cls, heartbeat: bytes | None) -> "Status":

@@ -114,12 +114,17 @@ class AttemptContext:
     def last_checkpoint(self) -> Checkpoint | None:
         return _StoredCheckpoint(self._saved[-1], self._workspace) if self._saved else None
 
+    @property
+    def watched(self) -> str | None:
+        """The metric on whose curve a sweep will pause this attempt."""
+        return self._job.pause.metric if self._job.pause else None
+
     @functools.cached_property
     def earlier(self) -> EarlierWork | None:
-        old, pause = self._job.earlier, self._job.pause
+        old = self._job.earlier
         if old is None or self._claim.checkpoints:
             return None
-        work = open_earlier(self._ledger, self._workspace, old, pause.metric if pause else None)
+        work = open_earlier(self._ledger, self._workspace, old, self.watched)
         if work and isinstance(work.output, Input):
             self.inputs.append(work.output)  # So that the attempt fails if it is removed meanwhile.
         return work
@@ -136,6 +141,11 @@ class AttemptContext:
 
     def phase(self, name: str) -> None:
         self._update(phase=secrets.mask(str(name)))
+
+    def hint(self, text: str) -> None:
+        """Give advice, in the log and under the line that says that the step is done."""
+        print(text)
+        self._update(hint=text)
 
     def charge(self, usd: float | None) -> None:
         if usd is not None:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 _IMPORT_OURS = """\
 import importlib.machinery, importlib.util, sys
-for name in ("stepwell_common", "executor"):
+for name in ("stepwell_common", "stepwell_hooks", "executor"):
     spec = importlib.machinery.PathFinder.find_spec(name, [{folder!r}])
     sys.modules[name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(sys.modules[name])

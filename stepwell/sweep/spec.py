@@ -57,9 +57,12 @@ class HalvingSpec:
     rule: Rule
     rungs: tuple[Rung, ...] = (Rung(fraction=1 / 4), Rung(fraction=1 / 2))
     keep: float = 1 / 3
+    as_wandb: bool = False  # W&B also keeps the run that sets its threshold: 4 of 9, not 3.
 
     def num_kept(self, groups: int) -> int:
         """Count how many of `groups` continue from a rung."""
+        if self.as_wandb:
+            return min(groups, int(self.keep * groups) + 1)
         return math.ceil(groups * self.keep - 1e-9)
 
 

@@ -1,4 +1,5 @@
 import json
+import re
 import shutil
 import signal
 import sys
@@ -338,3 +339,13 @@ def test_a_program_runs_where_its_project_is_absent(project):
         main(program)
     """)
     assert Path(project.run().steps["go"]["path"], "said").read_text() == "carried\n"
+
+
+def test_a_resume_option_is_left_out_at_first_and_an_empty_output_gets_a_hint(project):
+    project.script("""
+        echo = ["sh", "-c", 'echo "$#: $*" > {out}/words', "sh", "--from={resume}", "{resume}", "last"]
+        main([command(echo).options(name="echo"), command(["true"]).options(name="idle")])
+    """)
+    shown = project.finish(project.start("experiment.py")).out
+    assert shown.count("It left no file") == 1 and re.search(r"done +idle.*\n +It left no file", shown)
+    assert Path(project.run().steps["echo"]["path"], "words").read_text() == "2:  last\n"

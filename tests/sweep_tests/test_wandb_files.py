@@ -85,7 +85,7 @@ def test_hyperband_counts_loggings_and_stops_a_program_that_has_no_checkpoints(l
         program: train.py
         method: grid
         metric: {name: loss, goal: minimize}
-        early_terminate: {type: hyperband, min_iter: 2}
+        early_terminate: {type: hyperband, min_iter: 2, eta: 4}
         parameters: {size: {min: 1, max: 3}}
     """,
     )
@@ -156,6 +156,43 @@ def test_run_cap_cuts_a_grid_and_an_override_fixes_a_parameter(read):
     )
     assert configs(read(text)) == [{"a": 1, "b": 1}, {"a": 1, "b": 2}]
     assert configs(read(text, b="7")) == [{"a": 1, "b": 7}, {"a": 2, "b": 7}]
+
+
+def test_a_grid_and_hyperband_count_as_wandb_does(read):
+    sweep = read("""
+        program: train.py
+        method: grid
+        metric: {name: loss}
+        early_terminate: {type: hyperband, min_iter: 1}
+        parameters: {a: {distribution: q_uniform, min: 1, max: 10, q: 3}}
+    """)
+    assert configs(sweep) == [{"a": 1}, {"a": 4}, {"a": 7}]
+    assert [sweep.halving.num_kept(runs) for runs in (0, 2, 3, 9)] == [0, 1, 2, 4]
+
+
+def test_log_uniform_bounds_that_look_like_rates_are_pointed_out(read):
+    text = "program: train.py\nmethod: random\nrun_cap: 1\nparameters: {lr: {distribution: log_uniform, %s}}"
+    (note,) = read(text % "min: 1e-5, max: 1e-3").notes
+    assert "between 1.00001 and 1.001. For 1e-05 to 0.001, use log_uniform_values." in note
+    assert read(text % "min: -9, max: -4").notes == []
+
+
+def test_a_declared_step_metric_is_the_step(project):
+    project.write(
+        "train.py",
+        """
+        import wandb
+        wandb.init()
+        wandb.define_metric("*", step_metric="train/global_step")
+        for step in (100, 200):
+            wandb.log({"train/loss": 1 / step, "train/global_step": step})
+            wandb.log({"eval/loss": 2 / step})
+    """,
+    )
+    project.script("main(command([sys.executable, 'train.py']))")
+    project.run()
+    (history,) = project.folder.glob("outputs/**/history.jsonl")
+    assert [json.loads(row)["_step"] for row in history.read_text().splitlines()] == [100, 100, 200, 200]
 
 
 def test_brackets_follow_from_max_iter_and_what_is_not_honoured_is_named(read):

@@ -59,7 +59,8 @@ def _line(step: StepState) -> str:
         State.PAUSED: f"at {step.status.done} of {step.status.total}",
     }.get(step.state)
     label = "waiting" if step.state is State.ELSEWHERE else step.state
-    return f"{label:<8} {step.node.name}" + (f" ({detail})" if detail else "")
+    hint = f"\n{'':<8} {step.status.hint}" if step.state is State.DONE and step.status.hint else ""
+    return f"{label:<8} {step.node.name}" + (f" ({detail})" if detail else "") + hint
 
 
 def _progress(step: StepState) -> list[str]:

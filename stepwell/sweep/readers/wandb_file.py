@@ -195,9 +195,7 @@ def _hyperband(entry: Entry, rule: Rule, notes: list[str]) -> HalvingSpec:
     if not 1 < eta <= 1000:
         raise fields["eta"].error("eta must be above 1, and at most 1000.")
     if "strict" in fields and not fields["strict"].boolean():
-        notes.append(
-            fields["strict"].locate("strict: false is not honoured: 1 in eta is kept at each bracket.")
-        )
+        notes.append(fields["strict"].locate("strict: false is not honoured: runs are cut at every bracket."))
     if "max_iter" in fields:
         if "min_iter" in fields:
             notes.append(fields["min_iter"].locate("min_iter is not honoured beside max_iter, as in W&B."))
@@ -208,4 +206,5 @@ def _hyperband(entry: Entry, rule: Rule, notes: list[str]) -> HalvingSpec:
         brackets = {int(first * eta**n) for n in range(_MAX_BRACKETS)}
     if not brackets:
         raise entry.error("this leaves no bracket. Raise max_iter, or lower eta.")
-    return HalvingSpec(rule, tuple(Rung(iteration=each) for each in sorted(brackets)), keep=1 / eta)
+    rungs = tuple(Rung(iteration=each) for each in sorted(brackets))
+    return HalvingSpec(rule, rungs, keep=1 / eta, as_wandb=True)

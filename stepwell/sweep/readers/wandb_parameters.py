@@ -1,8 +1,9 @@
-"""Reads the `parameters` of a W&B sweep file, as W&B's documentation defines them."""
+"""Reads the `parameters` of a W&B sweep file, as W&B's `sweeps` library does."""
 
 import math
 import re
 from collections.abc import Iterator
+from decimal import Decimal
 from statistics import NormalDist
 from typing import Any
 
@@ -95,8 +96,20 @@ def search_range(entry: Entry, notes: list[str]) -> Range:
         if low % 1 or high % 1:
             raise entry.error(f"the min and max of {entry.key} must be whole numbers for int_uniform.")
         return Range(entry, quantile=distributions.discrete_uniform(low, high, 1))
+    if shape in ("log_uniform", "inv_log_uniform"):
+        notes += _bounds_like_rates(entry, fields, name)
     step = _number(fields, "q", 1) if quantized else None
     return Range(entry, quantile=distributions.quantize(_continuous(shape, entry, fields), step))
+
+
+def _bounds_like_rates(entry: Entry, fields: dict[str, Entry], name: str) -> Iterator[str]:
+    low, high = distributions.bounds(entry, fields)
+    if 0 < low < high <= 1:
+        drawn = sorted(math.exp(-each if "inv_" in name else each) for each in (low, high))
+        yield entry.locate(
+            f"the bounds of {name} are exponents, so {entry.key} lies between {drawn[0]:.6g} and "
+            f"{drawn[1]:.6g}. For {low:g} to {high:g}, use {name}_values."
+        )
 
 
 def _categorical(entry: Entry, fields: dict[str, Entry]) -> Range:
@@ -144,8 +157,18 @@ def grid_values(space: Range) -> list[Entry]:
         raise entry.error(
             f"a grid cannot draw {entry.key} at random. List plain values, or use method: random."
         )
+    low, high = distributions.bounds(entry, _fields(entry))
     step = _number(_fields(entry), "q", 1) if name == "q_uniform" else 1
-    first, last = (round(bound / step) for bound in distributions.bounds(entry, _fields(entry)))
-    check_size(last - first + 1, entry)
-    numbers = (distributions.round_portably(n * step, integer=step % 1 == 0) for n in range(first, last + 1))
+    # W&B takes `range(min, max + 1)`, but `numpy.arange(min, max, q)`, which stops short of max.
+    count = math.ceil((high - low) / step) + (name == "int_uniform")
+    if not count:
+        raise entry.error(f"a grid stops short of the max of {entry.key}, which leaves nothing. Use `value`.")
+    check_size(count, entry)
+    integer = low % 1 == step % 1 == 0
+    numbers = (distributions.round_portably(_grid_point(low, step, n), integer) for n in range(count))
     return [entry.with_value(repr(number)) for number in numbers]
+
+
+def _grid_point(low: float, step: float, n: int) -> float:
+    """Add in decimal, so that -0.3 + 3 × 0.1 is 0."""
+    return float(Decimal(repr(low)) + n * Decimal(repr(step)))

@@ -1,0 +1,52 @@
+"""What the callbacks share, driven by a trainer that needs no library."""
+
+import os
+import signal
+from pathlib import Path
+
+import psutil
+
+from tests.project import until
+from tests.trainer_tests.conftest import finish, finished_step, history
+
+TRAINER = """
+    import os, time
+    from pathlib import Path
+    from stepwell_hooks import channel
+    from stepwell_hooks.snapshots import Snapshot
+
+    def train(name):
+        stage, best = channel.Stage(), Path(os.environ["STEPWELL_OUT"], name)
+        if last := stage.resumes_from:
+            last.put_back()
+        stage.start(last.load_rank(0)["step"] if last else 0, 3, is_leader=True)
+        for step in range(stage.step + 1, 4):
+            if stage.is_new_step() and stage.wants_checkpoint(trainer_saved=False):
+                (snapshot := Snapshot(channel.private(f"{name}-{step}"))).save_rank(0, {"step": stage.step})
+                snapshot.complete(stage.index, [str(best)], [str(best)])
+                stage.report_checkpoint(snapshot.folder)
+            print(name, step, os.getpid(), file=open("notes.txt", "a"))
+            while (name, step) == ("dpo", 2) and not (last or stage.wants_checkpoint(trainer_saved=False)):
+                time.sleep(0.02)
+            if step == 1:
+                best.write_text("the best")
+            stage.advance(step)
+            channel.log({"loss": 1 / step}, step=0)
+        stage.finish(is_local_leader=True)
+
+    train("sft")
+    train("dpo")
+"""
+
+
+def test_a_sigterm_to_every_process_saves_and_the_second_stage_resumes(project):
+    project.write("train.py", TRAINER)
+    project.script("main(command([sys.executable, 'train.py']))")
+    launch = project.start("experiment.py", "--json")
+    program = psutil.Process(int(until(lambda: project.notes()[4:])[0].split()[2]))
+    for pid in (program.pid, program.ppid()):
+        os.kill(pid, signal.SIGTERM)
+    step = finished_step(finish(launch))
+    assert [note[:5] for note in project.notes()[5:]] == ["sft 1", "sft 2", "sft 3", "dpo 3"]
+    assert history(step) == [{"_step": n + 1, "loss": 1 / (n % 3 + 1)} for n in range(6)]
+    assert Path(step["path"], "dpo").read_text() == "the best"
