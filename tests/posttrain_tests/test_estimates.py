@@ -48,8 +48,7 @@ def test_an_8b_model_has_8b_parameters():
 def estimate(config, bench, tmp_path):
     """Of training a model of which there is only a config.json."""
     (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
-    model, tokens = Source(tmp_path).pinned_to("8b"), Finished()
-    tokens.url = str(bench(dpo(config).tokenize).path)
+    model, tokens = Source(tmp_path).pinned_to("8b"), Finished(bench(dpo(config).tokenize).path)
 
     def of(hardware, data=tokens, **changes):
         given = dpo(replace(config, precision="bfloat16", **changes)).train.arguments
@@ -74,8 +73,7 @@ def test_a_quote_says_that_the_chips_do_not_divide_the_model(estimate):
 
 
 def test_tokens_in_a_bucket_give_the_quote_that_they_give_here(estimate, tmp_path):
-    remote = Finished()
-    remote.url = f"memory://{tmp_path.name}/tokens"
+    remote = Finished(f"memory://{tmp_path.name}/tokens")
     shutil.copytree(estimate.tokens.url, tmp_path / "tokens", ignore=shutil.ignore_patterns("tokens.bin"))
     fsspec.filesystem("memory").put(str(tmp_path / "tokens"), remote.url, recursive=True)
     tpu = Hardware("v5p-8", "tpu", 4, 1, 95 * 10**9, 2e14, 1e14)
