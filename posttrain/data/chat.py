@@ -23,6 +23,7 @@ from posttrain.data.dialect import END_THINK, THINK, Dialect, has_reasoning, spl
 from posttrain.data.formats import ChatExample
 from posttrain.data.messages import Message
 from posttrain.data.rows import BadRow
+from posttrain.data.survival import TurnChecker
 from posttrain.data.templates import NAMED_TEMPLATES, TEMPLATE_CHOICES
 from posttrain.hf import folders
 
@@ -86,7 +87,7 @@ class ChatTemplate:
             raise UsageError(f"chat_template_kwargs has {unknown[0]}, which the chat template does not take.")
         self._variables = tokenizer.special_tokens_map | {"strftime_now": _TEMPLATE_DATE.strftime}
         self._variables |= kwargs or {}
-        self._dialect = Dialect(self._render)
+        self._dialect, self._turns = Dialect(self._render), TurnChecker(self.template)
         self._check_special_tokens()
         try:
             probe = self._render([_HELLO, _MARKED])
@@ -122,14 +123,18 @@ class ChatTemplate:
             starts = [text for text in (opening, asking) if all(chat.startswith(text) for chat in chats)]
             opening = max(starts, key=len, default=asking)
         if any(self._lost(example, [answer]) for answer in answers):
-            return self._after_generation_prompt(example, answers, opening, chats)
+            opening, *chats = self._after_generation_prompt(example, answers, opening, chats)
+        for answer, chat in zip(answers, chats, strict=True):
+            self._refuse_loss(self._turns.cut(chat, prompt, answer))
         return [opening, *chats]
 
     def encode_prompt(self, example: ChatExample) -> list[int]:
         """Tokenize a prompt for generation, up to where the model starts to answer."""
         try:
             self._refuse_loss(self._lost(example, []))
-            return encode(self.tokenizer, [self._asking(example)])[0]
+            asking = self._asking(example)
+            self._refuse_loss(self._turns.cut(asking, example.prompt))
+            return encode(self.tokenizer, [asking])[0]
         except BadRow as error:
             start = example.prompt[-1]["content"][:60]
             raise UsageError(f"The prompt {start!r} cannot be used: {error}.") from None
@@ -210,7 +215,8 @@ class ChatTemplate:
 
     def _refuse_loss(self, piece: str | None) -> None:
         if piece:
-            fix = "one that prints tools, such as chatml_tools" if "tool" in piece else "one that prints it"
+            is_tool = "tool" in piece and not piece.startswith("part of")
+            fix = "one that prints tools, such as chatml_tools" if is_tool else "one that prints it"
             raise BadRow(
                 "lost_in_template", f"the chat template leaves out {piece} (set chat_template= to {fix})"
             )

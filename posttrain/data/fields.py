@@ -15,7 +15,7 @@ COMPLETION = ("completion", "response", "output", "answer")
 SYSTEM = ("system", "system_prompt")
 REASONING = ("reasoning_content", "thinking", "reasoning")
 TOOLS = ("tools", "functions")
-LABEL = ("label", "kto_tag", "train", "loss", "loss_weight")
+LABEL = ("label", "kto_tag", "train", "loss", "loss_weight", "weight")
 CANDIDATES = ("completions", "responses", "generations")
 MEDIA = ("images", "image", "image_url", "videos", "video", "audios", "audio")
 _SYNONYMS = {
@@ -40,9 +40,11 @@ _EMPTY: tuple = ("", "[]", "{}", [], {})
 class Fields(dict[str, Any]):
     """A row's values by column. Those that reach the tokens are added to `used`."""
 
-    def __init__(self, values: dict[str, Any]) -> None:
+    def __init__(self, values: dict[str, Any], ignores_media: bool = False) -> None:
         super().__init__(values)
+        self.ignores_media = ignores_media  # The user has asked to train on the text alone.
         self.used: set[str] = set()
+        self.left_out: list[str] = []  # Pieces of used columns that reach no token.
 
     def find(self, names: tuple[str, ...]) -> str | None:
         """Name the first of these columns that is not empty, since a CSV has empty cells for unused ones."""
@@ -74,7 +76,8 @@ class Fields(dict[str, Any]):
     def unused(self) -> list[str]:
         """Name the columns, and the keys of their messages, whose values are in no token."""
         keys = [f"{name}.{key}" for name in self.used for key in unused_keys(self[name])]
-        return [name for name in self if name not in self.used and self[name] not in _EMPTY] + keys
+        columns = [name for name in self if name not in self.used and self[name] not in _EMPTY]
+        return columns + keys + self.left_out
 
     def listed(self) -> str:
         return ", ".join(self)[:300] or "none"
@@ -103,4 +106,5 @@ def map_columns(row: Any, columns: dict[str, str], required: bool = False) -> Fi
         for name, value in fields.items()
         if name not in present.values()
     }
-    return Fields(kept | {name: fields[own] for name, own in present.items() if own and own in fields})
+    renamed = {name: fields[own] for name, own in present.items() if own and own in fields}
+    return Fields(kept | renamed, ignores_media=mapped.get("images") == "")

@@ -44,6 +44,8 @@ _VERDICTS = {
 _SCORE = ("overall_score", "score", "rating", "reward")
 _SCORES = ("scores", "ratings", "rewards")
 _CANDIDATE_TEXT = (*names.COMPLETION, "text", "content")
+# Where LLaVA's and LLaMA-Factory's data put a picture. Text about HTML or XML quotes or closes such a tag.
+_PLACEHOLDER = re.compile(r"(?<!`)<image>|^\s*<(?:video|audio)>")
 
 
 class ChatExample(NamedTuple):
@@ -69,7 +71,7 @@ def digest(value: Any) -> int:
 def parse_pair(fields: Fields) -> list[ChatExample]:
     variables = _variables(fields)
     # Beside a pair, `label` often says which answer won.
-    if _row_weight(fields, ("train", "loss", "loss_weight")) != 1:
+    if _row_weight(fields, ("train", "loss", "loss_weight", "weight")) != 1:
         raise BadRow("unsupported_content", "a pair's loss_weight must be 0 or 1 (or set columns.label=)")
     sides = fields.take(names.CHOSEN), fields.take(names.REJECTED)
     if None in sides:
@@ -78,7 +80,10 @@ def parse_pair(fields: Fields) -> list[ChatExample]:
         if ranked[0][0] == ranked[-1][0]:
             raise BadRow("equal_scores", "no completion has a higher score than another")
         sides = ranked[0][1], ranked[-1][1]
-    chosen, rejected = map(_unweighted, _full_chats(sides, fields))
+    chats = _full_chats(sides, fields)
+    _check_turn_flags(*chats, fields=fields)
+    chosen, rejected = map(_unweighted, chats)
+    _check_no_placeholder(chosen, fields)
     if chosen[:-1] != rejected[:-1]:
         raise BadRow("different_prompts", "chosen and rejected differ before their last turn")
     _check_asked(chosen, fields, _PAIR_FORMATS)
@@ -101,6 +106,9 @@ def parse_demonstrations(fields: Fields) -> list[ChatExample]:
         raise BadRow("malformed", "a weight is not true, false or a number of 0 or more")
     if not any(weights.values()):
         raise BadRow(NOT_FOR_TRAINING, "every answer is flagged to be left out")
+    _check_no_placeholder(chat, fields)
+    if answered[-1] < len(chat) - 1:
+        fields.left_out.append("turns after a chat's last answer")
     chat = _unweighted(chat)
     trained = filter(weights.get, answered)
     return [ChatExample(chat[:at], (chat[at],), variables, answered[0], weights[at]) for at in trained]
@@ -166,6 +174,30 @@ def _row_weight(fields: Fields, flags: tuple[str, ...]) -> float:
             if not label:
                 raise BadRow(NOT_FOR_TRAINING, f"its {name} is {fields[name]}")
     return number_of(fields.take(("loss_weight",)), math.nan) if fields.filled(("loss_weight",)) else 1.0
+
+
+def _check_turn_flags(*chats: list[Message], fields: Fields) -> None:
+    """Honour the flags on a pair's turns, or account for them. Its history is never trained in any case."""
+    chosen, rejected = (chat[-1].get("weight", 1) for chat in chats)
+    if chosen == 0:
+        raise BadRow(NOT_FOR_TRAINING, "its chosen answer is flagged to be left out")
+    if chosen != 1 or rejected not in (0, 1):
+        raise BadRow("unsupported_content", "the weight of a pair's answer must be 0 or 1")
+    if rejected == 0:  # This says no more than that it is the worse one.
+        fields.left_out.append("the flag on a rejected answer")
+    if any(turn.get("weight") for chat in chats for turn in chat[:-1]):
+        fields.left_out.append("the weights of a pair's earlier turns")
+
+
+def _check_no_placeholder(chat: list[Message], fields: Fields) -> None:
+    for text in (turn["content"] for turn in chat if turn["role"] == "user" and "<" in turn["content"]):
+        found = None if fields.ignores_media else _PLACEHOLDER.search(text)
+        if found and (tag := found[0].strip()).replace("<", "</") not in text:
+            raise BadRow(
+                "unsupported_content",
+                f"a turn has the placeholder {tag}, but pictures, video and sound are not supported (to "
+                "train on it as text, set columns.images=)",
+            )
 
 
 def _ranked(fields: Fields) -> list[tuple[float, Any]]:

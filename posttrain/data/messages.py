@@ -71,8 +71,10 @@ def unused_keys(value: Any) -> list[str]:
     unused: list[str] = []
     for turn in turns:
         if speaker := turn.get("role", turn.get("from")):
-            read = _KEYS_OF.get(ROLES.get(column_name(str(speaker)), ""), _KEYS)
-            unused += [key for key in turn if key not in read]
+            role = ROLES.get(column_name(str(speaker)), "")
+            unused += [key for key in turn if key not in _KEYS_OF.get(role, _KEYS)]
+            if role != "assistant":  # Only answers are trained, whatever another turn's flags ask for.
+                unused += [f"{key} of a {role}'s turn" for key in _FLAGS if number_of(turn.get(key))]
     return unused
 
 

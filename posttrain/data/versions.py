@@ -23,7 +23,7 @@ from posttrain.data.rows import BadRow
 _MAX_BYTES, _MAX_ROWS = 2**22, 2**14
 _MISREAD_COLUMNS = re.compile(
     r"reasoning(_content)?|thinking|tools|functions|chat_template_kwargs|label|kto_tag|train|loss(_weight)?"
-    r"|(image|video|audio)s?|image_url|completions|responses|generations|(chosen|rejected)_messages"
+    r"|weight|(image|video|audio)s?|image_url|completions|responses|generations|(chosen|rejected)_messages"
 )
 _MISREAD_TOGETHER = [
     ({"prompt", "question"}, {"instruction", "input", "context"}),
@@ -31,6 +31,9 @@ _MISREAD_TOGETHER = [
 ]
 # A template with no branch on roles or positions prints every turn.
 _BRANCH = re.compile(r"\bif\b(?!\s+add_generation_prompt)|messages\s*[\[|]")
+# One that was given in place of the model's may cut even a single turn.
+_CUT = re.compile(r"split\(|partition\(|replace\(|truncate|content\W{0,2}\[")
+_MISREAD_TEXT = re.compile(r"think>|<(image|video|audio)>")
 
 
 def data_version(
@@ -38,6 +41,8 @@ def data_version(
 ) -> str | None:
     """Return the version for a step that reads these datasets, or None if version 1 read them right."""
     found = {_classify(data, columns) for data in datasets}
+    if template and _CUT.search(template):
+        return "2"
     if "unsure" in found or ("chats" in found and _BRANCH.search(template or _own_template(tokenizer))):
         return "2"
     return None
@@ -73,7 +78,9 @@ def _classify_files(files: tuple[str, ...], content: str, mapping: tuple[tuple[s
 def _classify_row(row: dict[str, Any]) -> str:
     filled, text = {name for name, value in row.items() if value != ""}, json.dumps(row, default=str)
     together = any(filled & ones and filled & others for ones, others in _MISREAD_TOGETHER)
-    if together or "think>" in text or any(map(_MISREAD_COLUMNS.fullmatch, filled)):
+    if together or _MISREAD_TEXT.search(text) or any(map(_MISREAD_COLUMNS.fullmatch, filled)):
+        return "unsure"
+    if "rejected" in filled and '"weight": ' in text:
         return "unsure"
     chats = [_speakers(value) for value in row.values() if isinstance(value, list | dict)]
     if not all(re.fullmatch(r"s?(ua)*u?|a", chat) for chat in chats):

@@ -203,6 +203,72 @@ def test_a_context_is_in_the_users_turn_once(build, row, asked):
     assert f"user\n{asked}{END}" in build([row | {"answer": "cat"}])["texts"][0]
 
 
+@pytest.mark.parametrize("pairs", [False, True])
+@pytest.mark.parametrize("role", ["system", "user", "assistant"])
+def test_a_turn_that_the_template_cuts_by_its_content_is_refused(build, role, pairs):
+    cutting = CHATML.replace("m.content", f"(m.content.split('###')[0] if m.role == '{role}' else m.content)")
+    # Every turn says the same, so the text that one loses is still in the others.
+    chat = [turn(each, "red ### blue") for each in ("system", "user", "assistant")]
+    rows = [{"messages": chat[:2], "chosen": chat[2:], "rejected": [DOG]}, *tiny_pairs(1)]
+    built = build(rows, pairs=pairs, chat_template=cutting, max_dropped=1)
+    assert (len(built["train"]), built["dropped"]) == (1, {"lost_in_template": 1})
+    chat = [turn(each, f"{each} ### blue") for each in ("system", "user", "assistant")]
+    rows[0] |= {"messages": chat[:2], "chosen": chat[2:]}
+    with pytest.raises(UsageError, match=f"leaves out part of the {role}'s turn that begins '{role} ###"):
+        build(rows, pairs=pairs, chat_template=cutting)
+
+
+@pytest.mark.parametrize(
+    "printed",
+    [
+        "(m.content | trim)",
+        "(m.content | tojson)",
+        "m.content.replace('\\n\\n', '\\n')",
+        "m.content.replace('/no_think', '')",
+        "m.content.split('</thought>')[-1]",
+    ],
+)
+def test_whitespace_escaping_switches_and_past_reasoning_are_no_loss(build, printed):
+    asked = turn("user", ' "red"\n\n/no_think é? ')
+    chat = [asked, turn("assistant", "<thought>sun</thought> dog", weight=0), AGAIN, CAT]
+    assert build([{"messages": chat}], chat_template=CHATML.replace("m.content", printed))["dropped"] == {}
+
+
+def test_turns_and_flags_that_cannot_be_trained_are_named(build, capsys):
+    build([{"messages": [ASK | {"train": True}, CAT, AGAIN | {"train": False}]}])
+    assert (
+        "used: messages.train of a user's turn, turns after a chat's last answer" in capsys.readouterr().out
+    )
+
+
+def test_flags_on_a_pairs_turns_are_honoured_or_named(build, capsys):
+    flags = [({"train": False}, {}), ({"weight": 2}, {}), ({"label": True}, {"label": False})]
+    rows = [{"chosen": [ASK, CAT | good], "rejected": [ASK, DOG | bad]} for good, bad in flags]
+    built = build(rows, pairs=True, max_dropped=1)
+    assert (built["pairs"], built["dropped"]) == (1, {"labelled_false": 1, "unsupported_content": 1})
+    assert "not used: the flag on a rejected answer" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize("pairs", [False, True])
+def test_a_row_of_weight_0_is_left_out(build, pairs):
+    built = build([row | {"weight": n} for n, row in enumerate(tiny_pairs(2))], pairs=pairs)
+    assert (len(built["train"]), built["dropped"]) == (1, {"labelled_false": 1})
+
+
+def test_a_placeholder_for_a_picture_is_refused_but_text_about_tags_is_not(build):
+    texts = [
+        "<image>\nred?",
+        "red <image> blue?",
+        "<video>red?",
+        "`<image>`?",
+        "<image>red</image>",
+        "a <video>?",
+    ]
+    rows = [{"prompt": text, "completion": "cat"} for text in texts]
+    assert build(rows[:3] + rows[5:], max_dropped=1)["dropped"] == {"unsupported_content": 3}
+    assert build(rows[3:])["dropped"] == build(rows, columns={"images": ""})["dropped"] == {}
+
+
 def test_columns_that_were_not_used_are_named(build, capsys):
     build([{"messages": [ASK | {"mood": "calm"}, CAT], "answer": "4", "source": "x", "note": ""}])
     assert "Columns not used: answer, messages.mood, source\n" in capsys.readouterr().out
