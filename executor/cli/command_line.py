@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 
 from executor.config.settings import Settings, load_settings
 from executor.driver import background
-from executor.driver.display.summary import tally
+from executor.driver.display.summary import print_warnings, tally
 from executor.driver.interrupts import Interrupted
 from executor.errors import RunFailed, StoreError, UsageError
 from executor.plan.state import State
@@ -112,6 +112,7 @@ def conclude(session: "Session") -> int:
     steps = session.steps.values()
     failed = [step.node.name for step in steps if step.state is State.FAILED]
     spent = session.spend.spent
+    print_warnings(steps)
     print(tally(steps) + (f". This launch cost {spent}." if spent.known else ""))
     if session.is_paused:
         print(session.halted, file=sys.stderr)

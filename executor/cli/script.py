@@ -27,7 +27,7 @@ from executor.declare.arguments import is_instance_of_dataclass, plain, type_hin
 from executor.declare.steps import Step, StepFunction
 from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
-from executor.driver.display.summary import plan_table, results, steps_as_json, tally
+from executor.driver.display.summary import plan_table, print_warnings, results, steps_as_json, tally
 from executor.driver.inspection import open_session
 from executor.driver.reruns.prompt import RerunChoice
 from executor.driver.session import Session
@@ -69,6 +69,7 @@ def run[T](
         if not args.dry_run:
             session.register(name, members)
             session.execute(targets)
+            print_warnings(session.steps.values())
         elif session.steps.planned():
             emit(_as_json(session, _show_plan(session, members, args)))
             print("The script stops here, since what follows may need these results.", file=sys.stderr)

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
 _RUNTIME_ENV = ("pip", "uv", "conda", "image_uri", "py_executable")
 
 type Incidental = Callable[[Mapping[str, Any]], Sequence[str]]
+type CurveInputs = Callable[[Mapping[str, Any], str], Sequence[str]]
 type VersionFor = Callable[[Mapping[str, Any]], str | None]
 
 
@@ -161,6 +162,8 @@ class StepFunction[**P]:
         warm: bool | str = False,
         notes: Sequence[str] = (),
         incidental: Incidental | None = None,
+        curve_inputs: CurveInputs | None = None,
+        warnings: Callable[[Any], Sequence[str]] | None = None,
     ) -> None:
         if not hasattr(body, "__name__"):
             raise UsageError(f"@step takes a function, not {body!r}. Pass anything else as an argument.")
@@ -178,7 +181,8 @@ class StepFunction[**P]:
         self.warm = f"{self.__module__}.{self.__qualname__}" if warm is True else warm or None
         self.version = None if version is None else str(version)
         self.version_for = version_for
-        self.describe, self.incidental = describe, incidental
+        self.describe, self.warnings = describe, warnings
+        self.incidental, self.curve_inputs = incidental, curve_inputs
         self.notes = (notes,) if isinstance(notes, str) else tuple(notes)
         self.settings = {p.name: p.default for p in parameters if isinstance(p.default, dataclasses.Field)}
         self.signature = inspect.Signature(
@@ -231,7 +235,7 @@ def _unpickle_step_function(
     function = object.__new__(StepFunction)
     functools.update_wrapper(function, body)
     vars(function).update(body=body, version=version, signature=signature, warm=warm)
-    vars(function).update(describe=None, estimate=None, version_for=None)
+    vars(function).update(describe=None, warnings=None, estimate=None, version_for=None)
     return function
 
 
@@ -251,6 +255,8 @@ def step(
     warm: bool | str = False,
     notes: Sequence[str] = (),
     incidental: Incidental | None = None,
+    curve_inputs: CurveInputs | None = None,
+    warnings: Callable[[Any], Sequence[str]] | None = None,
 ) -> _Decorator: ...
 def step(body: Any = None, /, **declared: Any) -> Any:
     """Turn a function into a step function.
@@ -262,5 +268,7 @@ def step(body: Any = None, /, **declared: Any) -> Any:
     is True, or those of every function with the same string.
     `notes` names keys of the result that only say where it came from: early cutoff does not compare them.
     `incidental` is given a call's arguments, and names those in which `ctx.earlier` may differ from it.
+    `curve_inputs` is given them and a metric, and names those of `incidental` on which its curve depends.
+    `warnings` turns the step's result into short lines, which every launch that uses it prints at its end.
     """
     return functools.partial(StepFunction, **declared) if body is None else StepFunction(body, **declared)

@@ -63,6 +63,7 @@ class Session:
         self.steps = StepTable(graph, self.ledger)
         self.halted: str | None = None
         self.is_paused = False  # It was halted by its budget.
+        self.watched: str | None = None  # The metric that a sweep halves on. Set it before planning.
         self.quoter = Quoter(graph, settings, self.ledger, self.steps)
         self.spend = SpendTracker(self.quoter, self.steps, self.ledger.files)
         self._registration = Registration(self.ledger, settings, self.steps)
@@ -230,7 +231,10 @@ class Session:
         hashes = [hash for hash in hashes if self.graph.nodes[hash].step.function.incidental]
         found = self.ledger.files.each(lambda hash: self._head_starts.find(hash, self._replacing), hashes)
         for hash, old in zip(hashes, found, strict=True):
-            if old:
+            if old and self.watched and not self._head_starts.keeps_curve(hash, old, self.watched):
+                why = f"it is planned to start over, since halving needs the curve of {self.watched}"
+                self.steps.set_reason(hash, f"{self.steps[hash].why}; {why}")
+            elif old:
                 self.quoter.head_starts[hash] = self._head_starts.share(old)
                 self.steps.set_reason(
                     hash, f"{self.steps[hash].why}; it takes over the work of {old.claim.hash[:12]}"

@@ -56,6 +56,14 @@ class HeadStarts:
             (old for old in usable if not self._checker.changed(node, reads_of(self._ledger, old))), None
         )
 
+    def keeps_curve(self, hash: str, old: StoredStep, metric: str) -> bool:
+        """Whether a step differs from `old` in nothing that the curve of `metric` depends on."""
+        node = self._graph.nodes[hash]
+        declared = node.step.function.curve_inputs
+        inputs = declared(node.step.arguments, metric) if declared else ()
+        paths = [path for path in _incidental(node) if path not in inputs]
+        return self._matches(old, paths, *self._core(node, paths))
+
     def share(self, old: StoredStep) -> float:
         """The share of the work that an attempt has saved."""
         if old.state == "done":

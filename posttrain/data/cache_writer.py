@@ -55,6 +55,7 @@ def write_training_cache(
             spool = stack.enter_context(tempfile.TemporaryFile(dir=out))
             for part in writer.parts(encoder.encode_chats(urls, counts, required=len(train) == 1)):
                 spool.write(part.tobytes())
+            writer.note_unused(counts)
             tables.append(partial(_read_chunks, spool, width=6 if encoder.pairs else 5))
         kept = sum(each.kept for each in stats)
         last = None if validation else _split_threshold(tables, kept, holdout)
@@ -143,7 +144,12 @@ class _Writer:
     def add_chats(self, name: str, urls: list[str], holdout: Holdout, training: Path | None) -> None:
         stats = RowStats(name)
         table = np.concatenate(list(self.parts(self.encoder.encode_chats(urls, stats))))
+        self.note_unused(stats)
         self.hold_out(stats, table, holdout, training)
+
+    def note_unused(self, stats: RowStats) -> None:
+        if stats.unused:
+            self.result.setdefault("unused", {})[stats.name] = stats.unused_names()
 
     def add_suite(self, name: str, urls: list[str]) -> None:
         stats = RowStats(name)

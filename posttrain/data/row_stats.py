@@ -33,11 +33,12 @@ class RowStats:
         if len(self.unused) < _MAX_UNUSED:
             self.unused.update(columns)
 
+    def unused_names(self) -> list[str]:
+        return sorted(self.unused)[:_MAX_UNUSED]
+
     def summary(self) -> str:
         cut = f", {self.truncated} of them truncated" if self.truncated else ""
-        unused = (
-            f"\n  Columns not used: {', '.join(sorted(self.unused)[:_MAX_UNUSED])}" if self.unused else ""
-        )
+        unused = f"\n  Columns not used: {', '.join(self.unused_names())}" if self.unused else ""
         return f"{self.name}: {self.kept} usable{cut}{self._reasons()}{unused}"
 
     def check(self, max_dropped: float) -> None:

@@ -60,7 +60,30 @@ def estimate_stats() -> Estimate:
     return Estimate(0.1, memory=TOKENIZER_BYTES)
 
 
-@step(version="1", warm="posttrain", version_for=_version, estimate=_estimate)
+def _warnings(result: dict) -> list[str]:
+    dropped = {"train": result.get("dropped"), **result["val_dropped"]}
+    return [
+        *(f"{name}: not used: {', '.join(names)}" for name, names in result.get("unused", {}).items()),
+        *(f"{name}: dropped {_counts(reasons)}" for name, reasons in dropped.items() if reasons),
+    ]
+
+
+def _counts(reasons: dict[str, int]) -> str:
+    return ", ".join(f"{count} {reason}" for reason, count in reasons.items())
+
+
+# What was not used changes no token, so it must not keep early cutoff from sparing the training.
+_reads_chats = step(
+    version="1",
+    warm="posttrain",
+    version_for=_version,
+    estimate=_estimate,
+    notes=["unused"],
+    warnings=_warnings,
+)
+
+
+@_reads_chats
 def tokenize(
     ctx: Context,
     tokenizer: Artifact,
@@ -85,7 +108,7 @@ def tokenize(
     return write_training_cache(ctx.out, encoder, files, _files(validation or {}), holdout, weights)
 
 
-@step(version="1", warm="posttrain", estimate=_estimate)
+@step(version="1", warm="posttrain", estimate=_estimate, warnings=_warnings)
 def tokenize_suites(
     ctx: Context,
     tokenizer: Artifact,
@@ -104,7 +127,7 @@ def tokenize_suites(
     return write_eval_cache(ctx.out, encoder, {}, _files(suites), _HOLDOUT)
 
 
-@step(version="1", warm="posttrain", version_for=_version, estimate=_estimate)
+@_reads_chats
 def tokenize_evals(
     ctx: Context,
     tokenizer: Artifact,
@@ -131,7 +154,7 @@ def _describe_stats(result: dict) -> str:
     def line(name: str, stats: dict) -> str:
         unit = "pairs" if "pairs" in stats else "examples"
         lengths = ", ".join(f"{label} {stats['length'][label]}" for label in ("p50", "p90", "p99", "max"))
-        dropped = ", ".join(f"{count} {reason}" for reason, count in stats["dropped"].items())
+        dropped = _counts(stats["dropped"])
         return f"{name}: {stats[unit]} {unit}; tokens {lengths}; dropped {dropped or 'none'}"
 
     return "\n".join(line(name, stats) for name, stats in result["sets"].items())

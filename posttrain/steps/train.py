@@ -45,6 +45,18 @@ def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
     return paths if best_by else [*paths, "training.eval_every"]
 
 
+def _curve_inputs(arguments: Mapping[str, Any], metric: str) -> list[str]:
+    """Name the changes after which a metric's curve cannot be copied, so that halving must train again."""
+    paths = _evaluation_only(arguments)
+    if metric.startswith("lm_eval/"):
+        return ["suites", "training.eval_every"]
+    if not metric.startswith("eval/"):
+        return []
+    if arguments["metrics"]:  # It may be the user's own, and those are never copied.
+        return paths
+    return [path for path in paths if path.startswith(("data.validation", "data.holdout", "training."))]
+
+
 def estimate_training(
     hardware: Hardware,
     model: Artifact,
@@ -79,6 +91,7 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
     version_for=later_stage_version,
     estimate=estimate_training,
     incidental=_evaluation_only,
+    curve_inputs=_curve_inputs,
 )
 def train_dpo(
     ctx: Context,
@@ -117,6 +130,7 @@ def train_dpo(
     version_for=later_stage_version,
     estimate=estimate_training,
     incidental=_evaluation_only,
+    curve_inputs=_curve_inputs,
 )
 def train_sft(
     ctx: Context,

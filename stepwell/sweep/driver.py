@@ -82,6 +82,8 @@ class SweepDriver:
 
     def _run_members(self) -> None:
         self.rounds, self.winner = [], None
+        if self.sweep.halving and len(self.members.groups) > 1:
+            self._session.watched = self.sweep.halving.rule.goal.metric
         self._session.plan_all()
         if not self._dry_run:
             self._session.register(self.sweep.name, self.members.unique)

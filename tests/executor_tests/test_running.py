@@ -421,3 +421,20 @@ def test_status_shows_a_running_steps_loss_time_left_and_cost(project):
     assert running["loss"] == 0.5 and running["seconds_left"] >= 10 and running["usd"] > 0
     assert running["detail"].startswith("2/102, loss 0.5, ") and running["detail"].endswith(" left")
     project.finish(process)
+
+
+def test_a_launch_ends_with_the_warnings_of_any_step_even_if_it_is_cached(project):
+    project.script("""
+        @step(warnings=lambda result: [f"skipped {name}" for name in result])
+        def read(ctx):
+            return ["a"]
+
+        @step
+        def use(ctx, data: Artifact):
+            return 1
+
+        main(use(read()))
+    """)
+    for finished in (project.run(), project.run()):
+        assert finished.column("warnings") == {"read": ["skipped a"], "use": None}
+        assert "warning: read: skipped a\n" in finished.err

@@ -9,7 +9,7 @@ import pandas as pd
 import pytest
 
 from executor import UsageError
-from posttrain import Holdout, Reading
+from posttrain import Holdout, Reading, tokenize
 from posttrain.data import cache_writer
 from posttrain.data.chat import ChatTemplate, load_tokenizer
 from posttrain.data.prompts import read_prompts
@@ -267,6 +267,15 @@ def test_a_placeholder_for_a_picture_is_refused_but_text_about_tags_is_not(build
     rows = [{"prompt": text, "completion": "cat"} for text in texts]
     assert build(rows[:3] + rows[5:], max_dropped=1)["dropped"] == {"unsupported_content": 3}
     assert build(rows[3:])["dropped"] == build(rows, columns={"images": ""})["dropped"] == {}
+
+
+def test_what_was_dropped_or_not_used_is_a_warning_that_cutoff_does_not_compare(build):
+    rows = [{"messages": [ASK, CAT], "source": "x"}, {"messages": [ASK, DOG], "train": False}]
+    expected = ["train: not used: source", "val: not used: rejected", "train: dropped 1 labelled_false"]
+    assert tokenize.warnings(build(rows)) == expected
+    plain = build(tiny_pairs(2), pairs=True)
+    assert tokenize.warnings(plain) == []
+    assert build([tiny_pairs(1)[0] | {"id": 1}], pairs=True).keys() - plain.keys() == set(tokenize.notes)
 
 
 def test_columns_that_were_not_used_are_named(build, capsys):

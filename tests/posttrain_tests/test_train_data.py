@@ -73,6 +73,12 @@ def test_validating_on_longer_chats_does_not_train_again(tmp_path):
     assert cores[0] == cores[1]
 
 
+@pytest.mark.parametrize(("metric", "is_lost"), [("eval/val/loss", True), ("train/loss", False)])
+def test_the_curve_of_a_validation_metric_depends_on_the_set(tmp_path, metric, is_lost):
+    step = sft(SftConfig(model=MODEL, train_data=write_rows(tmp_path / "rows", [PLAIN]))).train
+    assert ("data.validation.*" in step.function.curve_inputs(step.arguments, metric)) == is_lost
+
+
 def test_two_spellings_of_one_mix_hash_alike(tmp_path):
     a, b = (write_rows(tmp_path / name, [PLAIN | {"completion": name}]) for name in "ab")
     typed = override(SftConfig, {"train_data": f"{{{b}: 3, {a}: 7}}"}).train_data

@@ -110,3 +110,16 @@ def test_history_from_replaced_inputs_decides_nothing(lab):
     lab.project.executed()
     assert len(members(lab.sweep("--force", "prepare"))) == 2
     assert Counter(lr for lr, *_ in lab.executed("train")) == {"3.0": 6, "5.0": 12}
+
+
+def test_the_plan_promises_no_head_start_that_halving_would_undo(lab):
+    declared = 'incidental=lambda a: ["label", "adapter"], curve_inputs=lambda a, metric: ["label"]'
+    lab.project.edit("experiment.py", "@step\ndef train", f"@step({declared})\ndef train")
+    lab.write("matrix: {lr: [1, 5]}\nbase: {steps: 4}\nselect: {maximize: score}\nhalving: true")
+    lab.sweep("--no-halving")
+    changed, other = (
+        lab.sweep("--dry-run", each).steps["lr5/train"] for each in ("label=b", "adapter.rank=8")
+    )
+    assert "start over, since halving needs the curve of score" in changed["why"]
+    assert "takes over" in other["why"] and "takes over" not in changed["why"]
+    assert other["quote"]["seconds"] < changed["quote"]["seconds"]

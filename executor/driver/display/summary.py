@@ -1,6 +1,7 @@
 """Formats a launch's plan and results, as text and as JSON."""
 
 import json
+import sys
 import textwrap
 from collections import Counter
 from collections.abc import Collection, Iterable
@@ -11,7 +12,7 @@ from executor.plan.state import State, StepState
 from executor.store.files import Files
 from stepwell_common.text import count, printable, short_path, size, table
 
-_MAX_RESULTS = 20
+_MAX_RESULTS = _MAX_WARNINGS = 20
 _MAX_RESULT_LENGTH = 600
 
 
@@ -56,6 +57,25 @@ def _result(step: StepState) -> str:
     )
 
 
+def print_warnings(steps: Iterable[StepState]) -> None:
+    """Print the warnings of finished steps. One that several steps give is printed once."""
+    names: dict[str, list[str]] = {}
+    for step in steps:
+        for text in _warnings(step):
+            names.setdefault(text, []).append(step.node.name)
+    for text, (name, *others) in list(names.items())[:_MAX_WARNINGS]:
+        more = f" and {len(others):,} more" if others else ""
+        print(printable(f"warning: {name}{more}: {text}"), file=sys.stderr)
+    if len(names) > _MAX_WARNINGS:
+        print(f"And {len(names) - _MAX_WARNINGS:,} more warnings. See them with --json.", file=sys.stderr)
+
+
+def _warnings(step: StepState) -> list[str]:
+    warnings = step.node.step.function.warnings
+    found = warnings(step.output.ending.result) if warnings and step.output else None
+    return [found] if isinstance(found, str) and found else list(map(str, found or ()))
+
+
 def steps_as_json(steps: Iterable[StepState], files: Files) -> list[dict[str, Any]]:
     def describe(step: StepState) -> dict[str, Any]:
         return {
@@ -68,6 +88,7 @@ def steps_as_json(steps: Iterable[StepState], files: Files) -> list[dict[str, An
             "region": step.output.ending.region if step.output else step.region,
             "moved_bytes": step.output.ending.moved_bytes if step.output else step.moved_bytes,
             "attempts": step.attempts,
+            **({"warnings": warnings} if (warnings := _warnings(step)) else {}),
             **({} if step.state is State.CACHED else {"why": step.why}),
             **({"error": step.error, "log": step.log} if step.state is State.FAILED else {}),
         }
