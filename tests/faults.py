@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import random
+import subprocess
 import time
 from collections import Counter, defaultdict
 from dataclasses import dataclass, field
@@ -67,6 +68,17 @@ WEIGHTS = {
     "kill a head": 0.5,
     "freeze a head": 1,
 }
+SLURM_WEIGHTS = {
+    **{fault: weight for fault, weight in WEIGHTS.items() if not fault.endswith(("node", "head"))},
+    "preempt a batch job": 3,
+    "requeue a batch job": 3,
+    "cancel a batch job": 3,
+    "kill an agent": 3,
+    "freeze an agent": 2,
+    "freeze slurmctld": 1,
+}
+# A word in the command of each kind of process.
+COMMANDS = {"a worker": "local.serve", "an agent": "executor.backends.slurm", "slurmctld": "slurmctld"}
 
 
 def expected(name):
@@ -90,6 +102,10 @@ class FaultRun:
         self.project = self.cluster.project(
             self.folder / "project", SETTINGS, f"flaky://{self.folder}/stores"
         )
+        settings, _, region = (self.project.folder / "stepwell.toml").read_text().partition("[regions.slurm]")
+        if region:  # Two regions share the one Slurm, each with its own store.
+            both = [f"[regions.{name}]{region.replace('s/slurm', f's/{name}')}" for name in (CENTRAL, EAST)]
+            self.project.write("stepwell.toml", settings + "".join(both))
         self.project.env = self.env
         self.project.script(EXPERIMENT)
         self.arms = type(self.folder)(self.env["FLAKY_FAULTS"])
@@ -111,7 +127,7 @@ class FaultRun:
                     f"round {self.rounds}: {self.made.total() - len(self._armed())} faults made", flush=True
                 )
             self._undo(everything=True)
-            until(lambda: not self._processes("local.serve", "ray.agent"), seconds=180)
+            until(lambda: not self._processes("local.serve", "ray.agent", COMMANDS["an agent"]), seconds=180)
         finally:
             self._undo(everything=True)
             self.project.close()
@@ -154,10 +170,13 @@ class FaultRun:
             flag.touch()
             if what not in MOMENTS:
                 self._later(1.5, flag.unlink)
-        elif what in ("a worker", "the coordinator"):
+        elif what == "a batch job":
+            is_frozen = any(is_machine for _, _, is_machine in self.to_undo)
+            return not is_frozen and self._disturb_a_batch_job(action)
+        elif what in (*COMMANDS, "the coordinator"):
             victims = (
-                self._processes("local.serve")
-                if what == "a worker"
+                self._processes(COMMANDS[what])
+                if what in COMMANDS
                 else psutil.Process(self.launch.pid).children()
             )
             try:
@@ -165,7 +184,7 @@ class FaultRun:
                 victim.kill() if action == "kill" else victim.suspend()
             except (IndexError, psutil.Error):
                 return False
-            self._later(self.rng.uniform(2, 14), victim.resume)
+            self._later(self.rng.uniform(2, 14), victim.resume, what == "slurmctld")
         elif any(is_machine for _, _, is_machine in self.to_undo):
             return False
         else:
@@ -179,6 +198,21 @@ class FaultRun:
                 )
                 self._later(3, lambda: self.cluster.command("--revive", region), True)
         return True
+
+    def _disturb_a_batch_job(self, action):
+        jobs = self.cluster.slurm(
+            "squeue", "--noheader", "--states=running", "--partition=main", "--format=%i"
+        )
+        if not jobs:
+            return False
+        if action == "preempt":
+            self.cluster.preempt_slurm()
+            return True
+        command = ["scancel"] if action == "cancel" else ["scontrol", "requeue"]
+        with contextlib.suppress(subprocess.CalledProcessError):  # It has just ended.
+            self.cluster.slurm(*command, self.rng.choice(jobs))
+            return True
+        return False
 
     def _thaw(self, region, node):
         self.cluster.command("--thaw", region, "--node", node)
@@ -203,9 +237,7 @@ class FaultRun:
 
         def is_ours(process):
             with contextlib.suppress(psutil.Error):
-                return process.environ().get("HOME", "").startswith(str(self.cluster.folder)) and not is_gone(
-                    process
-                )
+                return process.environ().get("FLAKY_FAULTS") == str(self.arms) and not is_gone(process)
 
         return list(filter(is_ours, named))
 

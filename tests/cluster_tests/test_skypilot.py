@@ -68,17 +68,19 @@ class TestConformance(RemoteConformance):
 @pytest.mark.slow
 def test_the_cheapest_that_fits_is_rented_reused_and_released_with_only_a_bucket(fleet, sky, bucket):
     project = fleet(store=bucket, region_settings="prices = { H100 = 3, L40S = 1, L4 = 0.5 }")
-    project.edit("stepwell.toml", '"runpod"', '"runpod", setup = "[ -d ~ ] && echo \'a $b\' > ~/set-up"')
+    project.edit(
+        "stepwell.toml", '"runpod"', '"runpod", disk_size = 9, setup = "[ -d ~ ] && echo \'a $b\' > ~/set-up"'
+    )
     project.script("""
         @step(estimate=lambda: Estimate(60, memory=30e9))
         def work(ctx, after=None): return [os.environ["HOME"], (Path.home() / "set-up").read_text()]
-        big = Resources(accelerator=["H100", "L4", "L40S"], cpus=4, memory="8GiB", disk="300GB")
+        big = Resources(accelerator=["H100", "L4", "L40S"], cpus=4, memory="8GiB", disk="1GB")
         main(work(work().options(name="first", resources=big)).options(resources=big))
     """)
     first, second = project.run(AWS_SECRET_ACCESS_KEY=SECRET).column("result").values()
     assert first == second and first[1] == "a $b\n"
     (launch,) = calls(sky, "launch")
-    wanted = {"infra": "runpod", "accelerators": "L40S:1", "cpus": "4+", "memory": "8+", "disk_size": 300}
+    wanted = {"infra": "runpod", "accelerators": "L40S:1", "cpus": "4+", "memory": "8+", "disk_size": 65}
     assert yaml.safe_load(launch["task"])["resources"] == wanted
     assert len(calls(sky, "down")) == 1 and not machines(sky) and not files_that_hold(SECRET, sky)
 

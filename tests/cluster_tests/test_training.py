@@ -1,13 +1,14 @@
-"""Real training on real Ray clusters that lose machines."""
+"""Real training on real clusters that lose machines."""
 
 import gzip
 import json
+import time
 from pathlib import Path
 
 import psutil
 import pytest
 
-from tests.cluster import CENTRAL, EAST, running_cluster
+from tests.cluster import CENTRAL, EAST, has_slurm, running_cluster
 from tests.posttrain_tests.tiny import tiny_config
 from tests.project import is_gone, until
 
@@ -114,3 +115,35 @@ def test_a_dpo_sweep_outlives_a_region_with_the_same_weights_and_each_input_cros
     for history in project.folder.glob("stores/records/runs/*/history.jsonl.gz"):
         rows = map(json.loads, gzip.decompress(history.read_bytes()).splitlines())
         assert [row["_step"] for row in rows if "train/loss" in row] == list(range(1, 25))
+
+
+@pytest.mark.skipif(not has_slurm(), reason="needs root, and Slurm as .ci/run installs it")
+@pytest.mark.timeout(1200)
+def test_a_dpo_sweep_over_slurm_and_ray_is_preempted_in_each_and_ends_as_a_local_one(
+    fleet, cluster, tiny, tmp_path
+):
+    project = fleet("checkpoint_seconds = 1")
+    project.env = {"JAX_DISABLE_MOST_OPTIMIZATIONS": "1"}  # As on the Ray clusters.
+    project.write(
+        "sweep.yaml", "experiment: posttrain:dpo\nbase: {resources.accelerator: H100}\nmatrix: {seed: [0, 1]}"
+    )
+    sweep = ["sweep", "sweep.yaml", "--json", *tiny[:-1], "steps=300"]
+    ray_only = (project.folder / "stepwell.toml").read_text().partition(f"[regions.{EAST}]")[0]
+    with running_cluster(tmp_path / "slurm", "H100", flags=["--slurm"]) as slurm:
+        region = f'slurm = {{}}\nslurm_conf = "{slurm.folder}/slurm.conf"\nstore = "stores/slurm"'
+        project.write("stepwell.toml", f"{ray_only}[regions.slurm]\n{region}\naccelerators = {{ H100 = 1 }}")
+        launch = project.start("-P", "-m", "stepwell", *sweep)
+        preempt = {
+            "slurm": slurm.preempt_slurm,
+            CENTRAL: lambda: cluster.command("--preempt", CENTRAL, "--node", "H100", "--notice", 60),
+        }
+        while preempt and launch.poll() is None:
+            for name in [name for name in preempt if has_checkpointed(project, name)]:
+                preempt.pop(name)()
+            time.sleep(0.1)
+        disturbed = project.finish(launch).steps
+    endings = [json.loads(path.read_text()) for path in project.folder.glob("stores/records/records/*/*.end")]
+    assert {each["region"] for each in endings if each["outcome"] == "stopped"} == {"slurm", CENTRAL}
+    local = project.stepwell(*sweep, "--local", "--store", tmp_path / "local").steps
+    runs = [name for name, step in local.items() if step["function"] == "train_dpo"]
+    assert len(runs) == 2 and all(weights(local[name]) == weights(disturbed[name]) for name in runs)

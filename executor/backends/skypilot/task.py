@@ -19,6 +19,7 @@ _KIT = "~/.stepwell/kit"
 _ENVIRONMENT = "~/.stepwell/env"
 _SETUP_SECONDS = 1800  # SkyPilot's own timer does not run during a set-up, which is billed.
 _DEFAULT_DISK_GB = 256  # SkyPilot's.
+_SYSTEM_GB = 64  # A step's `disk` must be free after the image and the libraries.
 _SPELLINGS = {"A100-80G": "A100-80GB", "A100-40G": "A100"}
 
 
@@ -53,7 +54,9 @@ def _resources(settings: SkyPilotSettings, size: Size) -> dict[str, Any]:
         resources["cpus"] = f"{math.ceil(wanted.cpus)}+"
     if wanted.memory:
         resources["memory"] = f"{math.ceil(wanted.memory / 2**30)}+"
-    disk = max(settings.disk_size or _DEFAULT_DISK_GB, math.ceil(size.disk / 1e9))
+    disk = max(
+        settings.disk_size or _DEFAULT_DISK_GB, math.ceil(size.disk / 1e9) + _SYSTEM_GB if size.disk else 0
+    )
     return resources | {"disk_size": disk}
 
 
