@@ -1,12 +1,12 @@
-"""Post-training of language models as executor steps. `dpo(config)` and `sft(config)` build whole graphs.
+"""Post-training of language models as executor steps. `sft`, `dpo`, `grpo` and `distill` build whole graphs.
 
 Importing this package and building a graph load no numerical library; see docs/post-training.md.
 """
 
-from posttrain.config import DpoConfig, SftConfig
+from posttrain.config import DistillConfig, DpoConfig, GrpoConfig, SftConfig
 from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
-from posttrain.pipeline import Pipeline, dpo, sft
+from posttrain.pipeline import Pipeline, distill, dpo, grpo, sft
 from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, Training
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
@@ -19,8 +19,10 @@ from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
 __all__ = [
     "Compute",
+    "DistillConfig",
     "DpoConfig",
     "Endpoint",
+    "GrpoConfig",
     "Holdout",
     "HubModel",
     "Lora",
@@ -31,11 +33,13 @@ __all__ = [
     "SftConfig",
     "Training",
     "cache_stats",
+    "distill",
     "download",
     "dpo",
     "evaluate",
     "export",
     "generate",
+    "grpo",
     "judge",
     "publish",
     "reference_logprobs",

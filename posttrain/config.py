@@ -8,15 +8,21 @@ from typing import Any, ClassVar
 
 from executor import Artifact, Resources, UsageError, setting
 from posttrain.data.datasets import BUILT_IN
+from posttrain.endpoint.config import Endpoint
 from posttrain.other_names import RUN_CONFIG, KnowsOtherNames
 from posttrain.settings import (
     Decay,
     Holdout,
     Lora,
     Loss,
+    Normalization,
     Overlong,
+    PolicyLoss,
     Precision,
     Reading,
+    Rewards,
+    RewardScale,
+    Rollouts,
     Sampling,
     Training,
     added,
@@ -29,7 +35,7 @@ _SUITES: dict[str, str | Artifact] | None = {"general": BUILT_IN}
 
 @dataclass(frozen=True, kw_only=True)
 class RunConfig(KnowsOtherNames):
-    """The settings that DPO and supervised fine-tuning share."""
+    """The settings that every method shares."""
 
     # A model is a Hub name ("org/name" or "org/name@revision"), a folder, a URL or an upstream step.
     model: str | Artifact = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -89,6 +95,7 @@ class RunConfig(KnowsOtherNames):
     resources: Resources = setting(Resources(accelerator="any"), identity=False)
 
     other_names: ClassVar = RUN_CONFIG
+    main_metric: ClassVar = "loss"
 
     def __post_init__(self) -> None:
         positive(self, "keep_every")
@@ -121,7 +128,7 @@ class RunConfig(KnowsOtherNames):
         groups = [f"lm_eval/{name}/" for name in self.lm_eval or ()]
         groups += ["lm_eval/macro_"] if groups else []
         suite_metrics = [group + metric for group in groups for metric in ("loss", "bpb")]
-        return [*(f"eval/{name}/loss" for name in self._validation_names), *suite_metrics]
+        return [*(f"eval/{name}/{self.main_metric}" for name in self._validation_names), *suite_metrics]
 
     def _check_names(self) -> None:
         for key, sets in [("lm_eval", self.lm_eval), ("final_evals", self.final_evals)]:
@@ -192,3 +199,93 @@ class SftConfig(RunConfig):
 
     lr: float = 2e-5
     one_pass: bool = setting(True, omit_at=True)
+
+
+@dataclass(frozen=True, kw_only=True)
+class OnPolicyConfig(RunConfig):
+    """The settings of the methods that train on the model's own answers. `batch_size` counts prompts."""
+
+    holdout: Holdout = setting(Holdout(max_pairs=200))
+    warmup: float = 0.0
+    decay: Decay = "constant"
+
+    group_size: int = 8
+    max_tokens: int = 256
+    stop: tuple[str, ...] = ()
+    mask_truncated: bool = False
+    eval_samples: int | None = None
+
+    environment: Callable | None = None
+    max_turns: int = 4
+    episode_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check(self.overlong == "drop", "overlong", self.overlong, "drop, since a prompt is never cut")
+        check(not self.metrics, "metrics", self.metrics, "left out (in GRPO, add a reward with the weight 0)")
+        dropout = self.adapter.dropout if self.adapter else 0
+        check(not dropout, "adapter.dropout", dropout, "0, so that the model that samples is the one trained")
+        self.rollout_settings()
+
+    def rollout_settings(self) -> Rollouts:
+        stop = tuple(self.stop) if isinstance(self.stop, list) else self.stop
+        rollouts = Rollouts(self.group_size, self.max_tokens, stop=stop, eval_samples=self.eval_samples)
+        if self.environment is None:
+            return rollouts
+        turns = {"max_turns": self.max_turns, "episode_tokens": self.episode_tokens}
+        return replace(rollouts, environment=self.environment, **turns)  # type: ignore[arg-type]
+
+
+@dataclass(frozen=True, kw_only=True)
+class GrpoConfig(OnPolicyConfig):
+    """One run of group relative policy optimization."""
+
+    rewards: tuple[Callable, ...] = ()
+    reward_weights: tuple[float, ...] | None = None
+    scale_rewards: RewardScale | None = "none"
+    temperature: float = 1.0
+    loss: Normalization = "dapo"
+    beta: float = 0.0
+    iterations: int = 1
+    epsilon: float = PolicyLoss.epsilon
+    epsilon_high: float | None = None
+
+    main_metric: ClassVar = "reward"
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        check(
+            self.group_size > 1, "group_size", self.group_size, "at least 2, so that answers can be compared"
+        )
+        self.reward_settings()
+        self.loss_settings()
+
+    def rollout_settings(self) -> Rollouts:
+        return replace(super().rollout_settings(), temperature=float(self.temperature))
+
+    def reward_settings(self) -> Rewards:
+        functions = [self.rewards] if callable(self.rewards) else self.rewards
+        check(isinstance(functions, list | tuple), "rewards", functions, "a list of functions")
+        weights = [1.0] * len(functions) if self.reward_weights is None else self.reward_weights
+        check(len(weights) == len(functions), "reward_weights", weights, "a number for each of rewards")
+        return Rewards(tuple(zip(functions, weights, strict=True)), self.scale_rewards or "none")
+
+    def loss_settings(self) -> PolicyLoss:
+        """Normalize the loss. Nothing is clipped unless a rollout is reused."""
+        high = self.epsilon if self.epsilon_high is None else self.epsilon_high
+        loss = PolicyLoss(
+            self.loss, self.mask_truncated, float(self.beta), self.iterations, self.epsilon, high
+        )
+        return loss if self.iterations > 1 else PolicyLoss(loss.normalization, loss.mask_truncated, loss.beta)
+
+
+@dataclass(frozen=True, kw_only=True)
+class DistillConfig(OnPolicyConfig):
+    """One run of on-policy distillation, by reverse KL to a teacher."""
+
+    teacher: str | Artifact | Endpoint | None = None
+    teacher_tokenizer: str | Artifact | None = None
+    group_size: int = 4
+    lr: float = 1e-4
+
+    main_metric: ClassVar = "teacher_kl"

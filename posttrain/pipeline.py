@@ -2,22 +2,44 @@
 
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any
 
-from executor import Artifact, Source, Step, require
-from posttrain.config import DpoConfig, RunConfig, SftConfig
+from executor import Artifact, Source, Step, UsageError, require
+from posttrain.config import DistillConfig, DpoConfig, GrpoConfig, OnPolicyConfig, RunConfig, SftConfig
 from posttrain.data.datasets import data_artifact, datasets_and_weights, named_data, training_data
 from posttrain.data.templates import template_text
 from posttrain.data.versions import has_only_single_turns
+from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
-from posttrain.settings import LINEAR_LAYERS, Compute, Holdout, Lora, Loss, Reading, Training, added
+from posttrain.settings import (
+    LINEAR_LAYERS,
+    Compute,
+    Holdout,
+    Lora,
+    Loss,
+    PolicyLoss,
+    Reading,
+    Rewards,
+    Training,
+    added,
+)
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
 from posttrain.steps.models import download
+from posttrain.steps.on_policy import evaluate_rollouts, train_distill, train_grpo
 from posttrain.steps.publish import publish
-from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
+from posttrain.steps.tokenize import (
+    cache_stats,
+    tokenize,
+    tokenize_eval_prompts,
+    tokenize_evals,
+    tokenize_prompts,
+    tokenize_suites,
+)
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
 
 SMOKE_STEPS = 5
@@ -38,7 +60,7 @@ class Pipeline:
 
 def dpo(config: DpoConfig) -> Pipeline:
     """Build the graph of a direct preference optimization (DPO) run."""
-    shared = _SharedSteps(config, pairs=True)
+    shared = _SharedSteps(config, "dpo")
     model_is_reference = config.has_reference and config.reference in (None, config.model)
     loss = None if config.loss_settings() == Loss() else config.loss_settings()
     references = []
@@ -59,28 +81,67 @@ def dpo(config: DpoConfig) -> Pipeline:
         model_is_reference=model_is_reference,
         suites=shared.suites,
         loss=loss,
-        **shared.training_arguments(),
+        metrics=config.metrics,
+        **shared.continuation(),
     )
-    return shared.pipeline(train, references, config.beta, model_is_reference, loss)
+    train = shared.with_resources(train)
+    evaluation = shared.evaluation(train, references, config.beta, model_is_reference, loss)
+    return shared.pipeline(train, evaluation, references[0] if references else None)
 
 
 def sft(config: SftConfig) -> Pipeline:
     """Build the graph of a supervised fine-tuning (SFT) run. Its `.export` can be the `model` of `dpo`."""
-    shared = _SharedSteps(config, pairs=False, one_pass=config.one_pass)
-    training, more = _training_settings(config), shared.training_arguments()
+    shared = _SharedSteps(config, "sft", one_pass=config.one_pass)
+    training, more = _training_settings(config), {"metrics": config.metrics, **shared.continuation()}
     train = train_sft(
         shared.model, shared.data, shared.stats, training, shared.compute, shared.suites, **more
     )
-    return shared.pipeline(train, references=[])
+    train = shared.with_resources(train)
+    return shared.pipeline(train, shared.evaluation(train, references=[]))
+
+
+def grpo(config: GrpoConfig) -> Pipeline:
+    """Build the graph of a run of group relative policy optimization (GRPO)."""
+    rewards = config.reward_settings()
+    if not (rewards.terms or config.environment):
+        raise UsageError("rewards is not set. Give a list of functions, or an environment that scores.")
+    shared = _OnPolicySteps(config, "grpo")
+    train = train_grpo(
+        training=_training_settings(config),
+        rewards=rewards,
+        loss=config.loss_settings(),
+        **shared.arguments(),
+    )
+    return shared.on_policy_pipeline(train, rewards)
+
+
+def distill(config: DistillConfig) -> Pipeline:
+    """Build the graph of a run of on-policy distillation."""
+    if config.teacher is None:
+        raise UsageError("teacher is not set. Give a model, or an Endpoint.")
+    shared = _OnPolicySteps(config, "distill")
+    teacher = config.teacher if isinstance(config.teacher, Endpoint) else _model_artifact(config.teacher)
+    tokenizer = None
+    if config.teacher_tokenizer not in (None, config.teacher):
+        tokenizer = _model_artifact(config.teacher_tokenizer, weights=False)  # type: ignore[arg-type]
+    train = train_distill(
+        training=_training_settings(config),
+        teacher=teacher,
+        teacher_tokenizer=tokenizer,
+        loss=PolicyLoss(mask_truncated=config.mask_truncated),
+        **shared.arguments(),
+    )
+    return shared.on_policy_pipeline(train, teacher, tokenizer)
 
 
 class _SharedSteps:
     """Builds the steps before and after training, which do not depend on the loss."""
 
-    def __init__(self, config: RunConfig, pairs: bool, one_pass: bool = False) -> None:
+    def __init__(self, config: RunConfig, method: str, one_pass: bool = False) -> None:
         require("train", "levanter", "transformers", "huggingface_hub")
         train = training_data(config.train_data)
-        self.config, self.pairs = config, pairs
+        self.config, self.method = config, method
+        self.checkpoint = None if config.smoke and config.checkpoint != "best" else config.checkpoint
         self.model = self.tokenizer = _model_artifact(config.model)
         if config.tokenizer is not None and config.tokenizer != config.model:
             self.tokenizer = _model_artifact(config.tokenizer, weights=False)
@@ -105,13 +166,13 @@ class _SharedSteps:
         )
         # Where nothing is split off, the size of a split must not reach the hash.
         filters = replace(config.holdout, fraction=Holdout.fraction, max_pairs=Holdout.max_pairs)
-        data = tokenize(
+        encode, encode_final = self.tokenizing_steps()
+        data = encode(
             tokenizer=self.tokenizer,
             train=train,
             validation=validation or None,
             holdout=filters if validation else config.holdout,
             reading=reading,
-            pairs=pairs,
             smoke=config.smoke,
         )
         self.data = self.with_name(data)
@@ -121,29 +182,32 @@ class _SharedSteps:
             column = reading.columns.get("text", "text")
             self.suites = tokenize_suites(self.tokenizer, suites, config.max_length, column, config.smoke)
         if final:
-            data = tokenize_evals(self.tokenizer, final, self.data, filters, reading, pairs, config.smoke)
+            data = encode_final(self.tokenizer, final, self.data, filters, reading, smoke=config.smoke)
             self.final_data = self.with_name(data)
 
-    def training_arguments(self) -> dict[str, Any]:
+    def tokenizing_steps(self) -> tuple[Callable[..., Step], Callable[..., Step]]:
+        """Return the step for the training and validation sets, and that for `final_evals`."""
+        pairs = self.method == "dpo"
+        return partial(tokenize, pairs=pairs), partial(tokenize_evals, pairs=pairs)
+
+    def continuation(self) -> dict[str, Any]:
         earlier = self.config.continue_from
         if isinstance(earlier, Pipeline):
             earlier = earlier.train
         return {
-            "metrics": self.config.metrics,
             "continue_from": Source(earlier) if isinstance(earlier, str | os.PathLike) else earlier,
             "continue_checkpoint": self.config.continue_checkpoint,
         }
 
-    def pipeline(
+    def evaluation(
         self,
         train: Step,
         references: list[Step],
         beta: float = 0.1,
         model_is_reference: bool = False,
         loss: Loss | None = None,
-    ) -> Pipeline:
-        config, train = self.config, self.with_resources(train)
-        checkpoint = None if config.smoke and config.checkpoint != "best" else config.checkpoint
+    ) -> Step:
+        config, checkpoint = self.config, self.checkpoint
         evaluation = evaluate(
             model=self.model,
             data=[data for data in (self.data, self.suites, self.final_data) if data],
@@ -158,7 +222,11 @@ class _SharedSteps:
         )
         # In any other case training has scored every set, so evaluation needs no accelerator.
         if self.final_data or config.continue_from or checkpoint not in (None, "best"):
-            evaluation = self.with_resources(evaluation)
+            return self.with_resources(evaluation)
+        return evaluation
+
+    def pipeline(self, train: Step, evaluation: Step, reference: Step | None = None) -> Pipeline:
+        config, checkpoint = self.config, self.checkpoint
         exported = export(self.model, train, checkpoint, self.tokenizer, self.template, config.adapter_only)
         samples = None
         if config.prompts:
@@ -177,7 +245,6 @@ class _SharedSteps:
                 compute=self.compute,
             )
             samples = self.with_name(self.with_resources(samples))
-        reference = references[0] if references else None
         evaluation, exported = self.with_name(evaluation), self.with_name(exported)
         published = None
         if config.publish_to is not None:
@@ -193,8 +260,49 @@ class _SharedSteps:
         return step.options(resources=self.config.resources, env=env)
 
     def with_name(self, step: Step) -> Step:
-        """Add `_sft` to an SFT step's name, to tell it from that of a DPO run in the same graph."""
-        return step if self.pairs else step.options(name=f"{step.name}_sft")
+        """Add the method to a step's name, to tell it from that of a DPO run in the same graph."""
+        return step if self.method == "dpo" else step.options(name=f"{step.name}_{self.method}")
+
+
+class _OnPolicySteps(_SharedSteps):
+    """The same for GRPO and distillation, whose data is prompts."""
+
+    config: OnPolicyConfig
+
+    def tokenizing_steps(self) -> tuple[Callable[..., Step], Callable[..., Step]]:
+        by_row = (
+            self.config.environment is not None
+        )  # Its tasks may differ only in what the model is not told.
+        return partial(tokenize_prompts, by_row=by_row), partial(tokenize_eval_prompts, by_row=by_row)
+
+    def arguments(self) -> dict[str, Any]:
+        """Return what both training and evaluation take."""
+        return {
+            "model": self.model,
+            "tokenizer": self.tokenizer,
+            "data": self.data,
+            "suites": self.suites,
+            "rollouts": self.config.rollout_settings(),
+            "compute": self.compute,
+            **self.continuation(),
+        }
+
+    def on_policy_pipeline(
+        self, train: Step, feedback: Rewards | Artifact | Endpoint, teacher_tokenizer: Artifact | None = None
+    ) -> Pipeline:
+        secrets = feedback.secrets if isinstance(feedback, Endpoint) else []
+        train = self.with_resources(train).options(secrets=secrets)
+        evaluation = evaluate_rollouts(
+            run=train,
+            checkpoint=self.checkpoint,
+            final_data=self.final_data,
+            feedback=feedback,
+            teacher_tokenizer=teacher_tokenizer,
+            **self.arguments(),
+        ).options(name="evaluate")
+        if self.final_data or self.checkpoint not in (None, "best"):  # Otherwise it only reads a file.
+            evaluation = self.with_resources(evaluation).options(secrets=secrets)
+        return self.pipeline(train, evaluation)
 
 
 def _model_artifact(model: str | os.PathLike | Artifact, weights: bool = True) -> Artifact:

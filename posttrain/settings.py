@@ -11,11 +11,14 @@ from posttrain.other_names import KnowsOtherNames
 Precision = Literal["float32", "bfloat16"]
 Decay = Literal["cosine", "linear", "constant", "wsd"]
 Overlong = Literal["drop", "truncate"]
+Normalization = Literal["dapo", "dr_grpo", "grpo"]
+RewardScale = Literal["none", "group", "batch"]
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 REFERENCE_FREE_LOSSES = ("sft", "simpo", "orpo")
 LOSSES = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm", "apo_zero", *REFERENCE_FREE_LOSSES)
 _SMOOTHED_LOSSES = ("sigmoid", "robust", "sigmoid_norm", "simpo")
+_REPLY_TOKENS, _EVALUATED_ANSWERS = 64, 64
 MAPPED_COLUMNS = (
     *("prompt", "system", "context", "chosen", "rejected", "completion", "messages", "text"),
     *("reasoning", "tools", "label", "images"),
@@ -231,6 +234,72 @@ class Sampling:
         check(listed, "stop", self.stop, "a list of strings, none of them empty")
         check(0 <= self.temperature < math.inf, "temperature", self.temperature, "0 or more")
         _check_seed("seed", self.seed)
+
+
+@dataclass(frozen=True)
+class Rollouts:
+    """How answers are sampled to be trained on. There is no top-p or top-k, which would bias the gradient."""
+
+    group_size: int
+    max_tokens: int  # of one turn
+    temperature: float = 1.0
+    stop: tuple[str, ...] = ()
+    eval_samples: int | None = None
+    environment: Callable | None = None
+    max_turns: int = 1
+    episode_tokens: int | None = None
+
+    def __post_init__(self) -> None:
+        positive(self, "group_size", "temperature", "eval_samples", "max_turns", "episode_tokens")
+        self.sampling()
+        is_class = self.environment is None or callable(self.environment)
+        check(is_class, "environment", self.environment, "a class, of which each episode gets an instance")
+
+    def sampling(self) -> Sampling:
+        return Sampling(self.max_tokens, self.temperature, stop=self.stop)
+
+    @property
+    def budget(self) -> int:
+        """The most tokens that can follow a prompt."""
+        if self.environment is None:
+            return self.max_tokens
+        return self.episode_tokens or self.max_turns * (self.max_tokens + _REPLY_TOKENS)
+
+    def samples_for(self, prompts: int) -> int:
+        """Return the number of answers to each prompt of a held-out set. A small set needs several."""
+        return self.eval_samples or min(8, math.ceil(_EVALUATED_ANSWERS / prompts))
+
+
+@dataclass(frozen=True)
+class PolicyLoss:
+    """The clipped policy-gradient loss. docs/post-training-rl.md gives the meaning of these."""
+
+    normalization: Normalization = "dapo"
+    mask_truncated: bool = False
+    beta: float = 0.0
+    iterations: int = 1
+    epsilon: float = 0.2
+    epsilon_high: float = 0.2
+
+    def __post_init__(self) -> None:
+        _check_choice("loss", self.normalization, get_args(Normalization))
+        positive(self, "iterations", "epsilon", "epsilon_high")
+        check(0 <= self.beta < math.inf, "beta", self.beta, "0 or more")
+
+
+@dataclass(frozen=True)
+class Rewards:
+    """Reward functions with their weights, and what a centred reward is divided by."""
+
+    terms: tuple[tuple[Callable, float], ...] = ()
+    scale: RewardScale = "none"
+
+    def __post_init__(self) -> None:
+        _check_choice("scale_rewards", self.scale, get_args(RewardScale))
+        for function, weight in self.terms:
+            check(callable(function), "Each of rewards", function, "a function")
+            is_number = isinstance(weight, int | float) and math.isfinite(weight)
+            check(is_number, "Each of reward_weights", weight, "a number")
 
 
 def _check_seed(name: str, seed: int) -> None:

@@ -87,7 +87,11 @@ def furnish(project):
     project.run("lr=0.01")  # Now `train` is the script's step, and no longer nine of the sweep's.
     for folder in ("experiments", "sweeps"):
         shutil.copytree(ROOT / folder, project.folder / folder)
-    for name in ("HuggingFaceTB/SmolLM2-135M-Instruct", "models/base", "models/their-adapter"):
+    for name in (
+        *(f"HuggingFaceTB/SmolLM2-{size}-Instruct" for size in ("135M", "360M")),
+        "models/base",
+        "models/their-adapter",
+    ):
         build_tiny_model(project.folder / name)
     for name in ("corpus.txt", "notes.txt", "code.txt", "prompts.txt", "paloma/wikitext_103/val/0.jsonl.gz"):
         project.write(name, "a bb ccc dddd")

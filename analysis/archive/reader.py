@@ -58,7 +58,7 @@ def run_folders(source: str | os.PathLike[str]) -> list[str]:
 
 
 def read_samples(run: Run) -> list[dict[str, str]]:
-    """Read the base and the tuned model's sampled answers, if the run has any."""
+    """Read the base and the tuned model's sampled answers, with their scores, if the run has any."""
     if not run.folder:
         return []
     folders = [run.folder, *(other["folder"] for other in run.metadata.get("also_evaluated_as", []))]
@@ -67,7 +67,12 @@ def read_samples(run: Run) -> list[dict[str, str]]:
     samples = _read_json(fs, path) if path else []
     if not isinstance(samples, list) or not all(isinstance(sample, dict) for sample in samples):
         raise AnalysisError(f"{path} must be a list of objects with prompt, base and tuned.")
-    return [{key: str(sample.get(key, "")) for key in ("prompt", "base", "tuned")} for sample in samples]
+
+    def cell(sample: dict, key: str) -> str:
+        score = sample.get(f"{key}_score")
+        return f"{sample.get(key, '')}\n\n[{score}]" if score else str(sample.get(key, ""))
+
+    return [{key: cell(sample, key) for key in ("prompt", "base", "tuned")} for sample in samples]
 
 
 def _open(url: str) -> tuple[Any, str]:

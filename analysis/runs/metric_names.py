@@ -87,7 +87,7 @@ def _tab(name: str, suites: set[str]) -> tuple[str, int]:
             return f"LM {kind}", 2
         return LM_SUMMARY, 1
     plain = len(parts) == 1 or parts[0] == "train" or is_evaluation(parts[0])
-    if _has(name, "dpo|rewards") or (plain and (is_loss(name) or is_accuracy(name))):
+    if _has(name, "dpo|rewards?|teacher_kl") or (plain and (is_loss(name) or is_accuracy(name))):
         return CORE, 0
     if parts[0] in ("train", "optim"):
         return TRAINING, 3
@@ -101,7 +101,7 @@ def _reading_order(name: str) -> tuple[bool, str, bool, bool, str]:
 
 
 def guess_rule(names: Collection[str]) -> Rule | None:
-    """Guess what to rank by: a validation accuracy, else a validation loss, else any loss. Test is last."""
+    """Guess what to rank by: a validation reward, KL, accuracy or loss, else any loss. Test is last."""
     usable = sorted(
         (name for name in names if not name.startswith("before/") and not name.endswith(("__MIN", "__MAX"))),
         key=lambda name: (
@@ -113,6 +113,8 @@ def guess_rule(names: Collection[str]) -> Rule | None:
         ),
     )
     evaluations = [name for name in usable if is_evaluation(name)]
+    if on_policy := next((name for name in evaluations if _leaf(name) in ("reward", "teacher_kl")), None):
+        return Rule(Goal(on_policy, maximize=_leaf(on_policy) == "reward"))  # Their loss shows no progress.
     loss = next(filter(is_loss, evaluations + usable), None)
     accuracy = next(filter(is_accuracy, evaluations if loss else evaluations + usable), None)
     if accuracy:

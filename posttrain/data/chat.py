@@ -80,7 +80,7 @@ class ChatTemplate:
                 "The tokenizer has no chat template, as is usual for a base model. Set `chat_template=` to "
                 f"{TEMPLATE_CHOICES}, or `tokenizer=` to the model's instruction-tuned sibling."
             )
-        self.tokenizer = tokenizer
+        self.tokenizer, self._kwargs = tokenizer, kwargs or {}
         self.template: str = tokenizer.get_chat_template(template)
         self._names = set(re.findall(r"\w+", self.template)) - _RESERVED
         if unknown := self.unused(kwargs or {}):
@@ -99,6 +99,12 @@ class ChatTemplate:
         starts = map(tokenizer.convert_ids_to_tokens, self._control_tokens(self._opening))
         self._start_texts = tuple(text for text in starts if text not in (THINK, END_THINK))
         self._stop_texts = tuple(map(tokenizer.convert_ids_to_tokens, self.stop_tokens()))
+
+    def for_tokenizer(self, tokenizer: Tokenizer) -> "ChatTemplate":
+        """Return another model's own template, or else this one, with the variables that it takes."""
+        template = None if tokenizer.chat_template else self.template
+        unused = ChatTemplate(tokenizer, template).unused(self._kwargs)
+        return ChatTemplate(tokenizer, template, {k: v for k, v in self._kwargs.items() if k not in unused})
 
     def unused(self, variables: dict[str, Any]) -> list[str]:
         """Name the variables that the template never reads. Lost tools are an error of their own."""
@@ -131,13 +137,21 @@ class ChatTemplate:
     def encode_prompt(self, example: ChatExample) -> list[int]:
         """Tokenize a prompt for generation, up to where the model starts to answer."""
         try:
-            self._refuse_loss(self._lost(example, []))
-            asking = self._asking(example)
-            self._refuse_loss(self._turns.cut(asking, example.prompt))
-            return encode(self.tokenizer, [asking])[0]
+            return encode(self.tokenizer, [self.render_prompt(example)])[0]
         except BadRow as error:
             start = example.prompt[-1]["content"][:60]
             raise UsageError(f"The prompt {start!r} cannot be used: {error}.") from None
+
+    def render_prompt(self, example: ChatExample) -> str:
+        self._refuse_loss(self._lost(example, []))
+        asking = self._asking(example)
+        self._refuse_loss(self._turns.cut(asking, example.prompt))
+        return asking
+
+    def render_replies(self, example: ChatExample, replies: list[Message]) -> str:
+        """Return the text from the end of an answer to `example`, over `replies`, up to the next answer."""
+        chat = example._replace(prompt=[*example.prompt, _MARKED, *replies])
+        return self.render_prompt(chat).rpartition(_MARKER)[2]
 
     def stop_tokens(self) -> list[int]:
         """Return the token that ends an assistant's turn, and the tokenizer's EOS."""

@@ -106,7 +106,7 @@ class RowEncoder:
     def _passes(self, urls: list[str], stats: RowStats, required: bool) -> Iterator[_Pass]:
         parse = formats.parse_pair if self.pairs else formats.parse_demonstrations
         for number, row in enumerate(self._rows(urls), 1):
-            if _is_blank(row.value):
+            if is_blank(row.value):
                 continue
             try:
                 examples = parse(fields := self._fields(row.value, required))
@@ -213,7 +213,7 @@ class RowEncoder:
     def _texts(self, urls: list[str], stats: RowStats) -> Iterator[tuple[str, list[str]]]:
         for where, value in self._rows(urls, allow_text=True):
             try:
-                if not _is_blank(value):
+                if not is_blank(value):
                     text = (
                         text_of(value) if isinstance(value, str) else formats.parse_text(self._fields(value))
                     )
@@ -250,7 +250,7 @@ def _batches[T](
     yield batch
 
 
-def _is_blank(value: object) -> bool:
+def is_blank(value: object) -> bool:
     return value is None or (isinstance(value, dict) and all(cell in (None, "") for cell in value.values()))
 
 

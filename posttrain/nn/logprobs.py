@@ -29,6 +29,7 @@ class ForwardConfig(NamedTuple):
     precision: str
     kernel: Kernel
     activation_checkpointing: bool = True
+    temperature: float = 1.0
 
 
 def token_logprobs(
@@ -38,7 +39,8 @@ def token_logprobs(
     model = assemble(frozen, trained, forward.precision)
     context = attention.packed(rows.positions, rows.subtree_end, forward.kernel, model.architecture)
     hidden, _ = model(rows.tokens, context, dropout, None, forward.activation_checkpointing)
-    return _target_logprobs(model, jnp.take_along_axis(hidden, rows.sources[..., None], axis=1), rows.targets)
+    hidden = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
+    return _target_logprobs(model, hidden, rows.targets, forward.temperature)
 
 
 def answer_logprobs(
@@ -89,18 +91,39 @@ def score_into(
             yield sum(int((each.indices >= 0).sum()) for each in group)
 
 
+def score_tokens(
+    frozen: PyTree, trained: PyTree, micro_batches: list[MicroBatch], forward: ForwardConfig, lanes: int
+) -> np.ndarray:
+    """Return the log-prob of each scored token, for micro-batches that were packed by token."""
+
+    def score(each: MicroBatch) -> np.ndarray:
+        return np.asarray(_score_tokens(frozen, trained, shard_batch(each.rows), forward))
+
+    logprobs = np.empty(sum(int((each.indices >= 0).sum()) for each in micro_batches), np.float32)
+    for group in batched(micro_batches, lanes):
+        for each, found in zip(group, parallel_map(score, group), strict=True):
+            each.scatter(found, logprobs)
+    return logprobs
+
+
+@eqx.filter_jit
+def _score_tokens(frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardConfig) -> jax.Array:
+    return replicated(token_logprobs(frozen, trained, rows, forward))
+
+
 @eqx.filter_jit
 def _score(frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardConfig) -> jax.Array:
     return replicated(answer_logprobs(frozen, trained, rows, forward))
 
 
-def _target_logprobs(model: PyTree, hidden: jax.Array, targets: np.ndarray) -> jax.Array:
+def _target_logprobs(model: PyTree, hidden: jax.Array, targets: np.ndarray, temperature: float) -> jax.Array:
     """Compute the targets' log-probs in chunks, so that the full logits never exist, even backward."""
     head = replicated(model.head)
 
     def of_chunk(chunk: tuple) -> jax.Array:
         hidden, targets = chunk
         logits = model.logits(hidden, head)
+        logits = logits if temperature == 1 else logits / temperature
         hit = targets[..., None] == jnp.arange(model.architecture.vocab_size)
         return jnp.where(hit, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
 

@@ -1,4 +1,4 @@
-"""The losses, as functions of each answer's log-prob. The trainer knows only `Objective`."""
+"""The losses, as functions of each answer's log-prob."""
 
 import functools
 import math
@@ -16,8 +16,8 @@ type LossInputs = dict[str, Any]
 type LossFunction = Callable[[Any, LossInputs], Any]
 
 
-class Objective(Protocol):
-    """A loss over one dataset. `indices` are a batch's examples, and log-probs are [..., answers]."""
+class TrainingObjective(Protocol):
+    """A loss over the examples `indices`. Log-probs are [..., answers], unless each example is one token."""
 
     @property
     def loss(self) -> LossFunction:
@@ -32,14 +32,18 @@ class Objective(Protocol):
     def metrics(self, indices: np.ndarray, logprobs: np.ndarray) -> dict[str, float]:
         """Return a batch's mean metrics, including `loss`."""
 
+    def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "TrainingObjective":
+        """Return the objective for step 1. `score` gives that batch's log-probs, rounded as in training."""
+
+
+class Objective(TrainingObjective, Protocol):
+    """A loss over a fixed dataset."""
+
     def eval_metrics(self, logprobs: np.ndarray) -> dict[str, float]:
         """Return the metrics of the whole dataset."""
 
     def per_example(self, logprobs: np.ndarray) -> list[dict[str, np.ndarray]]:
         """Return the values that those metrics are means of. A table's `weight` is for all its columns."""
-
-    def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "Objective":
-        """Return the objective for step 1. `score` gives that batch's log-probs, rounded as in training."""
 
 
 @dataclass(frozen=True)

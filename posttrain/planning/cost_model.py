@@ -18,6 +18,7 @@ class CostModel:
     precision: Precision
     trains: bool = False
     adapter: Lora | None = None
+    resident_bytes: int = 0  # what else stays on the chips, all together: a KV cache, or a teacher
 
     @property
     def trained_params(self) -> int:
@@ -38,18 +39,19 @@ class CostModel:
     def state_bytes(self, hardware: Hardware, lanes: int = 1) -> int:
         """Return the bytes per chip of the weights, Adam's two moments and each lane's gradient."""
         frozen = self.model.parameters if self.adapter or not self.trains else 0
-        return frozen * self._dtype_bytes // hardware.chips + (3 + lanes) * self._trained_bytes(hardware)
+        sharded = frozen * self.dtype_bytes + self.resident_bytes
+        return sharded // hardware.chips + (3 + lanes) * self._trained_bytes(hardware)
 
     def micro_batch_bytes(self, hardware: Hardware, shape: Shape, checkpointing: bool = True) -> int:
         """Return the peak bytes per chip that one micro-batch adds to `state_bytes`."""
         model, chips, hidden = self.model, hardware.chips, self.model.hidden_size
-        size = 4 if hardware.device == "cpu" else self._dtype_bytes  # A CPU upcasts bfloat16.
+        size = 4 if hardware.device == "cpu" else self.dtype_bytes  # A CPU upcasts bfloat16.
         queries, keys = model.projections["q_proj"][1], model.projections["k_proj"][1]
         activations = shape.length * size * (2 * model.mlp_size + 4 * hidden + 3 * queries)
         # The logits of one chunk, and their exponentials or their gradient.
         logits = 8 * min(shape.scored * model.vocab_size, LOGITS_PER_CHUNK) + size * shape.scored * hidden
         # A layer's weights are gathered or sliced out whole, and so is a head that is sharded or upcast.
-        weights = size * (model.layer_params + (chips > 1 or size != self._dtype_bytes) * model.head_params)
+        weights = size * (model.layer_params + (chips > 1 or size != self.dtype_bytes) * model.head_params)
         if not self.trains:
             return weights + activations + logits
 
@@ -60,17 +62,17 @@ class CostModel:
         gradients = self._trained_bytes(hardware)
         if not self.adapter:  # A gradient is whole before it is sharded, and bfloat16 copies the weights.
             gradients += 4 * (model.layer_params + model.head_params)
-            gradients += (4 - self._dtype_bytes) * self.trained_params // chips
+            gradients += (4 - self.dtype_bytes) * self.trained_params // chips
         return weights + activations + logits + saved + backward + gradients
 
     def cache_bytes(self, length: int) -> int:
         """Return the bytes that a sampler caches for one sequence."""
-        return 2 * self.model.layers * self.model.kv_heads * self.model.head_size * length * self._dtype_bytes
+        return 2 * self.model.layers * self.model.kv_heads * self.model.head_size * length * self.dtype_bytes
 
     def _trained_bytes(self, hardware: Hardware) -> int:
         """Return the bytes per chip of trained weights. Most LoRA factors have no hidden axis to shard."""
         return 4 * self.trained_params // (1 if self.adapter else hardware.chips)
 
     @property
-    def _dtype_bytes(self) -> int:
+    def dtype_bytes(self) -> int:
         return 2 if self.precision == "bfloat16" else 4

@@ -17,6 +17,7 @@ from posttrain.data.token_cache import TokenDataset
 from posttrain.hf.dimensions import ModelDims, check_shardable
 from posttrain.planning.bin_packing import Shape, ShapeLimits, choose_shapes, fits
 from posttrain.planning.cost_model import CostModel
+from posttrain.planning.rollout_shapes import RolloutSizes
 
 SCORING_BATCH = 256
 _FILE = "profile.json"
@@ -109,6 +110,7 @@ class Workload:
     trained: TokenDataset | None = None
     batch_size: int = 1
     steps: int = 1
+    rollouts: RolloutSizes | None = None  # in place of `trained`, for answers that are yet to be sampled
 
 
 def saved_precision(folder: Path) -> str | None:
@@ -128,6 +130,8 @@ def candidate_plans(
     on_cpu = hardware.device == "cpu"
     limit = micro_batch or (320 if on_cpu else 8192)
     lanes = max(1, min(int(hardware.cores), _MAX_LANES)) if on_cpu and hardware.chips == 1 else 1
+    if workload.rollouts and not micro_batch:
+        limit = workload.rollouts.row_length(limit, hardware.chips * lanes)
     plan = _plan_for_length(costs, workload, hardware, limit)
     options = [replace(plan, lanes=n, recomputes=on) for on in (False, True) for n in (lanes, 1)]
     yield from (p for p in dict.fromkeys(options[:-1]) if p.memory(costs, hardware) <= hardware.memory)
@@ -156,7 +160,8 @@ def _row_length(plan: ExecutionPlan) -> int:
 
 def _plan_for_length(costs: CostModel, workload: Workload, hardware: Hardware, limit: int) -> ExecutionPlan:
     sets = [*workload.scored, workload.trained] if workload.trained else workload.scored
-    longest = max(int((each.prompt_lengths + each.answer_lengths.max(axis=1)).max()) for each in sets)
+    lengths = [int((each.prompt_lengths + each.answer_lengths.max(axis=1)).max()) for each in sets]
+    longest = max([*lengths, workload.rollouts.longest if workload.rollouts else 0])
     kernel = choose_kernel(costs.model, hardware, longest)
     limits, compile_cost = ShapeLimits(hardware.chips, kernel.shares_prefixes, limit), 200
     if hardware.device != "cpu":
@@ -167,9 +172,10 @@ def _plan_for_length(costs: CostModel, workload: Workload, hardware: Hardware, l
         return choose_shapes(tuple(sets), min(SCORING_BATCH, max(map(len, sets))), limits)[0]
 
     suites = [examples for examples in workload.scored if examples.text_bytes]
-    scoring = for_scoring([examples for examples in workload.scored if not examples.text_bytes] or suites)
+    chats = [examples for examples in workload.scored if not examples.text_bytes]
+    training = workload.rollouts.shapes(limits) if workload.rollouts else ()
+    scoring = training[0] if training else for_scoring(chats or suites)
     text = scoring if _can_reuse_shape(suites, scoring) else for_scoring(suites)
-    training: tuple[Shape, ...] = ()
     if workload.trained:
         # At most an epoch counts, so that runs of several lengths share their compilations.
         steps = min(workload.steps, len(workload.trained) / workload.batch_size)

@@ -9,12 +9,14 @@ sequence's last token is only ever a target, so it takes no position in either l
 """
 
 from collections.abc import Sequence
+from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
 
 from posttrain.data.token_cache import Example
 from posttrain.planning.bin_packing import SLOTS, Shape, assign_rows, common_prefix, measure
+from posttrain.planning.rollout_shapes import fill_rows
 
 
 class PackedRows(NamedTuple):
@@ -32,7 +34,7 @@ class PackedRows(NamedTuple):
 class MicroBatch(NamedTuple):
     shape: Shape
     rows: PackedRows
-    indices: np.ndarray  # [rows, SLOTS]: which of the packed examples is in each slot, or -1
+    indices: np.ndarray  # [rows, SLOTS]: which example is in each slot, or -1; or see `pack_by_token`
     filled: int = 0  # tokens that are not padding
     repeated: int = 0  # of those, the tokens in further copies of the preamble
 
@@ -54,13 +56,34 @@ def pack(examples: Sequence[Example], shapes: Sequence[Shape]) -> list[MicroBatc
     return micro_batches
 
 
-def empty_micro_batch(shape: Shape) -> MicroBatch:
-    return MicroBatch(shape, _empty_rows(shape), np.full((shape.rows, SLOTS), -1))
+def pack_by_token(examples: Sequence[Example], shapes: Sequence[Shape]) -> list[MicroBatch]:
+    """Pack sampled answers, one to an example, so that the answers to a prompt share it.
+
+    `indices` is [rows, scored], and numbers the scored tokens of all the examples from first to last.
+    """
+    largest = max(shapes, key=lambda shape: shape.length)
+    starts, micro_batches = np.cumsum([0, *(example.scored for example in examples)]), []
+    for rows in batched(fill_rows(examples, largest), largest.rows):
+        holding = (s for s in shapes if all(r.tokens <= s.length and r.scored <= s.scored for r in rows))
+        packed, filled = empty_micro_batch(min(holding, key=lambda shape: shape.cost), by_token=True), 0
+        for number, (group, *_) in enumerate(rows):
+            row = PackedRows(*(array[number] for array in packed.rows))
+            filled += _lay_out([examples[index] for index in group], row, largest.shared)
+            for answer_id, index in enumerate(group):
+                packed.indices[number, row.answer_ids == answer_id] = range(*starts[index : index + 2])
+        micro_batches.append(packed._replace(filled=filled))
+    return micro_batches
+
+
+def empty_micro_batch(shape: Shape, by_token: bool = False) -> MicroBatch:
+    indices = np.full((shape.rows, shape.scored if by_token else SLOTS), -1)
+    return MicroBatch(shape, _empty_rows(shape), indices)
 
 
 def padding_fraction(micro_batches: Sequence[MicroBatch]) -> float:
     """Return the fraction of positions that hold padding."""
-    return 1 - sum(m.filled for m in micro_batches) / sum(m.rows.tokens.size for m in micro_batches)
+    positions = sum(each.rows.tokens.size for each in micro_batches)
+    return 1 - sum(each.filled for each in micro_batches) / positions if positions else 0.0
 
 
 def useful_work(micro_batches: Sequence[MicroBatch]) -> tuple[int, int, int]:

@@ -56,8 +56,8 @@ def scoring(
     plan = next(candidate_plans(costs, workload, hardware, compute.micro_batch))
     return Estimate(
         seconds=sum(_scoring_seconds(costs, each, plan, hardware) for each in sets),
-        setup_seconds=_start_seconds(costs, hardware) + _compile_seconds(hardware),
-        warm_setup_seconds=_compile_seconds(hardware),
+        setup_seconds=start_seconds(costs, hardware) + compile_seconds(hardware),
+        warm_setup_seconds=compile_seconds(hardware),
         memory=plan.memory(costs, hardware),
         output_bytes=sum(8 * each.size for each in sets),
     )
@@ -71,8 +71,8 @@ def generating(
     plan = plan_sampling(costs, hardware, count, 1, max(lengths) + tokens)
     return Estimate(
         seconds=2 * plan.seconds(costs, hardware, count, 1, float(np.mean(lengths)), tokens),
-        setup_seconds=_start_seconds(costs, hardware) + 2 * _compile_seconds(hardware),
-        warm_setup_seconds=2 * _compile_seconds(hardware),
+        setup_seconds=start_seconds(costs, hardware) + 2 * compile_seconds(hardware),
+        warm_setup_seconds=2 * compile_seconds(hardware),
         memory=with_overhead(costs.state_bytes(hardware) + plan.bytes(costs, hardware), hardware),
         output_bytes=count * 4 * (int(np.mean(lengths)) + 2 * tokens),
         rough=True,
@@ -108,12 +108,12 @@ def _training(
     # Before the first step, the reference has already scored the pairs.
     before = sum(t for t, each in zip(evaluation, validation, strict=True) if each.examples.answers == 1)
     saved = 3 * 4 * costs.trained_params  # the weights, and Adam's two moments
-    start, saving = _start_seconds(costs, hardware), saved / _DISK_RATE
+    start, saving = start_seconds(costs, hardware), saved / _DISK_RATE
     # Training pauses for each checkpoint while its state is copied to the hosts.
     pauses = 0 if hardware.device == "cpu" else saved / hardware.hosts / _HOST_COPY_RATE / _CHECKPOINT_SECONDS
     return Estimate(
         seconds=(steps * step_seconds + schedule.evaluations * sum(evaluation)) * (1 + pauses) + saving,
-        setup_seconds=start + _compile_seconds(hardware, len(plan.training)) + before,
+        setup_seconds=start + compile_seconds(hardware, len(plan.training)) + before,
         warm_setup_seconds=before + (0.2 if costs.adapter else start - _IMPORT_SECONDS),
         memory=memory,
         output_bytes=saved,
@@ -144,9 +144,9 @@ def _scoring_seconds(
     return _seconds(costs, micro_batches, plan, hardware) * scored.size / len(sample)
 
 
-def _start_seconds(costs: CostModel, hardware: Hardware) -> float:
+def start_seconds(costs: CostModel, hardware: Hardware) -> float:
     return _IMPORT_SECONDS + 4 * costs.model.parameters / _DISK_RATE / hardware.hosts
 
 
-def _compile_seconds(hardware: Hardware, training_shapes: int = 0) -> float:
+def compile_seconds(hardware: Hardware, training_shapes: int = 0) -> float:
     return 2.5 + 5 * training_shapes if hardware.device == "cpu" else 20 + 60 * training_shapes

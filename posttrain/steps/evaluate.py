@@ -31,7 +31,7 @@ def _estimate(
     return runtime_estimates.scoring(expected_dimensions(model), sets, compute, hardware)
 
 
-def _describe(result: dict) -> str:
+def describe_metrics(result: dict) -> str:
     before = result.get("before", {})
     names = sorted(result.keys() - {"before"})
     width = max(map(len, names))
@@ -43,7 +43,13 @@ def _describe(result: dict) -> str:
     return "\n".join([f"{'':<{width}}{'before':>10}{'after':>10}", *rows])
 
 
-@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=_estimate, describe=_describe)
+@step(
+    version="1",
+    warm="posttrain",
+    version_for=later_stage_version,
+    estimate=_estimate,
+    describe=describe_metrics,
+)
 def evaluate(
     ctx: Context,
     model: Artifact,

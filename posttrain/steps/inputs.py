@@ -62,5 +62,11 @@ def check_can_stop(folder: Path, data: Artifact, training: Training) -> None:
             )
 
 
+def continued_folder(run: Artifact | None, checkpoint: str | None) -> Path | None:
+    from posttrain.hf import folders
+
+    return folders.trained_folder(run.path, checkpoint) if run else None
+
+
 def as_list(artifacts: Artifact | Sequence[Artifact] | None) -> list[Artifact]:
     return [each for each in (artifacts if isinstance(artifacts, Sequence) else [artifacts]) if each]

@@ -8,15 +8,17 @@ from typing import Any
 from urllib.parse import urlsplit
 
 from executor import Artifact, Source, Step
+from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
 from posttrain.settings import Loss, Training
 from posttrain.steps.export import export
 from posttrain.steps.models import download
+from posttrain.steps.on_policy import train_distill, train_grpo
 from posttrain.steps.train import train_dpo, train_sft
 
 type Stage = list[tuple[str, str]]  # its settings, by name
 
-_METHODS = {train_sft: "sft", train_dpo: "dpo"}
+_METHODS = {train_sft: "sft", train_dpo: "dpo", train_grpo: "grpo", train_distill: "distillation"}
 _LEFT_OUT = ("eval_every", "keep_every")
 
 
@@ -71,6 +73,8 @@ def _stage(run: Step, checkpoint: str | None) -> Stage:
         settings["loss"] = " + ".join(f"{weight:g} × {_name(term)}" for term, weight in loss.terms)
         settings |= {"beta": given["beta"], "label_smoothing": loss.label_smoothing or None}
         settings["simpo_gamma"] = loss.simpo_gamma if "simpo" in dict(loss.terms) else None
+    if "rollouts" in given:
+        settings |= {name: given.get(name) for name in ("rewards", "teacher", "rollouts", "loss")}
     for field in fields(Training):
         value = getattr(given["training"], field.name)
         settings[field.name] = None if value == field.default or field.name in _LEFT_OUT else value
@@ -86,6 +90,10 @@ def _name(value: Any) -> str:
             if value.location.startswith("hf://")
             else PurePosixPath(urlsplit(value.location).path).name
         )
+    if isinstance(value, Endpoint):
+        return value.model
+    if isinstance(value, Step) and value.function is download:
+        return value.arguments["model"].pinned
     if isinstance(value, Artifact):
         return f"the output of {getattr(value, 'name', 'a step')}"
     if is_dataclass(value):

@@ -11,22 +11,27 @@ from posttrain.data.cache_writer import dataset_names
 from posttrain.data.chat import Tokenizer, load_tokenizer
 from posttrain.data.datasets import datasets_and_weights
 from posttrain.data.files import data_files
+from posttrain.data.prompt_cache import PromptEncoder
 from posttrain.data.row_stats import RowStats
 from posttrain.data.tokenization import RowEncoder, Tokenized
 from posttrain.steps.export import export
 from posttrain.steps.models import download, fetch_from_hub
-from posttrain.steps.tokenize import tokenize
+from posttrain.steps.tokenize import tokenize, tokenize_prompts
 
 EXAMPLES_READ = 500
 
 
 def preview(step: Step, examples: int) -> list[dict[str, Any]] | None:
     """Describe each training dataset of a `tokenize` step, and give its first examples."""
-    if step.function is not tokenize:
+    if step.function not in (tokenize, tokenize_prompts):
         return None
     given = step.arguments
     try:
-        encoder = RowEncoder(_tokenizer(given["tokenizer"]), given["reading"], given["pairs"])
+        tokenizer, reading = _tokenizer(given["tokenizer"]), given["reading"]
+        if step.function is tokenize:
+            encoder = RowEncoder(tokenizer, reading, given["pairs"])
+        else:
+            encoder = PromptEncoder(tokenizer, reading, lines=io.BytesIO(), by_row=given["by_row"])
         datasets, _ = datasets_and_weights(given["train"])
         named = zip(dataset_names(len(datasets)), datasets, strict=True)
         return [_dataset(encoder, RowStats(name), data, examples, len(datasets) == 1) for name, data in named]

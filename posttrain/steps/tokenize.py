@@ -21,12 +21,12 @@ def expected_sets(data: Artifact) -> "dict[str, DataEstimate]":
     """Return the sizes and lengths of a token cache's sets, guessed from the raw rows if it is not built."""
     from posttrain.planning import dataset_estimates as estimates
 
-    tokenizers = tokenize, tokenize_suites, tokenize_evals
+    tokenizers = tokenize, tokenize_suites, tokenize_evals, tokenize_prompts, tokenize_eval_prompts
     if not isinstance(data, Step) or data.finished or data.function not in tokenizers:
         return estimates.from_token_cache(data.url)  # For an unfinished step this raises: the quote waits.
     given = data.arguments
     reading = given.get("reading") or Reading(given["max_length"], columns={"text": given["column"]})
-    answers = 0 if data.function is tokenize_suites else 1 + given["pairs"]
+    answers = 0 if data.function is tokenize_suites else 1 + given.get("pairs", False)
     sets = {name: estimates.from_raw_data(raw, reading, answers) for name, raw in _held_out(given).items()}
     if "train" in given:
         datasets, weights = datasets_and_weights(given["train"])
@@ -148,6 +148,51 @@ def tokenize_evals(
     suites = {name: urls for name, urls in files.items() if encoder.is_text(urls)}
     chats = {name: urls for name, urls in files.items() if name not in suites}
     return write_eval_cache(ctx.out, encoder, chats, suites, holdout, training.path if training else None)
+
+
+@step(version="1", warm="posttrain", estimate=_estimate, warnings=_warnings)
+def tokenize_prompts(
+    ctx: Context,
+    tokenizer: Artifact,
+    train: TrainingData,
+    validation: dict[str, Artifact] | None = None,
+    holdout: Holdout = _HOLDOUT,
+    reading: Reading = _READING,
+    by_row: bool = False,
+    smoke: bool = False,
+) -> dict:
+    """Tokenize prompts as `tokenize` does examples, and keep their rows' columns for rewards.
+
+    With `by_row`, rows that share a prompt are different tasks, and one may be held out from the others.
+    """
+    from posttrain.data.cache_writer import write_training_cache
+    from posttrain.data.chat import load_tokenizer
+    from posttrain.data.prompt_cache import prompt_encoder
+
+    datasets, weights = datasets_and_weights(train)
+    with prompt_encoder(ctx.out, load_tokenizer(tokenizer.path), reading, by_row, smoke) as encoder:
+        files = list(map(data_files, datasets))
+        return write_training_cache(ctx.out, encoder, files, _files(validation or {}), holdout, weights)
+
+
+@step(version="1", warm="posttrain", estimate=_estimate, warnings=_warnings)
+def tokenize_eval_prompts(
+    ctx: Context,
+    tokenizer: Artifact,
+    sets: dict[str, Artifact],
+    training: Artifact,
+    holdout: Holdout = _HOLDOUT,
+    reading: Reading = _READING,
+    by_row: bool = False,
+    smoke: bool = False,
+) -> dict:
+    """Tokenize evaluation sets of prompts, leaving out those of the cache `training`."""
+    from posttrain.data.cache_writer import write_eval_cache
+    from posttrain.data.chat import load_tokenizer
+    from posttrain.data.prompt_cache import prompt_encoder
+
+    with prompt_encoder(ctx.out, load_tokenizer(tokenizer.path), reading, by_row, smoke) as encoder:
+        return write_eval_cache(ctx.out, encoder, _files(sets), {}, holdout, training.path)
 
 
 def _describe_stats(result: dict) -> str:

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 from executor import Artifact, Context, Estimate, Hardware, Step, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
-from posttrain.steps.inputs import check_can_stop, checked_model
+from posttrain.steps.inputs import check_can_stop, checked_model, continued_folder
 from posttrain.steps.models import expected_dimensions, later_stage_version
 from posttrain.steps.tokenize import expected_sets
 
@@ -118,7 +118,7 @@ def train_dpo(
     objectives = scores.Objectives([reference.path] if reference else [], beta, loss or Loss(), metrics)
     if loss and ctx.rank == 0:
         scores.save_loss(ctx.out, loss)
-    size, continues = _size(stats, "pairs"), _continued(continue_from, continue_checkpoint)
+    size, continues = _size(stats, "pairs"), continued_folder(continue_from, continue_checkpoint)
     return _train(
         ctx, model, [data, suites], size, objectives, training, compute, continues, model_is_reference
     )
@@ -148,7 +148,7 @@ def train_sft(
     from posttrain.objectives import scores
 
     objectives = scores.Objectives(metrics=metrics)
-    size, continues = _size(stats, "examples"), _continued(continue_from, continue_checkpoint)
+    size, continues = _size(stats, "examples"), continued_folder(continue_from, continue_checkpoint)
     return _train(ctx, model, [data, suites], size, objectives, training, compute, continues)
 
 
@@ -193,12 +193,6 @@ def _train(
         if Takeover(ctx, earlier, tasks, schedule, score, continues).run(known) and earlier.output:
             return earlier.output.result
     return Trainer(ctx, folder, source, validation, schedule, compute, start, continues).run()
-
-
-def _continued(run: Artifact | None, checkpoint: str | None) -> Path | None:
-    from posttrain.hf import folders
-
-    return folders.trained_folder(run.path, checkpoint) if run else None
 
 
 def _size(stats: Artifact, unit: str) -> int:

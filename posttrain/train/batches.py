@@ -1,18 +1,19 @@
 """Where the trainer's batches come from."""
 
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from itertools import chain, pairwise
+from types import MappingProxyType
 from typing import NamedTuple, Protocol
 
 import numpy as np
 
-from posttrain.data.token_cache import TokenDataset
 from posttrain.nn.models import PyTree
+from posttrain.objectives.losses import TrainingObjective
 from posttrain.objectives.scores import Task
 from posttrain.planning import packing
-from posttrain.planning.execution_plan import ExecutionPlan
+from posttrain.planning.execution_plan import ExecutionPlan, Workload
 from posttrain.planning.packing import MicroBatch
 from posttrain.planning.schedule import Schedule
 
@@ -26,19 +27,31 @@ class Policy(NamedTuple):
 
 
 class Batch(NamedTuple):
-    """The examples of one update, as `indices` into a task, and packed."""
+    """What one step trains on: the examples `indices` of an objective, packed."""
 
-    task: Task
+    objective: TrainingObjective
     indices: np.ndarray
     micro_batches: list[MicroBatch]
+    answers: int  # of each example, or `update.BY_TOKEN`
+    examples: int = 0  # These two are for throughput.
+    tokens: int = 0
+    temperature: float = 1.0
+    # For each further update on this batch, its objective, given the log-probs before the first.
+    reuses: Sequence[Callable[[np.ndarray], TrainingObjective]] = ()
+    logged: Mapping[str, float] = MappingProxyType({})
+    phase: str = "training"  # for the progress display
 
 
 class BatchSource(Protocol):
     """Gives a batch for each step. It must follow from the step's number and the policy, for resumes."""
 
     @property
-    def examples(self) -> TokenDataset:
-        """The examples that row shapes are chosen for."""
+    def workload(self) -> Workload:
+        """What the shapes of training's rows are chosen for."""
+
+    @property
+    def resident_bytes(self) -> int:
+        """The device memory that it needs itself."""
 
     def example_batch(self) -> Batch:
         """Return a batch like those to come, for compiling. It needs no micro-batches."""
@@ -53,20 +66,23 @@ class DatasetBatches:
 
     task: Task
     schedule: Schedule
+    resident_bytes = 0
 
     @property
-    def examples(self) -> TokenDataset:
-        return self.task.examples
+    def workload(self) -> Workload:
+        return Workload((), self.task.examples, self.schedule.training.batch_size, self.schedule.steps)
 
     def example_batch(self) -> Batch:
-        return Batch(self.task, self.schedule.batch(1), [])
+        return Batch(self.task.objective, self.schedule.batch(1), [], self.task.examples.answers)
 
     def batches(self, steps: range, policy: Callable[[], Policy]) -> Iterator[Batch]:
-        shapes = policy().plan.training
+        examples, shapes = self.task.examples, policy().plan.training
 
         def pack(step: int) -> Batch:
             indices = self.schedule.batch(step)
-            return Batch(self.task, indices, packing.pack([self.examples[n] for n in indices], shapes))
+            packed = packing.pack([examples[n] for n in indices], shapes)
+            tokens = int((examples.prompt_lengths[indices, None] + examples.answer_lengths[indices]).sum())
+            return Batch(self.task.objective, indices, packed, examples.answers, len(indices), tokens)
 
         return _prefetch(pack, steps)
 

@@ -23,7 +23,8 @@ class KeptCheckpoints:
         if training.keep_every and step % training.keep_every == 0:
             self.owed.append(f"step-{step}")
         if training.keep_best and metrics:
-            value, sign = metrics[training.keep_best], -1 if training.keep_best.endswith("accuracy") else 1
+            value = metrics[training.keep_best]
+            sign = -1 if training.keep_best.endswith(("accuracy", "reward")) else 1
             if self.best_value is None or sign * value < sign * self.best_value:
                 self.best_step, self.best_value = step, value
                 self.owed.append("best")

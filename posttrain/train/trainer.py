@@ -9,8 +9,9 @@ import math
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
+from statistics import fmean
 
 import jax
 import numpy as np
@@ -19,10 +20,10 @@ from executor import Checkpoint, Context, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices, models
 from posttrain.nn.architecture import read_dimensions
-from posttrain.objectives.losses import Objective
+from posttrain.objectives.losses import TrainingObjective
 from posttrain.planning import packing
 from posttrain.planning.cost_model import CostModel
-from posttrain.planning.execution_plan import ExecutionPlan, Workload
+from posttrain.planning.execution_plan import ExecutionPlan
 from posttrain.planning.schedule import Schedule
 from posttrain.settings import Compute
 from posttrain.train import checkpointing, continuation, update
@@ -64,11 +65,12 @@ class Trainer:
 
             first_traced, last_traced = self.compute.profile_steps or (math.inf, 0)
             steps = range(done + 1, schedule.steps + 1)
-            for step, batch in zip(steps, self.source.batches(steps, self.policy), strict=True):
+            batches = self.source.batches(steps, self.policy)
+            for step in steps:
                 if max(first_traced, done + 1) == step <= last_traced:
                     tracing.enter_context(jax.profiler.trace(ctx.out / "trace" / f"host-{ctx.rank}"))
                 with jax.profiler.StepTraceAnnotation("update", step_num=step):
-                    self.update(step, batch)
+                    batch = self.update(step, batches)
                 if step == last_traced:
                     tracing.close()
                 if step == done + 1:
@@ -76,7 +78,7 @@ class Trainer:
                     count = update.compilations_so_far() - compilations
                     ctx.log({"time/compile": seconds, "time/compilations": count}, step=step)
                 self.kept.record(self.training, step, self.evaluate(step) if schedule.evaluates(step) else {})
-                ctx.phase("training")
+                ctx.phase(batch.phase)
                 ctx.progress(step, schedule.steps)
                 if self.kept.owed:
                     self.keep(step)
@@ -110,13 +112,14 @@ class Trainer:
 
         def precompile(plan: ExecutionPlan) -> int:
             like = self.source.example_batch()
-            inputs = self.gradient_inputs(1, like, like.task.objective)
+            inputs = self.gradient_inputs(1, like, like.objective)
             return update.precompile(self.frozen, self.state.trained, inputs, plan)
 
         ctx.phase("compiling")
-        self.costs = CostModel(read_dimensions(model), compute.precision, True, adapter)
-        sets, steps = tuple(self.evaluator.sets.values()), self.schedule.steps
-        workload = Workload(sets, self.source.examples, self.training.batch_size, steps)
+        self.costs = CostModel(
+            read_dimensions(model), compute.precision, True, adapter, self.source.resident_bytes
+        )
+        workload = replace(self.source.workload, scored=tuple(self.evaluator.sets.values()))
         self.plan = select_plan(ctx, self.costs, workload, compute.micro_batch, precompile)
         self.kept = KeptCheckpoints()
 
@@ -136,39 +139,51 @@ class Trainer:
             self.kept = KeptCheckpoints.load(folder)
             self.evaluator.load(checkpoint.step, folder)
 
-    def gradient_inputs(self, step: int, batch: Batch, objective: Objective) -> update.GradientInputs:
+    def gradient_inputs(self, step: int, batch: Batch, objective: TrainingObjective) -> update.GradientInputs:
         rate = self.training.adapter.dropout if self.training.adapter else 0
         dropout = update.DropoutSeed.of(rate, self.training.seed, self.start.updates + step) if rate else None
-        inputs, answers = objective.loss_inputs(batch.indices), batch.task.examples.answers
-        return update.GradientInputs(batch.micro_batches, objective.loss, inputs, answers, dropout)
+        inputs = objective.loss_inputs(batch.indices)
+        return update.GradientInputs(
+            batch.micro_batches, objective.loss, inputs, batch.answers, dropout, batch.temperature
+        )
 
-    def update(self, step: int, batch: Batch) -> None:
+    def update(self, step: int, batches: Iterator[Batch]) -> Batch:
+        """Train on the next batch, and return it. If it is reused, the means over its updates are logged."""
         start = time.perf_counter()
-        task, indices, micro_batches = batch
+        batch, lr, updates = next(batches), self.schedule.learning_rate(step), []
 
-        def gradient_of(objective: Objective) -> update.Gradient:
+        def gradient_of(objective: TrainingObjective) -> update.Gradient:
             inputs = self.gradient_inputs(step, batch, objective)
             return update.accumulate_gradients(self.frozen, self.state.trained, inputs, self.plan)
 
-        objective = task.objective
+        def descend(objective: TrainingObjective) -> np.ndarray:
+            gradient = gradient_of(objective)
+            self.state, norm = self.optimizer.apply(self.state, gradient.grads, lr)
+            updates.append(objective.metrics(batch.indices, gradient.logprobs) | {"grad_norm": norm})
+            return gradient.logprobs
+
+        objective = batch.objective
         if step == 1:
-            objective = objective.for_first_batch(indices, lambda: gradient_of(task.objective).logprobs)
-        gradient, lr = gradient_of(objective), self.schedule.learning_rate(step)
-        self.state, norm = self.optimizer.apply(self.state, gradient.grads, lr)
-        metrics = objective.metrics(indices, gradient.logprobs) | {"lr": lr, "grad_norm": norm}
+            objective = objective.for_first_batch(
+                batch.indices, lambda: gradient_of(batch.objective).logprobs
+            )
+        first = descend(objective)
+        for reuse in batch.reuses:
+            descend(reuse(first))
 
         seconds = time.perf_counter() - start
-        examples = task.examples
-        tokens = int((examples.prompt_lengths[indices, None] + examples.answer_lengths[indices]).sum())
-        logged = {f"train/{name}": value for name, value in metrics.items()} | {
+        logged = {f"train/{name}": fmean(each[name] for each in updates) for name in updates[0]} | {
+            "train/lr": lr,
+            **batch.logged,
             "time/step": seconds,
-            "throughput/examples_per_second": len(indices) / seconds,
-            "throughput/tokens_per_second": tokens / seconds,
-            "throughput/padding": packing.padding_fraction(micro_batches),
-            "throughput/flops": self.costs.flops(*packing.useful_work(micro_batches)),
+            "throughput/examples_per_second": batch.examples / seconds,
+            "throughput/tokens_per_second": batch.tokens / seconds,
+            "throughput/padding": packing.padding_fraction(batch.micro_batches),
+            "throughput/flops": len(updates) * self.costs.flops(*packing.useful_work(batch.micro_batches)),
         }
         self.ctx.log(logged, step=step)
         _require_finite(logged, step)
+        return batch
 
     def evaluate(self, step: int) -> dict[str, float]:
         self.ctx.phase("evaluating")

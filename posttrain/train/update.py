@@ -15,11 +15,13 @@ import optax
 
 from posttrain.nn.decoder import Dropout
 from posttrain.nn.devices import FSDP_AXES, compilations, parallel_map, replicated, shard_batch
-from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot
+from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot, token_logprobs
 from posttrain.nn.models import PyTree
 from posttrain.objectives.losses import LossFunction, LossInputs
 from posttrain.planning.execution_plan import ExecutionPlan
 from posttrain.planning.packing import MicroBatch, empty_micro_batch
+
+BY_TOKEN = 0  # in place of a number of answers: the loss takes each token's log-prob
 
 
 class DropoutSeed(NamedTuple):
@@ -47,12 +49,13 @@ class GradientInputs(NamedTuple):
     loss_inputs: LossInputs
     answers: int
     dropout_seed: DropoutSeed | None = None
+    temperature: float = 1.0
 
 
 def precompile(frozen: PyTree, trained: PyTree, like: GradientInputs, plan: ExecutionPlan) -> int:
     """Compile each micro-batch shape, and return the most temporary bytes that XLA needs for one."""
     with ThreadPoolExecutor() as pool:  # One compiles while the next is traced.
-        empty = map(empty_micro_batch, plan.training)
+        empty = (empty_micro_batch(shape, like.answers == BY_TOKEN) for shape in plan.training)
         calls = (_arguments(frozen, trained, trained, like, each, plan) for each in empty)
         compiling = [pool.submit(_accumulate.lower(*call).compile) for call in calls]  # type: ignore[attr-defined]
         return max(each.result().compiled.memory_analysis().temp_size_in_bytes for each in compiling)
@@ -74,12 +77,14 @@ def accumulate_gradients(
             found.append(logprobs)
         return total, found
 
+    if not batch.micro_batches:
+        return Gradient(_zeros(trained), np.empty(0, np.float32))
     lanes: list[list[MicroBatch]] = [[] for _ in batch.micro_batches[: plan.lanes]]
     for each in sorted(batch.micro_batches, key=lambda each: -each.shape.cost):
         min(lanes, key=lambda lane: sum(other.shape.cost for other in lane)).append(each)
     totals, found = zip(*parallel_map(run_lane, lanes), strict=True)
     size = max(each.indices.max() for each in batch.micro_batches) + 1
-    logprobs = np.empty((size, batch.answers), np.float32)
+    logprobs = np.empty(size if batch.answers == BY_TOKEN else (size, batch.answers), np.float32)
     for each, values in zip(chain(*lanes), chain(*found), strict=True):
         each.scatter(np.asarray(values), logprobs)
     return Gradient(functools.reduce(lambda total, more: _add(more, total), totals), logprobs)
@@ -109,7 +114,7 @@ def _arguments(
         name: np.concatenate([x, np.zeros_like(x[:1])], dtype=np.float32)[each.indices]
         for name, x in batch.loss_inputs.items()
     }
-    forward = ForwardConfig(plan.precision, plan.attention, plan.recomputes)
+    forward = ForwardConfig(plan.precision, plan.attention, plan.recomputes, batch.temperature)
     fixed = frozen, trained, *shard_batch((each.rows, loss_inputs)), batch.dropout_seed
     return fixed, total, batch.loss, forward, batch.answers
 
@@ -125,7 +130,10 @@ def _accumulate(
         dropout = Dropout(jnp.asarray(dropout_seed.rate), key, jnp.asarray(rows.prefix_hashes))
 
     def micro_batch_loss(trained: PyTree) -> tuple[jax.Array, jax.Array]:
-        logprobs = by_slot(answer_logprobs(frozen, trained, rows, forward, dropout), answers)
+        if answers == BY_TOKEN:
+            logprobs = token_logprobs(frozen, trained, rows, forward, dropout)
+        else:
+            logprobs = by_slot(answer_logprobs(frozen, trained, rows, forward, dropout), answers)
         return loss(logprobs, loss_inputs).sum(), logprobs
 
     grads, logprobs = jax.grad(micro_batch_loss, has_aux=True)(trained)

@@ -138,7 +138,9 @@ def test_a_template_in_a_file_is_hashed_by_its_text(base, tmp_path):
     assert hashes(by_path) == hashes(by_text)
 
 
-@pytest.mark.parametrize(("name", "steps"), [("tune_lora/lr1e5_seed0.py", 8), ("sft_then_dpo.py", 15)])
+@pytest.mark.parametrize(
+    ("name", "steps"), [("tune_lora/lr1e5_seed0.py", 8), ("sft_then_dpo.py", 15), ("grpo_hints.py", 7)]
+)
 def test_planning_a_shipped_experiment_imports_no_heavy_library(tmp_path, name, steps):
     script = Path(__file__).parents[2] / "experiments" / name
     command = [sys.executable, script, "--dry-run", "--json", f"model={MODEL}"]

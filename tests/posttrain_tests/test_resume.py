@@ -68,6 +68,23 @@ def test_a_run_stopped_after_every_step_and_every_save_keeps_the_same_checkpoint
     assert results(stopped.history) == results(alone.history)
 
 
+def on_two_hosts(bench, steps, folder):
+    """For each step: how two hosts finished it left alone, and stopped at every chance."""
+    calls = {name: (step.function, bench.arguments(step)) for name, step in steps.items()}
+    (folder / "calls.pickle").write_bytes(pickle.dumps(calls))
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    with ExitStack() as stack:
+        command = [sys.executable, "-m", "tests.posttrain_tests.gang_host", folder]
+        hosts = [
+            subprocess.Popen([*command, rank, str(port)], cwd=Path(__file__).parents[2]) for rank in "01"
+        ]
+        for host in hosts:
+            stack.callback(host.kill)
+        assert [host.wait(500) for host in hosts] == [0, 0]
+    return pickle.loads((folder / "finished.pickle").read_bytes())
+
+
 @pytest.fixture(scope="module")
 def gang(bench, variants, tmp_path_factory):
     """For each step: how one host finished it, then two left alone, then two that were stopped."""
@@ -81,19 +98,7 @@ def gang(bench, variants, tmp_path_factory):
             "full": dpo(variants["full"]).train,
         }
     )
-    calls = {name: (step.function, bench.arguments(step)) for name, step in steps.items()}
-    (folder / "calls.pickle").write_bytes(pickle.dumps(calls))
-    with socket.create_server(("127.0.0.1", 0)) as free:
-        port = free.getsockname()[1]
-    with ExitStack() as stack:
-        command = [sys.executable, "-m", "tests.posttrain_tests.gang_host", folder]
-        hosts = [
-            subprocess.Popen([*command, rank, str(port)], cwd=Path(__file__).parents[2]) for rank in "01"
-        ]
-        for host in hosts:
-            stack.callback(host.kill)
-        assert [host.wait(500) for host in hosts] == [0, 0]
-    ours = pickle.loads((folder / "finished.pickle").read_bytes())
+    ours = on_two_hosts(bench, steps, folder)
     return {name: (single[name], *ours[name]) for name in steps}
 
 
