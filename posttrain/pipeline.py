@@ -123,7 +123,7 @@ def distill(config: DistillConfig) -> Pipeline:
     teacher = config.teacher if isinstance(config.teacher, Endpoint) else _model_artifact(config.teacher)
     tokenizer = None
     if config.teacher_tokenizer not in (None, config.teacher):
-        tokenizer = _model_artifact(config.teacher_tokenizer, weights=False)  # type: ignore[arg-type]
+        tokenizer = _model_artifact(config.teacher_tokenizer, weights=False)
     train = train_distill(
         training=_training_settings(config),
         teacher=teacher,

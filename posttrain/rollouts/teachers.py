@@ -126,8 +126,8 @@ class LocalTeacher:
     def _tokenize(self, turn: Turn) -> tuple[Example, Sequence[int], Sequence[int]]:
         tokenizer, prompt = self.translator.teacher.tokenizer, self.translator.prompt(turn)
         if self.translator.shares_vocabulary and max(turn.answer.tokens) < len(tokenizer):
-            [before], answer = encode(tokenizer, [prompt]), self.translator.tokens(turn)
-            return Example(np.array(before), (np.array(answer),)), range(len(answer)), range(len(answer))
+            [asked], answer = encode(tokenizer, [prompt]), self.translator.tokens(turn)
+            return Example(np.array(asked), (np.array(answer),)), range(len(answer)), range(len(answer))
         text, student_starts = self.translator.text(turn)
         tokens, spans = encode_with_offsets(tokenizer, prompt + text)
         starts = starts_after(len(prompt), spans)

@@ -50,7 +50,7 @@ class RolloutEvaluation:
         return scores.sets_of(self.suites)
 
     def evaluate(self, step: int, policy: Policy) -> dict[str, float]:
-        runner, metrics, samples, rows = self.runner, {}, [], []
+        runner, metrics, samples, rows = self.runner, dict[str, float](), [], []
         for name, prompts in self.prompts.items():
             questions, size = prompts.read(np.arange(len(prompts))), runner.settings.samples_for(len(prompts))
             episodes, feedback, _ = runner.run(policy, questions, size, _SEED, self.state_after(step))
