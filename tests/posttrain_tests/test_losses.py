@@ -60,7 +60,6 @@ def objective(reference=REFERENCE, metrics=(), **settings):
         ({"loss": ["sigmoid", "sft"], "loss_weights": [1, 3]}, logistic(0.8) + 3 * 2 / 4),
         ({"loss": {squared: 2, "hinge": 1}}, 2 * 9 + 0.2),
     ],
-    ids=str,
 )
 def test_a_loss_follows_its_formula_in_training_and_in_metrics(settings, expected):
     given = objective(**settings)
