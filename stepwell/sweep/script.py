@@ -82,11 +82,18 @@ def _as_typed(values: Mapping[str, Any]) -> dict[str, Any]:
         if isinstance(value, str | os.PathLike):
             return Quoted(os.fspath(value))
         try:
-            return json.dumps(value, ensure_ascii=False, allow_nan=False)
+            return json.dumps(value, ensure_ascii=False, allow_nan=False, default=_as_json)
         except (TypeError, ValueError):
             return Exact(value)
 
     return {key: typed(value) for key, value in values.items()}
+
+
+def _as_json(value: Any) -> Any:
+    """An axis is often a `range`, NumPy's numbers, or a list of paths."""
+    if isinstance(value, range):
+        return list(value)
+    return value.tolist() if type(value).__module__ == "numpy" else os.fspath(value)
 
 
 def _result(driver: SweepDriver, session: Session) -> SweepResult:

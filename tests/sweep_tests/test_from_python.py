@@ -45,7 +45,7 @@ def test_the_second_stage_depends_on_the_winner_alone(project):
         """
         import json, stepwell
         first = stepwell.run_sweep("sweeps/one.yaml")
-        second = stepwell.run_sweep("sweeps/one.yaml", "lr=[2,3]", model=first.winner.steps["export"])
+        second = stepwell.run_sweep("sweeps/one.yaml", lr=range(2, 4), model=first.winner.steps["export"])
         exported = [member.steps["export"].finished for member in second.members]
         print(json.dumps([first.winner.config.lr, second.winner.steps["export"].result, exported]))
         """,
