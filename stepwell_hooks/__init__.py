@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 FOLDER_VARIABLE = "_STEPWELL_HOOKS"  # A folder of this attempt's own, beside its output. It holds:
 CONTROL_FILE = "control.json"  # what the worker wants of the trainer,
 SELF_REPORTING_FILE = "self-reporting"  # a marker, if the program writes to $STEPWELL_METRICS itself,
+RESUMED_FILE = "resumed"  # a marker, once a trainer has resumed from its snapshot,
 NO_CHECKPOINTS_FILE = "no-checkpoints"  # and a marker, if a checkpoint could not be resumed safely.
 
 # For each module of a library, the module here whose `patch` is given it once it is imported.

@@ -19,7 +19,14 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import IO, Any
 
-from stepwell_hooks import CONTROL_FILE, FOLDER_VARIABLE, NO_CHECKPOINTS_FILE, SELF_REPORTING_FILE, snapshots
+from stepwell_hooks import (
+    CONTROL_FILE,
+    FOLDER_VARIABLE,
+    NO_CHECKPOINTS_FILE,
+    RESUMED_FILE,
+    SELF_REPORTING_FILE,
+    snapshots,
+)
 from stepwell_hooks.signals import DeferredSigterm
 
 _PROGRESS_SECONDS = 0.2
@@ -41,6 +48,11 @@ def private(name: str) -> Path:
 
 def warn(text: str) -> None:
     print(f"Stepwell: {text}", file=sys.stderr)
+
+
+def hint(text: str) -> None:
+    """Give advice that the launch shows, since few people read the log of a step that succeeds."""
+    append_row(_hint=text)
 
 
 def numbers(values: Mapping[Any, Any]) -> dict[str, Any]:
@@ -84,7 +96,7 @@ def _steps_before() -> int:
 
 def _is_replaying() -> bool:
     """Whether the program has yet to reach the checkpoint that it resumes from. Its history has all this."""
-    return snapshots.last() is not None and not private("resumed").exists()
+    return snapshots.last() is not None and not private(RESUMED_FILE).exists()
 
 
 def _control() -> dict[str, Any]:
@@ -118,7 +130,7 @@ class Stage:
         if threading.current_thread() is threading.main_thread() and _is_sigterm_ours():
             self._sigterm = DeferredSigterm(lambda: _control()["due"] and _control()["stopping"])
         if is_leader and self.resumes_from:
-            private("resumed").touch()
+            private(RESUMED_FILE).touch()
         self._sends = is_leader and not _is_replaying()
         if self._sends:
             self._watch_for_other_trainers()
@@ -166,7 +178,7 @@ class Stage:
 
     def finish(self, is_local_leader: bool) -> None:
         """End the stage. A host's other ranks must wait for its first before they begin another."""
-        self._total = self.step
+        self._total = self._total or self.step  # An early stop must not move a rung at a fraction of it.
         if self._sends:
             self._send(_trainer="finished")
         if is_local_leader:

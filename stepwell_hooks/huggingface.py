@@ -55,7 +55,10 @@ class StepwellCallback(TrainerCallback):
         self._can_save, self._trainer_saved = can_save, False
         last, args = self._stage.resumes_from, trainer.args
         if trainer.is_world_process_zero() and not snapshots.is_private(args.output_dir):
-            channel.warn(f"{args.output_dir} is not in the step's output. Pass --output_dir {{out}}.")
+            channel.hint(
+                f"The trainer writes to {args.output_dir}, which is not in the step's output, so other runs "
+                "may overwrite it. Pass --output_dir={out}."
+            )
         if last and trainer.is_local_process_zero():
             last.put_back()
         try:

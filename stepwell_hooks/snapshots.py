@@ -18,7 +18,7 @@ from pathlib import Path
 from typing import Any
 
 OWN = "stepwell"
-_MANIFEST = f"{OWN}/snapshot.json"
+MANIFEST = f"{OWN}/snapshot.json"
 
 
 def _roots() -> list[str]:
@@ -64,7 +64,7 @@ class Snapshot:
 
     @property
     def _manifest(self) -> dict[str, Any]:
-        return json.loads((self.folder / _MANIFEST).read_text())
+        return json.loads((self.folder / MANIFEST).read_text())
 
     @property
     def stage(self) -> int:
@@ -92,7 +92,7 @@ class Snapshot:
                 {"path": os.path.abspath(path), "inside": inside, "sizes": _sizes(path), "time": time}
             )
         manifest = {"stage": stage, "roots": _roots(), "checkpoints": entries}
-        (self.folder / _MANIFEST).write_text(json.dumps(manifest))
+        (self.folder / MANIFEST).write_text(json.dumps(manifest))
 
     def put_back(self) -> None:
         """Restore the checkpoints that were taken in, and those that are still whole where they were."""
@@ -117,4 +117,4 @@ class Snapshot:
 def last() -> Snapshot | None:
     """Return the snapshot that this attempt resumes from. A checkpoint that the program reported is none."""
     folder = os.environ.get("STEPWELL_RESUME")
-    return Snapshot(Path(folder)) if folder and os.path.exists(f"{folder}/{_MANIFEST}") else None
+    return Snapshot(Path(folder)) if folder and os.path.exists(f"{folder}/{MANIFEST}") else None

@@ -6,8 +6,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 import stepwell_hooks
+from executor.errors import UsageError
 from executor.external.code import Code
 from executor.worker.context import AttemptContext
+from stepwell_hooks.snapshots import MANIFEST
 
 
 class Hooks:
@@ -35,6 +37,17 @@ class Hooks:
     @property
     def can_checkpoint(self) -> bool:
         return not (self.folder / stepwell_hooks.NO_CHECKPOINTS_FILE).exists()
+
+    def check_resumed(self) -> None:
+        """Nothing is recorded until the trainer resumes, so without that the result is the checkpoint's."""
+        last = self._ctx.last_checkpoint
+        is_expected = last and not self._ctx.rank and (last.path / MANIFEST).exists()
+        if is_expected and not (self.folder / stepwell_hooks.RESUMED_FILE).exists():
+            raise UsageError(
+                "The program ended without reaching the call of train or fit that its checkpoint is from. "
+                "It must make the same calls each time, so make each one that it may skip a step of its own. "
+                "To start from the beginning, use --force."
+            )
 
     def publish(self, read: int, due: bool, stopping: bool = False) -> None:
         """Say how much of the metrics file has been acted on, and what the trainer should do after that."""

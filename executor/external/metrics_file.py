@@ -4,8 +4,8 @@
 {"step": 3, "checkpoint": "step-3"}         that folder under `$STEPWELL_CHECKPOINTS` is complete
 {"result": {"accuracy": 0.9}}               part of the step's result
 
-`stepwell_hooks` adds two keys: `_trainer`, the state of a trainer that it follows, and `_snapshot`, the name
-of a checkpoint in its own folder.
+`stepwell_hooks` adds three keys: `_trainer`, the state of a trainer that it follows, `_snapshot`, the name
+of a checkpoint in its own folder, and `_hint`, advice for the user.
 """
 
 import json
@@ -61,6 +61,8 @@ class MetricsReader:
         step, checkpoint = row.pop("step", None), row.pop("checkpoint", None)
         self.trainer, snapshot = row.pop("_trainer", self.trainer), row.pop("_snapshot", None)
         progress.total = int(row.pop("total", progress.total))
+        if hint := row.pop("_hint", None):
+            ctx.hint(str(hint))
         result = row.pop("result", {})
         metrics = dict(_flatten(row.pop("metrics", {}) | row))
         progress.step = progress.step + bool(metrics) if step is None else int(step)

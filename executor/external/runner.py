@@ -97,6 +97,7 @@ def command(
             was_killed = rc in (-signal.SIGKILL, 128 + signal.SIGKILL) and oom_kills() > kills_before
             cause = MemoryError() if was_killed or output_shows_oom(tail) else None
             raise UsageError(f"{tail}\n{code.location} {how}.".lstrip()) from cause
+        hooks.check_resumed()
     if not (metrics.progress.result or any(ctx.out.iterdir())):
         attempt.hint(_NOTHING_KEPT)
     return metrics.progress.result

@@ -1,6 +1,7 @@
 """What the callbacks share, driven by a trainer that needs no library."""
 
 import os
+import re
 import signal
 from pathlib import Path
 
@@ -50,3 +51,45 @@ def test_a_sigterm_to_every_process_saves_and_the_second_stage_resumes(project):
     assert [note[:5] for note in project.notes()[5:]] == ["sft 1", "sft 2", "sft 3", "dpo 3"]
     assert history(step) == [{"_step": n + 1, "loss": 1 / (n % 3 + 1)} for n in range(6)]
     assert Path(step["path"], "dpo").read_text() == "the best"
+
+
+def test_a_program_that_skips_a_stage_on_resuming_fails_with_no_result(project):
+    skipping = TRAINER.replace('train("sft")', 'os.environ["STEPWELL_RESUME"] or train("sft")')
+    project.write("train.py", skipping.replace('("dpo", 2) and', '("dpo", 2) and stage.index and'))
+    project.script("main(command([sys.executable, 'train.py']))")
+    launch = project.start("experiment.py")
+    program = psutil.Process(int(until(lambda: project.notes()[4:])[0].split()[2]))
+    os.kill(program.ppid(), signal.SIGTERM)
+    _, err = launch.communicate(timeout=120)
+    assert launch.returncode == 1 and "without reaching the call of train or fit" in err
+
+
+EARLY_STOP = """
+    import sys
+    from stepwell_hooks import channel
+
+    stage = channel.Stage()
+    stage.start(0, 8, is_leader=True)
+    channel.hint("Mind the output folder.")
+    for step, loss in enumerate({"a": [9, 1], "b": [2, 2, 2, 2, 2, 2, 2, 2]}[sys.argv[1]], 1):
+        stage.advance(step)
+        channel.log({"loss": loss}, step)
+    stage.finish(is_local_leader=True)
+"""
+
+
+def test_an_early_stop_does_not_move_a_rung(project):
+    project.write("train.py", EARLY_STOP)
+    project.script("""
+        @dataclass
+        class Config:
+            curve: str = "a"
+
+        def build(config: Config):
+            return command([sys.executable, "train.py", config.curve])
+    """)
+    halving = "select: {minimize: loss}\nhalving: {at: [25%], keep: 1/2}"
+    project.write("s.yaml", f"experiment: experiment.py\nmatrix: {{curve: [a, b]}}\n{halving}")
+    done = project.stepwell("sweep", "s.yaml")
+    assert re.search(r"curve=a +1 +1 +continues", done.out)  # Its loss at step 2 of 8, not at 1 of 2.
+    assert "Mind the output folder." in done.out + done.err
