@@ -16,6 +16,7 @@ TYPE_CHECKING = False  # Importing `typing` would slow the start of every progra
 if TYPE_CHECKING:
     from typing import Any
 
+DEBUG_VARIABLE = "_STEPWELL_DEBUG"  # Set by `--debug`, and taken by the first Python that starts.
 FOLDER_VARIABLE = "_STEPWELL_HOOKS"  # A folder of this attempt's own, beside its output. It holds:
 CONTROL_FILE = "control.json"  # what the worker wants of the trainer,
 SELF_REPORTING_FILE = "self-reporting"  # a marker, if the program writes to $STEPWELL_METRICS itself,

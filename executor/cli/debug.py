@@ -102,14 +102,18 @@ def _call(
     import bdb  # Every launch imports this module, and few need these.
     import pdb
 
+    from executor.external.runner import command
     from executor.reads.tracer import Call, Tracer
     from executor.worker.scratch import ScratchContext
+    from stepwell_hooks import DEBUG_VARIABLE
 
     ctx = ScratchContext(tempfile.gettempdir(), resume_from=last, settings=settings, options=node.step.how)
     resumed = f", from its checkpoint at step {last.step}" if last else ""
     print(printable(f"Debugging {node.name}{resumed}. Nothing is cached. Its output goes to {ctx.out}"))
     sys.stdout.flush()
     os.environ.update(node.step.how.variables)
+    if is_program := node.step.function is command:  # It opens pdb itself. Our frames are of no use.
+        os.environ[DEBUG_VARIABLE] = "1"
     function, arguments = unpack_call(
         CallPickler(graph).pack(node),
         node.sources,
@@ -126,7 +130,8 @@ def _call(
             print(error, file=sys.stderr)
         except (Exception, SystemExit) as raised:
             print(error := secrets.mask(format_error(raised)), file=sys.stderr, flush=True)
-            pdb.post_mortem(raised.__traceback__)
+            if not is_program:
+                pdb.post_mortem(raised.__traceback__)
         else:
             print(printable(f"{node.name} returned {json.dumps(result, ensure_ascii=False)}"))
             return {"state": "done", "path": str(ctx.out), "result": result}

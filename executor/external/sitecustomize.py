@@ -13,7 +13,7 @@ import os
 import sys
 from typing import Any
 
-from stepwell_hooks import FOLDER_VARIABLE, ImportHook
+from stepwell_hooks import DEBUG_VARIABLE, FOLDER_VARIABLE, ImportHook
 
 
 def _guard_inputs(file: str, *folders: Any) -> None:
@@ -21,6 +21,15 @@ def _guard_inputs(file: str, *folders: Any) -> None:
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
     module.guard_this_process(*folders)
+
+
+def _open_pdb(kind: Any, error: Any, traceback: Any) -> None:
+    import bdb
+    import pdb
+
+    sys.__excepthook__(kind, error, traceback)
+    if traceback and not isinstance(error, (bdb.BdbQuit, KeyboardInterrupt)):
+        pdb.post_mortem(traceback)
 
 
 def _run_shadowed_sitecustomize() -> None:
@@ -36,4 +45,7 @@ if __name__ == "sitecustomize":
     if "_STEPWELL_WRITE_GUARD" in os.environ and hasattr(sys, "addaudithook"):
         with contextlib.suppress(OSError):  # In a container, the file may be out of reach.
             _guard_inputs(*json.loads(os.environ["_STEPWELL_WRITE_GUARD"]))
+    is_debugged = os.environ.pop(DEBUG_VARIABLE, None)  # A child may have no terminal.
     _run_shadowed_sitecustomize()
+    if is_debugged:
+        sys.excepthook = _open_pdb

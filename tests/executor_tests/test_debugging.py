@@ -89,6 +89,15 @@ def test_a_program_stops_at_its_breakpoint(project, tmp_path, monkeypatch):
     assert not project.executed()
 
 
+def test_a_programs_error_opens_pdb_in_its_own_frame(project, tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    project.write("tool.py", "answer = 6 * 7\n1 / 0\n")
+    project.script('main(command([sys.executable, "tool.py"]))')
+    done = debug(project, "experiment.py", "--debug", "tool", typed="p answer * 1000\nq\n")
+    assert done.returncode == 1
+    assert "42000" in done.stdout and "runner.py" not in done.stdout
+
+
 def download():
     raise ConnectionError
 
