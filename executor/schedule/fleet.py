@@ -79,15 +79,20 @@ class _Region:
         """Whether it takes jobs that it cannot start yet, and so has room however busy it is."""
         return not self.settings.ray
 
+    @property
+    def addable(self) -> dict[str, int]:
+        """The accelerators that it may have without showing them. Slurm lists every node that it has."""
+        return {} if self.settings.slurm is not None and self.ever_seen else self.quota
+
     def could_ever_fit(self, wanted: Demand) -> bool:
         if self.settings.skypilot and not self.quota:
             return True
         if self.has_queue and self.quota.get(wanted.kind, math.inf) < wanted.units:
             return False
-        if self.quota and wanted.kind == CPU:
+        if self.addable and wanted.kind == CPU:
             return True  # An autoscaler's hosts are unknown until they are requested.
         suitable = sum(count for host, count in self.ever_seen.items() if host.fits(wanted))
-        return suitable >= wanted.hosts or self.quota.get(wanted.kind, 0) >= wanted.units
+        return suitable >= wanted.hosts or self.addable.get(wanted.kind, 0) >= wanted.units
 
     def free_now(self, wanted: Demand) -> float:
         hosts = [host for host in self.hosts if host.alive and wanted.kind in (CPU, host.kind)]
@@ -352,4 +357,4 @@ class Fleet:
         kinds = {f"{host.kind} with {host.chips} chips per host" for host in region.ever_seen if host.chips}
         largest = max(region.ever_seen, key=lambda host: host.cpus, default=HostSpec(0, 0))
         hosts = f"{region.ever_seen.total()} hosts of up to {largest.cpus:g} cpus and {size(largest.memory)}"
-        return ", ".join([*sorted(kinds | set(region.quota)), hosts])
+        return ", ".join([*sorted(kinds | set(region.addable)), hosts])

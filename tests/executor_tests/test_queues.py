@@ -8,7 +8,7 @@ import os
 import pytest
 
 from executor import Resources, UsageError
-from executor.backends.allocations.provider import Size
+from executor.backends.allocations.provider import Refused, Size
 from executor.backends.slurm.commands import seconds_in
 from executor.backends.slurm.nodes import parse_nodes
 from executor.backends.slurm.provider import sbatch_flags
@@ -68,6 +68,36 @@ def test_a_steps_resources_join_the_regions_options(given, wanted, flags):
     options = override(Region, {"slurm": given}).sbatch_options
     found = sbatch_flags(options, Size(demand(wanted, wanted.accelerator), 0), parse_nodes(SINFO, True, []))
     assert set(found) == {*flags.split(), "--nodes=1", "--ntasks-per-node=1"}
+
+
+def test_a_step_gets_the_gpu_that_it_asked_for_or_is_refused():
+    types = [
+        ("v100", "idle"),
+        ("h100_pcie", "drain"),
+        ("h100", "mix"),
+        ("a100_40gb", "idle"),
+        ("a100-80", "mix"),
+    ]
+    sinfo = "\n".join(f"gpu*|{type}|{state}|0/8/0/8|1000|gpu:{type}:2|gpu:0|ib" for type, state in types)
+    listed = {"A100-80G": 8, "B200": 8, "H100": 8}
+    nodes, settings = (
+        parse_nodes(sinfo, True, listed),
+        Settings(regions={"lab": Region(slurm={}, accelerators=listed)}),
+    )
+    fleet = Fleet(settings, lambda _: [], prices_alone(settings))
+    fleet.observe("lab", [node.host for node in nodes])
+
+    def flags(wanted):
+        return sbatch_flags({}, Size(demand(wanted, wanted.accelerator), 0), nodes)
+
+    for name, type in {"A100-80G": "a100-80", "A100": "a100_40gb", "H100": "h100"}.items():
+        fleet.check("train", wanted := Resources(accelerator=name))
+        assert f"--gres=gpu:{type}:1" in flags(wanted)
+    for wanted in Resources(accelerator="B200"), Resources(accelerator="H100:4"):
+        with pytest.raises(UsageError, match="which no allowed region has"):
+            fleet.check("train", wanted)
+        with pytest.raises(Refused, match="No node"):
+            flags(wanted)
 
 
 def test_slurms_times_are_read():

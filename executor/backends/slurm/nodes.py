@@ -53,7 +53,17 @@ def _gpu_counts(gres: str) -> dict[str, int]:
 
 def _identify(type: str, features: list[str], named: Collection[str]) -> tuple[str, str]:
     if type:
-        return type.upper() if _MIG_PROFILE.search(type) else gpu_kind(type), ""
+        return type.upper() if _MIG_PROFILE.search(type) else _kind(type, named), ""
     if feature := next((each for each in features if gpu_kind(each) in CHIPS), None):
-        return gpu_kind(feature), feature
+        return _kind(feature, named), feature
     return kind_of(*named) if len(named) == 1 else "GPU", ""
+
+
+def _kind(name: str, named: Collection[str]) -> str:
+    """An A100 is of a size that the region lists, if its name says so or if that is the only A100 listed."""
+    if (kind := gpu_kind(name)) != "A100":
+        return kind
+    listed = [each for each in map(kind_of, named) if each.startswith(kind)]
+    if size := re.search(r"(?<!\d)[48]0(?!\d)", name):
+        return next((each for each in listed if each.startswith(f"{kind}-{size[0]}")), kind)
+    return listed[0] if len(listed) == 1 else kind

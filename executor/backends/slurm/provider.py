@@ -33,7 +33,9 @@ srun --whole --ntasks="$SLURM_JOB_NUM_NODES" --ntasks-per-node=1 --cpu-bind=none
 """
 # These describe a job that the launcher itself runs in, or would filter what the commands print.
 _NOT_PASSED_ON = re.compile(r"(SLURM(?!_CONF)|SLURMD|SRUN|SQUEUE|SINFO|SCANCEL)_\w+|\w+_VISIBLE_DEVICES")
-_TEMPORARY = re.compile(r"MaxSubmit|timed out|Unable to contact|temporarily|Transport endpoint|standby mode")
+_TEMPORARY = re.compile(
+    r"(Max|Grp)Submit|timed out|Unable to contact|temporarily|Transport endpoint|standby mode"
+)
 _ENDED = "BOOT_FAIL CANCELLED COMPLETED DEADLINE FAILED NODE_FAIL OUT_OF_MEMORY PREEMPTED TIMEOUT"
 _QUEUED = "PENDING REQUEUED REQUEUE_FED REQUEUE_HOLD RESV_DEL_HOLD SPECIAL_EXIT"
 
@@ -104,7 +106,10 @@ def sbatch_flags(given: dict[str, str], size: Size, nodes: list[Node]) -> list[s
     wanted, options = size.demand, dict(given)
     options |= {"nodes": str(wanted.hosts), "ntasks-per-node": "1"}
     if wanted.chips:
-        node = next((each for each in nodes if each.host.fits(wanted)), Node(HostSpec(0, 0)))
+        if not (fitting := [each for each in nodes if each.host.fits(wanted)]):
+            raise Refused(f"No node of the partition has {wanted}. See `sinfo --Node --Format=Gres:60`.")
+        # One kind may have several types, and a job can ask for only one.
+        node = max(fitting, key=lambda each: (each.host.alive, each.host.unused(wanted)))
         gpus = ":".join(filter(None, ["gpu", node.type, str(wanted.chips)]))
         options["gres"] = ",".join(filter(None, [options.get("gres"), gpus]))
         if node.feature:
