@@ -37,9 +37,14 @@ def test_small_steps_share_a_batch_job_and_options_stay_text(fleet, cluster):
     project = fleet(region_settings="max_jobs = 2")
     comment = f"$(touch {project.folder}/ran) 'a\\n#SBATCH --hold"
     project.edit("stepwell.toml", '"main"', f'"main", mem = "2G", comment = "{comment}"')
+    project.write("tool.sh", "#!/bin/sh\n")
+    (project.folder / "tool.sh").chmod(0o755)
+    (store := project.folder / "stores" / "slurm").mkdir(parents=True)
+    store.chmod(0o775)
     project.script("""
         @step
         def where(ctx, n: int):
+            assert os.system("./tool.sh") == 0
             names = ["SLURM_JOB_ID", "CUDA_VISIBLE_DEVICES", "SLURM_MEM_PER_NODE", "SLURM_CPUS_PER_TASK"]
             return [os.environ.get(name) for name in names]
         big = Resources(accelerator="H100:2", cpus=3, memory="1GiB")
@@ -51,6 +56,7 @@ def test_small_steps_share_a_batch_job_and_options_stay_text(fleet, cluster):
     assert len(ids := {each[0] for each in results.values()}) <= 2
     assert "$(touch" in cluster.slurm("squeue", "-h", "--states=all", f"--jobs={ids.pop()}", "--format=%k")
     assert not (project.folder / "ran").exists()
+    assert (store / "agents").stat().st_mode & 0o775 == 0o775  # The group's other users can launch too.
     until(lambda: not jobs(cluster) and not list(project.folder.glob("stores/*/agents/*")))
 
 

@@ -16,6 +16,7 @@ from cryptography.fernet import Fernet
 from executor.backends.remote.messages import AgentConfig
 from executor.backends.remote.package import Package
 from executor.config.settings import Settings
+from executor.store.files import Disk
 from executor.store.records import new_id
 
 KEY_VARIABLE = "STEPWELL_AGENT_KEY"
@@ -36,7 +37,8 @@ class Kit:
     @classmethod
     def make(cls, staging: Path, package: Package, config: AgentConfig) -> Self:
         kit = cls(staging / f"launch-{new_id()}" / "kit", config, Fernet.generate_key().decode())
-        kit.folder.parent.mkdir(0o700, parents=True)
+        Disk(str(staging.parent)).make_folder(staging)  # In a shared store, other users make kits there too.
+        kit.folder.parent.mkdir(0o700)
         kit.folder.mkdir()
         shutil.copyfile(Path(__file__).with_name("start.py"), kit.folder / "start.py")
         (kit.folder / "package.zip").write_bytes(package.data)

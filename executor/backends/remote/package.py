@@ -69,6 +69,7 @@ def make_package(
     project = _without_secrets(root, {path: path.read_bytes() for path in files if path not in code}, include)
     project |= {path: source for path, source in code.items() if path.is_relative_to(root)}
     contents = {f"{_PROJECT}/{path.relative_to(root)}": data for path, data in project.items()}
+    programs = {f"{_PROJECT}/{path.relative_to(root)}" for path in project if os.access(path, os.X_OK)}
     for package in filter(Path.is_dir, OWN_PACKAGES):
         for path in _walk(package, set()):
             contents[str(path.relative_to(package.parent))] = path.read_bytes()
@@ -77,7 +78,9 @@ def make_package(
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as archive:
         for name, data in sorted(contents.items()):
-            archive.writestr(zipfile.ZipInfo(name), data, zipfile.ZIP_DEFLATED, compresslevel=1)
+            entry = zipfile.ZipInfo(name)
+            entry.external_attr = (0o700 if name in programs else 0o600) << 16
+            archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
     return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue())
 
 
