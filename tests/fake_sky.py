@@ -1,6 +1,7 @@
 """A stand-in for the `sky` command. A rented machine is a new home folder, in which a task really runs.
 
 In $FAKE_SKY, `calls` lists the commands, and `up/NAME` exists while a cluster would be billed.
+`requests/NAME` exists while SkyPilot's server would keep trying to rent one that is sold out.
 """
 
 import argparse
@@ -24,6 +25,7 @@ IMAGE = ("PATH", "PYTHONPATH", "FLAKY_", "JAX_", "TPU_SKIP", "AWS_EC2_METADATA",
 def install(folder):
     """Returns the path of the command."""
     (folder / "up").mkdir(parents=True)
+    (folder / "requests").mkdir()
     command = folder / "sky"
     command.write_text(f"#!/bin/sh\nFAKE_SKY='{folder}' exec '{sys.executable}' -P '{__file__}' \"$@\"\n")
     command.chmod(0o755)
@@ -34,6 +36,9 @@ def launch(args):
     task = yaml.safe_load(Path(args.target).read_text())
     if task["resources"].get("infra") == "nowhere":
         sys.exit("Cloud 'nowhere' is not a valid cloud.")
+    if task["resources"].get("infra") == "sold-out":
+        (STATE / "requests" / args.cluster).touch()
+        time.sleep(300)
     print("\x1b[1mLaunching on a stand-in.\x1b[0m", flush=True)
     if not (machine := os.fork()):  # The task goes on if this command is killed.
         os.setsid()
@@ -66,6 +71,14 @@ def run(task, args):
     return 100 if any(codes) else 0
 
 
+def api(args):
+    if args.target == "status":
+        found = [{"request_id": it.name, "cluster_name": it.name} for it in (STATE / "requests").iterdir()]
+        print(f"[A line of its log]\n{json.dumps(found, indent=2)}")
+    for id in args.ids:
+        (STATE / "requests" / id).unlink()
+
+
 def destroy(billed):
     """Kill every process of a cluster."""
     with contextlib.suppress(OSError, ValueError, psutil.Error):
@@ -78,15 +91,17 @@ def destroy(billed):
 
 if __name__ == "__main__":
     parser = argparse.ArgumentParser()
-    parser.add_argument("action", choices=["launch", "down"])
+    parser.add_argument("action", choices=["launch", "down", "api"])
     parser.add_argument("target")
+    parser.add_argument("ids", nargs="*")
     parser.add_argument("--cluster")
+    parser.add_argument("--output")
     parser.add_argument("--secret", action="append", default=[])
     parser.add_argument("--idle-minutes-to-autostop", type=int)
-    for flag in ("--yes", "--down", "--retry-until-up"):
+    for flag in ("--yes", "--down", "--retry-until-up", "--verbose"):
         parser.add_argument(flag, action="store_true")
-    args = parser.parse_args()
+    args = parser.parse_intermixed_args()
     task = Path(args.target).read_text() if args.action == "launch" else None
     with open(STATE / "calls", "a") as calls:
         calls.write(json.dumps({"argv": sys.argv[1:], "task": task}) + "\n")
-    launch(args) if args.action == "launch" else destroy(STATE / "up" / args.target)
+    {"launch": launch, "api": api, "down": lambda _: destroy(STATE / "up" / args.target)}[args.action](args)

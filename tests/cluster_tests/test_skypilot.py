@@ -21,7 +21,8 @@ from sky.client.cli.command import cli
 from sky.utils import common_utils
 for call in map(json.loads, open(sys.argv[1])):
     action, *argv = call["argv"]
-    flags = cli.commands[action].make_context(action, argv).params
+    command = cli.commands[action].commands[argv.pop(0)] if action == "api" else cli.commands[action]
+    flags = command.make_context(action, argv).params
     if action == "launch":
         common_utils.check_cluster_name_is_valid(flags["cluster"])
         task = sky.Task.from_yaml_config(yaml.safe_load(call["task"]), None, list(flags["secret"]))
@@ -95,6 +96,17 @@ def test_an_idle_machine_is_released_while_others_work_and_the_rest_on_cancel(fl
     project.stepwell("cancel", "experiment")
     project.finish(launch, status=None)
     assert not machines(sky)
+
+
+def test_a_launch_that_is_stopped_while_nothing_is_in_stock_rents_nothing_later(fleet, sky):
+    project = trainer(fleet(), ONE_GPU)
+    project.edit("stepwell.toml", "runpod", "sold-out")
+    (unrelated := sky / "requests" / "another-cluster").touch()
+    launch = project.start("experiment.py")
+    until(lambda: len(list(unrelated.parent.iterdir())) == 2)
+    launch.terminate()
+    project.finish(launch, status=None)
+    assert list(unrelated.parent.iterdir()) == [unrelated]
 
 
 @pytest.mark.slow

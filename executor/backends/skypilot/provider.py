@@ -1,5 +1,6 @@
 """Renting and releasing machines with the `sky` command."""
 
+import json
 import os
 import re
 import shutil
@@ -18,7 +19,7 @@ from executor.store.files import local_path
 
 # An agent exits when it has been idle, even with no coordinator. SkyPilot's timer then ends the machine.
 _LAUNCH_FLAGS = ("--yes", "--retry-until-up", "--down", "--idle-minutes-to-autostop=1")
-_DOWN_SECONDS = 600
+_COMMAND_SECONDS = 600
 _TASK_ENDED = (0, 100, 103)  # How `sky launch` exits when it saw its task succeed, fail or be cancelled.
 _COLOURS = re.compile(r"\x1b\[[\d;?]*[a-zA-Z]")
 
@@ -64,21 +65,33 @@ class SkyPilot:
     def stop(self, id: str) -> None:
         launch, _ = self._launches.pop(id)
         launch.kill()  # First, or it could still rent the machine afterwards.
-        launch.wait()
         try:
-            subprocess.run(
-                [self._sky, "down", "--yes", id],
-                env=self._environment,
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                check=True,
-                timeout=_DOWN_SECONDS,
-                start_new_session=True,
-            )
-        except (OSError, subprocess.SubprocessError):
-            raise Unreachable(
-                f"`sky down {id}` failed. Run it, unless `sky status` no longer lists it."
-            ) from None
+            try:
+                if launch.wait() not in _TASK_ENDED:
+                    self._cancel_requests(id)
+            finally:
+                self._run("down", "--yes", id)
+        except (OSError, ValueError, subprocess.SubprocessError):
+            fix = "Cancel its launch if `sky api status -v` lists one, and then run"
+            raise Unreachable(f"`sky` failed. {fix} `sky down {id}`.") from None
+
+    def _cancel_requests(self, id: str) -> None:
+        """A launch goes on in SkyPilot's server, and `sky down` ends it only once it has made a cluster."""
+        output = self._run("api", "status", f"--cluster={id}", "--verbose", "--output=json")
+        requests = json.loads(re.sub(r"(?ms)\A.*?^(?=\[\]?$)", "", output))  # Log lines may come first.
+        if ours := [each["request_id"] for each in requests if each.get("cluster_name") == id]:
+            self._run("api", "cancel", "--yes", *ours)
+
+    def _run(self, *arguments: str) -> str:
+        return subprocess.check_output(
+            [self._sky, *arguments],
+            env=self._environment,
+            stdin=subprocess.DEVNULL,
+            stderr=subprocess.DEVNULL,
+            errors="replace",
+            timeout=_COMMAND_SECONDS,
+            start_new_session=True,
+        )
 
 
 def _report(id: str, status: int | None, log: Path) -> Report:
