@@ -1,5 +1,6 @@
 """A real Slurm with two nodes, each with two H100."""
 
+import os
 import re
 from pathlib import Path
 
@@ -58,6 +59,24 @@ def test_small_steps_share_a_batch_job_and_options_stay_text(fleet, cluster):
     assert not (project.folder / "ran").exists()
     assert (store / "agents").stat().st_mode & 0o775 == 0o775  # The group's other users can launch too.
     until(lambda: not jobs(cluster) and not list(project.folder.glob("stores/*/agents/*")))
+
+
+def test_a_step_reads_what_the_copy_leaves_out_and_reruns_when_that_changes(fleet, tmp_path):
+    project = fleet()
+    project.write(tmp_path / "scratch" / "a.txt", "1")
+    (project.folder / "data").symlink_to(tmp_path / "scratch")
+    project.write(".scale", "2")
+    project.script("""
+        @step
+        def read(ctx): return [each.read_text() for each in [*Path("data").glob("*"), *Path().glob(".sc*")]]
+        main(read())
+    """)
+    assert project.run().steps["read"]["result"] == ["1", "2"]
+    assert project.run().steps["read"]["state"] == "cached"
+    project.write(tmp_path / "scratch" / "a.txt", "3")
+    assert project.run("--dry-run").steps["read"]["state"] != "cached"
+    (project.folder / os.fsdecode(b"caf\xe9.txt")).touch()
+    assert "its name is not UTF-8" in project.run(status=2).err
 
 
 def test_a_preempted_job_checkpoints_and_only_stepwell_starts_it_again(fleet, cluster):

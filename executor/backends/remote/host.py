@@ -9,7 +9,7 @@ from pathlib import Path
 
 from executor.backends.local.pool import LocalBackend
 from executor.backends.remote.messages import AgentConfig, StartJob
-from executor.backends.remote.package import UNPACKED_PROJECT, python_path
+from executor.backends.remote.package import UNPACKED_PROJECT, link_what_was_left_out, python_path
 from executor.backends.remote.variables import those_set
 from executor.store.records import Outcome
 from executor.worker.jobs import Died, Event, RankInfo, Update
@@ -29,6 +29,9 @@ class Host:
         same = {name: os.environ.get(name) == value for name, value in config.variables.items()}
         bundle = dataclasses.replace(bundle, forwarded=same)
         os.makedirs(bundle.folder, exist_ok=True)
+        if config.settings.regions[config.region].slurm is not None:
+            link_what_was_left_out(Path(config.root))
+            os.chdir(bundle.folder)  # A `py_executable` may be a relative path.
         # On a cluster, a worker that is killed from outside was most likely preempted.
         self._backend = LocalBackend(bundle, max_idle=1, if_killed=Outcome.LOST)
         self._hash: str | None = None

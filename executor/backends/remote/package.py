@@ -1,5 +1,6 @@
 """The zip file that a remote machine gets: Stepwell itself, and the user's project under `project/`."""
 
+import contextlib
 import hashlib
 import io
 import json
@@ -30,6 +31,7 @@ UNPACKED_PROJECT = _UNPACKED / _PROJECT
 _NOT_CODE_MARKERS = {"stepwell-store.json", "run_metadata.json", "pyvenv.cfg", "conda-meta"}
 _NOT_CODE_FOLDERS = {"__pycache__", "node_modules", "wandb"}
 _KEY_SUFFIXES = (".env", ".pem", ".key", "credentials.json", "secrets.toml", "secrets.yaml", "secrets.json")
+_NOT_UTF8 = re.compile("[\\udc80-\\udcff]")  # How Python escapes such bytes in a name.
 _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 
 
@@ -64,6 +66,11 @@ def make_package(
     """Zip the project, without ignored files, secrets, stores and `exclude`, but with `include`."""
     files = {path: path.stat().st_size for path in {*_project_files(root, set(exclude)), *map(Path, include)}}
     _check_size(root, files)
+    if odd := sorted(name for path in files if _NOT_UTF8.search(name := str(path.relative_to(root)))):
+        raise UsageError(
+            f"{odd[0]!a} cannot be sent to a cluster, since its name is not UTF-8. Rename it, or have git "
+            "ignore it."
+        )
     # Send the bytes that were hashed, even if the files were edited since.
     code = {Path(file.path): file.source for file in [*bundle.modules.values(), *bundle.scripts]}
     project = _without_secrets(root, {path: path.read_bytes() for path in files if path not in code}, include)
@@ -82,6 +89,18 @@ def make_package(
             entry.external_attr = (0o700 if name in programs else 0o600) << 16
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
     return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue())
+
+
+def link_what_was_left_out(root: Path) -> None:
+    """On a machine that shares the project's disk, link to whatever of `root` its copy lacks.
+
+    Otherwise a step that looks for an ignored file, or lists a linked folder, would quietly find nothing.
+    """
+    for folder, _, _ in list(UNPACKED_PROJECT.walk()):
+        original = root / folder.relative_to(UNPACKED_PROJECT)
+        with contextlib.suppress(OSError):
+            for name in {*os.listdir(original)} - {*os.listdir(folder), ".git", "__pycache__"}:
+                (folder / name).symlink_to(original / name)
 
 
 def _without_secrets(root: Path, files: dict[Path, bytes], named: Iterable[str]) -> dict[Path, bytes]:
