@@ -12,6 +12,7 @@ import pytest
 from safetensors.numpy import load_file
 
 from executor import Hardware, UsageError
+from executor.declare.context import Checkpoint
 from posttrain import Lora, SftConfig, sft
 from posttrain.data.token_cache import TokenDataset
 from posttrain.hf import folders
@@ -100,7 +101,7 @@ def test_each_retry_halves_the_rows_once_however_often_the_step_resumes(tmp_path
 
     def length_after(retries, resuming):
         ctx = Context(tmp_path)
-        ctx.oom_retries, ctx.last_checkpoint = retries, resuming and type("Saved", (), {"path": tmp_path})
+        ctx.oom_retries, ctx.last_checkpoint = retries, resuming and Checkpoint(1, tmp_path)
         (plan := select_plan(ctx, costs, load, 512)).save(tmp_path)
         return max(shape.length for shape in plan.training)
 
