@@ -13,6 +13,7 @@ from levanter.adaptor.lora import LowRankLinear
 from posttrain.nn import attention, devices, models
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.models import PyTree
+from posttrain.nn.unmerged import UnmergedLinear
 from posttrain.sampling import noise
 from posttrain.sampling.draw import Distribution, Draw, draw
 
@@ -121,7 +122,9 @@ def _model(policy: Policy, precision: str) -> Decoder:
     layers = jax.tree.map(
         lambda node: _WeightsFirst(node) if isinstance(node, hax.nn.Linear) else node,
         model.model.layers,
-        is_leaf=lambda node: isinstance(node, hax.nn.Linear | hax.NamedArray | LowRankLinear),
+        is_leaf=lambda node: isinstance(
+            node, hax.nn.Linear | hax.NamedArray | LowRankLinear | UnmergedLinear
+        ),
     )
     return eqx.tree_at(lambda model: model.model.layers, model, layers)
 

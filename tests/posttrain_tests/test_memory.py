@@ -11,8 +11,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file
 
-from executor import Hardware, UsageError
-from executor.declare.context import Checkpoint
+from executor import Checkpoint, Hardware, UsageError
 from posttrain import Lora, SftConfig, sft
 from posttrain.data.token_cache import TokenDataset
 from posttrain.hf import folders
