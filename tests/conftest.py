@@ -7,6 +7,7 @@ import json
 import logging
 import os
 import re
+import signal
 import socket
 import struct
 from pathlib import Path
@@ -41,6 +42,8 @@ def leave_the_network():
 
 
 leave_the_network()
+# A shell's background job ignores Ctrl-C, and so would the programs that tests interrupt.
+signal.signal(signal.SIGINT, signal.default_int_handler)
 for name in [name for name in os.environ if name.startswith(("STEPWELL_", "WANDB_"))]:
     del os.environ[name]
 
