@@ -58,7 +58,9 @@ def test_a_survivor_of_halving_is_bit_identical_and_a_smoke_run_stands_apart(pro
     assert weights(lab.sweep("--only", "lr1e2", "--force", "train_dpo", *tiny)) == survivor
 
     smoke = lab.sweep("--smoke", *tiny)
-    assert set(smoke.column("state").values()) == {"done"}
+    # These few rows all fit in a smoke run, so what is built on its tokens alone is reused.
+    reused = {name: state for name, state in smoke.column("state").items() if state != "done"}
+    assert reused == {"cache_stats": "cached", "reference_logprobs": "cached"}
     assert smoke.steps["lr1e5/train_dpo"]["result"] == {"steps": 5}
     assert Path(smoke.steps["lr1e5/export"]["path"], "merged").is_dir()
 
