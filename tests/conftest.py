@@ -18,7 +18,7 @@ from stepwell_common import secrets
 from tests.project import Project
 
 NOWHERE = "http://127.0.0.1:9"
-# What `pytest -m fast` runs: some of every package, in under two minutes on two cores.
+# What `pytest -m fast` runs: some of every package, in about two minutes on two cores.
 FAST = {
     ".": ["common"],
     "analysis_tests": ["archive", "compare", "ranking", "report", "study"],
