@@ -85,7 +85,7 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
     return {"scored": {name: len(examples) for name, examples in sets.items()}}
 
 
-@step(
+_trains_on_a_dataset = step(
     version="1",
     warm="posttrain",
     version_for=later_stage_version,
@@ -93,6 +93,9 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
     incidental=_evaluation_only,
     curve_inputs=_curve_inputs,
 )
+
+
+@_trains_on_a_dataset
 def train_dpo(
     ctx: Context,
     model: Artifact,
@@ -124,14 +127,7 @@ def train_dpo(
     )
 
 
-@step(
-    version="1",
-    warm="posttrain",
-    version_for=later_stage_version,
-    estimate=estimate_training,
-    incidental=_evaluation_only,
-    curve_inputs=_curve_inputs,
-)
+@_trains_on_a_dataset
 def train_sft(
     ctx: Context,
     model: Artifact,
