@@ -42,22 +42,20 @@ def _holder(pid: int) -> dict[str, Any]:
 
 
 def is_known_dead(holder: dict[str, Any]) -> bool:
-    return holder.get("space") == _process_space() and _cpu_seconds(holder) is None
+    return _local_status(holder) in (psutil.STATUS_DEAD, psutil.STATUS_ZOMBIE)
 
 
-def _cpu_seconds(holder: dict[str, Any]) -> float | None:
-    """The processor time of a holder that is alive on this machine."""
+def _local_status(holder: dict[str, Any]) -> str | None:
+    """The status of a holder's process, or None if this machine cannot tell."""
     if holder.get("space") != _process_space():
         return None
     try:
         process = psutil.Process(holder["pid"])
-        if process.status() == psutil.STATUS_ZOMBIE or abs(_start_time(process) - holder["born"]) > 2:
-            return None
-        return sum(process.cpu_times()[:2])
+        return process.status() if abs(_start_time(process) - holder["born"]) <= 2 else psutil.STATUS_DEAD
     except psutil.NoSuchProcess:
-        return None
+        return psutil.STATUS_DEAD
     except psutil.AccessDenied:
-        return 0
+        return None
 
 
 @dataclass
@@ -98,8 +96,9 @@ class Observer:
             self._watches[hash] = LeaseWatch(claim)
         watch = self._watches[hash]
         watch.heartbeat = self._ledger.files.read(watch.claim.heartbeat)
-        # A native call that holds the GIL silences the heartbeat, but still uses the processor.
-        cause = watch.observe((watch.heartbeat, _cpu_seconds(watch.claim.holder)), now)
+        # A native call that holds the GIL silences the heartbeat, whether it computes or waits.
+        is_awake = _local_status(watch.claim.holder) in (psutil.STATUS_RUNNING, psutil.STATUS_SLEEPING)
+        cause = watch.observe(now if is_awake else watch.heartbeat, now)
         if not ours and is_known_dead(watch.claim.holder):
             cause = "Its process is gone."
         return self._ledger.end(watch.claim.ending(Outcome.LOST, error=cause)) if cause else None
