@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import TYPE_CHECKING, Protocol
 
 if TYPE_CHECKING:  # Workers import this package too, and need none of these.
@@ -39,6 +39,9 @@ class Site(Protocol):
     def capacity(self) -> Capacity: ...
 
     def backend(self) -> Backend: ...
+
+    def uploads(self) -> Mapping[str, Container[str]]:
+        """The project's paths that each region gets, if it cannot see the rest. Call it after `backend`."""
 
     def start_coordinator(self, secrets: Iterable[str]) -> str:
         """Run this same command on a cluster. Returns a phrase that says where."""

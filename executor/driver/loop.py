@@ -126,8 +126,18 @@ class Driver:
             self._finish(hash, Commit(reused.attempt, reused.id), State.CACHED)
         elif isinstance(place, UsageError):
             self._fail(hash, str(place))
+        elif error := self._would_miss_a_file(hash, place.region):
+            self._fail(hash, error)
         else:
             self._submit(hash, place, reused)
+
+    def _would_miss_a_file(self, hash: str, region: str) -> str | None:
+        """The error with which a result was refused before, if running it in `region` would repeat that."""
+        if region not in self._checker.uploads:
+            return None
+        variants = self._steps[hash].head.built_on(self._input_ids(hash))
+        newest = next((each for each in variants if each.commit.attempt > self._replacing.get(hash, 0)), None)
+        return self._checker.left_out(newest.reads, region) if newest else None
 
     def _cut_off(self, hash: str) -> Ending | None:
         """Take over earlier work on the same inputs, unless the step is forced or this is a retry."""
@@ -240,6 +250,10 @@ class Driver:
             self._fail(hash, f"{ending.error} That is the second time: find out what removes its files.")
             return
         self._steps.ended(ending)
+        is_final = outcome in (Outcome.DONE, Outcome.FAILED, Outcome.PAUSED)
+        if is_final and (error := self._checker.left_out(ending.reads, ending.region)):
+            self._fail(hash, "\n".join(filter(None, [ending.error, error])))
+            return
         if outcome is Outcome.DONE:
             self._finish(hash, Commit(ending.attempt, ending.id), State.DONE)
             return
@@ -306,7 +320,9 @@ class Driver:
         hash = ending.hash
         self._saw_a_stop |= ending.outcome is Outcome.STOPPED
         self._steps.set_head(hash, self._ledger.head(hash))
-        if commit := self._usable_commit(hash):
+        if ending.id in self._submitted and self._checker.left_out(ending.reads, ending.region):
+            self._attempt_ended(ending)
+        elif commit := self._usable_commit(hash):
             self._finish(hash, commit, State.DONE if commit.id in self._submitted else State.CACHED)
         elif ending.outcome is Outcome.LOST or self._is_our_failure(ending):
             self._steps.set_log(hash, f"{ending.folder}.work/log.txt")

@@ -252,6 +252,7 @@ class Session:
         scheduler = Scheduler(tasks, self.steps, self._site.capacity(), self._canaries)
         display = open_display(self.steps, list(scheduler.tasks))
         backend = self.spend.around(self._site.backend())
+        self.checker.uploads = self._site.uploads()
         cutoff = EarlyCutoff(
             self.graph,
             self.ledger,

@@ -1,11 +1,11 @@
 """Choosing among the results at one hash, by what each read without declaring it."""
 
 import contextlib
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 
 from executor.errors import StoreError
 from executor.identity.graph import Node
-from executor.reads.records import changed_since
+from executor.reads.records import changed_since, missed_by
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.reuse import reuse
 from executor.store.stored_steps import StoredStep
@@ -17,6 +17,7 @@ class ReadsChecker:
     def __init__(self, ledger: Ledger, untracked: Sequence[str] = ()) -> None:
         # The ids of this launch's own attempts. Rechecking one could rerun it for ever.
         self.trusted: set[str] = set()
+        self.uploads: Mapping[str, Container[str]] = {}  # The paths that each region gets, unless it has all.
         self._ledger, self._untracked = ledger, untracked
         self._answers: dict[tuple[object, ...], str | None] = {}
 
@@ -34,6 +35,17 @@ class ReadsChecker:
                 self._ledger, reads, env, node.sources, self._untracked, same_inputs
             )
         return self._answers[key]
+
+    def left_out(self, reads: str | None, region: str | None) -> str | None:
+        """An error, if an attempt with these `reads` wanted a file that `region` does not get."""
+        sent = self.uploads.get(region or "")
+        if not (reads and sent and (name := missed_by(self._ledger, reads, sent, self._untracked))):
+            return None
+        return (
+            f"It looked for {name}, and {region} does not get all of that: ignored and hidden files, "
+            "secrets, sources, empty folders and links to folders are not uploaded. Pass it as a Source, or "
+            "have git track it. If it cannot affect the result, add it to `untracked` in stepwell.toml."
+        )
 
     def choose(self, node: Node, head: Head, inputs: dict[str, str], above: int) -> Commit | str | None:
         """The newest commit after attempt `above` that can be served, or else what rules out the newest."""

@@ -1,11 +1,8 @@
 """Checking, before a result is served, that what its step read is still as it was."""
 
 import os
-import shutil
-import subprocess
 from collections import ChainMap
-from collections.abc import Iterator, Mapping, Sequence
-from functools import cached_property
+from collections.abc import Container, Iterator, Mapping, Sequence
 from itertools import chain
 
 from executor.declare.sources import Source
@@ -17,8 +14,8 @@ from executor.reads.states import (
     UNSTABLE,
     Paths,
     glob_base,
+    holds_only_secrets,
     is_untracked,
-    may_hold_secrets,
     suffix_key,
     suffix_states,
     variable_state,
@@ -50,16 +47,23 @@ def changed(
     `sources` are the step's, pinned, and `untracked` is the setting. A step that ran `remote` is compared
     only on the variables that it was sent, the project, and those other paths that exist here too.
     """
-    folder = os.getcwd()
     # The cheapest comparisons come first.
     changes = chain(
         _variable_changes(reads, env, remote, untracked),
         _suffix_changes(reads, sources),
-        _path_changes(
-            reads, Paths(folder, untracked), _SentPaths(folder, untracked, sources) if remote else None
-        ),
+        (change for _, _, change in _path_changes(reads, remote, untracked)),
     )
     return next(changes, None)
+
+
+def missed(reads: Reads, sent: Container[str], untracked: Sequence[str] = ()) -> str | None:
+    """Name a path of the project that a step saw otherwise than it is, since only `sent` was uploaded."""
+    paths = _SentPaths(os.getcwd(), untracked, sent)
+    for kind, name, _ in _path_changes(reads, True, untracked):
+        is_in_project = kind in _PHRASES and not os.path.isabs(name)
+        if is_in_project and paths.state(kind, os.path.abspath(name)) == reads[f"{kind}:{name}"]:
+            return name
+    return None
 
 
 def _variable_changes(
@@ -86,49 +90,45 @@ def _suffix_changes(reads: Reads, sources: Sequence[Source]) -> Iterator[str]:
             yield f"the suffix of {source.location} changed"
 
 
-def _path_changes(reads: Reads, paths: Paths, sent: Paths | None) -> Iterator[str]:
+def _path_changes(reads: Reads, remote: bool, untracked: Sequence[str]) -> Iterator[tuple[str, str, str]]:
+    """Yield the kind and name of each path that is not as it was read, with the difference in words."""
+    paths, public = Paths(os.getcwd(), untracked), _PublicPaths(os.getcwd(), untracked)
     for key, then in reads.items():
         kind, _, name = key.partition(":")
         if kind in _NOT_PATHS_TO_CHECK or paths.is_untracked(path := os.path.abspath(name)):
             continue
         if kind not in _PHRASES:
-            yield f"it read {name}, which only a newer Stepwell can check"
+            yield kind, name, f"it read {name}, which only a newer Stepwell can check"
         elif then == UNSTABLE:
-            yield f"{name} changed while the step ran"
+            yield kind, name, f"{name} changed while the step ran"
         elif (now := paths.state(kind, path)) != then:
             is_lacking = now == MISSING or (kind == "glob" and not os.path.isdir(glob_base(path)))
-            if sent and (is_lacking if os.path.isabs(name) else sent.state(kind, path) == then):
+            if remote and (is_lacking if os.path.isabs(name) else public.state(kind, path) == then):
                 continue
             phrase = "{} is gone" if now == MISSING else "{} now exists" if then == MISSING else None
-            yield (phrase or _PHRASES[kind]).format(name)
+            yield kind, name, (phrase or _PHRASES[kind]).format(name)
+
+
+class _PublicPaths(Paths):
+    """The project without what no step misses on a cluster: secrets, and hidden names in a listing."""
+
+    def state(self, kind: str, path: str) -> str:
+        return MISSING if holds_only_secrets(path) else super().state(kind, path)
+
+    def is_wanted(self, path: str) -> bool:
+        is_private = os.path.basename(path).startswith(".") or holds_only_secrets(path)
+        return super().is_wanted(path) and not is_private
 
 
 class _SentPaths(Paths):
-    """The project as a cluster sees it: without hidden files, keys, sources and what git ignores."""
+    """The project as a cluster has it. `sent` holds the files that were uploaded, and their folders."""
 
-    def __init__(self, folder: str, untracked: Sequence[str], sources: Sequence[Source]) -> None:
+    def __init__(self, folder: str, untracked: Sequence[str], sent: Container[str]) -> None:
         super().__init__(folder, untracked)
-        self._sources = {source.url for source in sources}
+        self._sent = sent
 
     def state(self, kind: str, path: str) -> str:
-        is_sent = kind == "glob" or any(self.shown([path], os.path.commonpath([self._folder, path])))
-        return super().state(kind, path) if is_sent else MISSING
+        return super().state(kind, path) if kind == "glob" or path in self._sent else MISSING
 
     def is_wanted(self, path: str) -> bool:
-        stays_here = os.path.basename(path).startswith(".") or path in self._sources or path in self._ignored
-        return super().is_wanted(path) and not (stays_here or may_hold_secrets(path))
-
-    @cached_property
-    def _ignored(self) -> set[str]:
-        command = [
-            "git",
-            "ls-files",
-            "-z",
-            "--others",
-            "--ignored",
-            "--exclude-standard",
-            "--directory",
-            ":/",
-        ]
-        names = subprocess.run(command, capture_output=True).stdout if shutil.which("git") else b""
-        return {os.path.abspath(name) for name in os.fsdecode(names).split("\0") if name}
+        return path in self._sent and super().is_wanted(path)

@@ -2,12 +2,12 @@
 
 import os
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from executor.declare.sources import Source
 from executor.reads import Reads
-from executor.reads.check import changed
+from executor.reads.check import changed, missed
 from executor.reads.observer.events import stamp
 from executor.reads.states import UNSTABLE, short
 from executor.store.ledger import Commit, Ledger
@@ -58,6 +58,12 @@ def changed_since(
     if not same_inputs:
         reads = {re.sub("^passed:", "file:", key): state for key, state in reads.items()}
     return changed(reads, env, stored["remote"], sources, untracked)
+
+
+def missed_by(ledger: Ledger, id: str, sent: Container[str], untracked: Sequence[str]) -> str | None:
+    """A path that the reads with this id show to have been left out of an upload, if there is one."""
+    stored = _load(ledger, id)
+    return missed(stored["reads"], sent, untracked) if stored and stored["remote"] else None
 
 
 def _load(ledger: Ledger, id: str) -> Any:

@@ -95,8 +95,12 @@ def suffix_states(sources: Iterable[Source]) -> dict[str, str]:
     return {key: " ".join(dict.fromkeys(suffixes)) for key, suffixes in found.items()}
 
 
-def may_hold_secrets(path: str) -> bool:
-    return bool(_MIXED_FILE.search(path)) or is_credential_file(path)
+def holds_only_secrets(path: str) -> bool:
+    return is_credential_file(path) or (_is_dotenv(path) and file_state(path) == short([]))
+
+
+def _is_dotenv(path: str) -> bool:
+    return bool(re.search(r"(^\.env\b|\.env$)", os.path.basename(path)))
 
 
 def is_credential_file(path: str) -> bool:
@@ -122,10 +126,11 @@ def file_state(path: str) -> str:
     if not os.path.isfile(path):
         return exists_state(path)
     try:
-        if re.search(r"(^\.env\b|\.env$)", os.path.basename(path)):  # Settings and secrets, side by side.
+        if _is_dotenv(path):  # Settings and secrets, side by side.
             lines = (line.partition("=") for line in Path(path).read_text("utf-8", "replace").splitlines())
             pairs = [(name.strip(), value.strip(" \"'")) for name, _, value in lines]
-            return short([pair for pair in pairs if not is_secret_variable(*pair)])
+            settings = (pair for pair in pairs if pair[0] and not pair[0].startswith("#"))
+            return short([pair for pair in settings if not is_secret_variable(*pair)])
         if _MIXED_FILE.search(path) and os.path.getsize(path) < _MAX_CREDENTIAL_BYTES:
             return short(_without_secrets(Path(path).read_text("latin-1")))
         return file_digest(list_files(path)[""])[:16]

@@ -1,5 +1,6 @@
 """Real Ray clusters, each with a head, a host with two H100 and a v5p-16. The last test takes a host away."""
 
+import dataclasses
 import json
 import os
 import shutil
@@ -13,6 +14,7 @@ import pytest
 from tests.cluster import CENTRAL, EAST, running_cluster
 from tests.cluster_tests.conformance import RemoteConformance
 from tests.cluster_tests.trainer import holding, notes, trainer
+from tests.executor_tests.test_never_stale import shared_cases
 from tests.faults import WEIGHTS, FaultRun
 from tests.keeping import keep_and_check, run_and_edit
 from tests.project import ROOT, is_gone, until
@@ -101,6 +103,13 @@ def test_attempts_start_clean_with_the_scripts_state_and_the_variables_that_it_n
             list(results.values()) == [[[1], 2, 1, pytest.approx(0.8444218515), model, "yes", None, None]] * 2
         )
     assert set(project.run(MODEL="qwen").column("state").values()) == {"cached"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "case"), shared_cases(before="pydantic-global"))
+def test_the_shared_cases_about_the_process(fleet, fault, case):
+    settings = (fleet().folder / "stepwell.toml").read_text()
+    assert fault(dataclasses.replace(case, files=case.files | {"stepwell.toml": settings})) is None
 
 
 def test_a_job_starts_on_the_cheapest_that_fits_and_moves_up_when_it_runs_out(fleet):

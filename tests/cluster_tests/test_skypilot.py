@@ -66,6 +66,24 @@ class TestConformance(RemoteConformance):
     pass
 
 
+def test_a_result_made_without_a_file_that_was_not_uploaded_is_refused_but_not_lost(fleet):
+    project = fleet()
+    project.write(".overrides.json", "{}")
+    project.script("""
+        @step
+        def load(ctx): return os.path.exists(".overrides.json")
+        @step
+        def use(ctx, loaded): pass
+        main(use(load()))
+    """)
+    for _ in range(2):
+        steps = project.run(status=1).steps
+        assert "It looked for .overrides.json, and rented does not get" in steps["load"]["error"]
+        assert (steps["load"]["attempts"], steps["use"]["state"]) == (1, "skipped")
+    plan = project.run("--dry-run", STEPWELL_UNTRACKED="[.overrides.json]")
+    assert plan.steps["load"]["state"] == "cached"
+
+
 @pytest.mark.slow
 def test_the_cheapest_that_fits_is_rented_reused_and_released_with_only_a_bucket(fleet, sky, bucket):
     project = fleet(store=bucket, region_settings="prices = { H100 = 3, L40S = 1, L4 = 0.5 }")

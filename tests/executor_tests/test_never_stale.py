@@ -1,6 +1,7 @@
 """A launch gives what plain Python gives, whatever was launched before it, and reruns nothing needlessly."""
 
 import importlib.util
+import itertools
 import json
 import random
 import shutil
@@ -135,13 +136,14 @@ def test_random_projects_give_what_plain_python_gives(project, seed):
     hold_against_plain_python(project, rng.sample(list(PATTERNS), 12), rng, rounds=3)
 
 
-def shared_cases():
+def shared_cases(before=None):
     if not CASES.exists():
         return [pytest.param(None, None, marks=pytest.mark.skip("../shared/cases is absent"))]
     spec = importlib.util.spec_from_file_location("staleness", CASES)
     module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     spec.loader.exec_module(module)
-    return [pytest.param(module.fault, case, id=case.name) for case in module.CASES]
+    cases = itertools.takewhile(lambda case: case.name != before, module.CASES)
+    return [pytest.param(module.fault, case, id=case.name) for case in cases]
 
 
 @pytest.mark.slow

@@ -12,7 +12,7 @@ import executor.worker  # noqa: F401  (the tracer takes this process for a worke
 from executor import Source, step
 from executor.config.settings import Settings, load_settings
 from executor.declare.steps import Options
-from executor.reads.check import changed
+from executor.reads.check import changed, missed
 from executor.reads.tracer import Call, Tracer
 
 PRELUDE = "import glob, os, shutil, subprocess, sys, tempfile\nfrom pathlib import Path\n"
@@ -262,12 +262,33 @@ def test_reads_mean_the_same_in_a_moved_project(here, tmp_path, monkeypatch):
     assert (changed(reads, {}), changed(reads, {}, remote=True)) == (f"{outside} is gone", None)
 
 
-def test_a_file_that_is_never_sent_to_a_cluster_is_not_missed_there(here):
-    reads = trace("os.path.exists('.local'), os.path.exists('big.bin'), os.path.exists('sent'), os.listdir()")
-    assert os.system("git init -q; echo '*.bin' > .gitignore; touch .local big.bin") == 0
-    assert (changed(reads, {}), changed(reads, {}, remote=True)) == (".local now exists", None)
-    Path("sent").touch()
-    assert changed(reads, {}, remote=True) == "sent now exists"
+def test_a_step_on_a_cluster_misses_no_secret_and_no_hidden_name_in_a_listing(here):
+    reads = trace("os.path.exists('.env'), os.path.exists('id.pem'), os.listdir()")
+    Path(".env").write_text("# Mine\n\nHF_TOKEN=x\n")
+    assert os.system("touch .gitignore id.pem") == 0
+    assert (changed(reads, {}), changed(reads, {}, remote=True)) == (".env now exists", None)
+    Path(".env").write_text("LR=0.5\n")
+    assert changed(reads, {}, remote=True) == ".env now exists"
+
+
+@pytest.mark.parametrize(
+    ("code", "name"),
+    [
+        ("os.path.exists('big/a.bin')", "big/a.bin"),
+        ("glob.glob('**/*.bin', recursive=True)", "**/*.bin"),
+        ("list(Path('big').glob('*'))", "big/*"),
+        ("os.listdir()", "."),
+        ("glob.glob('**/*.txt', recursive=True), open('p.txt').close()", None),
+    ],
+)
+def test_what_an_upload_left_out_is_missed(here, code, name):
+    reads, sent = trace(f"import glob; {code}"), {str(path) for path in [here, *here.rglob("*")]}
+    assert os.system("mkdir big; touch big/a.bin") == 0
+    assert missed(reads, sent) == name
+    assert bool(changed(reads, {}, remote=True)) == bool(name)
+    assert (
+        missed(reads, sent, untracked=["big"]) is missed(reads, {*sent, *map(str, here.rglob("*"))}) is None
+    )
 
 
 def test_a_source_counts_only_by_its_suffix(here):

@@ -1,7 +1,7 @@
 """A fleet of regions, for one launch."""
 
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Container, Iterable, Iterator, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -34,6 +34,7 @@ class FleetSite:
         self._locality = Locality(settings, ledger, steps)
         self._quoter = quoter
         self._backend: Router | None = None
+        self._sent = frozenset[str]()
 
     def preview(self, steps: list[StepState]) -> Iterator[tuple[Place, int]]:
         def expected_bytes(step: StepState) -> int:
@@ -83,6 +84,7 @@ class FleetSite:
             root = project_root()
             exclude = [*local_source_files(self._graph), *self._settings.token_files]
             package = make_package(root, bundle, exclude)
+            self._sent = package.paths
             config = AgentConfig(
                 self._settings,
                 bundle,
@@ -92,6 +94,9 @@ class FleetSite:
             )
             self._backend = Router(self._fleet, self._ledger, package, config)
         return self._backend
+
+    def uploads(self) -> Mapping[str, Container[str]]:
+        return {name: self._sent for name, region in self._settings.regions.items() if region.slurm is None}
 
     def start_coordinator(self, secrets: Iterable[str]) -> str:
         return coordinator.submit(self._settings, self._graph, self._ledger, secrets)

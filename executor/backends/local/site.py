@@ -1,5 +1,5 @@
 import functools
-from collections.abc import Iterable, Iterator
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 from executor.backends.local.pool import LocalBackend
 from executor.config.settings import Settings
@@ -46,6 +46,9 @@ class LocalSite:
             self.close()
             self._backend = LocalBackend(bundle, max_idle=self._slots)
         return self._backend
+
+    def uploads(self) -> Mapping[str, Container[str]]:
+        return {}
 
     def start_coordinator(self, secrets: Iterable[str]) -> str:
         raise UsageError("coordinator is set, but this launch uses no regions. Unset it, or omit --local.")

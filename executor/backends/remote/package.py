@@ -39,6 +39,7 @@ _PRIVATE_KEY = re.compile(rb"-----BEGIN [A-Z ]*PRIVATE KEY")
 class Package:
     digest: str
     data: bytes
+    paths: frozenset[str] = frozenset()  # The project's files that it holds, and their folders.
 
 
 def project_root() -> Path:
@@ -88,7 +89,8 @@ def make_package(
             entry = zipfile.ZipInfo(name)
             entry.external_attr = (0o700 if name in programs else 0o600) << 16
             archive.writestr(entry, data, zipfile.ZIP_DEFLATED, compresslevel=1)
-    return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue())
+    paths = frozenset(str(each) for path in project for each in (path, *path.parents))
+    return Package(hashlib.sha256(buffer.getvalue()).hexdigest()[:32], buffer.getvalue(), paths)
 
 
 def link_what_was_left_out(root: Path) -> None:
