@@ -9,13 +9,14 @@ from __future__ import annotations
 
 import contextlib
 import fcntl
+import hashlib
 import json
 import os
 import signal
 import sys
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import IO, Any
 
@@ -84,14 +85,22 @@ def log(metrics: dict[str, Any], step: int) -> None:
         append_row(step=_steps_before() + step, metrics=metrics)
 
 
-def _finished_stages() -> list[int]:
-    """Return the number of steps in each stage that has finished in this attempt."""
+def _finished_stages() -> list[tuple[int, str]]:
+    """Return the number of steps and the label of each stage that has finished in this attempt."""
     file = private("stages")
-    return list(map(int, file.read_text().split())) if file.exists() else []
+    return list(map(json.loads, file.read_text().splitlines())) if file.exists() else []
 
 
 def _steps_before() -> int:
-    return sum(_finished_stages())
+    return sum(steps for steps, _ in _finished_stages())
+
+
+def _label(settings: Sequence[object]) -> str:
+    """Digest what tells a stage from the program's others, and is the same in every attempt."""
+    text = repr(settings)
+    for root in snapshots.roots():
+        text = text.replace(os.path.realpath(root), "").replace(root, "")
+    return hashlib.sha256(text.encode()).hexdigest()[:16]
 
 
 def _is_replaying() -> bool:
@@ -114,10 +123,17 @@ class Stage:
 
     current: Stage | None = None
 
-    def __init__(self) -> None:
-        self.index, self._offset = len(_finished_stages()), _steps_before()
+    def __init__(self, *settings: object) -> None:
+        self.labels = [*(label for _, label in _finished_stages()), _label(settings)]  # Its own is last.
+        self.index, self._offset = len(self.labels) - 1, _steps_before()
         last = snapshots.last()
-        self.resumes_from = last if last and last.stage == self.index else None
+        expected = last.stages[self.index :] if last else []
+        if self.labels[-1] in expected and self.labels[-1] != expected[0]:
+            raise RuntimeError(
+                "The program has skipped a call of train or fit that it made before its checkpoint, so the "
+                "wrong call would resume. Make each call that it may skip a step of its own, or use --force."
+            )
+        self.resumes_from = last if len(expected) == 1 else None
         self.step = self._total = self._polled_step = 0
         self._sends, self._reported = False, 0.0
         self._logged: dict[str, Any] = {}
@@ -183,7 +199,7 @@ class Stage:
             self._send(_trainer="finished")
         if is_local_leader:
             with private("stages").open("a") as file:
-                file.write(f"{self.step}\n")
+                file.write(f"{json.dumps([self.step, self.labels[-1]])}\n")
         self._release()
 
     def abandon(self) -> None:

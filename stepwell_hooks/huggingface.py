@@ -16,6 +16,7 @@ from typing import Any
 
 import torch
 import transformers.trainer
+import transformers.trainer_utils
 from transformers.trainer_callback import TrainerCallback
 
 from stepwell_hooks import channel, snapshots
@@ -51,7 +52,10 @@ class StepwellCallback(TrainerCallback):
     @contextlib.contextmanager
     def training(self, trainer: Any, can_save: bool) -> Iterator[Snapshot | None]:
         """Surround a call of `train`. Yields the snapshot to resume from."""
-        self._trainer, self._stage = weakref.proxy(trainer), Stage()  # `del trainer` must free the GPU.
+        self._trainer, self._stage = (
+            weakref.proxy(trainer),
+            _stage_of(trainer),
+        )  # `del trainer` frees the GPU.
         self._can_save, self._trainer_saved = can_save, False
         last, args = self._stage.resumes_from, trainer.args
         if trainer.is_world_process_zero() and not snapshots.is_private(args.output_dir):
@@ -130,7 +134,7 @@ class StepwellCallback(TrainerCallback):
         trainer.accelerator.wait_for_everyone()
         if state.is_world_process_zero:
             existing = glob.glob(os.path.join(glob.escape(args.output_dir), "checkpoint-*"))
-            snapshot.complete(stage.index, existing, [state.best_model_checkpoint], same)
+            snapshot.complete(stage.labels, existing, [state.best_model_checkpoint], same)
             stage.report_checkpoint(snapshot.folder)
 
     def _unsaved_state(self) -> dict[str, Any]:
@@ -227,6 +231,13 @@ def patch(module: Any) -> None:
             original_load(self)
 
     cls.__init__, cls.train, cls._load_best_model, cls._stepwell_patched = init, train, load_best_model, True
+
+
+def _stage_of(trainer: Any) -> Stage:
+    args, data = trainer.args, trainer.train_dataset
+    rows = len(data) if transformers.trainer_utils.has_length(data) else None
+    schedule = args.learning_rate, args.max_steps, args.num_train_epochs, args.seed
+    return Stage(type(trainer).__name__, args.output_dir, rows, schedule)
 
 
 def _leave_to_the_program(trainer: Any) -> None:

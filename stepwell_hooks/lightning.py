@@ -139,7 +139,7 @@ class StepwellCallback(Callback):
                 existing += [*each.best_k_models, each.best_model_path, each.last_model_path]
                 needed += [each.best_model_path] if each.monitor else []
                 needed += each.best_k_models if each.monitor and each.save_top_k > 0 else []
-            snapshot.complete(stage.index, existing, needed)
+            snapshot.complete(stage.labels, existing, needed)
             stage.report_checkpoint(snapshot.folder)
 
     def _skip_to_checkpoint(self, trainer: Any, fetcher: Any, loops: dict[str, Any]) -> None:
@@ -173,8 +173,8 @@ def patch(module: Any) -> None:
         if not (callback := _find(trainer)):
             return original_fit(*arguments, **options)
         is_tuning = any(getattr(each, "_early_exit", False) for each in trainer.callbacks)
-        stage = callback.stage = None if is_tuning else Stage()
         call = signature.bind(*arguments, **options)
+        stage = callback.stage = None if is_tuning else _stage_of(trainer, call.arguments["model"])
         if stage and stage.resumes_from:
             call.arguments["ckpt_path"] = stage.resumes_from.folder / _FILE
             if "weights_only" in signature.parameters:  # Hyperparameters may be any objects.
@@ -188,6 +188,14 @@ def patch(module: Any) -> None:
                 stage.abandon()
 
     cls.__init__, cls.fit, cls._stepwell_patched = init, fit, True
+
+
+def _stage_of(trainer: Any, model: Any) -> Stage:
+    settings = {
+        name: it for name, it in getattr(model, "hparams", {}).items() if isinstance(it, (int, float, str))
+    }
+    folders = [trainer.default_root_dir, *(getattr(each, "dirpath", "") for each in trainer.callbacks)]
+    return Stage(type(model).__name__, settings, folders, trainer.max_epochs, trainer.max_steps)
 
 
 def _find(trainer: Any) -> StepwellCallback | None:

@@ -1,6 +1,6 @@
 """A snapshot: a trainer's own checkpoint, with a `stepwell` folder for what an exact resume also needs.
 
-    stepwell/snapshot.json    the stage, and the trainer's other checkpoints
+    stepwell/snapshot.json    the stages so far, and the trainer's other checkpoints
     stepwell/rank-N.pickle    what each rank has that the trainer does not save, such as running sums
     stepwell/files/N          a checkpoint that the trainer will want back, such as its best
 
@@ -21,13 +21,13 @@ OWN = "stepwell"
 MANIFEST = f"{OWN}/snapshot.json"
 
 
-def _roots() -> list[str]:
+def roots() -> list[str]:
     return [os.environ["STEPWELL_OUT"], os.environ["STEPWELL_CHECKPOINTS"]]
 
 
 def is_private(path: str) -> bool:
     """Whether a path is this attempt's alone. Any other may be written by other members of a sweep."""
-    return any(f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(root)}/") for root in _roots())
+    return any(f"{os.path.realpath(path)}/".startswith(f"{os.path.realpath(root)}/") for root in roots())
 
 
 def link(source: Any, target: Any) -> None:
@@ -67,8 +67,9 @@ class Snapshot:
         return json.loads((self.folder / MANIFEST).read_text())
 
     @property
-    def stage(self) -> int:
-        return self._manifest["stage"]
+    def stages(self) -> list[str]:
+        """The labels of the program's stages, up to the one that it was taken in."""
+        return self._manifest["stages"]
 
     def save_rank(self, rank: int, state: dict[str, Any]) -> None:
         (self.folder / OWN).mkdir(parents=True, exist_ok=True)
@@ -79,7 +80,9 @@ class Snapshot:
         file = self.folder / OWN / f"rank-{rank}.pickle"
         return pickle.loads((file if file.exists() else file.with_name("rank-0.pickle")).read_bytes())
 
-    def complete(self, stage: int, existing: Iterable[str], needed: Collection[Any], same: str = "") -> None:
+    def complete(
+        self, stages: list[str], existing: Iterable[str], needed: Collection[Any], same: str = ""
+    ) -> None:
         """List the trainer's `existing` checkpoints, and take in those `needed`. This one is `same`."""
         entries = []
         paths = {path for path in existing if path and os.path.exists(path) and is_private(path)}
@@ -91,7 +94,7 @@ class Snapshot:
             entries.append(
                 {"path": os.path.abspath(path), "inside": inside, "sizes": _sizes(path), "time": time}
             )
-        manifest = {"stage": stage, "roots": _roots(), "checkpoints": entries}
+        manifest = {"stages": stages, "roots": roots(), "checkpoints": entries}
         (self.folder / MANIFEST).write_text(json.dumps(manifest))
 
     def put_back(self) -> None:
@@ -110,7 +113,7 @@ class Snapshot:
         for index, old in enumerate(self._manifest["roots"] if isinstance(value, str) else ()):
             for resolve in (os.path.abspath, os.path.realpath):  # Lightning resolves links.
                 if f"{value}/".startswith(f"{resolve(old)}/"):
-                    return resolve(_roots()[index]) + value[len(resolve(old)) :]
+                    return resolve(roots()[index]) + value[len(resolve(old)) :]
         return value
 
 

@@ -60,8 +60,20 @@ def typed(ctx, rate: float = 1.0, rates: dict[str, list[float]] | None = None, c
     return None
 
 
+@functools.cache
+def code_hasher():
+    """One for all graphs, since no code changes here, and each would analyse every loaded module again."""
+    return Graph().code
+
+
+def hashes_of(declared):
+    graph = Graph()
+    graph.code = code_hasher()
+    return graph.add(declared)
+
+
 def hash_of(declared):
-    return Graph().add([declared])[0]
+    return hashes_of([declared])[0]
 
 
 def same(a, b):
@@ -78,7 +90,7 @@ def same(a, b):
 @seeded
 @given(st.lists(values, min_size=2, max_size=8))
 def test_arguments_hash_alike_exactly_when_they_are_the_same(group):
-    hashes = Graph().add(anything(value) for value in group)
+    hashes = hashes_of(anything(value) for value in group)
     for a, hash_a in zip(group, hashes, strict=True):
         for b, hash_b in zip(group, hashes, strict=True):
             assert (hash_a == hash_b) == same(a, b)

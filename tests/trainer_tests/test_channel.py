@@ -6,6 +6,7 @@ import signal
 from pathlib import Path
 
 import psutil
+import pytest
 
 from tests.project import until
 from tests.trainer_tests.conftest import finish, finished_step, history
@@ -17,14 +18,14 @@ TRAINER = """
     from stepwell_hooks.snapshots import Snapshot
 
     def train(name):
-        stage, best = channel.Stage(), Path(os.environ["STEPWELL_OUT"], name)
+        stage, best = channel.Stage(name), Path(os.environ["STEPWELL_OUT"], name)
         if last := stage.resumes_from:
             last.put_back()
         stage.start(last.load_rank(0)["step"] if last else 0, 3, is_leader=True)
         for step in range(stage.step + 1, 4):
             if stage.is_new_step() and stage.wants_checkpoint(trainer_saved=False):
                 (snapshot := Snapshot(channel.private(f"{name}-{step}"))).save_rank(0, {"step": stage.step})
-                snapshot.complete(stage.index, [str(best)], [str(best)])
+                snapshot.complete(stage.labels, [str(best)], [str(best)])
                 stage.report_checkpoint(snapshot.folder)
             print(name, step, os.getpid(), file=open("notes.txt", "a"))
             while (name, step) == ("dpo", 2) and not (last or stage.wants_checkpoint(trainer_saved=False)):
@@ -53,15 +54,22 @@ def test_a_sigterm_to_every_process_saves_and_the_second_stage_resumes(project):
     assert Path(step["path"], "dpo").read_text() == "the best"
 
 
-def test_a_program_that_skips_a_stage_on_resuming_fails_with_no_result(project):
-    skipping = TRAINER.replace('train("sft")', 'os.environ["STEPWELL_RESUME"] or train("sft")')
-    project.write("train.py", skipping.replace('("dpo", 2) and', '("dpo", 2) and stage.index and'))
+@pytest.mark.parametrize(
+    ("calls", "error"),
+    [
+        ('train("sft")\n    again or train("dpo")', "without reaching the call of train or fit"),
+        ('again or train("sft")\n    train("dpo")\n    train("kto")', "has skipped a call of train or fit"),
+    ],
+)
+def test_a_program_that_skips_a_stage_on_resuming_fails_with_no_result(project, calls, error):
+    start = TRAINER.partition('train("sft")')[0]
+    project.write("train.py", f'{start}again = os.environ["STEPWELL_RESUME"]\n    {calls}\n')
     project.script("main(command([sys.executable, 'train.py']))")
     launch = project.start("experiment.py")
     program = psutil.Process(int(until(lambda: project.notes()[4:])[0].split()[2]))
     os.kill(program.ppid(), signal.SIGTERM)
     _, err = launch.communicate(timeout=120)
-    assert launch.returncode == 1 and "without reaching the call of train or fit" in err
+    assert launch.returncode == 1 and error in err
 
 
 EARLY_STOP = """
