@@ -9,11 +9,11 @@ from executor.declare.resources import to_bytes
 from executor.hardware.accelerators import CPU, Demand, chip_of
 
 # The model FLOPs utilization assumed for every chip. Published, tuned runs reach 26 to 67%.
-_MFU = 0.4
+MFU = 0.4
 
 
 def _chip(gigabytes: int, bfloat16: float, float32: float) -> Chip:
-    return Chip(gigabytes * 10**9, bfloat16 * _MFU, float32 * _MFU)
+    return Chip(gigabytes * 10**9, bfloat16 * MFU, float32 * MFU)
 
 
 # The vendors' memory and dense peak TFLOP/s. A GPU's float32 is its TF32, and a TPU's is taken to be half.

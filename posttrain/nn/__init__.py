@@ -13,6 +13,8 @@ _is_decided = "POSTTRAIN_NONDETERMINISTIC" in os.environ or "deterministic_ops" 
     "XLA_FLAGS", ""
 )
 if os.path.exists("/dev/nvidiactl") and not _is_decided:
-    # Without this a GPU adds in any order, and a resumed run would not end with the same bits.
-    os.environ["XLA_FLAGS"] = f"{os.environ.get('XLA_FLAGS', '')} --xla_gpu_deterministic_ops=true".strip()
+    # Without the first, a GPU adds in any order, and a resumed run would not end with the same bits.
+    # It turns autotuning off, so products go to cuBLAS, which unlike XLA's own kernels is fast untuned.
+    _flags = "--xla_gpu_deterministic_ops=true --xla_gpu_enable_triton_gemm=false"
+    os.environ["XLA_FLAGS"] = f"{_flags} {os.environ.get('XLA_FLAGS', '')}".strip()
 os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")

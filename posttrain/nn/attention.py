@@ -3,7 +3,6 @@
 A kernel that cannot run raises an error. None falls back on another.
 """
 
-import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -46,8 +45,8 @@ def packed(positions: Any, subtree_end: Any, kernel: Kernel, model: Architecture
             case Kernel.SPLASH:
                 mask = AttentionMask.causal().with_segment_ids(hax.named(subtree_end, AXES))
                 return _levanter(AttentionBackend.SPLASH, mask.with_sliding_window(window), cap)
-            case Kernel.FUSED:  # chosen only with no soft cap, and no sequence longer than a window
-                return lambda q, k, v: _fused(q, k, v, subtree_end)
+            case Kernel.FUSED:  # chosen only in bfloat16, and with no soft cap
+                return lambda q, k, v: _cudnn(q, k, v, positions, subtree_end, window)
             case Kernel.SMALL_BLOCKS | Kernel.LARGE_BLOCKS:
                 blocks = blockwise.Blocks.of(subtree_end, positions, window, kernel.block)
                 return lambda q, k, v: blockwise.attend(q, k, v, blocks, cap)
@@ -90,20 +89,26 @@ def _levanter(backend: AttentionBackend, mask: AttentionMask, cap: float | None)
     return attend
 
 
-def _fused(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
-    """Run JAX's Triton flash attention. cuDNN's would need the segments as a [length, length] mask."""
-    with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
-        from jax.experimental.pallas.ops.gpu.attention import BlockSizes, mha
+def _cudnn(
+    q: jax.Array, k: jax.Array, v: jax.Array, positions: jax.Array, subtree_end: jax.Array, window: int | None
+) -> jax.Array:
+    """Run cuDNN's flash attention, with the prefix tree as a mask that all heads share.
 
-    block = 128 // q.dtype.itemsize  # Two stages of keys and values then fit any GPU's shared memory.
-    sizes = BlockSizes(block, block, 32, 32, 32, 32)
+    It skips no masked block but those above the diagonal. cuDNN's packed layout does, but it cannot share a
+    prompt, needs Hopper, and has no public interface in JAX.
+    """
 
-    def per_device(q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array) -> jax.Array:
+    def per_device(q: jax.Array, k: jax.Array, v: jax.Array, at: jax.Array, ends: jax.Array) -> jax.Array:
         rows, kv_heads, group, length, head = q.shape
-        flat = (jnp.broadcast_to(each, q.shape) for each in (q, k[:, :, None], v[:, :, None]))
-        q, k, v = (each.reshape(rows, kv_heads * group, length, head).swapaxes(1, 2) for each in flat)
-        out = mha(q, k, v, segments, causal=True, block_sizes=sizes)
+        visible = jnp.arange(length)[:, None] < ends[:, None, :]
+        if window:
+            visible &= at[:, :, None] - at[:, None, :] < window
+        by_token = (each.reshape(rows, -1, length, head).swapaxes(1, 2) for each in (q, k, v))
+        out = jax.nn.dot_product_attention(
+            *by_token, mask=visible[:, None], scale=1.0, is_causal=True, implementation="cudnn"
+        )
         return out.swapaxes(1, 2).reshape(rows, kv_heads, group, length, head)
 
     by_row = PartitionSpec("data")
-    return jax.shard_map(per_device, in_specs=by_row, out_specs=by_row, check_vma=False)(q, k, v, segments)
+    sharded = jax.shard_map(per_device, in_specs=by_row, out_specs=by_row, check_vma=False)
+    return sharded(q, k, v, positions, subtree_end)

@@ -1,6 +1,7 @@
 """Computes the log-prob of each answer in packed rows: the forward pass of training and scoring."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from functools import partial
 from itertools import batched
 from typing import Any, NamedTuple
 
@@ -13,7 +14,7 @@ from posttrain.data.token_cache import TokenDataset
 from posttrain.nn import attention
 from posttrain.nn.decoder import Dropout
 from posttrain.nn.devices import parallel_map, replicated, shard_batch
-from posttrain.nn.models import PyTree, assemble
+from posttrain.nn.models import PyTree, Unmerged, assemble
 from posttrain.planning.bin_packing import SLOTS
 from posttrain.planning.cost_model import LOGITS_PER_CHUNK
 from posttrain.planning.execution_plan import SCORING_BATCH, ExecutionPlan, Kernel
@@ -21,6 +22,7 @@ from posttrain.planning.packing import MicroBatch, PackedRows, empty_micro_batch
 
 UNSCORED = 1.0  # no log-probability is above 0
 _MAX_ANSWERS = 2
+_POSITIONS_PER_PRODUCT = 2048
 
 
 class ForwardConfig(NamedTuple):
@@ -39,8 +41,10 @@ def token_logprobs(
     model = assemble(frozen, trained, forward.precision)
     context = attention.packed(rows.positions, rows.subtree_end, forward.kernel, model.architecture)
     hidden, _ = model(rows.tokens, context, dropout, None, forward.activation_checkpointing)
-    hidden = jnp.take_along_axis(hidden, rows.sources[..., None], axis=1)
-    return _target_logprobs(model, hidden, rows.targets, forward.temperature)
+    is_head_trained = (frozen.model if isinstance(frozen, Unmerged) else frozen) is None
+    return _target_logprobs(
+        model, _take(hidden, rows.sources), rows.targets, forward.temperature, is_head_trained
+    )
 
 
 def answer_logprobs(
@@ -116,26 +120,91 @@ def _score(frozen: PyTree, trained: PyTree, rows: PackedRows, forward: ForwardCo
     return replicated(answer_logprobs(frozen, trained, rows, forward))
 
 
-def _target_logprobs(model: PyTree, hidden: jax.Array, targets: np.ndarray, temperature: float) -> jax.Array:
+@jax.custom_vjp
+def _take(hidden: jax.Array, sources: Any) -> jax.Array:
+    """Pick the hidden states that predict scored tokens."""
+    return jnp.take_along_axis(hidden, sources[..., None], axis=1)
+
+
+def _take_backward(saved: tuple[jax.Array, jax.Array], d_taken: jax.Array) -> tuple[jax.Array, None]:
+    """Differentiate by a product. JAX's rule is a scatter, which a deterministic GPU runs token by token."""
+    places, sources = saved
+
+    def at(place: jax.Array) -> jax.Array:
+        return jnp.einsum("rs,rse->re", (sources == place).astype(d_taken.dtype), d_taken)
+
+    return jax.lax.map(at, places, batch_size=_POSITIONS_PER_PRODUCT).swapaxes(0, 1), None
+
+
+_take.defvjp(lambda x, sources: (_take(x, sources), (jnp.arange(x.shape[1]), sources)), _take_backward)
+
+
+def _target_logprobs(
+    model: PyTree, hidden: jax.Array, targets: Any, temperature: float, is_head_trained: bool
+) -> jax.Array:
     """Compute the targets' log-probs in chunks, so that the full logits never exist, even backward."""
     head = replicated(model.head)
+    chunks = partial(_map_chunks, size=max(1, LOGITS_PER_CHUNK // len(head)))
 
-    def of_chunk(chunk: tuple) -> jax.Array:
-        hidden, targets = chunk
+    def of_chunk(head: jax.Array, hidden: jax.Array, targets: jax.Array) -> jax.Array:
         logits = model.logits(hidden, head)
-        logits = logits if temperature == 1 else logits / temperature
-        hit = targets[..., None] == jnp.arange(model.architecture.vocab_size)
-        return jnp.where(hit, logits, 0).sum(axis=-1) - jax.nn.logsumexp(logits, axis=-1)
+        return _log_softmax_at(logits if temperature == 1 else logits / temperature, targets)
 
-    rows, scored = targets.shape
-    chunk_size = max(1, LOGITS_PER_CHUNK // model.architecture.vocab_size)
-    if scored <= chunk_size:
-        return of_chunk((hidden, targets))
-    count = -(-scored // chunk_size)
+    def of_all(head: jax.Array, hidden: jax.Array, targets: jax.Array) -> jax.Array:
+        return chunks(partial(of_chunk, head), hidden, targets)
 
-    def in_chunks(x: Any) -> jax.Array:
+    def with_frozen_head(primals: tuple, tangents: tuple) -> tuple[jax.Array, jax.Array]:
+        # A log-prob depends on one hidden state. Its gradient is taken while the chunk's logits are at hand,
+        # so the backward pass only scales it, and need not compute them again.
+        head, hidden, targets = primals
+
+        def with_slope(hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
+            found, pull_back = jax.vjp(lambda hidden: of_chunk(head, hidden, targets), hidden)
+            return found, *pull_back(jnp.ones_like(found))
+
+        found, slope = chunks(with_slope, hidden, targets)
+        return found, (slope.astype(found.dtype) * tangents[1]).sum(axis=-1)
+
+    if is_head_trained:
+        return of_all(head, hidden, targets)
+    of_hidden = jax.custom_jvp(of_all)
+    of_hidden.defjvp(with_frozen_head)
+    return of_hidden(head, hidden, targets)
+
+
+@jax.custom_vjp
+def _log_softmax_at(logits: jax.Array, targets: jax.Array) -> jax.Array:
+    """Return the targets' log-probs. JAX's own rules would keep more arrays of the logits' size."""
+    return _log_softmax_forward(logits, targets)[0]
+
+
+def _log_softmax_forward(logits: jax.Array, targets: jax.Array) -> tuple[jax.Array, tuple]:
+    total = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+    return (jnp.take_along_axis(logits, targets[..., None], axis=-1) - total)[..., 0], (
+        logits,
+        total,
+        targets,
+    )
+
+
+def _log_softmax_backward(saved: tuple, d_found: jax.Array) -> tuple[jax.Array, None]:
+    logits, total, targets = saved
+    hit = targets[..., None] == jnp.arange(logits.shape[-1])
+    return d_found[..., None] * (hit - jnp.exp(logits - total)), None
+
+
+_log_softmax_at.defvjp(_log_softmax_forward, _log_softmax_backward)
+
+
+def _map_chunks(function: Callable, *arrays: jax.Array, size: int) -> Any:
+    """Apply a function to [rows, scored, ...] arrays, at most `size` scored tokens at a time."""
+    rows, scored = arrays[0].shape[:2]
+    if (count := -(-scored // size)) == 1:
+        return function(*arrays)
+
+    def split(x: jax.Array) -> jax.Array:
         padded = jnp.pad(x, [(0, -scored % count * (axis == 1)) for axis in range(x.ndim)])
         return padded.reshape(rows, count, -1, *x.shape[2:]).swapaxes(0, 1)
 
-    found = jax.lax.map(jax.checkpoint(of_chunk), (in_chunks(hidden), in_chunks(targets)))
-    return found.swapaxes(0, 1).reshape(rows, -1)[:, :scored]
+    found = jax.lax.map(jax.checkpoint(lambda chunk: function(*chunk)), tuple(map(split, arrays)))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(rows, -1, *x.shape[3:])[:, :scored], found)

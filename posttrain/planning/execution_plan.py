@@ -5,7 +5,6 @@ a resumed run bit-identical.
 """
 
 import json
-import math
 import re
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
@@ -23,7 +22,9 @@ SCORING_BATCH = 256
 _FILE = "profile.json"
 _ROWS_PER_COMPILATION = 16
 _MAX_LANES = 4
-_TOO_OLD_FOR_TRITON = re.compile("T4|V100|Tesla|Quadro|TITAN|GTX|RTX.20..(?! Ada)")  # before Ampere
+# cuDNN's attention needs Ampere or later, and has no deterministic backward pass on desktop Blackwell.
+_NO_FUSED_KERNEL = re.compile("T4|V100|Tesla|Quadro|TITAN|GTX|RTX.20..(?! Ada)|RTX.50[5-9]0|RTX.PRO|GB10")
+_LONGEST_FUSED = 16384  # Its mask is quadratic: 2 GB for a pair of such sequences.
 # Besides arrays, a host's memory holds the interpreter, the libraries and the compiler's heap.
 _PROCESS_BYTES = 950 * 10**6
 _USABLE_MEMORY_FRACTION = 0.9
@@ -34,7 +35,7 @@ class Kernel(StrEnum):
 
     SMALL_BLOCKS = "small blocks"  # `blockwise`, in blocks that stay in a CPU's cache
     LARGE_BLOCKS = "large blocks"
-    FUSED = "fused"
+    FUSED = "fused"  # cuDNN's
     SPLASH = "splash"
 
     @property
@@ -43,8 +44,8 @@ class Kernel(StrEnum):
 
     @property
     def shares_prefixes(self) -> bool:
-        """Whether the kernel takes prefix trees. The others take only segments."""
-        return self in (Kernel.SMALL_BLOCKS, Kernel.LARGE_BLOCKS)
+        """Whether the kernel takes prefix trees, and not only segments."""
+        return self is not Kernel.SPLASH
 
 
 @dataclass(frozen=True)
@@ -147,11 +148,13 @@ def halved(plan: ExecutionPlan, costs: CostModel, workload: Workload, hardware: 
     return _plan_for_length(costs, workload, hardware, _row_length(plan) // 2)
 
 
-def choose_kernel(model: ModelDims, hardware: Hardware, longest: int) -> Kernel:
+def choose_kernel(model: ModelDims, hardware: Hardware, precision: str, longest: int) -> Kernel:
     if hardware.device != "gpu":
         return Kernel.SPLASH if hardware.device == "tpu" else Kernel.SMALL_BLOCKS
-    plain = not model.soft_capped and model.head_size <= 128 and longest <= (model.window or math.inf)
-    return Kernel.FUSED if plain and not _TOO_OLD_FOR_TRITON.search(hardware.kind) else Kernel.LARGE_BLOCKS
+    plain = not model.soft_capped and model.head_size <= 128 and model.head_size % 8 == 0
+    fits = precision == "bfloat16" and longest <= _LONGEST_FUSED
+    fused = plain and fits and not _NO_FUSED_KERNEL.search(hardware.kind)
+    return Kernel.FUSED if fused else Kernel.LARGE_BLOCKS
 
 
 def _row_length(plan: ExecutionPlan) -> int:
@@ -162,7 +165,7 @@ def _plan_for_length(costs: CostModel, workload: Workload, hardware: Hardware, l
     sets = [*workload.scored, workload.trained] if workload.trained else workload.scored
     lengths = [int((each.prompt_lengths + each.answer_lengths.max(axis=1)).max()) for each in sets]
     longest = max([*lengths, workload.rollouts.longest if workload.rollouts else 0])
-    kernel = choose_kernel(costs.model, hardware, longest)
+    kernel = choose_kernel(costs.model, hardware, costs.precision, longest)
     limits, compile_cost = ShapeLimits(hardware.chips, kernel.shares_prefixes, limit), 200
     if hardware.device != "cpu":
         limits = limits._replace(multiple=min(kernel.block, 256), toll=512)

@@ -4,7 +4,7 @@ A row is a prefix tree in depth-first order, so sequences share common prefixes:
 their prompt, and all pairs share the chat template's preamble. One number per token describes the tree: token
 q attends to token k when k <= q < subtree_end[k].
 
-Fused attention kernels take only segments. For them nothing is shared, and `subtree_end` is a segment id. A
+A TPU's attention kernel takes only segments. For it nothing is shared, and `subtree_end` is a segment id. A
 sequence's last token is only ever a target, so it takes no position in either layout.
 """
 

@@ -32,7 +32,8 @@ def select_plan(
             saved = ExecutionPlan.load(folder)
     candidates = candidate_plans(costs, workload, hardware, micro_batch)
     fastest = next(candidates)
-    if saved and saved.devices == fastest.devices and saved.memory(costs, hardware) <= hardware.memory:
+    is_alike = saved and (saved.devices, saved.attention) == (fastest.devices, fastest.attention)
+    if saved and is_alike and saved.memory(costs, hardware) <= hardware.memory:
         fastest, candidates = saved, iter(())
 
     for plan in chain([fastest], candidates):

@@ -10,7 +10,7 @@ from posttrain.nn import devices, logprobs, models  # isort: skip  (it keeps JAX
 
 import jax
 import numpy as np
-from jax._src.pallas.triton import gpu_info
+from jax._src.cudnn import fused_attention_stablehlo as cudnn
 
 from posttrain import Lora
 from posttrain.planning.bin_packing import Shape
@@ -34,7 +34,9 @@ def program(frozen, trained, kernel):
 
 
 if __name__ == "__main__":
-    gpu_info.get_device_kind = lambda: "NVIDIA H100"  # Triton's lowering asks which GPU it is for.
+    cudnn.check_cudnn_version = lambda: (
+        91900
+    )  # JAX's other checks stay, and take this for a GPU before Hopper.
     with devices.use_mesh():
         frozen = models.load(Path(sys.argv[1]), "bfloat16")
         trained = models.init_adapters(frozen, Lora(6, 9), np.asarray(0, np.uint32))

@@ -1,9 +1,9 @@
 """Each kernel against the definition of attention, and what each accelerator is given to run."""
 
 import os
+import re
 import subprocess
 import sys
-import warnings
 from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
@@ -20,6 +20,7 @@ from posttrain.planning.bin_packing import Shape
 from posttrain.planning.execution_plan import Kernel, choose_kernel
 from posttrain.planning.packing import pack
 from tests.posttrain_tests.test_packing import random_examples
+from tests.posttrain_tests.tiny import build_tiny_model
 
 
 def rows_of(shape):
@@ -65,20 +66,15 @@ def test_blocks_that_hold_nothing_visible_are_skipped():
     assert blockwise.Blocks.of(places * 0 + 1024, places, 100, 128).counts.tolist() == [1, *[2] * 7]
 
 
-def test_the_fused_kernel_when_interpreted_gives_them_too(monkeypatch):
-    with warnings.catch_warnings(action="ignore"):
-        from jax.experimental.pallas.ops.gpu import attention as triton
-
-    monkeypatch.setattr(triton.pl, "pallas_call", _interpreted(triton.pl.pallas_call))
-    rows, model = rows_of(Shape(1, 256, 256, shared=False)), SimpleNamespace(window=None)
+def test_the_call_that_cudnn_gets_gives_them_too_in_xlas_implementation(monkeypatch):
+    call = jax.nn.dot_product_attention
+    monkeypatch.setattr(jax.nn, call.__name__, lambda *qkv, implementation, **rest: call(*qkv, **rest))
+    rows, model = rows_of(Shape(1, 256, 256, shared=True)), SimpleNamespace(window=9)
     model.attention = SimpleNamespace(logits_soft_cap=None)
     with devices.use_mesh():
         context = attention.packed(rows.positions, rows.subtree_end, Kernel.FUSED, model)
         assert_attends_as_defined(context.full, rows)
-
-
-def _interpreted(pallas_call):
-    return lambda *args, **options: pallas_call(*args, **options | {"interpret": True})
+        assert_attends_as_defined(context.window, rows, window=9)
 
 
 @pytest.mark.parametrize(
@@ -87,25 +83,33 @@ def _interpreted(pallas_call):
         ("cpu", "cpu", {}, Kernel.SMALL_BLOCKS),
         ("v5p-8", "tpu", {"window": 512, "soft_capped": True}, Kernel.SPLASH),
         ("NVIDIA H100 80GB HBM3", "gpu", {}, Kernel.FUSED),
-        ("A100", "gpu", {"window": 4096}, Kernel.FUSED),
-        ("A100", "gpu", {"window": 512}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"window": 512}, Kernel.FUSED),
+        ("A100", "gpu", {"head_size": 256}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"precision": "float32"}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"longest": 32768}, Kernel.LARGE_BLOCKS),
+        ("NVIDIA RTX 5000 Ada Generation", "gpu", {}, Kernel.FUSED),
+        ("NVIDIA GeForce RTX 5090", "gpu", {}, Kernel.LARGE_BLOCKS),
         ("A100", "gpu", {"soft_capped": True}, Kernel.LARGE_BLOCKS),
         ("Tesla T4", "gpu", {}, Kernel.LARGE_BLOCKS),
     ],
 )
 def test_a_kernel_is_chosen_only_where_it_is_exact(kind, device, changes, kernel):
+    precision, longest = changes.pop("precision", "bfloat16"), changes.pop("longest", 4096)
     model = replace(ModelDims(32, 4096, 14336, 32, 8, 128, 128256, tied=False), **changes)
-    assert choose_kernel(model, Hardware(kind, device, 1, 1, 10**11, 1, 1), 4096) is kernel
+    assert choose_kernel(model, Hardware(kind, device, 1, 1, 10**11, 1, 1), precision, longest) is kernel
 
 
-def test_lowered_for_four_accelerators_long_rows_have_no_quadratic_array(config, tmp_path):
-    command = [sys.executable, "-m", "tests.posttrain_tests.lowering", config.model, tmp_path]
+def test_lowered_for_four_accelerators_no_head_has_a_quadratic_array_and_nothing_is_scattered(tmp_path):
+    model = build_tiny_model(tmp_path / "model", head_dim=16)
+    command = [sys.executable, "-m", "tests.posttrain_tests.lowering", model, tmp_path]
     subprocess.run(
         command, check=True, cwd=Path(__file__).parents[2], env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"}
     )
     for kernel in (Kernel.SPLASH, Kernel.FUSED, Kernel.LARGE_BLOCKS):
         program = (tmp_path / kernel).read_text()
         assert ("tpu_custom_call" in program) == (kernel is Kernel.SPLASH)
-        assert ("xla.gpu.triton" in program) == (kernel is Kernel.FUSED)
+        assert ("__cudnn$fmhaScaleBiasSoftmaxBackward" in program) == (kernel is Kernel.FUSED)
+        assert "stablehlo.scatter" not in program or kernel is not Kernel.FUSED
         assert "4x4096x56xbf16" in program  # the MLP's activations
-        assert "4096x4096" not in program
+        quadratic = set(re.findall(r"<([\dx]*)4096x4096x", program))
+        assert quadratic <= ({"1x", "1x1x", "4x1x"} if kernel is Kernel.FUSED else set())  # the masks
