@@ -50,6 +50,7 @@ def answers_before_and_after(
                 prompts=count,
                 hardware=ctx.hardware,
                 oom_retries=ctx.oom_retries,
+                heartbeat=lambda: ctx.phase("sampling"),
             )
             policy = (models.load_policy if side else _before)(base, run, compute.precision)
             ctx.phase("sampling")

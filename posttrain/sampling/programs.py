@@ -1,4 +1,4 @@
-"""The sampler's compiled programs. Their shapes depend on the plan alone, never on a call's prompts."""
+"""The sampler's compiled programs. Their shapes depend on the plan alone."""
 
 from typing import Any, NamedTuple
 
@@ -18,6 +18,7 @@ from posttrain.sampling import noise
 from posttrain.sampling.draw import Distribution, Draw, draw
 
 BURST = 8  # the most tokens that a row decodes before the host looks at them
+_BY_ROW = PartitionSpec("data")
 
 type Policy = tuple[PyTree, PyTree]  # frozen and trained
 type Cache = PyTree
@@ -72,6 +73,16 @@ def copy_rows(fixed: tuple[Cache, np.ndarray], cache: Cache) -> Cache:
         )
 
     return _by_row(jax.lax.fori_loop(0, (sources >= 0).sum(), copy_row, cache))
+
+
+@eqx.filter_jit
+def take_rows(cache: Cache, rows: jax.Array) -> Cache:
+    """Make a cache of some rows of another. Each chip takes its own, so `rows` counts from the chip's first."""
+
+    def on_chip(cache: Cache, rows: jax.Array) -> Cache:
+        return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), cache)
+
+    return jax.shard_map(on_chip, in_specs=_BY_ROW, out_specs=_BY_ROW)(cache, rows)
 
 
 @eqx.filter_jit(donate="all-except-first")
@@ -130,4 +141,4 @@ def _model(policy: Policy, precision: str) -> Decoder:
 
 
 def _by_row(cache: Cache) -> Cache:
-    return jax.lax.with_sharding_constraint(cache, PartitionSpec("data"))
+    return jax.lax.with_sharding_constraint(cache, _BY_ROW)

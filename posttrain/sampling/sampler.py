@@ -2,11 +2,14 @@
 
 Prompts are read a few at a time into a small cache of their own. Whenever a row of the batch is free, the
 next answer starts there from a copy of its prompt's cache, so a prompt is computed once for its whole group.
+Once no answer is waiting, the batch narrows as its answers end.
+
 All hosts of a gang must make the same calls, and all get every answer.
 """
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from itertools import batched, chain, takewhile
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
@@ -19,13 +22,14 @@ from posttrain.hf import folders
 from posttrain.nn import devices
 from posttrain.nn.architecture import read_dimensions
 from posttrain.planning.cost_model import CostModel
-from posttrain.planning.sampling_plan import plan_sampling
+from posttrain.planning.sampling_plan import SamplingPlan, plan_sampling
 from posttrain.sampling import noise, programs
 from posttrain.sampling.draw import Distribution, Draw
 from posttrain.sampling.programs import Cache, Policy, Rows
 from posttrain.settings import Precision, Sampling
 
 _ANY_HARDWARE = Hardware("cpu", "cpu", 1, 1, 16 * 10**9, 0, 0)
+_SHORTEST_CACHE = 512
 
 
 class Prompt(NamedTuple):
@@ -61,11 +65,11 @@ class Answer:
 
 
 class Sampler:
-    """Samples from any weights of one model. Use it under `devices.use_mesh()`; only its first call compiles.
+    """Samples from any weights of one model. Use it under `devices.use_mesh()`.
 
     `folder` has the model's config.json. `stops` are token ids, and `decode` turns ids into text. `prompts`
     and `group_size` describe a usual call, and set the batch's size: a larger call takes turns.
-    `sampling.seed` is not read, as each answer has its own.
+    `sampling.seed` is not read, as each answer has its own. `heartbeat` is called after each pass.
     """
 
     def __init__(
@@ -81,6 +85,7 @@ class Sampler:
         group_size: int = 1,
         hardware: Hardware | None = None,
         oom_retries: int = 0,
+        heartbeat: Callable[[], None] = lambda: None,
     ) -> None:
         length = longest_prompt + sampling.max_tokens
         if length > (context := context_length(folder) or length):
@@ -91,7 +96,8 @@ class Sampler:
         costs = CostModel(read_dimensions(folder), precision)
         device: Any = jax.default_backend()
         hardware = replace(hardware or _ANY_HARDWARE, device=device, chips=jax.device_count())
-        self.plan = plan_sampling(costs, hardware, prompts, group_size, length, oom_retries)
+        self._plan = partial(plan_sampling, costs, hardware, prompts, group_size, oom_retries=oom_retries)
+        self.plan, self._heartbeat = self._plan(length), heartbeat  # that of the longest prompt
         self._folder, self._vocab_size, self._precision = folder, costs.model.vocab_size, precision
         self._sampling, self._stops, self._decode = sampling, list(stops), decode
 
@@ -104,30 +110,42 @@ class Sampler:
         """Yield each answer whenever it has grown, and for the last time when it has a `finish`."""
         for prompt in prompts:
             self._check(prompt)
+        if not prompts:
+            return
+        heads = [list(prompt.tokens[:-1]) for prompt in prompts]  # Decoding reads a prompt's last token.
+        plan, prefix = self._plan_call(prompts, heads)
+        waves = self._prefilled(policy, plan, prompts, heads, prefix)
         distribution, stops = Distribution.of(self._sampling), np.array(self._stops, np.int32)
-        rows, cache = Rows.free(self.plan.rows), self._empty_cache(policy, self.plan.rows)
+        waiting = sum(len(prompt.seeds) for prompt in prompts)
+        width = min((each for each in plan.widths if each >= waiting), default=plan.rows)
+        rows, cache = Rows.free(width), programs.empty_cache(policy, width, plan.length, self._precision)
         busy: dict[int, Answer] = {}
-        waves, waiting = self._prefilled(policy, prompts), sum(len(prompt.seeds) for prompt in prompts)
         prefilled: Cache = None
-        ready: list[
-            tuple[int, Answer]
-        ] = []  # answers that can start, with their prompts' rows in `prefilled`
+        ready: list[tuple[int, Answer]] = []  # those that can start, with their rows in `prefilled`
 
         while busy or waiting:
-            while waiting and (free := [row for row in range(self.plan.rows) if row not in busy]):
+            while waiting and (free := [row for row in range(width) if row not in busy]):
                 if not ready:
                     prefilled = None  # so that two are never held at once
                     prefilled, ready = next(waves)
-                sources = np.full(self.plan.rows, -1, np.int32)
+                sources = np.full(width, -1, np.int32)
                 for row, (source, answer) in zip(free, ready, strict=False):
                     sources[row], busy[row], waiting = source, answer, waiting - 1
                     self._start(rows, row, prompts[answer.prompt], answer.sample)
                 cache, ready = programs.copy_rows((prefilled, sources), cache), ready[len(free) :]
 
-            fewest = np.asarray(len(busy) if waiting else 1, np.int32)
-            inputs = programs.Decoding(policy, devices.shard_batch(rows), distribution, stops, fewest)
+            fewest = len(busy)  # Decoding pauses as soon as a row can be refilled, or the batch can narrow.
+            if not waiting:
+                prefilled = None
+                waves.close()
+                rows, busy, cache = _narrowed(plan, rows, busy, cache)
+                fewest = min(fewest, 1 + max((w for w in plan.widths if w < len(rows.token)), default=0))
+            inputs = programs.Decoding(
+                policy, devices.shard_batch(rows), distribution, stops, np.asarray(fewest, np.int32)
+            )
             draws, cache = programs.decode(inputs, cache, self._precision)
             draws, rows = jax.tree.map(np.asarray, draws), Rows(*map(np.copy, rows))
+            self._heartbeat()
             for row, answer in list(busy.items()):
                 self._advance(rows, row, answer, draws)
                 yield busy.pop(row) if answer.finish else answer
@@ -153,36 +171,52 @@ class Sampler:
     def _max_tokens(self, prompt: Prompt) -> int:
         return self._sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
 
-    def _empty_cache(self, policy: Policy, rows: int) -> Cache:
-        return programs.empty_cache(policy, rows, self.plan.length, self._precision)
+    def _plan_call(self, prompts: Sequence[Prompt], heads: list[list[int]]) -> tuple[SamplingPlan, list[int]]:
+        """Return a plan for these prompts, and the prefix that is computed once, such as a system prompt."""
+        needed, length = max(len(each.tokens) + self._max_tokens(each) for each in prompts), self.plan.length
+        while length // 2 >= max(needed, _SHORTEST_CACHE):  # One long prompt must not slow every call.
+            length //= 2
+        common = takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))
+        prefix = [column[0] for column in common]
+        plan = self._plan(length, prefix=len(prefix), longest=max(map(len, heads)))
+        return plan, prefix if plan.prefix_chunk else []
 
     def _prefilled(
-        self, policy: Policy, prompts: Sequence[Prompt]
-    ) -> Iterator[tuple[Cache, list[tuple[int, Answer]]]]:
-        """Yield caches of a few prompts each, with their answers. Decoding reads a prompt's last token."""
-        size, heads = self.plan.prefill_rows, [list(prompt.tokens[:-1]) for prompt in prompts]
-        # A system prompt, or any other prefix that they all have, is computed once too.
-        common = takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))
-        prefix = [column[0] for column in common] if len(prompts) > size else []
-        start = self._prefill(policy, self._empty_cache(policy, size), [prefix] * size, 0)
+        self,
+        policy: Policy,
+        plan: SamplingPlan,
+        prompts: Sequence[Prompt],
+        heads: list[list[int]],
+        prefix: list[int],
+    ) -> Generator[tuple[Cache, list[tuple[int, Answer]]]]:
+        """Yield caches of a few prompts each, with their answers."""
+        chips, size = jax.device_count(), plan.prefill_rows
+        shared = programs.empty_cache(policy, chips, plan.length, self._precision)
+        if prefix:
+            shared = self._prefill(policy, shared, [prefix] * chips, 0, (chips, plan.prefix_chunk))
+
+        def read(wave: Sequence[int]) -> Cache:
+            cache = programs.take_rows(shared, devices.shard_batch(np.zeros(size, np.int32)))
+            return self._prefill(policy, cache, [heads[n] for n in wave], len(prefix), (size, plan.chunk))
+
         longest_first = sorted(range(len(prompts)), key=lambda n: -len(heads[n]))  # for the least padding
         for wave in batched(longest_first, size):
-            cache = jax.tree.map(lambda array: array.copy(), start) if len(prompts) > size else start
             groups = (
                 [(row, Answer(n, k)) for k in range(len(prompts[n].seeds))] for row, n in enumerate(wave)
             )
-            yield self._prefill(policy, cache, [heads[n] for n in wave], len(prefix)), list(chain(*groups))
+            yield read(wave), list(chain(*groups))
 
-    def _prefill(self, policy: Policy, cache: Cache, prompts: list[list[int]], start: int) -> Cache:
-        size = self.plan.chunk
-        for first in range(start, max(map(len, prompts)), size):
-            tokens = np.zeros((self.plan.prefill_rows, size), np.int32)
-            positions = np.full_like(tokens, -1)
+    def _prefill(
+        self, policy: Policy, cache: Cache, prompts: list[list[int]], start: int, shape: tuple[int, int]
+    ) -> Cache:
+        for first in range(start, max(map(len, prompts)), size := shape[1]):
+            tokens, positions = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
             for row, prompt in enumerate(prompts):
                 chunk = prompt[first : first + size]
                 tokens[row, : len(chunk)], positions[row, : len(chunk)] = chunk, first + np.arange(len(chunk))
             inputs = policy, devices.shard_batch(tokens), devices.shard_batch(positions)
             cache = programs.prefill(inputs, cache, self._precision)
+            self._heartbeat()
         return cache
 
     def _start(self, rows: Rows, row: int, prompt: Prompt, sample: int) -> None:
@@ -219,6 +253,22 @@ class Sampler:
         # A token has at least one byte. One more is decoded, as the first may lose its leading space.
         tail = self._decode(tokens[-1 - max(len(stop.encode()) for stop in stops) :])
         return any(stop in tail for stop in stops)
+
+
+def _narrowed(
+    plan: SamplingPlan, rows: Rows, busy: dict[int, Answer], cache: Cache
+) -> tuple[Rows, dict[int, Answer], Cache]:
+    """Move the busy rows into the narrowest batch that holds them. Each stays on its chip."""
+    is_free = (rows.remaining == 0).reshape(jax.device_count(), -1)
+    chips, before = is_free.shape
+    after = min(width for width in plan.widths if width >= chips * (~is_free).sum(axis=1).max()) // chips
+    if after == before:
+        return rows, busy, cache
+    on_chip = np.argsort(is_free, axis=1, kind="stable")[:, :after].astype(np.int32)
+    kept = (on_chip + before * np.arange(chips)[:, None]).ravel()
+    moved = {new: busy[old] for new, old in enumerate(kept.tolist()) if old in busy}
+    narrower = programs.take_rows(cache, devices.shard_batch(on_chip.ravel()))
+    return Rows(*(each[kept] for each in rows)), moved, narrower
 
 
 def context_length(folder: Path) -> int | None:

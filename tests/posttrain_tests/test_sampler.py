@@ -13,6 +13,7 @@ from executor import UsageError
 from posttrain import Lora, Sampling
 from posttrain.data.chat import load_tokenizer
 from posttrain.nn import attention, devices, models
+from posttrain.planning import sampling_plan
 from posttrain.sampling import programs
 from posttrain.sampling.draw import Distribution, draw
 from posttrain.sampling.sampler import Prompt, Sampler
@@ -29,7 +30,8 @@ PROMPTS = [
 
 
 @pytest.fixture(autouse=True)
-def mesh():
+def mesh(monkeypatch):
+    monkeypatch.setattr(sampling_plan, "_CPU", sampling_plan._Limits(2, 32, 16, 32))  # in scale with PROMPTS
     with devices.use_mesh():
         yield
 
@@ -86,14 +88,14 @@ def test_each_answer_is_what_its_prompt_and_seed_give_alone(folder, policy):
     assert {answer.truncated for group in groups for answer in group} == {True, False}
 
 
-def test_other_weights_prompts_and_temperatures_need_no_compilation(folder, policy):
+def test_other_weights_and_temperatures_need_no_compilation(folder, policy):
     first = sampler_of(folder).sample(policy, PROMPTS)
     updated, before = (policy[0], jax.tree.map(lambda x: x + np.float32(0.1), policy[1])), compiled()
     assert sampler_of(folder).sample(updated, PROMPTS) != first
-    [[answer]] = sampler_of(folder, temperature=0).sample(
-        updated, [Prompt([2], [(2**32 - 1,)], max_tokens=1)]
-    )
-    assert len(answer.tokens) == 1
+    brief = [Prompt(each.tokens, [(2**32 - 1,)], max_tokens=1) for each in PROMPTS]
+    assert [len(each.tokens) for [each] in sampler_of(folder, temperature=0).sample(updated, brief)] == [
+        1
+    ] * 5
     assert sampler_of(folder).sample(policy, PROMPTS) == first
     assert compiled() == before
 
@@ -105,7 +107,9 @@ def compiled():
     return counts
 
 
-def test_a_prompt_is_computed_once_and_a_finished_row_is_refilled(folder, policy, monkeypatch):
+def test_a_prompt_is_computed_once_and_finished_rows_are_refilled_and_then_dropped(
+    folder, policy, monkeypatch
+):
     prefill, decode, read, rounds = programs.prefill, programs.decode, [], []
 
     def counting_prefill(fixed, *rest):
@@ -113,14 +117,21 @@ def test_a_prompt_is_computed_once_and_a_finished_row_is_refilled(folder, policy
         return prefill(fixed, *rest)
 
     def counting_decode(fixed, *rest):
-        rounds.append(int((np.asarray(fixed.rows.remaining) > 0).sum()))
+        rounds.append((int((np.asarray(fixed.rows.remaining) > 0).sum()), len(fixed.rows.token)))
         return decode(fixed, *rest)
 
     monkeypatch.setattr(programs, "prefill", counting_prefill)
     monkeypatch.setattr(programs, "decode", counting_decode)
     sampler_of(folder).sample(policy, PROMPTS)
-    assert sum(read) == 2 * len(_SYSTEM) + sum(len(each.tokens) - len(_SYSTEM) - 1 for each in PROMPTS)
-    assert rounds == sorted(rounds, reverse=True) and rounds[0] == 4
+    assert sum(read) == len(_SYSTEM) + sum(len(each.tokens) - len(_SYSTEM) - 1 for each in PROMPTS)
+    assert rounds == sorted(rounds, reverse=True) and rounds[0] == (4, 4)
+    assert all(width == (4 if busy > 2 else 2) for busy, width in rounds) and rounds[-1][1] == 2
+
+
+def test_one_long_prompt_does_not_shape_the_calls_without_it(folder):
+    sampler = Sampler(folder, SAMPLING, "float32", STOPS, str, longest_prompt=4084, prompts=2)
+    for tokens, length in [(9, 512), (501, 1024), (4084, 4096)]:
+        assert sampler._plan_call([Prompt([5] * tokens, [(0,)])], [[5] * (tokens - 1)])[0].length == length
 
 
 def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(folder, policy):
