@@ -28,6 +28,7 @@ from posttrain.data.tools import parse_tools
 
 NOT_FOR_TRAINING = "labelled_false"  # the reason for dropping a row at the user's own wish
 
+_PROMPT_FORMATS = "prompt, question, instruction and input, messages or conversations; or lines of text"
 _PAIR_FORMATS = (
     "chosen and rejected beside prompt, question, instruction and input, messages or conversations; chosen "
     "and rejected as whole chats or Human:/Assistant: text; input, preferred_output and "
@@ -120,7 +121,7 @@ def parse_prompt(fields: Fields) -> ChatExample:
     chat = _with_system(_prompt(fields), fields) if side is None else _full_chats([side], fields)[0]
     while chat and chat[-1]["role"] == "assistant":
         chat.pop()
-    _check_asked(chat, fields, _PAIR_FORMATS)
+    _check_asked(chat, fields, _PROMPT_FORMATS)
     return ChatExample(_unweighted(chat), (), variables)
 
 

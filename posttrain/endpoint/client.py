@@ -7,7 +7,7 @@ import random
 import threading
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent import futures
 from typing import Any
 
 import httpx
@@ -17,8 +17,10 @@ from posttrain.endpoint.config import Endpoint
 from posttrain.endpoint.echo import Span, align
 
 FIRST_WAIT_SECONDS, _LONGEST_WAIT_SECONDS = 1.0, 60.0
+_CHARGE_SECONDS = 0.2  # while it waits for one slow reply
 _WORTH_RETRYING = (408, 429, 500, 502, 503, 504, 529)
 _FIXES = {401: "Check the key, and key_env.", 403: "Check the key.", 404: "Check the url and the model."}
+_REDIRECTED = "A redirect is not followed, since the key would go with it. Check the url, and its https."
 
 type Chat = Sequence[Mapping[str, Any]]
 
@@ -98,11 +100,13 @@ class Client:
                 raise failures[0] from None
 
         self._abandoned.clear()
-        with http, ThreadPoolExecutor(endpoint.concurrency) as pool:
+        with http, futures.ThreadPoolExecutor(endpoint.concurrency) as pool:
             try:
-                for result in pool.map(call_unless_abandoned, items):
+                for future in [pool.submit(call_unless_abandoned, item) for item in items]:
+                    while not futures.wait([future], _CHARGE_SECONDS).done:
+                        self._charge()
                     self._charge()
-                    yield result
+                    yield future.result()
             finally:
                 self._abandoned.set()
                 pool.shutdown(cancel_futures=True)
@@ -133,8 +137,10 @@ class Client:
                     return response
                 problem = f"answered {response.status_code} {self._excerpt(response)}"
                 if response.status_code not in _WORTH_RETRYING:
-                    raise self._error(f"{problem}. {_FIXES.get(response.status_code, '')}".rstrip())
+                    fix = _FIXES.get(response.status_code, _REDIRECTED if response.is_redirect else "")
+                    raise self._error(f"{problem}. {fix}".rstrip())
                 asked_to_wait = response.headers.get("Retry-After", "0")
+            self._uncharged.append(0.0)  # Any charge tells the executor that the step is not hung.
             # A generator of its own, since the global one may be seeded and in use by the step.
             seconds = wait * random.Random().uniform(0.5, 1) + int(
                 asked_to_wait if asked_to_wait.isdecimal() else 0

@@ -14,11 +14,11 @@ _SHARES = {"a": 1.0, "b": 0.0, "tie": 0.5}
 
 def ask(
     client: Client, cases: Sequence[tuple[str, ...]], criteria: str
-) -> Iterator[tuple[float | None, str]]:
+) -> Iterator[dict[tuple[str, ...], tuple[float | None, str]]]:
     """Yield each case's verdict, or None, and the whole reply. A case is a prompt and one answer or two."""
     replies = client.chat([{"role": "user", "content": _question(case, criteria)}] for case in cases)
     for case, reply in zip(cases, replies, strict=True):
-        yield _verdict(reply, pairwise=len(case) == 3), reply
+        yield {case: (_verdict(reply, pairwise=len(case) == 3), reply)}
 
 
 def _question(case: tuple[str, ...], criteria: str) -> str:
@@ -35,7 +35,7 @@ def _question(case: tuple[str, ...], criteria: str) -> str:
 def _verdict(reply: str, pairwise: bool) -> float | None:
     """Read the last verdict, since the explanation before it may quote others."""
     found = re.findall(
-        r"\[\[\s*(a|b|tie)\s*]]" if pairwise else r"\[\[\s*(\d+(?:\.\d+)?)\s*]]", reply.lower()
+        r"\[\[\s*(a|b|tie)\s*]]" if pairwise else r"\[\[\s*(\d+(?:\.\d+)?)\s*(?:/\s*10\s*)?]]", reply.lower()
     )
     if pairwise:
         return _SHARES[found[-1]] if found else None

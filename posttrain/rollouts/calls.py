@@ -6,7 +6,7 @@ import inspect
 import pickle
 import threading
 from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor, as_completed
 from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
@@ -23,35 +23,74 @@ _CONCURRENT_CALLS = 64
 
 @dataclass(frozen=True)
 class Caller:
-    """One event loop serves the whole run, since an `async` client is tied to the loop that it first saw."""
+    """One event loop serves the whole run, since an `async` client is tied to the loop that it first saw.
+
+    `heartbeat` tells the executor that the step is slow, and not hung.
+    """
 
     pool: ThreadPoolExecutor
+    threads: list[
+        ThreadPoolExecutor
+    ]  # of one thread each, as an SQLite connection or a browser is tied to one
     loop: asyncio.AbstractEventLoop
+    heartbeat: Callable[[], None]
 
     def call(self, function: Callable, /, *arguments: Any, **keywords: Any) -> Any:
-        """Call a function in this thread, and wait for its result if it is `async`."""
-        result = function(*arguments, **keywords)
-        if not inspect.isawaitable(result):
-            return result
+        """Call a function in this thread, and wait for its result if it is `async` or a generator."""
+        with _exit_as_error():
+            result = function(*arguments, **keywords)
+            if not inspect.isawaitable(result):
+                return list(result) if isinstance(result, Iterator) else result
 
         async def awaited() -> Any:
-            return await result
+            with _exit_as_error():
+                return await result
 
         return asyncio.run_coroutine_threadsafe(awaited(), self.loop).result()
 
+    def submit[T, R](self, function: Callable[[T], R], argument: T, thread: int | None = None) -> Future[R]:
+        """Start a call. Those with the same `thread` run in the same one."""
+        pool = self.pool if thread is None else self.threads[thread % len(self.threads)]
+        return pool.submit(function, argument)
+
+    def results[T](self, calls: list[Future[T]]) -> list[T]:
+        """Wait for the calls. Once one has failed, no more start."""
+        try:
+            for call in as_completed(calls):
+                call.result()
+                self.heartbeat()
+        finally:
+            for call in calls:
+                call.cancel()
+        return [call.result() for call in calls]
+
 
 @contextmanager
-def open_caller() -> Iterator[Caller]:
-    pool, loop = ThreadPoolExecutor(_CONCURRENT_CALLS), asyncio.new_event_loop()
+def open_caller(heartbeat: Callable[[], None] = lambda: None) -> Iterator[Caller]:
+    pool, threads = (
+        ThreadPoolExecutor(_CONCURRENT_CALLS),
+        [ThreadPoolExecutor(1) for _ in range(_CONCURRENT_CALLS)],
+    )
+    loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()
     try:
-        yield Caller(pool, loop)
+        yield Caller(pool, threads, loop, heartbeat)
     finally:
-        pool.shutdown(cancel_futures=True)
+        for each in (pool, *threads):
+            each.shutdown(cancel_futures=True)
         loop.call_soon_threadsafe(loop.stop)
         thread.join()
         loop.close()
+
+
+@contextmanager
+def _exit_as_error() -> Iterator[None]:
+    """A reward that runs the model's code may exit, which would end the step or the loop unexplained."""
+    try:
+        yield
+    except SystemExit as error:
+        raise RuntimeError(f"exit({error.code!r}) was called") from error
 
 
 def keywords_for(function: Callable, offered: dict[str, Any], what: str) -> dict[str, Any]:

@@ -4,7 +4,8 @@ An episode keeps the ids that were sampled. They are never decoded and encoded a
 """
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -44,6 +45,7 @@ class Episode:
     turns: list[Turn] = field(default_factory=list)
     truncated: bool = False
     environment: Any = None  # on the first host only
+    thread: int | None = None  # in which all of its environment's methods run
 
     @property
     def completion(self) -> list[Message]:
@@ -92,13 +94,22 @@ class Player:
     sampler: Sampler
     caller: Caller
 
+    @contextmanager
     def play(
         self, policy: Policy, questions: Sequence[Question], size: int, seed: tuple[int, ...]
-    ) -> list[Episode]:
-        """Return `size` episodes for each question, one group after another."""
+    ) -> Iterator[list[Episode]]:
+        """Give `size` episodes for each question, group by group, and then close their environments."""
         episodes = [Episode(each, each.chat, list(each.tokens)) for each in questions for _ in range(size)]
-        if self.settings.environment:
-            self._start(episodes, self.settings.environment)
+        try:
+            if self.settings.environment:
+                self._start(episodes, self.settings.environment)
+            self._take_turns(policy, episodes, size, seed)
+            yield episodes
+        finally:
+            closable = [episode for episode in episodes if hasattr(episode.environment, "close")]
+            self._call_each(lambda episode: self.caller.call(episode.environment.close), closable, "close")
+
+    def _take_turns(self, policy: Policy, episodes: list[Episode], size: int, seed: tuple[int, ...]) -> None:
         active = dict(enumerate(episodes))
         for turn in range(self.settings.max_turns):
             seeds = {number: (*seed, *divmod(number, size), turn) for number in active}
@@ -108,7 +119,6 @@ class Player:
                 active = self._reply(active, is_last=turn + 1 == self.settings.max_turns)
             if not active:
                 break
-        return episodes
 
     def _answer(self, policy: Policy, seeded: list[tuple[Episode, tuple[int, ...]]]) -> None:
         alike: dict[tuple, list[tuple[Episode, tuple[int, ...]]]] = {}  # These share one prefill.
@@ -133,19 +143,20 @@ class Player:
     def _start(self, episodes: list[Episode], environment: Callable) -> None:
         def start(episode: Episode) -> Any:
             episode.environment = environment()
-            if missing := [name for name in ("start", "reply") if not hasattr(episode.environment, name)]:
-                raise UsageError(f"The environment {name_of(environment)} needs a method `{missing[0]}`.")
-            method, offered = (
-                episode.environment.start,
-                {**episode.question.columns, "prompt": episode.chat.prompt},
-            )
+            if not hasattr(episode.environment, "reply"):
+                raise UsageError(f"The environment {name_of(environment)} needs a method `reply`.")
+            method = getattr(episode.environment, "start", lambda: None)
+            offered = {**episode.question.columns, "prompt": episode.chat.prompt}
             keywords = keywords_for(method, copy.deepcopy(offered), f"{name_of(environment)}.start")
             added = self.caller.call(method, **keywords)
             if not isinstance(added, str | None):
                 raise UsageError(f"{name_of(environment)}.start must return text or None, not {added!r}.")
             return added
 
-        for episode, added in zip(episodes, self._each(start, episodes, "start"), strict=True):
+        for number, episode in enumerate(episodes):
+            episode.thread = number
+        texts = on_first_host(lambda: self._call_each(start, episodes, "start"))
+        for episode, added in zip(episodes, texts, strict=True):
             if added:
                 *earlier, last = episode.chat.prompt
                 asked = last | {"content": f"{last['content']}\n\n{added}"}
@@ -162,12 +173,17 @@ class Player:
 
         def reply(episode: Episode) -> list[Message] | None:
             said = self.caller.call(episode.environment.reply, episode.chat.prompt[-1]["content"])
+            if not isinstance(said, str | list | dict | None):
+                raise TypeError(
+                    f"it must return text, messages, or None to end the episode, not {said!r:.200}"
+                )
             replies = [] if said is None else parse_messages(said, "user")
             if any(each["role"] == "assistant" for each in replies):
                 raise BadRow("malformed", "an environment cannot speak as the assistant")
             return replies
 
-        going_on, replied = {}, self._each(reply, list(active.values()), "reply")
+        going_on = {}
+        replied = on_first_host(lambda: self._call_each(reply, list(active.values()), "reply"))
         for (number, episode), replies in zip(active.items(), replied, strict=True):
             if replies and not is_last:
                 between = self._between_answers(episode.turns[-1], replies)
@@ -189,7 +205,7 @@ class Player:
         is_written = turn.answer.finish == "stop_token" and last in tokens[:2]  # A space may come before it.
         return tokens[tokens.index(last) + 1 :] if is_written else tokens
 
-    def _each[T](self, call: Callable[[Episode], T], episodes: list[Episode], method: str) -> list[T]:
+    def _call_each[T](self, call: Callable[[Episode], T], episodes: list[Episode], method: str) -> list[T]:
         def explained(episode: Episode) -> T:
             try:
                 return call(episode)
@@ -199,7 +215,7 @@ class Player:
                 where = episode.describe() if episode.turns else repr(episode.question.columns)[:500]
                 raise RuntimeError(f"The environment's `{method}` failed on {where}: {error!r}") from error
 
-        return on_first_host(lambda: list(self.caller.pool.map(explained, episodes)))
+        return self.caller.results([self.caller.submit(explained, each, each.thread) for each in episodes])
 
 
 def text_decoder(template: ChatTemplate) -> Callable[[list[int]], str]:

@@ -1,7 +1,7 @@
 """Turns episodes into advantages: by their rewards in GRPO, and by a teacher in distillation."""
 
 from dataclasses import dataclass
-from itertools import islice
+from itertools import batched, islice
 from typing import NamedTuple, Protocol
 
 import numpy as np
@@ -56,16 +56,20 @@ class Critic(Protocol):
 
 @dataclass(frozen=True)
 class RewardCritic:
-    """A token's advantage is its answer's reward, against the other answers to that prompt."""
+    """A token's advantage is its answer's reward, against the other answers to that prompt.
+
+    A function gets whole groups, up to `batch` answers: a held-out set may be far larger than a step.
+    """
 
     settings: Rewards
     caller: Caller
+    batch: int
     metric, parameters = "reward", 0
 
     def feedback(
         self, episodes: list[Episode], size: int, state: TrainerState, plan: ExecutionPlan
     ) -> Feedback:
-        (by_function, metrics), weights = on_first_host(lambda: self._score(episodes, state))
+        (by_function, metrics), weights = on_first_host(lambda: self._score(episodes, size, state))
         values = np.array(list(by_function.values()))
         is_scored = ~np.isnan(values).all(axis=0)
         rewards = np.where(is_scored, np.array(weights) @ np.nan_to_num(values), np.nan).reshape(-1, size)
@@ -79,14 +83,15 @@ class RewardCritic:
         by_token = [np.full(episode.length, a) for episode, a in zip(episodes, advantages, strict=True)]
         return Feedback(by_token, rewards, is_scored.reshape(-1, size), metrics)
 
-    def _score(self, episodes: list[Episode], state: TrainerState) -> tuple[Scored, list[float]]:
+    def _score(self, episodes: list[Episode], size: int, state: TrainerState) -> tuple[Scored, list[float]]:
         terms = list(self.settings.terms)
-        if hasattr(episodes[0].environment, "score"):
+        if callable(getattr(episodes[0].environment, "score", None)):
             terms.append((environment_score, 1.0))
         if not terms:
             raise UsageError("There is no reward. Set `rewards`, or give the environment a method `score`.")
         functions, weights = zip(*terms, strict=True)
-        return compute_rewards(functions, episodes, state, self.caller), list(weights)
+        batches = list(map(list, batched(episodes, size * max(1, self.batch // size))))
+        return compute_rewards(functions, batches, state, self.caller), list(weights)
 
 
 @dataclass(frozen=True)

@@ -10,6 +10,7 @@ from collections import Counter, defaultdict
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
+from itertools import chain, product
 from statistics import fmean
 from typing import Any, NamedTuple
 
@@ -19,6 +20,7 @@ from posttrain.rollouts.calls import Caller, keywords_for, name_of
 from posttrain.rollouts.episodes import Episode
 
 _PLURAL = {"prompt": "prompts", "completion": "completions", "completion_text": "completion_texts"}
+AS_MESSAGES = 'A completion is a list of messages, whose last text is completion[-1]["content"].'
 
 
 class RewardError(RuntimeError):
@@ -51,9 +53,9 @@ def unique_names(functions: Sequence[Callable]) -> list[str]:
 
 
 def compute_rewards(
-    functions: Sequence[Callable], episodes: list[Episode], state: TrainerState, caller: Caller
+    functions: Sequence[Callable], batches: list[list[Episode]], state: TrainerState, caller: Caller
 ) -> Scored:
-    """Call each function on all the episodes.
+    """Call each function on each batch of episodes.
 
     A plain function of a whole batch stays in this thread, since many limit their time by signals. The
     others run meanwhile.
@@ -67,13 +69,18 @@ def compute_rewards(
     rewards = [
         _Reward(*each, shared, caller) for each in zip(unique_names(functions), functions, strict=True)
     ]
-    started: dict[str, list[Future]] = {}
+    started, found = list[tuple[str, Future]](), defaultdict[str, list[float]](list)
     for reward in rewards:
-        if reward.scores_one or reward.is_async:
-            parts = [[each] for each in episodes] if reward.scores_one else [episodes]
-            started[reward.name] = [caller.pool.submit(reward, part) for part in parts]
-    found = {reward.name: reward(episodes) for reward in rewards if reward.name not in started}
-    found |= {name: [value for part in parts for value in part.result()] for name, parts in started.items()}
+        if reward.scores_one:
+            started += [(reward.name, caller.submit(reward, [e], e.thread)) for e in chain(*batches)]
+        elif reward.is_async:
+            started += [(reward.name, caller.submit(reward, batch)) for batch in batches]
+    for reward, batch in product(rewards, batches):
+        if not (reward.scores_one or reward.is_async):
+            found[reward.name] += reward(batch)
+            caller.heartbeat()
+    for (name, _), values in zip(started, caller.results([call for _, call in started]), strict=True):
+        found[name] += values
     means = {name: fmean(values) for name, values in sorted(logged.items())}
     return Scored({reward.name: np.array(found[reward.name]) for reward in rewards}, means)
 
@@ -101,9 +108,11 @@ class _Reward:
         except Exception as error:
             raise RewardError(
                 f"The reward {self.name} raised {error!r} on {self._culprit(episodes, error)}."
+                + (f" {AS_MESSAGES}" if "'list'" in str(error) else "")
             ) from error
         values = [values] if self.scores_one else values
         is_list = hasattr(values, "__iter__") and not isinstance(values, str | Mapping)
+        is_list = is_list and getattr(values, "ndim", 1) > 0
         if not is_list or len(values := list(values)) != len(episodes):
             raise RewardError(
                 f"The reward {self.name} must return a list with a value for each of the {len(episodes)} "

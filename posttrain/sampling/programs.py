@@ -77,7 +77,7 @@ def copy_rows(fixed: tuple[Cache, np.ndarray], cache: Cache) -> Cache:
 
 @eqx.filter_jit
 def take_rows(cache: Cache, rows: jax.Array) -> Cache:
-    """Make a cache of some rows of another. Each chip takes its own, so `rows` counts from the chip's first."""
+    """Make a cache of some rows of another. Each chip takes its own, and `rows` counts from its first."""
 
     def on_chip(cache: Cache, rows: jax.Array) -> Cache:
         return jax.tree.map(lambda array: array.at[rows].get(mode="promise_in_bounds"), cache)

@@ -6,7 +6,8 @@ import json
 import math
 import statistics
 from collections.abc import Callable, Iterator, Sequence
-from itertools import batched
+from contextlib import contextmanager
+from itertools import batched, starmap
 from typing import Any
 
 from executor import Artifact, Context, Estimate, Step, UsageError, step
@@ -17,6 +18,10 @@ _CONCURRENCY = 16  # calls of an async function
 _MAX_UNJUDGED = 0.1  # of the prompts
 _CALL_SECONDS, _REPLY_SECONDS = 0.001, 3.0  # guesses, which finished runs correct
 _VERDICTS = "verdicts.json"
+_ASK_AGAIN = (
+    "Replies are stored. To get others, change the criteria, or the endpoint's revision or parameters, such "
+    "as max_tokens if they are cut off."
+)
 
 type Case = tuple[str, ...]  # a prompt, and one answer or two
 type Verdict = tuple[float | None, str | None]  # a score or the first answer's share of the win, and a reply
@@ -77,7 +82,7 @@ def judge_samples(
     judged = [row for row in rows if row["win"] is not None]
     if (unjudged := len(rows) - len(judged)) > _MAX_UNJUDGED * len(rows):
         reply = next(reply for value, reply in verdicts.values() if value is None)
-        example = "" if reply is None else f" One reply ends with {reply[-200:]!r}."
+        example = "" if reply is None else f" One reply ends with {reply[-200:]!r}. {_ASK_AGAIN}"
         raise UsageError(f"The judge gave no verdict on {unjudged} of {len(rows)} prompts.{example}")
     return _metrics(judged, pairwise) | {"judge/unjudged": unjudged}
 
@@ -133,44 +138,67 @@ def _mean(name: str, values: list[float]) -> dict[str, Any]:
 def _judge_all(
     ctx: Context, cases: list[Case], by: Callable | Endpoint, criteria: str | None
 ) -> dict[Case, Verdict]:
-    done = json.loads((ctx.last_checkpoint.path / _VERDICTS).read_bytes()) if ctx.last_checkpoint else []
+    saved = json.loads((ctx.last_checkpoint.path / _VERDICTS).read_bytes()) if ctx.last_checkpoint else []
+    done: dict[Case, Verdict] = {cases[number]: verdict for number, verdict in saved}
+    pending = [case for case in cases if case not in done]
 
     def save() -> None:
         with ctx.checkpoint(len(done)) as folder:
-            (folder / _VERDICTS).write_text(json.dumps(done))
+            numbered = [(number, done[case]) for number, case in enumerate(cases) if case in done]
+            (folder / _VERDICTS).write_text(json.dumps(numbered))
 
     if isinstance(by, Endpoint):
         from posttrain.endpoint.client import Client
         from posttrain.endpoint.verdicts import CRITERIA, ask
 
-        verdicts: Any = ask(Client(ctx, by), cases[len(done) :], criteria or CRITERIA)
+        found: Any = ask(Client(ctx, by), pending, criteria or CRITERIA)
     else:
-        verdicts = _call(by, cases[len(done) :])
+        found = _call(by, pending)
     try:
-        for verdict in verdicts:
-            done.append(verdict)
+        for verdicts in found:
+            done |= verdicts
             ctx.progress(len(done), len(cases))
             if len(done) < len(cases) and ctx.checkpoint_due:
                 save()
     except Exception:
-        if done:  # A function may have paid for them.
+        if len(done) > len(saved):  # A function may have paid for them.
             save()
         raise
     finally:
-        verdicts.close()  # Calls that are under way finish now, and are charged.
-    return dict(zip(cases, done, strict=True))
+        found.close()  # Calls that are under way finish now, and are charged.
+    return {case: done[case] for case in cases}
 
 
-def _call(function: Callable, cases: Sequence[Case]) -> Iterator[Verdict]:
-    async def together(awaitables: list) -> list:
-        return await asyncio.gather(*awaitables)
+def _call(function: Callable, cases: Sequence[Case]) -> Iterator[dict[Case, Verdict]]:
+    """Yield verdicts as they come. If one of several calls fails, the others' come before its error."""
+    is_async = any(map(inspect.iscoroutinefunction, (function, type(function).__call__)))
 
-    if not inspect.iscoroutinefunction(function):
-        yield from (_checked(function(*case), case) for case in cases)
-        return
+    async def awaited(case: Case, value: Any) -> Verdict:
+        with _naming(case):
+            return _checked(await value if inspect.isawaitable(value) else value, case)
+
+    async def together(values: dict[Case, Any]) -> dict[Case, Any]:
+        outcomes = await asyncio.gather(*starmap(awaited, values.items()), return_exceptions=True)
+        return dict(zip(values, outcomes, strict=True))
+
     with asyncio.Runner() as runner:
-        for batch in batched(cases, _CONCURRENCY):
-            yield from map(_checked, runner.run(together([function(*case) for case in batch])), batch)
+        for batch in batched(cases, _CONCURRENCY if is_async else 1):
+            with _naming(batch[0]):  # Outside the event loop, so that a plain function can run its own.
+                values = {case: function(*case) for case in batch}
+            outcomes = runner.run(together(values))
+            errors = [each for each in outcomes.values() if isinstance(each, BaseException)]
+            yield {case: each for case, each in outcomes.items() if each not in errors}
+            if errors:
+                raise errors[0]
+
+
+@contextmanager
+def _naming(case: Case) -> Iterator[None]:
+    try:
+        yield
+    except Exception as error:
+        error.add_note(f"The judge was given {', '.join(repr(text[:500]) for text in case)}.")
+        raise
 
 
 def _checked(value: Any, case: Case) -> Verdict:

@@ -1,6 +1,7 @@
 """The steps that train on a model's own answers, and evaluate the result. They can run on several hosts."""
 
 import json
+from functools import partial
 from typing import TYPE_CHECKING
 
 from executor import Artifact, Context, Estimate, Hardware, step
@@ -134,12 +135,13 @@ def evaluate_rollouts(
         caches, trained = [data, final_data, suites], trained_weights(run, checkpoint)
         again = _open_run(ctx, model, tokenizer, caches, rollouts, compute, feedback, teacher_tokenizer)
         first, last = (TrainerState(*state) for state in saved["states"])
+        measure = partial(again.evaluate, batch_size=saved["batch_size"])
         if not saved["after"]:
-            after = [again.evaluate(trained, data.path, [each.path for each in as_list(suites)], last)]
+            after = [measure(trained, data.path, [each.path for each in as_list(suites)], last)]
         if final_data:
             start = continued_folder(continue_from, continue_checkpoint)
-            before.append(again.evaluate(start, final_data.path, [], first))
-            after.append(again.evaluate(trained, final_data.path, [], last))
+            before.append(measure(start, final_data.path, [], first))
+            after.append(measure(trained, final_data.path, [], last))
     if ctx.rank == 0:
         rows = (json.dumps(row) + "\n" for each in after for row in each["per_example"])
         (ctx.out / per_example.FILE).write_text("".join(rows))

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
-from executor import Context
+from executor import Context, UsageError
 from posttrain.data.chat import ChatTemplate
 from posttrain.data.prompt_cache import PromptSet, Question
 from posttrain.hf import folders
@@ -27,13 +27,24 @@ from posttrain.planning.schedule import Schedule
 from posttrain.rollouts.calls import Caller
 from posttrain.rollouts.episodes import Episode, Player, text_decoder
 from posttrain.rollouts.feedback import Critic, Feedback
-from posttrain.rollouts.rewards import TrainerState
-from posttrain.sampling.sampler import Sampler
+from posttrain.rollouts.rewards import AS_MESSAGES, TrainerState
+from posttrain.sampling.sampler import Sampler, context_length
 from posttrain.settings import PolicyLoss, Precision, Rollouts
 from posttrain.train.batches import Batch, Policy
 from posttrain.train.update import BY_TOKEN
 
 _EARLY_STEPS = 3
+
+
+@dataclass
+class Heartbeat:
+    """Repeats the step's phase whenever some work is done, so that a slow rollout is not taken for a hang."""
+
+    ctx: Context
+    phase: str = "training"
+
+    def __call__(self) -> None:
+        self.ctx.phase(self.phase)
 
 
 @dataclass
@@ -48,6 +59,7 @@ class RolloutRunner:
     precision: Precision
     critic: Critic
     caller: Caller
+    heartbeat: Heartbeat
     trained_tokens: int = 0  # in all of training's episodes so far
     _player: Player | None = field(default=None, init=False)
 
@@ -57,9 +69,9 @@ class RolloutRunner:
         """Return `size` episodes for each question, their feedback, and what that took."""
         self._player = self._player or self._new_player(policy.plan.oom_retries)
         start = time.perf_counter()
-        episodes = self._player.play((policy.frozen, policy.trained), questions, size, seed)
-        sampled = time.perf_counter()
-        feedback = self.critic.feedback(episodes, size, state, policy.plan)
+        with self._player.play((policy.frozen, policy.trained), questions, size, seed) as episodes:
+            sampled = time.perf_counter()
+            feedback = self.critic.feedback(episodes, size, state, policy.plan)
         spent = {"time/sampling": sampled - start, "time/feedback": time.perf_counter() - sampled}
         return episodes, feedback, spent
 
@@ -91,6 +103,12 @@ class RolloutRunner:
 
     def _new_player(self, oom_retries: int) -> Player:
         sizes = self.sizes
+        if sizes.longest > (context := context_length(self.model) or sizes.longest):
+            limit = "episode_tokens" if self.settings.environment else "max_tokens"
+            raise UsageError(
+                f"The longest prompt has {sizes.longest_prompt} tokens and {limit} is {sizes.budget}, but "
+                f"the model's context is {context}. Lower {limit}, or lower max_length to drop long prompts."
+            )
         sampler = Sampler(
             self.model,
             self.settings.sampling(),
@@ -102,6 +120,7 @@ class RolloutRunner:
             group_size=sizes.group_size,
             hardware=self.ctx.hardware,
             oom_retries=oom_retries,
+            heartbeat=self.heartbeat,
         )
         return Player(self.settings, self.template, sampler, self.caller)
 
@@ -135,8 +154,9 @@ class RolloutBatches:
         return Batch(objective, np.arange(1), [], BY_TOKEN, temperature=self.runner.settings.temperature)
 
     def batches(self, steps: range, policy: Callable[[], Policy]) -> Iterator[Batch]:
-        runner, size = self.runner, self.runner.settings.group_size
+        runner, size, phase = self.runner, self.runner.settings.group_size, "training"
         for step in steps:
+            runner.heartbeat.phase = phase
             questions = self.prompts.read(self.schedule.batch(step))
             seed, state = (self.schedule.training.seed, self.earlier_steps + step), self.state_after(step - 1)
             episodes, feedback, spent = runner.run(policy(), questions, size, seed, state)
@@ -195,12 +215,12 @@ class RolloutBatches:
 
     def _warn_if_no_signal(self, step: int, episodes: list[Episode], feedback: Feedback) -> None:
         if all(map(self._is_masked, episodes)):
-            cause = "every answer was truncated, and so masked. Raise max_tokens, or set `stop`"
+            cause = "every answer was truncated, and so masked. Raise max_tokens, or set `stop`."
         elif feedback.metrics.get("frac_reward_zero_std") == 1 and step <= _EARLY_STEPS:
             cause = (
                 "the rewards are flat: all the answers to each prompt got the same. Check the reward against "
-                "the answers above, give partial credit, or raise group_size or max_tokens"
+                f"the answers above, give partial credit, or raise group_size or max_tokens. {AS_MESSAGES}"
             )
         else:
             return
-        print(f"Warning: step {step} has nothing to learn from, because {cause}.")
+        print(f"Warning: step {step} has nothing to learn from, because {cause}")

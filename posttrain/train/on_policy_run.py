@@ -27,7 +27,7 @@ from posttrain.rollouts.teachers import LocalTeacher, RemoteTeacher, Translator
 from posttrain.settings import Compute, PolicyLoss, Rewards, Rollouts, Training
 from posttrain.train.batches import Policy
 from posttrain.train.continuation import Position
-from posttrain.train.on_policy import RolloutBatches, RolloutRunner
+from posttrain.train.on_policy import Heartbeat, RolloutBatches, RolloutRunner
 from posttrain.train.plan_selection import select_plan
 from posttrain.train.rollout_evaluation import RolloutEvaluation
 from posttrain.train.trainer import Trainer
@@ -63,13 +63,15 @@ class OnPolicyRun:
             )
             return trainer.run()
 
-    def evaluate(self, run: Path | None, data: Path, suites: Sequence[Path], state: TrainerState) -> dict:
+    def evaluate(
+        self, run: Path | None, data: Path, suites: Sequence[Path], state: TrainerState, batch_size: int
+    ) -> dict:
         """Measure the weights of `run`, or else the model's, on held-out sets. Returns a `Measurement`."""
         ctx, compute = self.ctx, self.compute
         held_out = prompt_cache.open_prompts(data)
         held_out.pop(TRAIN, None)
         with (
-            self._runner(list(held_out.values()), max(map(len, held_out.values()))) as runner,
+            self._runner(list(held_out.values()), batch_size) as runner,
             devices.use_mesh(),
         ):
             texts = scores.open_tasks(suites, scores.Objectives())
@@ -84,18 +86,19 @@ class OnPolicyRun:
         return asdict(evaluation.latest)
 
     @contextmanager
-    def _runner(self, sets: list[PromptSet], prompts: int) -> Iterator[RolloutRunner]:
+    def _runner(self, sets: list[PromptSet], batch_size: int) -> Iterator[RolloutRunner]:
         template = prompt_cache.open_template(self.data, load_tokenizer(self.tokenizer))
-        sizes = RolloutSizes.of([each.examples for each in sets], prompts, self.rollouts)
-        with open_caller() as caller:
-            critic, precision = self._critic(template, caller), self.compute.precision
+        sizes = RolloutSizes.of([each.examples for each in sets], batch_size, self.rollouts)
+        heartbeat, precision = Heartbeat(self.ctx), self.compute.precision
+        with open_caller(heartbeat) as caller:
+            critic = self._critic(template, caller, batch_size * self.rollouts.group_size)
             yield RolloutRunner(
-                self.ctx, self.model, template, self.rollouts, sizes, precision, critic, caller
+                self.ctx, self.model, template, self.rollouts, sizes, precision, critic, caller, heartbeat
             )
 
-    def _critic(self, student: ChatTemplate, caller: Caller) -> Critic:
+    def _critic(self, student: ChatTemplate, caller: Caller, batch: int) -> Critic:
         if isinstance(self.feedback, Rewards):
-            return RewardCritic(self.feedback, caller)
+            return RewardCritic(self.feedback, caller, batch)
         teacher = student
         if self.teacher_tokenizer:
             tokenizer = load_tokenizer(self.teacher_tokenizer)

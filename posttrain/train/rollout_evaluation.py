@@ -51,6 +51,7 @@ class RolloutEvaluation:
 
     def evaluate(self, step: int, policy: Policy) -> dict[str, float]:
         runner, metrics, samples, rows = self.runner, dict[str, float](), [], []
+        runner.heartbeat.phase = "evaluating"
         for name, prompts in self.prompts.items():
             questions, size = prompts.read(np.arange(len(prompts))), runner.settings.samples_for(len(prompts))
             episodes, feedback, _ = runner.run(policy, questions, size, _SEED, self.state_after(step))
@@ -82,6 +83,7 @@ class RolloutEvaluation:
             "before": asdict(first),
             "after": asdict(last) if last.step == step else None,
             "states": [self.state_after(0), self.state_after(step)],
+            "batch_size": self.runner.sizes.prompts,
             "num_tokens": self.runner.trained_tokens,
         }
         (folder / _FILE).write_text(json.dumps(saved, sort_keys=True))

@@ -109,6 +109,7 @@ def test_busy_and_slow_replies_are_retried_and_refusals_are_not():
         assert server.requests == [{"model": "tiny", "messages": chats("a")[0], "seed": 1}] * 4
         for faults, timeout, message in [
             ([503, 503], 60, "answered 503 .*Not now.* on try 2 of 2"),
+            ([307], 60, "answered 307 .*redirect is not followed"),
             ([400], 60, "answered 400 .*Not now"),
             ([lambda reply: {"choices": []}], 60, "not OpenAI's"),
             ([lambda reply: released.wait(60)] * 2, 0.05, "within timeout=0.05 seconds, on try 2"),
@@ -117,6 +118,15 @@ def test_busy_and_slow_replies_are_retried_and_refusals_are_not():
             with pytest.raises(EndpointError, match=message):
                 list(client_of(server, retries=1, timeout=timeout).chat(chats("b")))
         released.set()
+
+
+def test_each_failed_try_is_a_sign_of_life_while_the_reply_is_awaited(monkeypatch):
+    monkeypatch.setattr(client, "_CHARGE_SECONDS", 0.001)
+    ctx, seen = Context(None), threading.Event()
+    ctx.charge = lambda usd: seen.set() if usd == 0 else None
+    with serve(answer=shout) as server:
+        server.faults = [503, lambda reply: seen.wait(30) and reply]
+        assert list(client_of(server, ctx).chat(chats("a"))) == ["A"]
 
 
 def test_a_wrong_key_stops_the_other_calls_and_is_not_repeated(monkeypatch):

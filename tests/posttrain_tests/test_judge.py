@@ -61,6 +61,22 @@ def test_a_function_is_asked_nothing_twice_across_stops_and_failures(tmp_path):
     assert (len(asked), len(set(asked))) == (8, 7)  # The call that failed is made again.
 
 
+def test_a_failed_call_of_an_async_judge_is_named_and_loses_no_other(tmp_path):
+    step, asked, ctx = judge(samples_in(tmp_path), length), [], Context(tmp_path)
+
+    class Flaky:
+        async def __call__(self, *case):
+            asked.append(case)
+            return length(*case) / (len(asked) != 1)
+
+    arguments = Bench(tmp_path).arguments(step) | {"by": Flaky()}
+    with pytest.raises(ZeroDivisionError, match="was given 'a', 'yes!'"):
+        ctx.run(step.function, arguments)
+    assert len(asked) == 7
+    assert ctx.run(step.function, arguments).result["judge/win_rate"] == 0.625
+    assert asked[7:] == asked[:1]
+
+
 def test_what_cannot_be_judged_is_never_scored(tmp_path):
     samples, bench = samples_in(tmp_path), Bench(tmp_path)
     with pytest.raises(UsageError, match=r"must take \(prompt, first, second\)"):
@@ -77,7 +93,7 @@ def test_what_cannot_be_judged_is_never_scored(tmp_path):
 def by_length(messages):
     answers = re.findall(r"<answer\w+>\n(.*)\n", messages[0]["content"])
     if len(answers) == 1:
-        return f"Not [[1]], but [[{len(answers[0])}]]."
+        return f"Not [[1]], but [[{len(answers[0])}{'/10' * ('!' in answers[0])}]]."
     return f"Not [[tie]], but [[{'A' if len(answers[0]) > len(answers[1]) else 'B'}]]."
 
 

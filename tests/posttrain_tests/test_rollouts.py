@@ -2,6 +2,8 @@
 
 import asyncio
 import functools
+import sqlite3
+import sys
 import threading
 from dataclasses import replace
 from pathlib import Path
@@ -39,15 +41,17 @@ def config(tmp_path_factory):
     return on_policy.grpo_config(tmp_path_factory.mktemp("rollouts"))
 
 
-def feedback(*terms, texts=("a", "bb", "ccc", "dddd")):
+def feedback(*terms, texts=("a", "bb", "ccc", "dddd"), batch=4, heartbeat=lambda: None):
     episodes = []
     for text in texts:
         question = Question([1], ASKED, {"Right Answer": "bb", "tags": ["x"], "prompt": "raw"})
         episodes.append(Episode(question, ASKED, [1, 7], [Turn(ASKED, 1, Answer(0, 0, [7]), "", text)]))
         episodes[-1].add(as_message(text, True))
     weighted = tuple(term if isinstance(term, tuple) else (term, 1.0) for term in terms)
-    with open_caller() as caller:
-        return RewardCritic(Rewards(weighted), caller).feedback(episodes, 2, TrainerState(3, 9, 0.5), None)
+    with open_caller(heartbeat) as caller:
+        return RewardCritic(Rewards(weighted), caller, batch).feedback(
+            episodes, 2, TrainerState(3, 9, 0.5), None
+        )
 
 
 def test_a_reward_gets_what_trl_gives_it():
@@ -95,14 +99,35 @@ def test_slow_rewards_wait_together_and_a_plain_one_keeps_its_thread():
     assert feedback(plain, one, awaited).scores.tolist() == [[2, 3], [4, 5]]
 
 
+def test_a_large_set_is_scored_in_batches_of_whole_groups_and_each_call_is_a_sign_of_life():
+    beats = []
+
+    async def awaited(completion_texts):
+        return [10 * len(completion_texts[0])] * 2
+
+    terms = awaited, lambda completions: [len(completions)] * 2, lambda completion: 0
+    found = feedback(*terms, batch=3, heartbeat=lambda: beats.append(threading.current_thread()))
+    assert found.scores.tolist() == [[12, 12], [32, 32]]
+    assert beats == [threading.current_thread()] * (2 + 2 + 4)
+
+
+async def exits(completion):
+    sys.exit(0)
+
+
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
+        (lambda **_: sys.exit(), r"exit\(None\) was called"),
+        (exits, r"exit\(0\) was called.* on the answer"),
+        (lambda completion_texts: (1 / (len(t) - 2) for t in completion_texts), "ZeroDivisionError.*'bb'"),
+        (lambda completions: [c.strip() for c in completions], "is a list of messages"),
+        (lambda **_: np.array(1.0), r"but it returned array"),
         (
             lambda completion_texts: [1 / (len(t) - 3) for t in completion_texts],
             "ZeroDivisionError.*'ccc' to 'Which",
         ),
-        (lambda completion: int(completion[0]["content"]), "ValueError.* the answer 'a'"),
+        (lambda completion: int(completion[0]["content"]), "ValueError.* the answer '[a-d]+'"),
         (lambda **_: [0, NAN, 0, 0], "returned nan for the answer 'bb'"),
         (lambda **_: [0, 0, 0, "1"], "returned '1' for the answer 'dddd'"),
         (lambda **_: [[0]] * 4, r"returned \[0\] for"),
@@ -111,7 +136,7 @@ def test_slow_rewards_wait_together_and_a_plain_one_keeps_its_thread():
     ],
 )
 def test_a_broken_reward_is_named_with_its_sample(reward, message):
-    with pytest.raises(RewardError, match=f"The reward lambda .*{message}"):
+    with pytest.raises(RewardError, match=f"The reward (lambda|exits) .*{message}"):
         feedback(reward)
 
 
@@ -157,13 +182,14 @@ class Scripted:
         return "red cat"
 
 
-def play(config, ending=(TURN_END,), **settings):
+def play(config, ending=(TURN_END,), size=1, **settings):
     template = ChatTemplate(load_tokenizer(Path(config.model)))
     settings = Rollouts(1, 8, **{"environment": on_policy.Echo, "max_turns": 3} | settings)
     with open_caller() as caller:
         player = Player(settings, template, Scripted(template.tokenizer, list(ending)), caller)
-        [episode] = player.play(None, [Question(template.encode_prompt(ASKED), ASKED, {"turns": 5})], 1, (0,))
-    return episode, template.tokenizer
+        question = Question(template.encode_prompt(ASKED), ASKED, {"turns": 5})
+        with player.play(None, [question], size, (0,)) as episodes:
+            return episodes[0], template.tokenizer
 
 
 @pytest.mark.parametrize("ending", [[TURN_END], [], [EOS]])
@@ -172,6 +198,31 @@ def test_turns_are_joined_as_the_template_renders_the_whole_chat(config, ending)
     whole = tokenizer.apply_chat_template(episode.chat.prompt, return_dict=False)
     assert len(episode.turns) == len(episode.environment.said) == 3
     assert [t for t in episode.tokens if t != EOS] == whole[: -1 if ending == [TURN_END] else -2]
+
+
+def test_an_environment_keeps_its_thread_and_is_closed_even_after_a_failure(config):
+    opened, closed = [], []
+
+    class Database:
+        def __init__(self):
+            self.connection = sqlite3.connect(":memory:")
+            opened.append(self)
+
+        def reply(self, said):
+            return str(self.connection.execute("select 6 * 7").fetchone()[0])
+
+        def close(self):
+            self.connection.close()
+            closed.append(self)
+
+    class Gym(Database):
+        def reply(self, said):
+            return "Go on", False
+
+    assert play(config, size=70, environment=Database)[0].completion[1]["content"] == "42"
+    with pytest.raises(RuntimeError, match=r"must return text, messages, or None.*Go on"):
+        play(config, size=3, environment=Gym)
+    assert len(opened) == len(set(closed)) == 73
 
 
 def test_an_episode_that_runs_out_of_room_is_truncated(config):
