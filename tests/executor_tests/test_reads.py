@@ -77,6 +77,8 @@ def by_someone_else(script):
         ("[os.path.exists(f'data/{n}') for n in range(300)]", "list:data"),
         ("os.path.getsize('p.txt')", "size:p.txt"),
         ("os.listdir('data')", "list:data"),
+        ("d = os.open('data', 0); os.listdir(d), os.stat('a.csv', dir_fd=d)", "list:data size:data/a.csv"),
+        ("os.open('a.csv', os.O_RDONLY, dir_fd=os.open('data', 0))", "file:a.csv file:data/a.csv"),
         ("glob.glob('*.txt'), list(Path('data').rglob('*.csv'))", "glob:*.txt glob:data/**/*.csv"),
         ("os.makedirs('data', exist_ok=True); open('data/a.csv').close()", "file:data/a.csv"),
         ("shutil.copy('p.txt', 'copy'); open('copy').close()", "file:p.txt"),

@@ -7,6 +7,7 @@ import functools
 import json
 import os
 import sys
+from posix import readlink as _readlink
 from posix import stat as _stat
 from types import CodeType
 
@@ -26,7 +27,8 @@ _RESOLVERS = {"realpath", "resolve"}
 @functools.lru_cache(maxsize=None)  # An audit hook cannot be removed, so it is added once.
 def install() -> None:
     sys.addaudithook(_on_audit)
-    for name, report in (("stat", _tested), ("lstat", _tested), ("access", _tested), ("readlink", _followed)):
+    tests = dict.fromkeys(("stat", "lstat", "access"), _tested)
+    for name, report in {**tests, "readlink": _followed, "open": _opened_by_os}.items():
         original = getattr(os, name)
         setattr(os, name, observed := _Observed(original, report))
         for group in (
@@ -39,19 +41,29 @@ def install() -> None:
 
 
 class _Observed:
-    """Stands in for a function of `os` that has no audit event. It never binds as a method."""
+    """Stands in for a function of `os` with no audit event, or one without `dir_fd`. It is no method."""
 
-    def __init__(self, original: Any, report: Callable[[str, str], None]) -> None:
+    def __init__(self, original: Any, report: Callable[..., None]) -> None:
         self._original, self._report = original, report
         self.__name__, self.__qualname__, self.__module__ = original.__name__, original.__name__, "os"
 
     def __call__(self, path: Any, *args: Any, **options: Any) -> Any:
-        if log.is_open and options.get("dir_fd") is None and (absolute := log.path(path)):
-            self._report(absolute, self.__name__)
+        if log.is_open and (absolute := log.path(_beside(options.get("dir_fd"), path))):
+            self._report(absolute, self.__name__, *args)
         return self._original(path, *args, **options)
 
     def __reduce__(self) -> str:
         return self.__name__
+
+
+def _beside(dir_fd: int | None, path: Any) -> Any:
+    """Return the path that a name relative to an open folder stands for. Only Linux can tell."""
+    try:
+        return (
+            path if dir_fd is None else os.path.join(_readlink(f"/proc/self/fd/{dir_fd}"), os.fsdecode(path))
+        )
+    except (OSError, TypeError):
+        return None
 
 
 def _on_audit(event: str, arguments: tuple[Any, ...]) -> None:
@@ -73,6 +85,10 @@ def _opened(path: Any, mode: Any, flags: int) -> None:
         _first("read", path)
     if access != os.O_RDONLY:
         _written(path, "replace" if truncates else "modify")
+
+
+def _opened_by_os(path: str, function: str, flags: int = os.O_RDONLY, *_: Any) -> None:
+    _opened(path, None, flags)
 
 
 def _remove_stale_bytecode(path: str) -> None:
@@ -100,7 +116,7 @@ def _linked(source: Any, link: Any, *_: Any) -> None:
     _written(link)
 
 
-def _tested(path: str, function: str) -> None:
+def _tested(path: str, function: str, *_: Any) -> None:
     frame = outer_frame()
     if not (caller := log.caller(frame)):
         return
@@ -116,12 +132,13 @@ def _tested(path: str, function: str) -> None:
             log.add(kind, path, detail)
 
 
-def _followed(path: str, function: str) -> None:
+def _followed(path: str, *_: Any) -> None:
     _first("link", path)
 
 
 def _listed(path: Any) -> None:
-    _first("list", "." if path is None else path, lambda folder: _quietly("list", folder, os.listdir))
+    path = _beside(path, ".") if isinstance(path, int) else "." if path is None else path
+    _first("list", path, lambda folder: _quietly("list", folder, os.listdir))
 
 
 def _globbed(pattern: Any, recursive: bool, root: Any = None, dir_fd: Any = None) -> None:
