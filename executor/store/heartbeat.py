@@ -1,5 +1,6 @@
 """Heartbeats, with which a worker renews its lease and reports its progress."""
 
+import _thread
 import contextlib
 import json
 import queue
@@ -116,7 +117,8 @@ class HeartbeatThread:
 
     def __init__(self) -> None:
         self.queue = queue.SimpleQueue[Heartbeat]()
-        threading.Thread(target=self._serve, daemon=True).start()
+        # `threading` would wait for it to start, and every fork of a worker starts one.
+        _thread.start_new_thread(self._serve, ())
 
     def _serve(self) -> None:
         while heartbeat := self.queue.get():
