@@ -5,6 +5,7 @@ state will not do: it holds caches, depends on memory layout, or does not exist.
 """
 
 import copyreg
+import dis
 import functools
 import hashlib
 import io
@@ -15,6 +16,7 @@ from collections.abc import Callable, Iterable
 from typing import Any
 
 from executor.declare.sources import Source
+from executor.identity.snapshot import in_project
 
 type Parts = dict[str, Any]
 
@@ -85,7 +87,7 @@ def attributes_of(value: Any) -> Parts:
         kept = None
     if kept is not None and kept.keys() <= attributes.keys():
         attributes = kept | {name: item for name, item in attributes.items() if is_handle(item)}
-    return _without_caches(value, attributes)
+    return without_caches(value, attributes)
 
 
 def array_parts(array: Any) -> list[Any]:
@@ -128,7 +130,7 @@ def _pickled_state(value: Any) -> Parts:
         "(items)": [*(items or ()), *(pairs or ())],
     }
     attributes = _as_attributes(state)
-    attributes = {"(state)": state} if attributes is None else _without_caches(value, attributes)
+    attributes = {"(state)": state} if attributes is None else without_caches(value, attributes)
     return {name: part for name, part in parts.items() if part} | attributes
 
 
@@ -151,10 +153,17 @@ def _as_attributes(state: Any) -> Parts | None:
     return None
 
 
-def _without_caches(value: Any, attributes: Parts) -> Parts:
+def without_caches(value: Any, attributes: Parts) -> Parts:
+    """Leave out what a `cached_property` stored, unless the project may have read it from outside."""
+
     def is_cache(name: str) -> bool:
-        # Besides the standard library, many libraries have a descriptor of this name.
-        return type(getattr(type(value), name, None)).__name__ == "cached_property"
+        descriptor = getattr(type(value), name, None)
+        if type(descriptor).__name__ != "cached_property":  # Many libraries have one of their own.
+            return False
+        code = getattr(getattr(descriptor, "func", None), "__code__", None)
+        if not (code and in_project(code.co_filename)):
+            return True
+        return not any(each.opname.startswith(("CALL", "LOAD_GLOBAL")) for each in dis.get_instructions(code))
 
     return {name: item for name, item in attributes.items() if not is_cache(name)}
 
@@ -168,7 +177,7 @@ def _all_but(*names: str) -> Callable[[Any], Parts]:
 
 
 def _pydantic_model(model: Any) -> Parts:
-    fields = _without_caches(model, vars(model)) | (model.model_extra or {})
+    fields = without_caches(model, vars(model)) | (model.model_extra or {})
     # `model_dump(exclude_unset=True)` tells a default from the same value given.
     return fields | (model.__pydantic_private__ or {}) | {"model_fields_set": model.model_fields_set}
 

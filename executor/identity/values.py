@@ -27,6 +27,7 @@ from executor.declare.sources import Source
 from executor.declare.steps import StepFunction
 from executor.errors import UsageError
 from executor.identity import objects, paths
+from executor.identity.objects import without_caches
 from executor.identity.snapshot import in_project
 from executor.store.artifacts import Artifact
 from executor.store.digests import canonical, digest
@@ -321,10 +322,7 @@ def _name(value: Any) -> tuple[str | None, str | None]:
 def _hashed_attributes(value: Any) -> dict[str, Any]:
     fields = {field.name: field for field in dataclasses.fields(value)}
     attributes = {name: getattr(value, name, None) for name in fields}
-    # Extra attributes from `__post_init__` count too, but cached properties do not.
-    for name, item in getattr(value, "__dict__", {}).items():
-        if not isinstance(getattr(type(value), name, None), functools.cached_property):
-            attributes[name] = item
+    attributes |= without_caches(value, getattr(value, "__dict__", {}))  # `__post_init__` may add some.
     return {
         name: item for name, item in attributes.items() if name not in fields or is_hashed(fields[name], item)
     }

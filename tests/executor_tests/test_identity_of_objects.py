@@ -148,6 +148,13 @@ def test_filling_a_cache_does_not_move_the_hash(identity, top, use):
     assert identity(top) == identity(top, USED="1")
 
 
+@pytest.mark.parametrize("decorator", ["", "@dataclasses.dataclass\n"])
+def test_what_a_cached_property_read_at_the_top_level_counts(identity, decorator):
+    getter = "    @functools.cached_property\n    def n(self): return os.getenv('N')"
+    top = f"import dataclasses\n{decorator}class C:\n{getter}\nX = C()\n_ = X.n"
+    assert identity(top, N="1") == identity(top, N="1") != identity(top, N="2")
+
+
 @pytest.mark.parametrize(
     ("name", "values", "counts"),
     [
