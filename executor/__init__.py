@@ -13,7 +13,7 @@ from executor.declare.estimates import Estimate, Hardware
 from executor.declare.resources import Resources
 from executor.declare.sources import Source
 from executor.declare.steps import Step, step
-from executor.errors import RunFailed, UsageError, require
+from executor.errors import CannotRun, RunFailed, UsageError, require
 from executor.store.artifacts import Artifact
 
 if TYPE_CHECKING:
@@ -38,6 +38,7 @@ else:
 
 __all__ = [
     "Artifact",
+    "CannotRun",
     "Checkpoint",
     "Context",
     "EarlierWork",

@@ -9,6 +9,10 @@ class UsageError(Exception):
     """A wrong call or file. It is shown without a traceback."""
 
 
+class CannotRun(UsageError):
+    """A step's arguments rule it out. From its estimate, this refuses the launch before anything starts."""
+
+
 class StoreError(Exception):
     """The store cannot be reached or written, or has lost something that it recorded."""
 

@@ -12,7 +12,7 @@ from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
 from posttrain.steps.judge import judge
-from posttrain.steps.models import download
+from posttrain.steps.models import custom_model, download
 from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft
@@ -33,6 +33,7 @@ __all__ = [
     "SftConfig",
     "Training",
     "cache_stats",
+    "custom_model",
     "distill",
     "download",
     "dpo",

@@ -15,7 +15,7 @@ from posttrain.data.versions import has_only_single_turns
 from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
 from posttrain.settings import (
-    LINEAR_LAYERS,
+    PROJECTIONS,
     Compute,
     Holdout,
     Lora,
@@ -343,5 +343,5 @@ def _training_settings(config: RunConfig) -> Training:
 
 
 def _normalized(adapter: Lora) -> Lora:
-    targets = tuple(name for name in LINEAR_LAYERS if name in adapter.target_modules)
+    targets = tuple(name for name in PROJECTIONS if name in adapter.target_modules)
     return replace(adapter, alpha=float(adapter.alpha or adapter.rank), target_modules=targets)

@@ -15,6 +15,11 @@ Normalization = Literal["dapo", "dr_grpo", "grpo"]
 RewardScale = Literal["none", "group", "batch"]
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+# The default, LINEAR_LAYERS, stands for a model's own projections. A name's place here seeds its dropout.
+PROJECTIONS = (
+    *LINEAR_LAYERS,
+    *("qkv_proj", "gate_up_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
+)
 REFERENCE_FREE_LOSSES = ("sft", "simpo", "orpo")
 LOSSES = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm", "apo_zero", *REFERENCE_FREE_LOSSES)
 _SMOOTHED_LOSSES = ("sigmoid", "robust", "sigmoid_norm", "simpo")
@@ -62,7 +67,7 @@ class Lora(KnowsOtherNames):
         listed = bool(self.target_modules) and not isinstance(self.target_modules, str)
         check(listed, "target_modules", self.target_modules, "a list of at least one layer")
         for name in self.target_modules:
-            _check_choice("Each of target_modules", name, LINEAR_LAYERS)
+            _check_choice("Each of target_modules", name, PROJECTIONS)
 
 
 @dataclass(frozen=True)

@@ -14,7 +14,7 @@ from executor.cost.timings import Timing, Timings, calibrated, median_estimate
 from executor.declare.estimates import Estimate, Estimator
 from executor.declare.resources import to_bytes
 from executor.declare.steps import NotRun
-from executor.errors import UsageError
+from executor.errors import CannotRun, UsageError
 from executor.hardware.accelerators import chip_of
 from executor.hardware.places import Place
 from executor.identity.graph import Graph
@@ -32,6 +32,7 @@ class _Estimated:
     estimate: Estimate | None = None
     problem: str | None = None
     is_error: bool = False  # Otherwise it only waits for an input.
+    refusal: str | None = None
 
 
 _NO_ESTIMATE = _Estimated()
@@ -126,6 +127,8 @@ class Quoter:
             return _Estimated(problem=f"Stepwell has no figures for {offer.kind}. {fix}", is_error=True)
         try:
             estimate = estimator(offer.hardware, arguments)
+        except CannotRun as error:
+            return _Estimated(refusal=f"{step.node.name} cannot run. {error}")
         except NotRun:
             return _Estimated(problem=f"The estimate of {function} must wait for an input to finish.")
         except Exception as error:
@@ -135,6 +138,8 @@ class Quoter:
         return _Estimated(dataclasses.replace(estimate, rough=estimate.rough or arguments.met_unfinished))
 
     def _refusal(self, step: StepState, offer: Offer, estimated: _Estimated) -> str | None:
+        if estimated.refusal:
+            return estimated.refusal
         # Only the step's own estimate refuses: earlier runs may have used memory that it would not.
         own, base = estimated.estimate, offer.base
         is_sure = own and not own.rough and offer.memory_is_known

@@ -1,1 +1,1 @@
-"""Hugging Face model folders: supported families, dimensions, weights and adapters. Imports no JAX."""
+"""Hugging Face model folders: the families and their architectures, weights and adapters. Imports no JAX."""

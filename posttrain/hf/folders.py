@@ -5,8 +5,10 @@ with the base model's folder into a whole model.
 """
 
 import json
+import math
 import shutil
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Collection, Iterable
+from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
@@ -15,7 +17,9 @@ from safetensors.numpy import load_file, save_file
 from threadpoolctl import threadpool_limits
 
 from executor import UsageError
-from posttrain.hf.families import check_family
+from posttrain.hf import tensor_names
+from posttrain.hf.architecture import Architecture
+from posttrain.hf.families import describe
 from posttrain.hf.weights import Weights, open_weights, weight_files, write_weights
 from posttrain.settings import Lora
 
@@ -26,6 +30,7 @@ ADAPTER_CONFIG = "adapter_config.json"
 _PEFT_PREFIX = "base_model.model."
 _LORA_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform")
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
+_PROCESSOR_FILES = "*processor_config.json"  # how a multimodal model reads images
 
 
 def read_json(file: Path) -> dict:
@@ -34,6 +39,10 @@ def read_json(file: Path) -> dict:
 
 def write_json(file: Path, value: dict) -> None:
     file.write_text(json.dumps(value, indent=2) + "\n")
+
+
+def read_architecture(folder: Path) -> Architecture:
+    return describe(read_json(folder / "config.json"))
 
 
 def model_folder(path: Path) -> Path:
@@ -100,15 +109,14 @@ def check_model(folder: Path, metadata: dict) -> None:
     """Refuse a model that is unsupported, or that does not suit the token cache with this `metadata`."""
     from tokenizers import Tokenizer
 
-    config = read_json(folder / "config.json")
-    check_family(config)
+    model = read_architecture(folder)
     weight_files(folder)
-    if metadata["longest"] > (context := config.get("max_position_embeddings", metadata["longest"])):
+    if metadata["longest"] > (context := model.context or math.inf):
         raise UsageError(
             f"The model's context is {context} tokens, but one example has {metadata['longest']}. "
             f"Set max_length={context}."
         )
-    fits = metadata["largest"] < config["vocab_size"]
+    fits = metadata["largest"] < model.vocab_size
     if fits and (folder / "tokenizer.json").exists():
         own = Tokenizer.from_file(str(folder / "tokenizer.json"))
         # Not all need agree: a chat tokenizer may rename some of its base model's spare tokens.
@@ -136,7 +144,7 @@ def write_trained(out: Path, weights: Weights, adapter: Lora | None) -> None:
         "lora_dropout": adapter.dropout,
         "bias": "none",
         "inference_mode": True,
-        "target_modules": _target_modules(weights.shapes),
+        "target_modules": _peft_targets(weights.shapes),
     }
     write_json(out / ADAPTER_CONFIG, config)
 
@@ -144,14 +152,19 @@ def write_trained(out: Path, weights: Weights, adapter: Lora | None) -> None:
 def write_merged(out: Path, base: Path, run: Path | None) -> None:
     """Write the merged model, in float32: bfloat16 would round away most of a small update."""
     out.mkdir(exist_ok=True)
-    adapter = read_lora_config(run) if run else None
     # BLAS's threads spin between products, which slows any training run on the same machine.
-    with threadpool_limits(1), open_weights(base if adapter else run or base) as weights:
-        read = merged_reader(weights, run) if run and adapter else weights.read
-        write_weights(out, weights.shapes, read)
-    config = read_json(config_folder(base, run) / "config.json")
+    with threadpool_limits(1), ExitStack() as stack:
+        weights = stack.enter_context(open_weights(origin := config_folder(base, run)))
+        if run and read_lora_config(run):
+            weights = weights._replace(read=merged_reader(weights, run))
+        elif run and run != origin:
+            weights = tensor_names.replaced(weights, stack.enter_context(open_weights(run)))
+        write_weights(out, *weights)
+    config = read_json(origin / "config.json")
     config.pop("auto_map", None)
-    write_json(out / "config.json", config | {"torch_dtype": "float32", "dtype": "float32"})
+    for part in (config, *filter(None, map(config.get, ("text_config", "vision_config")))):
+        part |= {"torch_dtype": "float32", "dtype": "float32"}
+    write_json(out / "config.json", config)
 
 
 def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) -> None:
@@ -174,6 +187,10 @@ def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str | Non
     config = read_json(tokenizer / "tokenizer_config.json")
     config.pop("auto_map", None)
     write_json(out / "tokenizer_config.json", config | {"chat_template": template})
+    for file in base.glob(_PROCESSOR_FILES):
+        shutil.copyfile(file, out / file.name)
+        if template:  # A processor does not look in the tokenizer's config.
+            (out / "chat_template.jinja").write_text(template, "utf-8")
     generation = _generation_config(base) | {"eos_token_id": stop_tokens(base, stops)}
     generation.pop("_from_model_config", None)  # with it, transformers may rebuild the file from config.json
     write_json(out / "generation_config.json", generation)
@@ -187,17 +204,26 @@ def _target_modules(names: Iterable[str]) -> list[str]:
     return sorted({name.split(".")[-3] for name in names})
 
 
+def _peft_targets(names: Collection[str]) -> list[str] | str:
+    """A vision tower may have projections of the same names, so there a pattern picks the text model's."""
+    targets = _target_modules(names)
+    if any(".language_model." in name for name in names):
+        return rf".*language_model\..*\.({'|'.join(targets)})"
+    return targets
+
+
 def merged_reader(weights: Weights, run: Path, sign: int = 1) -> Callable[[str], np.ndarray]:
     """Return a reader of the weights plus the update of the adapter in `run`, or minus it."""
     adapter = read_lora_config(run)
     assert adapter
     tensors, scale = read_adapter(run), np.float32(sign * (adapter.alpha or adapter.rank) / adapter.rank)
-    factors = {}
+    stored, factors = {tensor_names.standard_name(name): name for name in weights.shapes}, {}
     for layer in sorted({name.rpartition(".lora_")[0] for name in tensors}):
         a, b = (tensors.get(f"{layer}.lora_{side}.weight") for side in "AB")
-        if a is None or b is None or weights.shapes.get(f"{layer}.weight") != (len(b), a.shape[1]):
+        name = stored.get(tensor_names.standard_name(f"{layer}.weight"), "")
+        if a is None or b is None or weights.shapes.get(name) != (len(b), a.shape[1]):
             raise UsageError(f"The adapter in {run} is for another model: no layer matches {layer}.")
-        factors[f"{layer}.weight"] = b, a
+        factors[name] = b, a
 
     def merged(name: str) -> np.ndarray:
         weight = weights.read(name).astype(np.float32)

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import numpy as np
 
+from posttrain.hf.tensor_names import standardized
 from posttrain.hf.weights import open_weights
 
 # As a fraction of the median row's norm. SmolLM2's <|im_end|> is 0.015 from its nearest row in the base
@@ -17,7 +18,8 @@ def is_untrained(folder: Path, token: int) -> bool:
 
     Tokens that are never a target all get the same gradient, which is how they come to be alike.
     """
-    with open_weights(folder) as weights:
+    with open_weights(folder) as stored:
+        weights = standardized(stored)
         head = weights.read(
             "lm_head.weight" if "lm_head.weight" in weights.shapes else "model.embed_tokens.weight"
         )

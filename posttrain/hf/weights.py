@@ -38,11 +38,32 @@ def weight_files(folder: Path) -> list[Path]:
 
 @contextmanager
 def open_weights(folder: Path) -> Iterator[Weights]:
+    """Open a model's weights. They are read, not mapped: mapped pages would count as the process's memory."""
     with ExitStack() as stack:
-        files = [stack.enter_context(safe_open(file, framework="numpy")) for file in weight_files(folder)]
-        file_of = {name: file for file in files for name in file.keys()}  # noqa: SIM118  (not a dict)
-        shapes = {name: tuple(file.get_slice(name).get_shape()) for name, file in file_of.items()}
-        yield Weights(shapes, lambda name: file_of[name].get_tensor(name))
+        places, shapes = {}, {}
+        for file in weight_files(folder):
+            with safe_open(file, framework="numpy"):  # which checks the file
+                stream = stack.enter_context(file.open("rb"))
+            header = json.loads(stream.read(int.from_bytes(stream.read(8), "little")))
+            header.pop("__metadata__", None)
+            for name, entry in header.items():
+                places[name] = stream, stream.tell() + entry["data_offsets"][0], entry["dtype"]
+                shapes[name] = tuple(entry["shape"])
+
+        def read(name: str) -> np.ndarray:
+            stream, offset, code = places[name]
+            tensor = np.empty(shapes[name], _dtype(code))
+            stream.seek(offset)
+            if stream.readinto(tensor.reshape(-1).view(np.uint8).data) < tensor.nbytes:
+                raise OSError(f"{stream.name} was cut short while it was being read.")
+            return tensor
+
+        yield Weights(shapes, read)
+
+
+def _dtype(code: str) -> np.dtype:
+    named = {each: name for name, each in _DTYPES.items()}
+    return np.dtype(named.get(code) or f"<{code[0].lower()}{int(code[1:]) // 8}")
 
 
 def write_weights(out: Path, shapes: Shapes, read: Callable[[str], np.ndarray]) -> None:

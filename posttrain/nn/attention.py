@@ -12,8 +12,8 @@ import jax.numpy as jnp
 from jax.sharding import PartitionSpec
 from levanter.layers.attention import AttentionBackend, AttentionMask, dot_product_attention
 
+from posttrain.hf.architecture import Architecture
 from posttrain.nn import blockwise
-from posttrain.nn.architecture import Architecture
 from posttrain.planning.execution_plan import Kernel
 
 AXES = "batch", "position"
@@ -38,7 +38,7 @@ def cached(positions: jax.Array) -> AttentionContext:
 
 def packed(positions: Any, subtree_end: Any, kernel: Kernel, model: Architecture) -> AttentionContext:
     """Build the attention context of packed rows."""
-    cap = model.attention.logits_soft_cap
+    cap = model.soft_cap
 
     def within(window: int | None) -> Attend:
         match kernel:
@@ -62,7 +62,7 @@ def explicit(
     def within(window: int | None) -> Attend:
         near = positions[:, :, None] - keys_at[:, None, :] < window if window else True
         mask = AttentionMask.explicit(hax.named(visible & near, (*AXES, "key_position")))
-        attend = _levanter(AttentionBackend.VANILLA, mask, model.attention.logits_soft_cap)
+        attend = _levanter(AttentionBackend.VANILLA, mask, model.soft_cap)
         return lambda *qkv: attend(*(each.astype(jnp.float32) for each in qkv))  # It sums in their dtype.
 
     return AttentionContext(positions, within(None), within(model.window))

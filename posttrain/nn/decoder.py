@@ -1,167 +1,86 @@
-"""The transformer decoder for all supported families, built from Levanter's layers with transformers' names.
+"""The decoder that an `Architecture` describes, with transformers' names for its weights.
+
+Layers of one kind are stacked, and compiled once. Where kinds alternate, each place in their pattern has a
+stack of its own.
 
 Levanter's own model classes ignore sliding windows, Gemma's head size and soft caps, and Mistral's tied head.
 They also lack a plain KV cache, and dropout that is independent of packing.
 """
 
-from collections.abc import Callable
 from functools import partial
-from typing import NamedTuple
+from typing import Any
 
 import equinox as eqx
 import haliax as hax
 import jax
 import jax.numpy as jnp
-from haliax import NamedArray, nn
+from haliax import Axis, AxisSpec, NamedArray, nn
 from haliax.nn.normalization import LayerNormBase
-from jax.ad_checkpoint import checkpoint_name
-from levanter.adaptor.lora import LORA_R, LoraLinear
-from levanter.layers.attention import Attention
-from levanter.models.llama import LlamaMlp
-from levanter.utils.activation import ActivationFunctionEnum
+from levanter.models.gemma import GemmaRMSNorm
 
-from posttrain.nn.architecture import Architecture
+from posttrain.hf import layers
+from posttrain.hf.architecture import Architecture
 from posttrain.nn.attention import AXES, AttentionContext
 from posttrain.nn.blockwise import SAVEABLE
-from posttrain.nn.kv_cache import KVCache
-from posttrain.settings import LINEAR_LAYERS
+from posttrain.nn.deltanet import GatedDeltaNet
+from posttrain.nn.experts import Mixture
+from posttrain.nn.linear import Dropout, blank_linear
+from posttrain.nn.mlp import Mlp
+from posttrain.nn.self_attention import Call, SelfAttention
 
-
-class Dropout(NamedTuple):
-    """LoRA dropout. A token's mask is seeded by a hash of its prefix, so packing does not change it."""
-
-    rate: jax.Array
-    key: jax.Array
-    prefix_hashes: jax.Array
-
-    def fold_in(self, number: jax.Array | int) -> "Dropout":
-        return self._replace(key=jax.random.fold_in(self.key, number))
-
-    def __call__(self, x: NamedArray) -> NamedArray:
-        x = x.rearrange((*AXES, ...))
-
-        def kept(prefix: jax.Array) -> jax.Array:
-            return jax.random.uniform(jax.random.fold_in(self.key, prefix), x.array.shape[2:]) >= self.rate
-
-        scaled = jnp.where(jax.vmap(jax.vmap(kept))(self.prefix_hashes), x.array / (1 - self.rate), 0)
-        return hax.named(scaled.astype(x.dtype), x.axes)
-
-
-@jax.custom_vjp
-def _lora_up(narrow: jax.Array, factor: jax.Array) -> jax.Array:
-    """Apply LoRA's B matrix: [batch, position, rank] times [*outputs, rank]."""
-    return jnp.einsum("bpr,...r->bp...", narrow, factor)
-
-
-def _lora_up_backward(saved: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[jax.Array, jax.Array]:
-    """Differentiate by transposing `narrow`. JAX's rule transposes `wide`: a quarter of a pass on a CPU."""
-    narrow, factor = saved
-    transposed = jax.lax.optimization_barrier(jnp.moveaxis(narrow, -1, 0))
-    d_factor = jax.lax.optimization_barrier(jnp.tensordot(transposed, wide, 2))
-    return jnp.tensordot(wide, factor, factor.ndim - 1), jnp.moveaxis(d_factor, 0, -1)
-
-
-_lora_up.defvjp(lambda *both: (_lora_up(*both), both), _lora_up_backward)
+type Cache = Any  # See `kv_cache`.
 
 
 class Layer(eqx.Module):
-    self_attn: Attention
-    mlp: LlamaMlp
-    input_layernorm: LayerNormBase
-    post_attention_layernorm: LayerNormBase
-    pre_feedforward_layernorm: LayerNormBase | None
-    post_feedforward_layernorm: LayerNormBase | None
+    self_attn: SelfAttention | None
+    linear_attn: GatedDeltaNet | None
+    mlp: Mlp | Mixture
     architecture: Architecture = eqx.field(static=True)
+    numbers: range = eqx.field(static=True)  # of the layers in this stack
+    input_layernorm: LayerNormBase | None = None
+    post_attention_layernorm: LayerNormBase | None = None
+    pre_feedforward_layernorm: LayerNormBase | None = None
+    post_feedforward_layernorm: LayerNormBase | None = None
 
     @staticmethod
-    def init(architecture: Architecture, key: jax.Array) -> "Layer":
-        embed, mlp_axis = architecture.attention.Embed, hax.Axis("mlp", architecture.intermediate_size)
-        activation = ActivationFunctionEnum(architecture.activation)
-        mlp = LlamaMlp.init(embed, mlp_axis, activation, key=key, use_bias=architecture.mlp_bias)
-        norm = architecture.norm.build(embed)
-        extra = norm if architecture.post_norms else None
-        attention = Attention.init(architecture.attention, key=key)
-        return Layer(attention, mlp, norm, norm, extra, extra, architecture)
-
-    def __call__(
-        self,
-        x: NamedArray,
-        context: AttentionContext,
-        number: jax.Array,
-        dropout: Dropout | None,
-        cache: KVCache | None,
-    ) -> tuple[NamedArray, KVCache | None]:
-        def project(name: str, x: NamedArray) -> NamedArray:
-            layer = getattr(self.self_attn if hasattr(self.self_attn, name) else self.mlp, name)
-            if not isinstance(layer, LoraLinear):
-                return checkpoint_name(layer(x), SAVEABLE)
-            dropped = dropout.fold_in(LINEAR_LAYERS.index(name))(x) if dropout else x
-            narrow = checkpoint_name(layer.lora.lora_A(dropped), SAVEABLE)
-            plain = layer.wrapped(x)
-            factor = layer.lora.lora_B.weight.rearrange((*(axis.name for axis in plain.axes[2:]), LORA_R))
-            change = _lora_up(narrow.array * layer.lora.scale, factor.array)
-            return checkpoint_name(plain + hax.named(change, plain.axes), SAVEABLE)
-
-        def feed_forward(x: NamedArray) -> NamedArray:
-            return project("down_proj", self.mlp.act(project("gate_proj", x)) * project("up_proj", x))
-
-        normed = self.input_layernorm(x)
-        q, k, v = (project(name, normed) for name in ("q_proj", "k_proj", "v_proj"))
-        if self.self_attn.q_norm is not None:
-            q, k = self.self_attn.q_norm(q), self.self_attn.k_norm(k)
-        out, cache = self._attend(q, k, v, context, number, cache)
-        attended = project("o_proj", out.astype(x.dtype))
-        if self.pre_feedforward_layernorm is None or self.post_feedforward_layernorm is None:
-            x = x + attended
-            return x + feed_forward(self.post_attention_layernorm(x)), cache
-        x = x + self.post_attention_layernorm(attended)
-        return x + self.post_feedforward_layernorm(feed_forward(self.pre_feedforward_layernorm(x))), cache
-
-    def _attend(
-        self,
-        q: NamedArray,
-        k: NamedArray,
-        v: NamedArray,
-        context: AttentionContext,
-        number: jax.Array,
-        cache: KVCache | None,
-    ) -> tuple[NamedArray, KVCache | None]:
-        config, kinds = self.architecture.attention, set(self.architecture.windowed)
-        windowed = jnp.array(self.architecture.windowed)[number]
-        scale = config.scaling_factor or config.head_size**-0.5
-        positions, last = hax.named(context.positions, AXES), ("position", "head_size")
-        q = q.rearrange((..., "kv_head", "q_heads_per_group", *last))
-
-        def rotated(window: bool) -> list[jax.Array]:
-            rotate = (self.architecture.sliding_rope if window else config.rope).build(config.HeadSize)
-            queries, keys = (rotate(x.astype(jnp.float32), positions) for x in (q, k))
-            kv = [x.astype(v.dtype).rearrange((..., "kv_head", *last)).array for x in (keys, v)]
-            return [(queries * scale).rearrange(q.axes).array.astype(v.dtype), *kv]
-
-        def attend(window: bool) -> jax.Array:
-            kernel = context.window if window else context.full
-            assert kernel
-            return kernel(*rotated(window))
-
-        def by_kind[T](function: Callable[[bool], T]) -> T:
-            if len(kinds) == 1:
-                return function(*kinds)
-            return jax.lax.cond(windowed, lambda: function(True), lambda: function(False))
-
-        if cache is None:
-            out = by_kind(attend)
+    def init(model: Architecture, numbers: range) -> "Layer":
+        embed, first, norm = Axis("embed", model.hidden_size), model.layers[numbers[0]], partial(_norm, model)
+        attention = linear = None
+        if isinstance(first.mixer, layers.DeltaNet):
+            linear = GatedDeltaNet.blank(first.mixer, len(numbers), embed, model.norm_eps)
         else:
-            queries, *kv = by_kind(rotated)
-            cache = cache.write(number, context.positions, *kv)
-            window = jnp.where(windowed, self.architecture.window or 0, jnp.iinfo(jnp.int32).max)
-            out = cache.attend(number, context.positions, queries, window, config.logits_soft_cap)
-        return hax.named(out, q.axes).flatten_axes(("kv_head", "q_heads_per_group"), "heads"), cache
+            specs: Any = tuple(model.layers[number].mixer for number in numbers)
+            attention = SelfAttention.blank(specs, embed, norm)
+        mlp = (
+            Mlp.blank(first.mlp, embed)
+            if isinstance(first.mlp, layers.Mlp)
+            else Mixture.blank(first.mlp, embed)
+        )
+        norms = {name: norm(embed) for name in model.norm_names if name}
+        return Layer(attention, linear, mlp, model, numbers, **norms)
+
+    @property
+    def mixer(self) -> Any:
+        return self.self_attn or self.linear_attn
+
+    def __call__(self, x: NamedArray, call: Call, cache: Cache) -> tuple[NamedArray, Cache]:
+        before_mixer, after_mixer, before_mlp, after_mlp = (
+            getattr(self, name) if name else lambda x: x for name in self.architecture.norm_names
+        )
+        mixed, cache = self.mixer(before_mixer(x), call, cache)
+        x += _scaled(after_mixer(mixed), self.architecture.residual_scale)
+        x += _scaled(after_mlp(self.mlp(before_mlp(x), call.dropout)), self.architecture.residual_scale)
+        return x, cache
 
 
 class Body(eqx.Module):
-    layers: nn.Stacked
+    layers: nn.Stacked | tuple[nn.Stacked, ...]  # A lone stack is not in a tuple: checkpoints store its path.
     norm: LayerNormBase
     embed_tokens: nn.Embedding
+
+    @property
+    def stacks(self) -> list[Layer]:
+        return [each.stacked for each in (self.layers if isinstance(self.layers, tuple) else [self.layers])]
 
 
 class Decoder(eqx.Module):
@@ -170,48 +89,79 @@ class Decoder(eqx.Module):
     architecture: Architecture = eqx.field(static=True)
 
     @staticmethod
-    def init(architecture: Architecture) -> "Decoder":
+    def init(model: Architecture) -> "Decoder":
         """Build a decoder for its shapes only; the weights are loaded afterwards."""
-        key, embed = jax.random.key(0), architecture.attention.Embed
-        vocab, depth = hax.Axis("vocab", architecture.vocab_size), len(architecture.windowed)
-        stack = nn.Stacked.init(hax.Axis("layer", depth), Layer)
-        layers = stack(architecture, key=jax.random.split(key, depth))
-        body = Body(layers, architecture.norm.build(embed), nn.Embedding.init(vocab, embed, key=key))
-        head = None if architecture.tied else nn.Linear.init(embed, vocab, key=key, use_bias=False)
-        return Decoder(body, head, architecture)
+        embed, vocab = Axis("embed", model.hidden_size), Axis("vocab", model.vocab_size)
+        stack = nn.Stacked.init(Axis("layer", len(model.layers) // model.period), Layer)
+        stacks = tuple(stack(model, range(n, len(model.layers), model.period)) for n in range(model.period))
+        embeddings = nn.Embedding(hax.zeros((vocab, embed)), vocab, embed)
+        body = Body(stacks if model.period > 1 else stacks[0], _norm(model, embed), embeddings)
+        return Decoder(body, None if model.tied else blank_linear(embed, vocab), model)
 
     def __call__(
         self,
         tokens: jax.Array,
         context: AttentionContext,
         dropout: Dropout | None = None,
-        cache: KVCache | None = None,
+        cache: Cache = None,
         activation_checkpointing: bool = True,
-    ) -> tuple[jax.Array, KVCache | None]:
-        """Return the last hidden states, [batch, position, embed], and the updated KV cache.
+    ) -> tuple[jax.Array, Cache]:
+        """Return the last hidden states, [batch, position, embed], and the updated cache.
 
         With `activation_checkpointing`, only each layer's input is saved for the backward pass. Without it,
         the outputs of its matrix products are saved too.
         """
-        saved = [] if activation_checkpointing else [SAVEABLE]
+        run = partial(self._run, tokens, context, dropout, activation_checkpointing)
+        short_length = self.architecture.short_length
+        if cache is None:
+            # A packed sequence's last token is only a target, and has no position.
+            is_long = _last_positions(context.positions) + 2 > short_length if short_length else False
+            return run(is_long, [None] * self.architecture.period)[0], None
+        hidden, short = run(False, cache[0])
+        if len(cache) == 1:
+            return hidden, [short]
+        # Once a sequence outgrows LongRoPE's short length, all of its earlier tokens are read differently.
+        long_hidden, long = run(True, cache[1])
+        return jnp.where(context.positions[..., None] >= short_length, long_hidden, hidden), [short, long]
 
-        @partial(
-            jax.checkpoint, policy=jax.checkpoint_policies.save_only_these_names(*saved), prevent_cse=False
+    def _run(
+        self,
+        tokens: jax.Array,
+        context: AttentionContext,
+        dropout: Dropout | None,
+        activation_checkpointing: bool,
+        is_long: jax.Array | bool,
+        caches: list[Cache],
+    ) -> tuple[jax.Array, list[Cache]]:
+        stacks, period = self.model.stacks, self.architecture.period
+        repeats = len(self.architecture.layers) // period
+        policy = jax.checkpoint_policies.save_only_these_names(
+            *[] if activation_checkpointing else [SAVEABLE]
         )
-        def run_layer(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
-            (x, cache), (weights, number) = carry, inputs  # As a carry, the cache is updated in place.
-            layer = jax.tree.unflatten(one_layer, weights)
-            return layer(x, context, number, dropout and dropout.fold_in(number), cache), None
+
+        # Where a loop does not keep layers apart, XLA might recompute them all at once, or not at all.
+        @partial(jax.checkpoint, policy=policy, prevent_cse=period > 1)
+        def run_layer(
+            layer: Layer, x: NamedArray, number: jax.Array, cache: Cache
+        ) -> tuple[NamedArray, Cache]:
+            seeded = dropout and dropout.fold_in(layer.numbers.start + period * number)
+            return layer(x, Call(context, is_long, number, seeded), cache)
+
+        def run_pattern(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
+            (x, caches), (weights, number) = carry, inputs  # As a carry, the cache is updated in place.
+            updated = []
+            for layer, cache in zip(jax.tree.unflatten(one_of_each, weights), caches, strict=True):
+                x, cache = run_layer(layer, x, number, cache)
+                updated.append(cache)
+            return (x, updated), None
 
         # JAX's scan, since Haliax's would save a copy of the weights for the backward pass.
-        one_layer = jax.tree.structure(self.model.layers.get_layer(0))
-        weights = jax.tree.leaves(self.model.layers)
-        x = self.model.embed_tokens(hax.named(tokens, AXES))
-        if self.architecture.embedding_scale != 1:
-            x = x * self.architecture.embedding_scale
-        numbers = jnp.arange(len(self.architecture.windowed))
-        (x, cache), _ = jax.lax.scan(run_layer, (x, cache), (weights, numbers))
-        return self.model.norm(x).rearrange((*AXES, "embed")).array, cache
+        one_of_each = jax.tree.structure(hax.tree_util.tree_map(lambda weight: weight["layer", 0], stacks))
+        x = _scaled(self.model.embed_tokens(hax.named(tokens, AXES)), self.architecture.embedding_scale)
+        (x, caches), _ = jax.lax.scan(
+            run_pattern, (x, caches), (jax.tree.leaves(stacks), jnp.arange(repeats))
+        )
+        return self.model.norm(x).rearrange((*AXES, "embed")).array, caches
 
     @property
     def head(self) -> jax.Array:
@@ -222,8 +172,29 @@ class Decoder(eqx.Module):
         """Compute logits in float32. A caller with several chunks can gather `head` once and pass it."""
         head = self.head if head is None else head
         logits = jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)
-        cap = self.architecture.logit_soft_cap
+        logits, cap = _scaled(logits, self.architecture.logit_scale), self.architecture.logit_soft_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 
-    def empty_cache(self, rows: int, length: int, dtype: str) -> KVCache:
-        return KVCache.empty(self.architecture, rows, length, dtype)
+    def empty_cache(self, rows: int, length: int, dtype: str) -> Cache:
+        return [
+            [layer.mixer.empty_cache(rows, length, dtype) for layer in self.model.stacks]
+            for _ in range(self.architecture.rope_regimes(length))
+        ]
+
+
+def _norm(model: Architecture, axes: AxisSpec) -> LayerNormBase:
+    return (GemmaRMSNorm if model.zero_centered_norms else nn.RmsNorm).init(
+        axes, model.norm_eps, use_bias=False
+    )
+
+
+def _scaled(x: Any, scale: float) -> Any:
+    return x if scale == 1 else x * scale
+
+
+def _last_positions(positions: jax.Array) -> jax.Array:
+    """For each token of packed rows, find the last position before the next sequence starts."""
+    length = positions.shape[1]
+    is_last = jnp.roll(positions, -1, axis=1) == 0
+    ends = jax.lax.cummin(jnp.where(is_last, jnp.arange(length), length - 1), axis=1, reverse=True)
+    return jnp.take_along_axis(positions, ends, axis=1)

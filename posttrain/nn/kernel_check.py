@@ -1,19 +1,19 @@
 """Runs this machine's attention kernel on packed rows, beside attention as it is defined."""
 
+from dataclasses import replace
 from functools import partial
-from types import SimpleNamespace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from executor import Hardware
-from posttrain.hf.dimensions import ModelDims
+from posttrain.hf.architecture import Architecture
+from posttrain.hf.layers import Attention, Layer, Mlp
 from posttrain.nn import attention, devices
 from posttrain.planning.execution_plan import choose_kernel
 
-_MODEL = ModelDims(1, 256, 256, heads=2, kv_heads=1, head_size=128, vocab_size=1, tied=False)
+_HEADS = Attention(heads=2, kv_heads=1, head_size=128, rope=None)
 # A preamble, a prompt with two answers, and another example: the length, first position and end of each.
 _TREE = np.array([(32, 0, 512), (96, 32, 304), (120, 128, 248), (56, 128, 304), (208, 32, 512)])
 _WINDOW = 150
@@ -21,7 +21,7 @@ _WINDOW = 150
 _TOLERANCES = {"bfloat16": 0.03, "float32": 1e-4}
 
 
-def compare(dims: ModelDims = _MODEL) -> dict:
+def compare(dims: Attention = _HEADS) -> dict:
     """Return the kernel's name, and its worst error in the output and the three gradients.
 
     The heads are those of `dims`. Attention is tried with and without a sliding window.
@@ -30,7 +30,8 @@ def compare(dims: ModelDims = _MODEL) -> dict:
         device, rows, length = jax.local_devices()[0], jax.device_count(), int(_TREE[:, 0].sum())
         precision = "float32" if device.platform == "cpu" else "bfloat16"
         hardware = Hardware(device.device_kind, device.platform, rows, 1, 0, 0, 0)
-        kernel = choose_kernel(dims, hardware, precision, length)
+        model = Architecture(1, 1, (Layer(replace(dims, window=_WINDOW, soft_cap=None), Mlp(1)),))
+        kernel = choose_kernel(model, hardware, precision, length)
         sizes, firsts, ends = _TREE.T
         if not kernel.shares_prefixes:
             firsts, ends = 0 * firsts, np.cumsum(sizes)
@@ -43,7 +44,6 @@ def compare(dims: ModelDims = _MODEL) -> dict:
         q, weights = random.normal(size=(2, rows, *heads, *tokens))
         k, v = random.normal(size=(2, rows, dims.kv_heads, *tokens))
         arrays = [each.astype(jnp.dtype(precision)) for each in (q / dims.head_size**0.5, k, v, weights)]
-        model: Any = SimpleNamespace(window=_WINDOW, attention=SimpleNamespace(logits_soft_cap=None))
 
         def plain(mask: np.ndarray, q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
             scores = jnp.einsum("rhgqd,rhkd->rhgqk", q, k, precision="highest")

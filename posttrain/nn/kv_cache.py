@@ -9,8 +9,8 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 
+from posttrain.hf.layers import Attention
 from posttrain.nn import blockwise
-from posttrain.nn.architecture import Architecture
 
 
 class KVCache(NamedTuple):
@@ -18,9 +18,8 @@ class KVCache(NamedTuple):
     values: jax.Array
 
     @staticmethod
-    def empty(model: Architecture, rows: int, length: int, dtype: str) -> "KVCache":
-        config, block = model.attention, _block_size()
-        shape = rows, len(model.windowed), config.num_kv_heads, length + -length % block, config.head_size
+    def empty(spec: Attention, layers: int, rows: int, length: int, dtype: str) -> "KVCache":
+        shape = rows, layers, spec.kv_heads, length + -length % _block_size(), spec.head_size
         return KVCache(jnp.zeros(shape, dtype), jnp.zeros(shape, dtype))
 
     def write(self, layer: jax.Array, positions: jax.Array, keys: jax.Array, values: jax.Array) -> "KVCache":

@@ -12,8 +12,8 @@ import numpy as np
 
 from posttrain.data.token_cache import TokenDataset
 from posttrain.nn import attention
-from posttrain.nn.decoder import Dropout
 from posttrain.nn.devices import parallel_map, replicated, shard_batch
+from posttrain.nn.linear import Dropout
 from posttrain.nn.models import PyTree, Unmerged, assemble
 from posttrain.planning.bin_packing import SLOTS
 from posttrain.planning.cost_model import LOGITS_PER_CHUNK

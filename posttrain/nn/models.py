@@ -6,6 +6,7 @@ adapters into has an `Unmerged` as `frozen`.
 """
 
 import functools
+import math
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -15,23 +16,25 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 import numpy as np
+from haliax.nn.normalization import LayerNormBase
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding
 from levanter.adaptor import lora
 
 from executor import UsageError
 from posttrain.hf import folders, stages
-from posttrain.hf.dimensions import check_shardable
+from posttrain.hf.tensor_names import standard_name, standardized
 from posttrain.hf.weights import Weights
-from posttrain.nn.architecture import architecture
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
 from posttrain.nn.unmerged import UnmergedLinear
+from posttrain.planning.execution_plan import check_shardable
 from posttrain.settings import Lora
 
 type PyTree = Any
 
 _MAX_GATHER_BYTES = 2**27  # bytes; a larger stack of layers might not fit on one chip
+_MAX_STAGED_BYTES = 2**27  # A larger stack goes to the devices one layer at a time.
 _loaded: dict[tuple, PyTree] = {}
 
 
@@ -48,7 +51,7 @@ def load(folder: Path, dtype: str, run: Path | None = None, without: Path | None
     blank = _blank(folders.config_folder(folder, run))
     try:
         with stages.open_without(run or folder, without) as weights:
-            return _load_sharded(blank, weights.read, dtype)
+            return _load_sharded(blank, standardized(weights).read, dtype)
     except (KeyError, ValueError) as error:
         raise UsageError(f"The weights in {run or folder} do not match config.json: {error}") from error
 
@@ -85,18 +88,19 @@ def _load_frozen(folder: Path, dtype: str, run: Path | None = None) -> PyTree:
 
 
 def _blank(folder: Path) -> PyTree:
-    described = architecture(folder)
-    check_shardable(described.attention.Embed.size, jax.device_count())
+    described = folders.read_architecture(folder)
+    check_shardable(described.hidden_size, jax.device_count())
     return eqx.filter_eval_shape(Decoder.init, described)
 
 
 def load_adapters(run: Path, base: Path) -> PyTree:
     """Load the adapter in `run` for the model in `base`."""
     adapter, tensors = folders.read_lora_config(run), folders.read_adapter(run)
-    blank = eqx.filter_eval_shape(init_adapters, _blank(base), adapter, np.asarray(0, np.uint32))
+    tensors = {standard_name(name): tensor for name, tensor in tensors.items()}
+    blank = eqx.filter_eval_shape(_blank_adapters, _blank(base), adapter)
     try:
         adapters = _load_sharded(blank, tensors.__getitem__, "float32")
-        if unexpected := tensors.keys() - to_hf_weights(adapters).shapes.keys():
+        if unexpected := tensors.keys() - set(map(standard_name, to_hf_weights(adapters).shapes)):
             raise ValueError(f"it has no layer for {min(unexpected)}")
     except (KeyError, ValueError) as error:
         raise UsageError(f"The adapter in {run} is for another model than {base}: {error}") from error
@@ -107,9 +111,7 @@ def load_adapters(run: Path, base: Path) -> PyTree:
 def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> PyTree:
     """Initialize LoRA as PEFT does, with A uniform and B zero, so that learning rates carry over."""
     key, base = jax.random.key(seed), base.model if isinstance(base, Unmerged) else base
-    alpha = adapter.alpha or adapter.rank
-    config = lora.LoraConfig(list(adapter.target_modules), adapter.rank, alpha, zero_init_b=True)
-    adapters = lora.filter_lora_params(lora.loraize(base, config, key))
+    adapters = _blank_adapters(base, base.architecture.resolve(adapter))
     nodes, structure = jax.tree.flatten(adapters, is_leaf=lora.is_lora_param)
 
     def initialized(node: PyTree, key: jax.Array) -> PyTree:
@@ -118,7 +120,15 @@ def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> Py
         return eqx.tree_at(lambda node: node.lora_A.weight, node, weight)
 
     nodes = list(map(initialized, nodes, jax.random.split(key, len(nodes))))
-    return hax.shard(eqx.filter(jax.tree.unflatten(structure, nodes), eqx.is_array), FSDP_AXES)
+    return hax.shard(jax.tree.unflatten(structure, nodes), FSDP_AXES)
+
+
+def _blank_adapters(base: Decoder, adapter: Lora) -> PyTree:
+    pattern, alpha = rf".*\.({'|'.join(adapter.target_modules)})$", adapter.alpha or adapter.rank
+    adapted = lora.loraize(
+        base, lora.LoraConfig(pattern, adapter.rank, alpha, zero_init_b=True), jax.random.key(0)
+    )
+    return eqx.filter(lora.filter_lora_params(adapted), eqx.is_array)
 
 
 def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
@@ -152,7 +162,7 @@ def to_hf_weights(trained: PyTree) -> Weights:
     shapes: dict[str, tuple[int, ...]] = {}
     sources: dict[str, tuple[hax.NamedArray, int]] = {}
     for path, weight in jax.tree.leaves_with_path(trained, is_leaf=hax.is_named_array):
-        names = _hf_names(path, weight)
+        names = _hf_names(trained, path)
         shapes |= dict.fromkeys(names, _hf_shape(weight, owner=_at(trained, path[:-1])))
         sources |= {name: (weight, number) for number, name in enumerate(names)}
     gathered: dict[int, np.ndarray] = {}
@@ -174,7 +184,7 @@ def to_hf_tensors(tree: PyTree) -> dict[str, jax.Array]:
     tensors: dict[str, jax.Array] = {}
     for path, weight in jax.tree.leaves_with_path(tree, is_leaf=hax.is_named_array):
         layers = weight.array.reshape(-1, *_hf_shape(weight, owner=_at(tree, path[:-1])))
-        tensors |= zip(_hf_names(path, weight), jnp.unstack(layers), strict=True)
+        tensors |= zip(_hf_names(tree, path), jnp.unstack(layers), strict=True)
     return tensors
 
 
@@ -182,45 +192,64 @@ def from_hf_tensors(tensors: Any, like: PyTree) -> PyTree:
     """Undo `to_hf_tensors`."""
 
     def stacked(path: tuple, weight: hax.NamedArray) -> hax.NamedArray:
-        layers = jnp.stack([tensors[name] for name in _hf_names(path, weight)])
+        layers = jnp.stack([tensors[name] for name in _hf_names(like, path)])
         return hax.named(layers.reshape(weight.array.shape), weight.axes)
 
     return jax.tree.map_with_path(stacked, like, is_leaf=hax.is_named_array)
 
 
 def _load_sharded(like: PyTree, read: Callable[[str], np.ndarray], dtype: str) -> PyTree:
-    """Load weights shard by shard, so that no host or device holds the whole model.
+    """Stream weights to their shards, so that no host holds more than one large tensor.
 
     Levanter's conversion stacks the layers on the devices, which takes seconds and twice the memory.
     """
 
     def load_weight(path: tuple, weight: hax.NamedArray) -> hax.NamedArray:
-        names, shape = _hf_names(path, weight), weight.array.shape
-        inner, hf_shape = shape[weight.has_axis("layer") :], _hf_shape(weight, _at(like, path[:-1]))
-
+        names, shape = _hf_names(like, path), weight.array.shape
+        hf_shape = _hf_shape(weight, _at(like, path[:-1]))
         sharding = NamedSharding(mesh(), hax.partitioning.pspec_for_axis(weight.axes, FSDP_AXES))
-        slices = set(sharding.addressable_devices_indices_map(shape).values())
-        shards: dict[Any, np.ndarray] = {at: np.empty(sharding.shard_shape(shape), dtype) for at in slices}
-        for number, name in enumerate(names):
-            if (tensor := read(name)).shape != hf_shape:
+
+        def checked(name: str) -> np.ndarray:
+            if (tensor := read(standard_name(name))).shape != hf_shape:
                 raise ValueError(f"{name} is {tensor.shape}, not {hf_shape}")
-            for at, shard in shards.items():
-                shard[number if weight.has_axis("layer") else ...] = tensor.reshape(inner)[at[-len(inner) :]]
-        return hax.named(jax.make_array_from_callback(shape, sharding, shards.__getitem__), weight.axes)
+            return tensor.astype(dtype, copy=False)
+
+        def on_devices(names: list[str]) -> jax.Array:
+            tensors = np.stack(list(map(checked, names))) if len(names) > 1 else checked(*names)
+            tensors = tensors.reshape(-1, *shape[1:])
+            return jax.make_array_from_callback(tensors.shape, sharding, tensors.__getitem__)
+
+        if len(names) == 1 or weight.size * jnp.dtype(dtype).itemsize <= _MAX_STAGED_BYTES:
+            return hax.named(on_devices(names), weight.axes)
+        stack = jnp.zeros(shape, dtype, device=sharding)
+        for number, name in enumerate(names):
+            stack = _set_layer(stack, on_devices([name]), number).block_until_ready()
+        return hax.named(stack, weight.axes)
 
     return jax.tree.map_with_path(load_weight, like, is_leaf=hax.is_named_array)
 
 
-def _hf_names(path: tuple, weight: hax.NamedArray) -> list[str]:
+@functools.partial(jax.jit, donate_argnums=0)
+def _set_layer(stack: jax.Array, layer: jax.Array, number: int) -> jax.Array:
+    return jax.lax.dynamic_update_slice_in_dim(stack, layer, number, axis=0)
+
+
+def _hf_names(model: Decoder, path: tuple) -> list[str]:
     """Return a weight's names in transformers: one for each layer, if it is a stack of layers."""
-    name = jax.tree_util.keystr(path, simple=True, separator=".").replace(".lora.", ".")
-    layers = weight.axis_size("layer") if weight.has_axis("layer") else 1
-    return [name.replace(".stacked.", f".{number}.") for number in range(layers)]
+    parts = [jax.tree_util.keystr([key], simple=True) for key in path]
+    names = [".".join(parts)]
+    if "stacked" in parts:
+        depth = parts.index("stacked") + 1
+        inner = ".".join(part for part in parts[depth:] if part != "lora")
+        names = [f"model.layers.{number}.{inner}" for number in _at(model, path[:depth]).numbers]
+    return list(map(model.architecture.hf_name, names))
 
 
 def _hf_shape(weight: hax.NamedArray, owner: PyTree) -> tuple[int, ...]:
-    """Return a weight's shape in transformers, where a linear layer's heads are flattened."""
+    """Return a weight's shape in transformers, where heads are flattened."""
     shape = weight.array.shape[weight.has_axis("layer") :]
+    if isinstance(owner, LayerNormBase):
+        return (math.prod(shape),)
     if not isinstance(owner, hax.nn.Linear):
         return shape
     outputs = hax.axis_size(owner.Out)
@@ -228,4 +257,6 @@ def _hf_shape(weight: hax.NamedArray, owner: PyTree) -> tuple[int, ...]:
 
 
 def _at(tree: PyTree, path: tuple) -> PyTree:
-    return functools.reduce(lambda node, key: getattr(node, key.name), path, tree)
+    for key in path:
+        tree = tree[key.idx] if isinstance(tree, tuple) else getattr(tree, key.name)
+    return tree

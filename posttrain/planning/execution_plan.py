@@ -11,9 +11,9 @@ from dataclasses import asdict, dataclass, fields, replace
 from enum import StrEnum
 from pathlib import Path
 
-from executor import Hardware
+from executor import Hardware, UsageError
 from posttrain.data.token_cache import TokenDataset
-from posttrain.hf.dimensions import ModelDims, check_shardable
+from posttrain.hf.architecture import Architecture
 from posttrain.planning.bin_packing import Shape, ShapeLimits, choose_shapes, fits
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.rollout_shapes import RolloutSizes
@@ -119,6 +119,16 @@ def saved_precision(folder: Path) -> str | None:
     return json.loads((folder / _FILE).read_bytes())["precision"] if (folder / _FILE).exists() else None
 
 
+def check_shardable(hidden_size: int, chips: int) -> None:
+    """Refuse a number of chips that does not divide the hidden size, along which weights are sharded."""
+    if hidden_size % chips:
+        fewer = max(count for count in range(1, chips) if hidden_size % count == 0)
+        raise UsageError(
+            f"The hidden size, {hidden_size}, cannot be sharded over {chips} chips. Give the step a number "
+            f"that divides it, such as {fewer}, with resources.accelerator or CUDA_VISIBLE_DEVICES."
+        )
+
+
 def with_overhead(arrays: int, hardware: Hardware) -> int:
     return arrays + _PROCESS_BYTES if hardware.device == "cpu" else int(arrays / _USABLE_MEMORY_FRACTION)
 
@@ -129,7 +139,7 @@ def candidate_plans(
     """Yield the plans that should fit, fastest first. The leanest comes last, even if it does not fit."""
     check_shardable(costs.model.hidden_size, hardware.chips)
     on_cpu = hardware.device == "cpu"
-    limit = micro_batch or (320 if on_cpu else 8192)
+    limit = micro_batch or (_cpu_row_length(costs.model) if on_cpu else 8192)
     lanes = max(1, min(int(hardware.cores), _MAX_LANES)) if on_cpu and hardware.chips == 1 else 1
     if workload.rollouts and not micro_batch:
         limit = workload.rollouts.row_length(limit, hardware.chips * lanes)
@@ -148,13 +158,18 @@ def halved(plan: ExecutionPlan, costs: CostModel, workload: Workload, hardware: 
     return _plan_for_length(costs, workload, hardware, _row_length(plan) // 2)
 
 
-def choose_kernel(model: ModelDims, hardware: Hardware, precision: str, longest: int) -> Kernel:
+def choose_kernel(model: Architecture, hardware: Hardware, precision: str, longest: int) -> Kernel:
     if hardware.device != "gpu":
         return Kernel.SPLASH if hardware.device == "tpu" else Kernel.SMALL_BLOCKS
-    plain = not model.soft_capped and model.head_size <= 128 and model.head_size % 8 == 0
+    plain = not model.soft_cap and model.head_size <= 128 and model.head_size % 8 == 0
     fits = precision == "bfloat16" and longest <= _LONGEST_FUSED
     fused = plain and fits and not _NO_FUSED_KERNEL.search(hardware.kind)
     return Kernel.FUSED if fused else Kernel.LARGE_BLOCKS
+
+
+def _cpu_row_length(model: Architecture) -> int:
+    """Short rows stay in the cache, but must give each expert enough tokens to be worth its weights."""
+    return min(2048, 320 * sum(model.layer_params) // model.active_params)
 
 
 def _row_length(plan: ExecutionPlan) -> int:

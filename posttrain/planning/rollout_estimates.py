@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 
 from executor import Estimate, Hardware
 from posttrain.data.token_cache import TRAIN
-from posttrain.hf.dimensions import ModelDims
+from posttrain.hf.architecture import Architecture
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.dataset_estimates import DataEstimate
 from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans
@@ -24,8 +24,8 @@ _USED_SHARE = 0.7  # of the tokens that an answer may have
 
 @dataclass(frozen=True)
 class RolloutCosts:
-    model: ModelDims
-    teacher: ModelDims | None  # a local one
+    model: Architecture
+    teacher: Architecture | None  # a local one
     rollouts: Rollouts
     compute: Compute
     hardware: Hardware

@@ -12,7 +12,7 @@ import numpy as np
 
 from executor import Estimate, Hardware
 from posttrain.data.token_cache import TRAIN, TokenDataset
-from posttrain.hf.dimensions import ModelDims
+from posttrain.hf.architecture import Architecture
 from posttrain.planning.bin_packing import Shape, assign_rows, measure
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.dataset_estimates import DataEstimate
@@ -38,7 +38,11 @@ _IDLE_LANE_SLOWDOWN = 1.25  # How much slower a CPU is while a lane stands idle.
 
 
 def training(
-    model: ModelDims, sets: dict[str, DataEstimate], settings: Training, compute: Compute, hardware: Hardware
+    model: Architecture,
+    sets: dict[str, DataEstimate],
+    settings: Training,
+    compute: Compute,
+    hardware: Hardware,
 ) -> Estimate:
     costs = CostModel(model, compute.precision, True, settings.adapter)
     validation = tuple(each for name, each in sets.items() if name != TRAIN)
@@ -49,7 +53,7 @@ def training(
 
 @functools.lru_cache(maxsize=64)
 def scoring(
-    model: ModelDims, sets: tuple[DataEstimate, ...], compute: Compute, hardware: Hardware
+    model: Architecture, sets: tuple[DataEstimate, ...], compute: Compute, hardware: Hardware
 ) -> Estimate:
     costs = CostModel(model, compute.precision)
     workload = Workload(tuple(each.examples for each in sets))
@@ -64,7 +68,12 @@ def scoring(
 
 
 def generating(
-    model: ModelDims, lengths: list[int], count: int, sampling: Sampling, compute: Compute, hardware: Hardware
+    model: Architecture,
+    lengths: list[int],
+    count: int,
+    sampling: Sampling,
+    compute: Compute,
+    hardware: Hardware,
 ) -> Estimate:
     """Estimate two models' answers to `count` prompts like these, if none stops early."""
     costs, tokens = CostModel(model, compute.precision), sampling.max_tokens

@@ -19,7 +19,6 @@ from posttrain.data.token_cache import Example
 from posttrain.endpoint.client import Client
 from posttrain.hf import folders
 from posttrain.nn import models
-from posttrain.nn.architecture import read_dimensions
 from posttrain.nn.logprobs import ForwardConfig, score_tokens
 from posttrain.planning.execution_plan import ExecutionPlan, Kernel
 from posttrain.planning.packing import pack_by_token
@@ -100,7 +99,7 @@ class LocalTeacher:
 
     @property
     def parameters(self) -> int:
-        return read_dimensions(self.folder).parameters
+        return folders.read_architecture(self.folder).parameters
 
     @cached_property
     def _weights(self) -> tuple[models.PyTree, models.PyTree]:
@@ -111,7 +110,8 @@ class LocalTeacher:
         scored = [example for example in examples if example.scored]
         longest = max((len(example.prompt) + example.scored for example in scored), default=0)
         self._check(scored, longest)
-        shape = plan.scoring
+        shares = plan.scoring.shared and folders.read_architecture(self.folder).shares_prefixes(longest)
+        shape = replace(plan.scoring, shared=shares)
         while longest > shape.length or any(example.scored > shape.scored for example in scored):
             shape = replace(shape, length=2 * shape.length, scored=2 * shape.length)
         # Whether the fused kernel can be used was decided for the student.
@@ -140,7 +140,7 @@ class LocalTeacher:
                 f"The teacher's context is {context} tokens, but a prompt and its answer have {longest}. "
                 "Lower max_tokens or max_length."
             )
-        size = folders.read_json(self.folder / "config.json")["vocab_size"]
+        size = folders.read_architecture(self.folder).vocab_size
         if any(max(example.prompt.max(), example.answers[0].max()) >= size for example in examples):
             raise UsageError(f"The teacher in {self.folder} has a different vocabulary from its tokenizer.")
 

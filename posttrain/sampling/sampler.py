@@ -20,7 +20,6 @@ import numpy as np
 from executor import Hardware, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices
-from posttrain.nn.architecture import read_dimensions
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.sampling_plan import SamplingPlan, plan_sampling
 from posttrain.sampling import noise, programs
@@ -93,7 +92,7 @@ class Sampler:
                 f"A prompt of {longest_prompt} tokens and max_tokens={sampling.max_tokens} exceed the "
                 f"model's context of {context}. Shorten one of them."
             )
-        costs = CostModel(read_dimensions(folder), precision)
+        costs = CostModel(folders.read_architecture(folder), precision)
         device: Any = jax.default_backend()
         hardware = replace(hardware or _ANY_HARDWARE, device=device, chips=jax.device_count())
         self._plan = partial(plan_sampling, costs, hardware, prompts, group_size, oom_retries=oom_retries)
@@ -272,4 +271,4 @@ def _narrowed(
 
 
 def context_length(folder: Path) -> int | None:
-    return folders.read_json(folder / "config.json").get("max_position_embeddings")
+    return folders.read_architecture(folder).context

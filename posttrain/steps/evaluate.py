@@ -5,7 +5,7 @@ from collections.abc import Callable
 from executor import Artifact, Context, Estimate, Hardware, Step, step
 from posttrain.settings import Compute, Loss, added
 from posttrain.steps.inputs import as_list, checked_model, small_files, trained_weights
-from posttrain.steps.models import expected_dimensions, later_stage_version
+from posttrain.steps.models import expected_architecture, later_stage_version
 from posttrain.steps.tokenize import estimate_stats, expected_sets
 
 _COMPUTE = Compute()
@@ -28,7 +28,7 @@ def _estimate(
     sets = tuple(each for cache in caches for name, each in expected_sets(cache).items() if name != "train")
     if not sets:
         return estimate_stats()
-    return runtime_estimates.scoring(expected_dimensions(model), sets, compute, hardware)
+    return runtime_estimates.scoring(expected_architecture(model), sets, compute, hardware)
 
 
 def describe_metrics(result: dict) -> str:

@@ -1,12 +1,13 @@
 """The `export` step."""
 
+import math
 import shutil
 from pathlib import Path
 
 from executor import Artifact, Context, Estimate, Source, UsageError, step
 from posttrain.settings import added
 from posttrain.steps.inputs import trained_weights
-from posttrain.steps.models import expected_dimensions
+from posttrain.steps.models import expected_architecture
 from posttrain.steps.tokenize import TOKENIZER_BYTES, TOKENIZER_SECONDS
 
 _MERGE_RATE = 2e8  # bytes per second
@@ -14,9 +15,10 @@ _ENOUGH_KEPT = 0.95  # of the update, for merged weights to be served in bfloat1
 
 
 def _estimate(model: Artifact, adapter_only: bool) -> Estimate:
-    dimensions = expected_dimensions(model)
-    size = 0 if adapter_only else 4 * dimensions.parameters
-    memory = TOKENIZER_BYTES + 8 * dimensions.head_params  # its largest tensor, twice
+    architecture = expected_architecture(model)
+    size = 0 if adapter_only else 4 * architecture.parameters
+    largest = max(map(math.prod, architecture.weights().values()))
+    memory = TOKENIZER_BYTES + 2 * 4 * largest
     return Estimate(
         size / _MERGE_RATE,
         TOKENIZER_SECONDS,
@@ -24,7 +26,7 @@ def _estimate(model: Artifact, adapter_only: bool) -> Estimate:
         memory,
         size,
         rough=True,
-        disk=size + 6 * dimensions.parameters,
+        disk=size + 6 * architecture.parameters,
     )
 
 

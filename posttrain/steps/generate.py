@@ -9,7 +9,7 @@ from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
 from posttrain.steps.inputs import trained_weights
-from posttrain.steps.models import expected_dimensions, later_stage_version
+from posttrain.steps.models import expected_architecture, later_stage_version
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
 
@@ -28,7 +28,7 @@ def estimate_generate(
 
     lengths, count = dataset_estimates.prompt_lengths(prompts)
     return runtime_estimates.generating(
-        expected_dimensions(model), lengths, count, sampling, compute, hardware
+        expected_architecture(model), lengths, count, sampling, compute, hardware
     )
 
 

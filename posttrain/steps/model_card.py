@@ -33,8 +33,9 @@ def lineage(model: Artifact) -> tuple[HubModel | str, list[Stage]]:
         if run:
             stages.append([("method", "other"), ("run", _name(run))])
         model = model.arguments["model"]
-    is_from_hub = isinstance(model, Step) and model.function is download
-    return model.arguments["model"] if is_from_hub else _name(model), stages[::-1]  # type: ignore[attr-defined]
+    if isinstance(model, Step) and model.function in (download, custom_model):
+        model = model.arguments["model"]
+    return model if isinstance(model, HubModel) else _name(model), stages[::-1]
 
 
 def model_card(repo: str, base: HubModel | str, stages: list[Stage], metrics: dict, is_adapter: bool) -> str:
@@ -92,8 +93,9 @@ def _name(value: Any) -> str:
         )
     if isinstance(value, Endpoint):
         return value.model
-    if isinstance(value, Step) and value.function is download:
-        return value.arguments["model"].pinned
+    if isinstance(value, Step) and value.function in (download, custom_model):
+        model = value.arguments["model"]
+        return model.pinned if isinstance(model, HubModel) else _name(model)
     if isinstance(value, Artifact):
         return f"the output of {getattr(value, 'name', 'a step')}"
     if is_dataclass(value):

@@ -1,4 +1,4 @@
-"""The `download` step, and what is known of a model before its step has run."""
+"""The steps that provide a model, and what is known of a model before its step has run."""
 
 import functools
 import json
@@ -10,8 +10,9 @@ from typing import Any
 import fsspec
 
 from executor import Artifact, Context, Estimate, Source, Step, UsageError, step
-from posttrain.hf.dimensions import ModelDims
-from posttrain.hf.families import check_family
+from posttrain.hf import custom
+from posttrain.hf.architecture import Architecture
+from posttrain.hf.families import Family, describe
 from posttrain.hub import HubModel, hub_config
 from posttrain.steps.tokenize import TOKENIZER_BYTES
 
@@ -19,16 +20,19 @@ _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model
 _DOWNLOAD_RATE = 1e8  # bytes per second
 
 
-def expected_dimensions(model: Artifact) -> ModelDims:
-    """Return a model's dimensions without its weights, even if the step that makes it has not run."""
+def expected_architecture(model: Artifact) -> Architecture:
+    """Describe a model without its weights, even if the step that makes it has not run."""
     while isinstance(model, Step) and not model.finished and _built_in(model) in ("download", "export"):
         model = model.arguments["model"]
+    if isinstance(model, Step) and not model.finished and _built_in(model) == "custom_model":
+        return describe(_config_of(model.arguments["model"]), model.arguments["family"])
+    return describe(_config_of(model))
+
+
+def _config_of(model: Artifact) -> dict:
     if isinstance(model, HubModel):
-        config = hub_config(model.pinned)
-    else:
-        config = _config_at(model.url, model.pinned if isinstance(model, Source) else "")
-    check_family(config)
-    return ModelDims.from_config(config)
+        return hub_config(model.pinned)
+    return _config_at(model.url, model.pinned if isinstance(model, Source) else "")
 
 
 def later_stage_version(arguments: Mapping[str, Any]) -> str | None:
@@ -67,7 +71,10 @@ def _config_at(url: str, content: str) -> dict:
 
 
 def _estimate_download(model: Source, weights: bool) -> Estimate:
-    size = 2 * expected_dimensions(model).parameters if weights else 0
+    return _fetching(2 * expected_architecture(model).parameters if weights else 0)
+
+
+def _fetching(size: int) -> Estimate:
     return Estimate(
         1 + size / _DOWNLOAD_RATE, memory=TOKENIZER_BYTES, output_bytes=size, rough=True, disk=size
     )
@@ -76,31 +83,68 @@ def _estimate_download(model: Source, weights: bool) -> Estimate:
 @step(version="1", warm="posttrain", estimate=_estimate_download, notes=["commit"])
 def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     """Fetch a Hub model's config, tokenizer and safetensors weights, but never code or pickles."""
+    from posttrain.hf import folders
+
+    _fetch(model, _SMALL_FILES, ctx.out)
+    if weights:
+        folders.read_architecture(folders.model_folder(ctx.out))  # to refuse it early
+        _fetch_weights(model, ctx.out)
+    return _origin(model)
+
+
+def _estimate_custom(model: Artifact, family: Family) -> Estimate:
+    return _fetching(2 * describe(_config_of(model), family).parameters)
+
+
+@step(version="1", warm="posttrain", estimate=_estimate_custom, notes=["commit"])
+def custom_model(ctx: Context, model: Artifact, family: Family) -> dict:
+    """Fetch or copy a model, and add to its config.json the architecture that `family` reads from it."""
+    from posttrain.hf import folders
+
+    if isinstance(model, HubModel):
+        _fetch(model, _SMALL_FILES, ctx.out)
+    else:
+        _copy(
+            folders.model_folder(model.path), [*_SMALL_FILES, "model*.safetensors", "all_adapters/*"], ctx.out
+        )
+    config = folders.read_json(folders.model_folder(ctx.out) / "config.json")
+    architecture = describe(config, family)
+    if isinstance(model, HubModel):
+        _fetch_weights(model, ctx.out)
+    custom.check_weights(architecture, ctx.out)
+    folders.write_json(ctx.out / "config.json", config | {custom.KEY: custom.to_json(architecture)})
+    return _origin(model) if isinstance(model, HubModel) else {}
+
+
+def _fetch(model: HubModel, patterns: list[str], out: Path, ignore: str | None = "*/*") -> None:
+    _copy(fetch_from_hub(model, patterns, ignore), patterns, out)
+
+
+def _copy(folder: Path, patterns: list[str], out: Path) -> None:
+    for file in {file for pattern in patterns for file in folder.glob(pattern)}:
+        (copy := out / file.relative_to(folder)).parent.mkdir(exist_ok=True)
+        shutil.copyfile(file, copy)
+
+
+def _fetch_weights(model: HubModel, out: Path) -> None:
     from huggingface_hub import constants
 
-    from posttrain.hf import folders
+    from posttrain.hf.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
     from posttrain.hf.stages import ALL_ADAPTERS
     from posttrain.hf.weights import weight_files
 
+    if (out / "model.safetensors.index.json").exists() and not constants.HF_HUB_OFFLINE:
+        # A model in several files is large, and the Hub's cache would keep a second copy for ever.
+        fetch_from_hub(model, ["model*.safetensors"], into=out)
+        shutil.rmtree(out / ".cache", ignore_errors=True)
+    else:
+        _fetch(model, ["model*.safetensors"], out)
+    _fetch(model, [f"{ALL_ADAPTERS}/{name}" for name in (ADAPTER_CONFIG, ADAPTER_WEIGHTS)], out, None)
+    weight_files(out)
+
+
+def _origin(model: HubModel) -> dict:
     repo, commit = model.pinned.split("@")
-
-    def fetch(patterns: list[str], ignore: str | None = "*/*") -> None:
-        snapshot = fetch_from_hub(model, patterns, ignore)
-        for file in {file for pattern in patterns for file in snapshot.glob(pattern)}:
-            (copy := ctx.out / file.relative_to(snapshot)).parent.mkdir(exist_ok=True)
-            shutil.copyfile(file, copy)
-
-    fetch(_SMALL_FILES)
-    if weights:
-        check_family(folders.read_json(folders.model_folder(ctx.out) / "config.json"))
-        if (ctx.out / "model.safetensors.index.json").exists() and not constants.HF_HUB_OFFLINE:
-            # A model in several files is large, and the Hub's cache would keep a second copy for ever.
-            fetch_from_hub(model, ["model*.safetensors"], into=ctx.out)
-            shutil.rmtree(ctx.out / ".cache", ignore_errors=True)
-        else:
-            fetch(["model*.safetensors"])
-        fetch([f"{ALL_ADAPTERS}/{name}" for name in (folders.ADAPTER_CONFIG, folders.ADAPTER_WEIGHTS)], None)
-        weight_files(ctx.out)
     return {"repo": repo, "commit": commit}
 
 

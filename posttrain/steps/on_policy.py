@@ -9,7 +9,7 @@ from posttrain.endpoint.config import Endpoint
 from posttrain.settings import Compute, PolicyLoss, Rewards, Rollouts, Training
 from posttrain.steps.evaluate import describe_metrics
 from posttrain.steps.inputs import as_list, checked_model, continued_folder, small_files, trained_weights
-from posttrain.steps.models import expected_dimensions
+from posttrain.steps.models import expected_architecture
 from posttrain.steps.tokenize import estimate_stats, expected_sets
 
 if TYPE_CHECKING:
@@ -31,8 +31,8 @@ def estimate_training(
     from posttrain.planning.rollout_estimates import RolloutCosts
 
     teacher = others.get("teacher")
-    local = expected_dimensions(teacher) if isinstance(teacher, Artifact) else None
-    costs = RolloutCosts(expected_dimensions(model), local, rollouts, compute, hardware)
+    local = expected_architecture(teacher) if isinstance(teacher, Artifact) else None
+    costs = RolloutCosts(expected_architecture(model), local, rollouts, compute, hardware)
     return costs.training(expected_sets(data), training, loss)
 
 
@@ -97,8 +97,8 @@ def _estimate_evaluation(
     ]
     if not sets:
         return estimate_stats()
-    local = expected_dimensions(feedback) if isinstance(feedback, Artifact) else None
-    return RolloutCosts(expected_dimensions(model), local, rollouts, compute, hardware).evaluation(sets)
+    local = expected_architecture(feedback) if isinstance(feedback, Artifact) else None
+    return RolloutCosts(expected_architecture(model), local, rollouts, compute, hardware).evaluation(sets)
 
 
 @step(version="1", warm="posttrain", estimate=_estimate_evaluation, describe=describe_metrics)

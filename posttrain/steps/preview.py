@@ -14,8 +14,9 @@ from posttrain.data.files import data_files
 from posttrain.data.prompt_cache import PromptEncoder
 from posttrain.data.row_stats import RowStats
 from posttrain.data.tokenization import RowEncoder, Tokenized
+from posttrain.hub import HubModel
 from posttrain.steps.export import export
-from posttrain.steps.models import download, fetch_from_hub
+from posttrain.steps.models import custom_model, download, fetch_from_hub
 from posttrain.steps.tokenize import tokenize, tokenize_prompts
 
 EXAMPLES_READ = 500
@@ -84,10 +85,11 @@ def _tokenizer(model: Any) -> Tokenizer:
     """Load the tokenizer that a model has or will have, without fetching or making its weights."""
     if (
         isinstance(model, Step)
-        and model.function is download
+        and model.function in (download, custom_model)
         and not (model.finished and Path(model.url).is_dir())
     ):
-        return load_tokenizer(fetch_from_hub(model.arguments["model"]))
+        source = model.arguments["model"]
+        return load_tokenizer(fetch_from_hub(source)) if isinstance(source, HubModel) else _tokenizer(source)
     if isinstance(model, Step) and model.function is export:
         tokenizer = _tokenizer(model.arguments["tokenizer"] or model.arguments["model"])
         tokenizer.chat_template = model.arguments["chat_template"] or tokenizer.chat_template

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from executor import Artifact, Context, Estimate, Hardware, Step, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
 from posttrain.steps.inputs import check_can_stop, checked_model, continued_folder
-from posttrain.steps.models import expected_dimensions, later_stage_version
+from posttrain.steps.models import expected_architecture, later_stage_version
 from posttrain.steps.tokenize import expected_sets
 
 if TYPE_CHECKING:
@@ -21,8 +21,8 @@ _COMPUTE = Compute()
 def _estimate_reference(hardware: Hardware, model: Artifact, data: Artifact, compute: Compute) -> Estimate:
     from posttrain.planning import runtime_estimates
 
-    sets = tuple(expected_sets(data).values())
-    return runtime_estimates.scoring(expected_dimensions(model), sets, compute, hardware)
+    architecture, sets = expected_architecture(model), tuple(expected_sets(data).values())
+    return runtime_estimates.scoring(architecture, sets, compute, hardware)
 
 
 def _evaluation_only(arguments: Mapping[str, Any]) -> list[str]:
@@ -67,8 +67,9 @@ def estimate_training(
 ) -> Estimate:
     from posttrain.planning import runtime_estimates
 
+    architecture = expected_architecture(model)
     sets = expected_sets(data) | (expected_sets(suites) if suites else {})
-    return runtime_estimates.training(expected_dimensions(model), sets, training, compute, hardware)
+    return runtime_estimates.training(architecture, sets, training, compute, hardware)
 
 
 @step(version="1", warm="posttrain", version_for=later_stage_version, estimate=_estimate_reference)

@@ -16,7 +16,6 @@ from posttrain.data.chat import ChatTemplate
 from posttrain.data.prompt_cache import PromptSet, Question
 from posttrain.hf import folders
 from posttrain.nn import models
-from posttrain.nn.architecture import read_dimensions
 from posttrain.nn.logprobs import ForwardConfig, score_tokens
 from posttrain.objectives.policy_gradient import PolicyGradient, answer_weights
 from posttrain.planning.cost_model import CostModel
@@ -144,7 +143,7 @@ class RolloutBatches:
     def resident_bytes(self) -> int:
         runner = self.runner
         costs = CostModel(
-            read_dimensions(runner.model), runner.precision, True, self.schedule.training.adapter
+            folders.read_architecture(runner.model), runner.precision, True, self.schedule.training.adapter
         )
         return resident_bytes(costs, runner.sizes, self.loss, runner.critic.parameters, runner.ctx.hardware)
 

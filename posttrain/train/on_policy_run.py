@@ -14,7 +14,6 @@ from posttrain.endpoint.client import Client
 from posttrain.endpoint.config import Endpoint
 from posttrain.hf import folders
 from posttrain.nn import devices, models
-from posttrain.nn.architecture import read_dimensions
 from posttrain.objectives import scores
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import Workload
@@ -76,10 +75,11 @@ class OnPolicyRun:
         ):
             texts = scores.open_tasks(suites, scores.Objectives())
             evaluation = RolloutEvaluation(runner, held_out, texts, lambda _: state)
-            dimensions, adapter = read_dimensions(self.model), folders.read_lora_config(run) if run else None
-            alone = CostModel(dimensions, compute.precision)
+            architecture = folders.read_architecture(self.model)
+            adapter = folders.read_lora_config(run) if run else None
+            alone = CostModel(architecture, compute.precision)
             others = resident_bytes(alone, runner.sizes, PolicyLoss(), runner.critic.parameters, ctx.hardware)
-            costs = CostModel(dimensions, compute.precision, False, adapter, others)
+            costs = CostModel(architecture, compute.precision, False, adapter, others)
             workload = Workload(tuple(evaluation.sets.values()), rollouts=runner.sizes)
             plan = select_plan(ctx, costs, workload, compute.micro_batch)
             evaluation.evaluate(0, Policy(*models.load_policy(self.model, run, compute.precision), plan))

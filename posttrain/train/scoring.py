@@ -8,7 +8,6 @@ from executor import Context
 from posttrain.data.token_cache import TokenDataset
 from posttrain.hf import folders
 from posttrain.nn import devices, models
-from posttrain.nn.architecture import read_dimensions
 from posttrain.nn.logprobs import UNSCORED, score_into, unscored
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import Workload
@@ -34,7 +33,7 @@ def score_sets(
 
     with devices.use_mesh():
         ctx.phase("loading")
-        size = read_dimensions(folders.config_folder(model, run))
+        size = folders.read_architecture(folders.config_folder(model, run))
         costs = CostModel(size, compute.precision, adapter=folders.read_lora_config(run) if run else None)
         plan = select_plan(ctx, costs, Workload(tuple(sets.values())), compute.micro_batch)
         frozen, trained = models.load_policy(model, run, compute.precision)

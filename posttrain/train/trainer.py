@@ -19,7 +19,6 @@ import numpy as np
 from executor import Checkpoint, Context, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices, models
-from posttrain.nn.architecture import read_dimensions
 from posttrain.objectives.losses import TrainingObjective
 from posttrain.planning import packing
 from posttrain.planning.cost_model import CostModel
@@ -96,8 +95,9 @@ class Trainer:
         ctx, model, compute = self.ctx, self.model, self.compute
         self.training, self.optimizer = self.schedule.training, Optimizer(self.schedule.training)
         adapter, seed = self.training.adapter, np.asarray(self.training.seed, np.uint32)
+        architecture = folders.read_architecture(model)
         if self.continues:
-            continuation.check_continuable(self.continues, adapter)
+            continuation.check_continuable(self.continues, adapter and architecture.resolve(adapter))
         with _timed(ctx, "load", step):
             self.frozen = (models.load_cached if adapter else models.load_earlier_stages)(
                 model, compute.precision
@@ -116,9 +116,7 @@ class Trainer:
             return update.precompile(self.frozen, self.state.trained, inputs, plan)
 
         ctx.phase("compiling")
-        self.costs = CostModel(
-            read_dimensions(model), compute.precision, True, adapter, self.source.resident_bytes
-        )
+        self.costs = CostModel(architecture, compute.precision, True, adapter, self.source.resident_bytes)
         workload = replace(self.source.workload, scored=tuple(self.evaluator.sets.values()))
         self.plan = select_plan(ctx, self.costs, workload, compute.micro_batch, precompile)
         self.kept = KeptCheckpoints()

@@ -13,8 +13,8 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posttrain.nn.decoder import Dropout
 from posttrain.nn.devices import FSDP_AXES, compilations, parallel_map, replicated, shard_batch
+from posttrain.nn.linear import Dropout
 from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot, token_logprobs
 from posttrain.nn.models import PyTree
 from posttrain.objectives.losses import LossFunction, LossInputs

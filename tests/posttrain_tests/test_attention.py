@@ -4,7 +4,6 @@ import os
 import re
 import subprocess
 import sys
-from dataclasses import replace
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,13 +13,13 @@ import numpy as np
 import pytest
 
 from executor import Hardware
-from posttrain.hf.dimensions import ModelDims
+from posttrain.hf.families import describe
 from posttrain.nn import attention, blockwise, devices
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.execution_plan import Kernel, choose_kernel
 from posttrain.planning.packing import pack
 from tests.posttrain_tests.test_packing import random_examples
-from tests.posttrain_tests.tiny import build_tiny_model
+from tests.posttrain_tests.tiny import LLAMA_8B, build_tiny_model
 
 
 def rows_of(shape):
@@ -69,8 +68,7 @@ def test_blocks_that_hold_nothing_visible_are_skipped():
 def test_the_call_that_cudnn_gets_gives_them_too_in_xlas_implementation(monkeypatch):
     call = jax.nn.dot_product_attention
     monkeypatch.setattr(jax.nn, call.__name__, lambda *qkv, implementation, **rest: call(*qkv, **rest))
-    rows, model = rows_of(Shape(1, 256, 256, shared=True)), SimpleNamespace(window=9)
-    model.attention = SimpleNamespace(logits_soft_cap=None)
+    rows, model = rows_of(Shape(1, 256, 256, shared=True)), SimpleNamespace(window=9, soft_cap=None)
     with devices.use_mesh():
         context = attention.packed(rows.positions, rows.subtree_end, Kernel.FUSED, model)
         assert_attends_as_defined(context.full, rows)
@@ -81,21 +79,21 @@ def test_the_call_that_cudnn_gets_gives_them_too_in_xlas_implementation(monkeypa
     ("kind", "device", "changes", "kernel"),
     [
         ("cpu", "cpu", {}, Kernel.SMALL_BLOCKS),
-        ("v5p-8", "tpu", {"window": 512, "soft_capped": True}, Kernel.SPLASH),
+        ("v5p-8", "tpu", {"model_type": "gemma2", "sliding_window": 512}, Kernel.SPLASH),
         ("NVIDIA H100 80GB HBM3", "gpu", {}, Kernel.FUSED),
-        ("A100", "gpu", {"window": 512}, Kernel.FUSED),
-        ("A100", "gpu", {"head_size": 256}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"model_type": "mistral", "sliding_window": 512}, Kernel.FUSED),
+        ("A100", "gpu", {"head_dim": 256}, Kernel.LARGE_BLOCKS),
         ("A100", "gpu", {"precision": "float32"}, Kernel.LARGE_BLOCKS),
         ("A100", "gpu", {"longest": 32768}, Kernel.LARGE_BLOCKS),
         ("NVIDIA RTX 5000 Ada Generation", "gpu", {}, Kernel.FUSED),
         ("NVIDIA GeForce RTX 5090", "gpu", {}, Kernel.LARGE_BLOCKS),
-        ("A100", "gpu", {"soft_capped": True}, Kernel.LARGE_BLOCKS),
+        ("A100", "gpu", {"model_type": "gemma2", "head_dim": 128}, Kernel.LARGE_BLOCKS),
         ("Tesla T4", "gpu", {}, Kernel.LARGE_BLOCKS),
     ],
 )
 def test_a_kernel_is_chosen_only_where_it_is_exact(kind, device, changes, kernel):
     precision, longest = changes.pop("precision", "bfloat16"), changes.pop("longest", 4096)
-    model = replace(ModelDims(32, 4096, 14336, 32, 8, 128, 128256, tied=False), **changes)
+    model = describe(LLAMA_8B | changes)
     assert choose_kernel(model, Hardware(kind, device, 1, 1, 10**11, 1, 1), precision, longest) is kernel
 
 

@@ -3,51 +3,22 @@
 import json
 import shutil
 from dataclasses import replace
-from pathlib import Path
 
 import fsspec
 import pytest
 
 from executor import Hardware, Source, UsageError
 from posttrain import dpo
-from posttrain.hf.dimensions import ModelDims
-from posttrain.nn.architecture import architecture
 from posttrain.steps.tokenize import expected_sets
 from posttrain.steps.train import estimate_training
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.stand_in import Context, Finished
 
-LLAMA_8B = {
-    "model_type": "llama",
-    "hidden_size": 4096,
-    "intermediate_size": 14336,
-    "num_hidden_layers": 32,
-    "num_attention_heads": 32,
-    "num_key_value_heads": 8,
-    "vocab_size": 128256,
-}
-
-
-@pytest.mark.parametrize("family", tiny.FAMILIES)
-def test_dimensions_read_without_transformers_are_those_that_it_reads(family, tmp_path):
-    folder = Path(tiny.build_tiny_model(tmp_path, **tiny.FAMILIES[family]))
-    ours, theirs = (
-        ModelDims.from_config(json.loads((folder / "config.json").read_text())),
-        architecture(folder),
-    )
-    assert ours.window == (theirs.window if any(theirs.windowed) else None)
-    assert (ours.tied, ours.soft_capped) == (theirs.tied, bool(theirs.attention.logits_soft_cap))
-    assert (ours.layers, ours.head_size) == (len(theirs.windowed), theirs.attention.head_size)
-
-
-def test_an_8b_model_has_8b_parameters():
-    assert ModelDims.from_config(LLAMA_8B).parameters == pytest.approx(8.03e9, rel=1e-3)
-
 
 @pytest.fixture
 def estimate(config, bench, tmp_path):
     """Of training a model of which there is only a config.json."""
-    (tmp_path / "config.json").write_text(json.dumps(LLAMA_8B))
+    (tmp_path / "config.json").write_text(json.dumps(tiny.LLAMA_8B))
     model, tokens = Source(tmp_path).pinned_to("8b"), Finished(bench(dpo(config).tokenize).path)
 
     def of(hardware, data=tokens, **changes):

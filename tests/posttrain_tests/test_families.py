@@ -7,8 +7,8 @@ import numpy as np
 import pytest
 
 from posttrain.nn import devices, logprobs, models
-from tests.posttrain_tests.greedy import greedy_answers
-from tests.posttrain_tests.tiny import FAMILIES, build_tiny_model, execution_plan, probe_pairs
+from tests.posttrain_tests.probes import greedy_answers
+from tests.posttrain_tests.tiny import FAMILIES, build_tiny_model, plan_for, probe_pairs
 
 RECORDED = json.loads(Path(__file__).with_name("transformers.json").read_text())
 
@@ -17,7 +17,7 @@ RECORDED = json.loads(Path(__file__).with_name("transformers.json").read_text())
 def test_logprobs_are_those_of_transformers(family, tmp_path):
     with devices.use_mesh():
         model = models.load(Path(build_tiny_model(tmp_path, **FAMILIES[family])), "float32")
-        found = logprobs.score_set(None, model, probe_pairs(), execution_plan())
+        found = logprobs.score_set(None, model, probe_pairs(), plan_for(model))
     np.testing.assert_allclose(found, RECORDED[family]["logprobs"], atol=1e-3)
 
 

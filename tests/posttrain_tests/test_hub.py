@@ -12,7 +12,7 @@ import pandas as pd
 import pytest
 from huggingface_hub import constants
 
-from executor import RunFailed, Source, UsageError, run, step
+from executor import Source, UsageError, run, step
 from executor.config.regions import Region
 from executor.config.settings import Settings
 from executor.driver.dispatch import Dispatch
@@ -154,7 +154,7 @@ def test_a_published_export_is_downloaded_with_its_adapters(server, tmp_path):
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(server, tmp_path):
     server.files["config.json"] = b'{"model_type": "mamba"}'
-    with pytest.raises(RunFailed, match="'mamba' is not supported"):
+    with pytest.raises(UsageError, match="'mamba' is not supported"):
         run(download(HubModel("org/model")), store=tmp_path / "store")
     assert "model.safetensors" not in server.fetched
 

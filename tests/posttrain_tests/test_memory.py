@@ -15,7 +15,7 @@ from executor import Checkpoint, Hardware, UsageError
 from posttrain import Lora, SftConfig, sft
 from posttrain.data.token_cache import TokenDataset
 from posttrain.hf import folders
-from posttrain.hf.dimensions import ModelDims
+from posttrain.hf.families import describe
 from posttrain.nn import devices, models
 from posttrain.objectives.losses import Preference
 from posttrain.planning.bin_packing import Shape
@@ -26,7 +26,7 @@ from posttrain.train.plan_selection import select_plan
 from tests.posttrain_tests import tiny
 from tests.posttrain_tests.stand_in import Context
 
-LLAMA_8B = ModelDims(32, 4096, 14336, 32, 8, 128, 128256, tied=False)
+LLAMA_8B = describe(tiny.LLAMA_8B)
 LORA_8B = CostModel(LLAMA_8B, "bfloat16", trains=True, adapter=Lora(64))
 V5P_8 = Hardware("v5p-8", "tpu", 4, 1, int(95.7e9), 1e14, 1e14)
 
@@ -77,9 +77,7 @@ def test_where_nothing_fits_the_leanest_profile_is_the_one_that_is_quoted():
 def test_the_reckoning_is_a_little_above_the_compilers_own(adapter, recomputes, tmp_path):
     sizes = {"hidden_size": 128, "intermediate_size": 384, "num_hidden_layers": 6, "head_dim": 32}
     folder = Path(tiny.build_tiny_model(tmp_path, **sizes, vocab_size=8192))
-    costs = CostModel(
-        ModelDims.from_config(folders.read_json(folder / "config.json")), "float32", True, adapter
-    )
+    costs = CostModel(folders.read_architecture(folder), "float32", True, adapter)
     shape, objective = Shape(1, 1024, 512, shared=True), Preference(np.ones((2, 2)), np.zeros((2, 2)), 0.1)
     with devices.use_mesh():
         model = models.load(folder, "float32")
@@ -90,13 +88,19 @@ def test_the_reckoning_is_a_little_above_the_compilers_own(adapter, recomputes, 
 
 
 def test_a_profile_that_the_compiler_finds_too_large_gives_way_to_the_next():
-    costs, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(64, 20, 10), 32)
+    costs, load = (
+        replace(LORA_8B, model=replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])),
+        load_of(pairs(64, 20, 10), 32),
+    )
     chosen = select_plan(Context(None), costs, load, None, lambda plan: 0 if plan.recomputes else 10**12)
     assert chosen.recomputes
 
 
 def test_each_retry_halves_the_rows_once_however_often_the_step_resumes(tmp_path):
-    costs, load = replace(LORA_8B, model=replace(LLAMA_8B, layers=1)), load_of(pairs(256, 8, 4), 256)
+    costs, load = (
+        replace(LORA_8B, model=replace(LLAMA_8B, layers=LLAMA_8B.layers[:1])),
+        load_of(pairs(256, 8, 4), 256),
+    )
 
     def length_after(retries, resuming):
         ctx = Context(tmp_path)

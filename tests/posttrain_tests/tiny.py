@@ -5,6 +5,7 @@ No two of their dimensions are equal, so a transposed weight cannot go unnoticed
 
 import json
 import random
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +14,8 @@ from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors, 
 
 from posttrain import DpoConfig, Holdout, Lora
 from posttrain.data.token_cache import TokenDataset
+from posttrain.hf.families import describe
+from posttrain.hf.families.common import attention, decoder, mlp
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.execution_plan import ExecutionPlan, Kernel
 
@@ -31,6 +34,21 @@ _LLAMA3_ROPE = {
     "original_max_position_embeddings": 32,
 }
 _LATER_GEMMA = {"sliding_window": 5, "query_pre_attn_scalar": 7, "final_logit_softcapping": 3.0}
+_YARN = {"rope_type": "yarn", "factor": 4.0, "original_max_position_embeddings": 64}
+_LONGROPE = {"type": "longrope", "short_factor": [1.0, 1.2, 1.5], "long_factor": [2.0, 5.0, 9.0]}
+_EXPERTS = {"num_experts": 5, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+_QWEN3_5 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention"] * 2,
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 10,
+    "linear_value_head_dim": 14,
+    "rope_parameters": {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [1, 1, 1]},
+}
+_QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 1, "out_hidden_size": 32}
+_SIGLIP = {"num_hidden_layers": 1, "hidden_size": 8, "intermediate_size": 8, "num_attention_heads": 1}
 FAMILIES = {
     "llama": {
         "tied": False,
@@ -50,8 +68,75 @@ FAMILIES = {
         "rope_scaling": {"rope_type": "linear", "factor": 2.0},
         **_LATER_GEMMA,
     },
+    "gemma3_multimodal": {
+        "model_type": "gemma3_text",
+        "sliding_window": 5,
+        "layer_types": ["sliding_attention", "full_attention"],
+        "vision": _SIGLIP,
+    },
+    "qwen2_yarn": {"model_type": "qwen2", "rope_scaling": _YARN | {"beta_fast": 4}},
+    "smollm3": {"model_type": "smollm3", "no_rope_layer_interval": 2},
+    "olmo2": {"model_type": "olmo2", "tied": False},
+    "olmo3": {
+        "model_type": "olmo3",
+        "num_hidden_layers": 4,
+        "sliding_window": 5,
+        "rope_theta": 500000.0,
+        "rope_scaling": _YARN | {"attention_factor": 1.3},
+    },
+    # Of `probe_pairs`, some sequences have more than 16 tokens, some just 16, and greedy answers cross that.
+    "phi3": {
+        "model_type": "phi3",
+        "head_dim": 8,
+        "partial_rotary_factor": 0.75,
+        "original_max_position_embeddings": 16,
+        "rope_scaling": _LONGROPE,
+    },
+    "mixtral": {"model_type": "mixtral", "num_local_experts": 3, "num_experts_per_tok": 2},
+    "qwen3_moe": {"model_type": "qwen3_moe", "num_hidden_layers": 3, "mlp_only_layers": [1], **_EXPERTS},
+    "qwen3_5": {"model_type": "qwen3_5_text", **_QWEN3_5},
+    "qwen3_5_moe_multimodal": {
+        "model_type": "qwen3_5_moe_text",
+        "tied": False,
+        "shared_expert_intermediate_size": 28,
+        "vision": _QWEN_VISION,
+        **_QWEN3_5,
+        **_EXPERTS,
+    },
+}
+VISION_WEIGHT = "model.visual.stand_in"
+
+
+def granite(config):
+    """A family that Stepwell does not have, as a user would describe it."""
+    return decoder(
+        config,
+        attention(config, scale=config["attention_multiplier"]),
+        mlp(config),
+        embedding_scale=config["embedding_multiplier"],
+        residual_scale=config["residual_multiplier"],
+        logit_scale=1 / config["logits_scaling"],
+    )
+
+
+GRANITE = {
+    "model_type": "granite",
+    "family": granite,
+    "attention_multiplier": 0.5,
+    "embedding_multiplier": 3.0,
+    "residual_multiplier": 0.7,
+    "logits_scaling": 2.0,
 }
 GREEDY_TOKENS = 8
+LLAMA_8B = {
+    "model_type": "llama",
+    "hidden_size": 4096,
+    "intermediate_size": 14336,
+    "num_hidden_layers": 32,
+    "num_attention_heads": 32,
+    "num_key_value_heads": 8,
+    "vocab_size": 128256,
+}
 
 
 TREE = Shape(1, 96, 64, shared=True)
@@ -59,6 +144,10 @@ TREE = Shape(1, 96, 64, shared=True)
 
 def execution_plan(shape=TREE, kernel=Kernel.SMALL_BLOCKS, precision="float32", lanes=1, recomputes=True):
     return ExecutionPlan("1 x cpu", 0, precision, kernel, lanes, recomputes, shape, shape, (shape,))
+
+
+def plan_for(model):
+    return execution_plan(replace(TREE, shared=model.architecture.shares_prefixes(TREE.length)))
 
 
 def probe_pairs():
@@ -88,7 +177,9 @@ def write_rows(file, rows):
     return str(file)
 
 
-def build_tiny_model(folder, seed=0, tied=True, template=CHATML, special_tokens=(), **changes):
+def build_tiny_model(
+    folder, seed=0, tied=True, template=CHATML, special_tokens=(), vision=None, family=None, **changes
+):
     """Writes a Hugging Face model folder and returns its path as text. `changes` go into its config.json."""
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
@@ -107,17 +198,29 @@ def build_tiny_model(folder, seed=0, tied=True, template=CHATML, special_tokens=
         "tie_word_embeddings": tied,
         "bos_token_id": BOS,
         "eos_token_id": EOS,
+        "pad_token_id": None,
     } | changes
-    config["architectures"] = [config["model_type"].removesuffix("_text").title() + "ForCausalLM"]
+    name = config["model_type"].removesuffix("_text")
+    config["architectures"] = [f"{name.title()}ForCausalLM"]
+    if vision:
+        config = {
+            "model_type": name,
+            "text_config": config,
+            "vision_config": vision,
+            "tie_word_embeddings": tied,
+        }
     (folder / "config.json").write_text(json.dumps(config))
     (folder / "generation_config.json").write_text(json.dumps({"bos_token_id": BOS, "eos_token_id": EOS}))
 
-    rng = np.random.RandomState(seed)
-    norms_start_at = 0 if "gemma" in config["model_type"] else 1
-    weights = {
-        name: rng.normal(norms_start_at * ("norm" in name), 0.15, shape).astype(np.float32)
-        for name, shape in _shapes(config).items()
-    }
+    rng, model = np.random.RandomState(seed), describe(config, family)
+
+    def mean(name):
+        if name.endswith("dt_bias"):
+            return -3  # so that a DeltaNet's state lasts for many tokens
+        return "norm" in name and (not model.zero_centered_norms or "linear_attn" in name)
+
+    shapes = model.weights() | ({VISION_WEIGHT: (3, 7)} if vision else {})
+    weights = {name: rng.normal(mean(name), 0.15, shape).astype(np.float32) for name, shape in shapes.items()}
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
 
@@ -131,40 +234,6 @@ def tiny_config(folder):
         adapter=Lora(rank=6, alpha=9),
         lr=1e-2,
         batch_size=4,
-    )
-
-
-def _shapes(config):
-    family, width, mlp, head = (
-        config[x] for x in ("model_type", "hidden_size", "intermediate_size", "head_dim")
-    )
-    queries, keys = head * config["num_attention_heads"], head * config["num_key_value_heads"]
-    layer = {
-        "self_attn.q_proj": (queries, width),
-        "self_attn.k_proj": (keys, width),
-        "self_attn.v_proj": (keys, width),
-        "self_attn.o_proj": (width, queries),
-        "mlp.gate_proj": (mlp, width),
-        "mlp.up_proj": (mlp, width),
-        "mlp.down_proj": (width, mlp),
-        "input_layernorm": (width,),
-        "post_attention_layernorm": (width,),
-    }
-    if family in ("qwen3", "gemma3_text"):
-        layer |= {"self_attn.q_norm": (head,), "self_attn.k_norm": (head,)}
-    if family in ("gemma2", "gemma3_text"):
-        layer |= {"pre_feedforward_layernorm": (width,), "post_feedforward_layernorm": (width,)}
-    biased = "qkv" if family == "qwen2" else "qkvo" if config.get("attention_bias") else ""
-    biases = {f"self_attn.{x}_proj.bias": layer[f"self_attn.{x}_proj"][:1] for x in biased}
-    layer = {f"{name}.weight": shape for name, shape in layer.items()} | biases
-
-    layers = range(config["num_hidden_layers"])
-    shapes = {f"model.layers.{n}.{name}": shape for n in layers for name, shape in layer.items()}
-    shapes |= {"model.embed_tokens.weight": (config["vocab_size"], width), "model.norm.weight": (width,)}
-    return (
-        shapes
-        if config["tie_word_embeddings"]
-        else shapes | {"lm_head.weight": (config["vocab_size"], width)}
     )
 
 

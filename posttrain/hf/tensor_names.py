@@ -1,0 +1,96 @@
+"""Matches tensors across the spellings in which transformers has saved the same model.
+
+The text model of a multimodal checkpoint is found under two prefixes, and experts are stored one by one or
+fused. The standard spelling has no prefix, and fused experts.
+"""
+
+import functools
+import re
+from collections import defaultdict
+from typing import NamedTuple
+
+import numpy as np
+
+from posttrain.hf.weights import Weights
+
+_SPELLINGS = {
+    r"^(model\.language_model|language_model\.model)\.": "model.",
+    r"^language_model\.lm_head\.": "lm_head.",
+    r"\.block_sparse_moe\.": ".mlp.",
+}
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d+)\.(\w+)\.weight")
+_FUSED_IN = {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1), "down_proj": ("down_proj", 0)}
+_FUSED_IN |= dict(zip(("w1", "w3", "w2"), _FUSED_IN.values(), strict=True))  # Mixtral's
+
+
+class _Place(NamedTuple):
+    """Where a stored tensor belongs: it is the tensor `name`, or one block of an expert's rows in it."""
+
+    name: str
+    expert: int | None = None
+    block: int = 0
+
+    def within(self, whole: np.ndarray, rows: int) -> np.ndarray:
+        return whole[self.expert, self.block * rows : (self.block + 1) * rows]
+
+
+def standard_name(name: str) -> str:
+    for pattern, replacement in _SPELLINGS.items():
+        name = re.sub(pattern, replacement, name)
+    return name
+
+
+def standardized(stored: Weights) -> Weights:
+    """View weights in the standard spelling."""
+    pieces: dict[str, dict[_Place, str]] = defaultdict(dict)
+    for name in stored.shapes:
+        place = _place(name)
+        pieces[place.name][place] = name
+
+    def shape(name: str) -> tuple[int, ...]:
+        place, first = next(iter(pieces[name].items()))
+        if place.expert is None:
+            return stored.shapes[first]
+        (rows, columns), blocks = stored.shapes[first], 1 + max(each.block for each in pieces[name])
+        return len(pieces[name]) // blocks, blocks * rows, columns
+
+    def read(name: str) -> np.ndarray:
+        size, whole = shapes[name], None
+        for place, each in pieces[name].items():
+            piece = stored.read(each)
+            if place.expert is None:
+                return piece
+            whole = np.empty(size, piece.dtype) if whole is None else whole
+            place.within(whole, len(piece))[:] = piece
+        assert whole is not None
+        return whole
+
+    shapes = {name: shape(name) for name in pieces}
+    return Weights(shapes, read)
+
+
+def replaced(base: Weights, trained: Weights) -> Weights:
+    """View `base`, in its own spelling, with the tensors that were trained. The rest are left as they are."""
+    trained = standardized(trained)
+    read_trained = functools.lru_cache(maxsize=2)(trained.read)  # A layer's experts take turns at two.
+
+    def read(name: str) -> np.ndarray:
+        if (place := _place(name)).name not in trained.shapes:
+            return base.read(name)
+        if place.expert is None:
+            return trained.read(place.name)
+        return place.within(read_trained(place.name), base.shapes[name][0])
+
+    # Some checkpoints also store a copy of a tied head, which would now be stale.
+    stale = {"lm_head.weight"} - trained.shapes.keys()
+    return Weights(
+        {name: size for name, size in base.shapes.items() if standard_name(name) not in stale}, read
+    )
+
+
+def _place(name: str) -> _Place:
+    name = standard_name(name)
+    if (match := _ONE_EXPERT.fullmatch(name)) and match[3] in _FUSED_IN:
+        fused, block = _FUSED_IN[match[3]]
+        return _Place(f"{match[1]}.{fused}", int(match[2]), block)
+    return _Place(name)

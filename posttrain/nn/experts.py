@@ -1,0 +1,91 @@
+"""The mixture of experts. Only the chosen experts are computed, and no token is ever dropped.
+
+A token's result depends on no other token, so packing and the number of devices change it by rounding only.
+For the same reason there is no load-balancing loss, which would depend on what a micro-batch holds.
+"""
+
+import equinox as eqx
+import haliax as hax
+import jax
+import jax.numpy as jnp
+from haliax import Axis, NamedArray, nn
+from jax.ad_checkpoint import checkpoint_name
+from jax.sharding import PartitionSpec
+
+from posttrain.hf import layers
+from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.devices import FSDP_AXES
+from posttrain.nn.grouped import grouped_product
+from posttrain.nn.linear import Dropout, blank_linear
+from posttrain.nn.mlp import ACTIVATIONS, Mlp
+
+
+class Experts(eqx.Module):
+    gate_up_proj: NamedArray
+    down_proj: NamedArray
+
+
+class Mixture(eqx.Module):
+    gate: nn.Linear  # the router
+    experts: Experts
+    shared_expert: Mlp | None
+    shared_expert_gate: nn.Linear | None
+    spec: layers.Experts = eqx.field(static=True)
+
+    @staticmethod
+    def blank(spec: layers.Experts, embed: Axis) -> "Mixture":
+        each, inner = Axis("expert", spec.count), Axis("mlp", spec.size)
+        experts = Experts(
+            hax.zeros((each, inner.resize(2 * spec.size), embed)), hax.zeros((each, embed, inner))
+        )
+        shared = Mlp.blank(spec.shared, embed) if spec.shared else None
+        shared_gate = blank_linear(embed, Axis("gate", 1)) if spec.shared else None
+        return Mixture(blank_linear(embed, each), experts, shared, shared_gate, spec)
+
+    def __call__(self, x: NamedArray, dropout: Dropout | None) -> NamedArray:
+        by_row, specs = PartitionSpec("data"), hax.tree_util.tree_map(_partition_spec, self.experts)
+        per_device = jax.shard_map(
+            self._mix, in_specs=(specs, by_row, by_row, by_row), out_specs=by_row, check_vma=False
+        )
+        out = hax.named(per_device(self.experts, x.array, *self._route(x)), x.axes)
+        if self.shared_expert and self.shared_expert_gate:
+            out += nn.sigmoid(self.shared_expert_gate(x))["gate", 0] * self.shared_expert(x, dropout)
+        return out
+
+    def _route(self, x: NamedArray) -> tuple[jax.Array, jax.Array]:
+        """Choose each token's experts, and weigh them. It works in float32, or logits would often tie."""
+        logits = checkpoint_name(self.gate(x.astype(jnp.float32)).array, SAVEABLE)
+        _, chosen = jax.lax.top_k(jax.lax.stop_gradient(logits), self.spec.chosen)
+        # A masked sum, since the gradient of a gather is a scatter, which a GPU is slow to keep in order.
+        is_chosen = chosen[..., None] == jnp.arange(self.spec.count)
+        shares = jnp.where(is_chosen, jax.nn.softmax(logits)[..., None, :], 0).sum(axis=-1)
+        return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.spec.renormalized else shares
+
+    def _mix(self, experts: Experts, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+        """Give one device's tokens to their experts. Like any weights, those are gathered for one layer."""
+        gate_up, down = map(_gathered, (experts.gate_up_proj, experts.down_proj))
+        order = jnp.argsort(chosen.ravel())
+        back, sizes = jnp.argsort(order), (chosen.reshape(-1, 1) == jnp.arange(self.spec.count)).sum(axis=0)
+        copies = _permute(jnp.repeat(x.reshape(-1, x.shape[-1]), self.spec.chosen, axis=0), order, back)
+        gate, up = jnp.split(checkpoint_name(grouped_product(copies, gate_up, sizes), SAVEABLE), 2, axis=-1)
+        # Weighed before the last product, so that the backward pass has no need of that product's output.
+        inner = ACTIVATIONS[self.spec.activation](gate) * up * _permute(shares.reshape(-1, 1), order, back)
+        out = _permute(grouped_product(inner.astype(x.dtype), down, sizes), back, order)
+        return out.reshape(*chosen.shape, -1).sum(axis=-2)
+
+
+def _partition_spec(weight: NamedArray) -> PartitionSpec:
+    return hax.partitioning.pspec_for_axis(weight.axes, FSDP_AXES)
+
+
+def _gathered(shard: NamedArray) -> jax.Array:
+    return jax.lax.all_gather(shard.array, "data", axis=shard.axis_names.index("embed"), tiled=True)
+
+
+@jax.custom_vjp
+def _permute(x: jax.Array, order: jax.Array, inverse: jax.Array) -> jax.Array:
+    """Reorder rows. The gradient is then a gather too."""
+    return x[order]
+
+
+_permute.defvjp(lambda x, order, inverse: (x[order], inverse), lambda inverse, d: (d[inverse], None, None))

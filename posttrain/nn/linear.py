@@ -1,0 +1,69 @@
+"""Linear layers, with or without LoRA."""
+
+from typing import Any, NamedTuple
+
+import haliax as hax
+import jax
+import jax.numpy as jnp
+from haliax import AxisSpec, NamedArray
+from jax.ad_checkpoint import checkpoint_name
+from levanter.adaptor.lora import LORA_R, LoraLinear
+
+from posttrain.nn.attention import AXES
+from posttrain.nn.blockwise import SAVEABLE
+from posttrain.settings import PROJECTIONS
+
+
+class Dropout(NamedTuple):
+    """LoRA dropout. A token's mask is seeded by a hash of its prefix, so packing does not change it."""
+
+    rate: jax.Array
+    key: jax.Array
+    prefix_hashes: jax.Array
+
+    def fold_in(self, number: jax.Array | int) -> "Dropout":
+        return self._replace(key=jax.random.fold_in(self.key, number))
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        x = x.rearrange((*AXES, ...))
+
+        def kept(prefix: jax.Array) -> jax.Array:
+            return jax.random.uniform(jax.random.fold_in(self.key, prefix), x.array.shape[2:]) >= self.rate
+
+        scaled = jnp.where(jax.vmap(jax.vmap(kept))(self.prefix_hashes), x.array / (1 - self.rate), 0)
+        return hax.named(scaled.astype(x.dtype), x.axes)
+
+
+def blank_linear(inputs: AxisSpec, outputs: AxisSpec, bias: bool = False) -> hax.nn.Linear:
+    weight = hax.zeros(hax.concat_axis_specs(outputs, inputs))
+    return hax.nn.Linear(weight, hax.zeros(outputs) if bias else None, inputs, outputs)
+
+
+def project(module: Any, name: str, x: NamedArray, dropout: Dropout | None) -> NamedArray:
+    """Apply a module's linear layer `name`, and its adapter if it has one."""
+    layer = getattr(module, name)
+    if not isinstance(layer, LoraLinear):
+        return checkpoint_name(layer(x), SAVEABLE)
+    dropped = dropout.fold_in(PROJECTIONS.index(name))(x) if dropout else x
+    narrow = checkpoint_name(layer.lora.lora_A(dropped), SAVEABLE)
+    plain = layer.wrapped(x)
+    factor = layer.lora.lora_B.weight.rearrange((*(axis.name for axis in plain.axes[2:]), LORA_R))
+    change = _lora_up(narrow.array * layer.lora.scale, factor.array)
+    return checkpoint_name(plain + hax.named(change, plain.axes), SAVEABLE)
+
+
+@jax.custom_vjp
+def _lora_up(narrow: jax.Array, factor: jax.Array) -> jax.Array:
+    """Apply LoRA's B matrix: [batch, position, rank] times [*outputs, rank]."""
+    return jnp.einsum("bpr,...r->bp...", narrow, factor)
+
+
+def _lora_up_backward(saved: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Differentiate by transposing `narrow`. JAX's rule transposes `wide`: a quarter of a pass on a CPU."""
+    narrow, factor = saved
+    transposed = jax.lax.optimization_barrier(jnp.moveaxis(narrow, -1, 0))
+    d_factor = jax.lax.optimization_barrier(jnp.tensordot(transposed, wide, 2))
+    return jnp.tensordot(wide, factor, factor.ndim - 1), jnp.moveaxis(d_factor, 0, -1)
+
+
+_lora_up.defvjp(lambda *both: (_lora_up(*both), both), _lora_up_backward)

@@ -1,0 +1,43 @@
+"""The gated MLP."""
+
+from functools import partial
+
+import equinox as eqx
+import haliax as hax
+import jax
+from haliax import Axis, NamedArray, nn
+
+from posttrain.hf import layers
+from posttrain.nn.linear import Dropout, blank_linear, project
+
+ACTIVATIONS = {
+    "silu": jax.nn.silu,
+    "gelu": partial(jax.nn.gelu, approximate=False),
+    "gelu_new": jax.nn.gelu,
+    "gelu_pytorch_tanh": jax.nn.gelu,
+}
+
+
+class Mlp(eqx.Module):
+    gate_proj: nn.Linear | None
+    up_proj: nn.Linear | None
+    gate_up_proj: nn.Linear | None
+    down_proj: nn.Linear
+    spec: layers.Mlp = eqx.field(static=True)
+
+    @staticmethod
+    def blank(spec: layers.Mlp, embed: Axis) -> "Mlp":
+        inner = Axis("mlp", spec.size)
+        down = blank_linear(inner, embed, spec.bias)
+        if spec.fused:
+            return Mlp(None, None, blank_linear(embed, (Axis("half", 2), inner), spec.bias), down, spec)
+        up = blank_linear(embed, inner, spec.bias)
+        return Mlp(up, up, None, down, spec)
+
+    def __call__(self, x: NamedArray, dropout: Dropout | None) -> NamedArray:
+        if self.spec.fused:
+            gate, up = project(self, "gate_up_proj", x, dropout).unbind("half")
+        else:
+            gate, up = (project(self, name, x, dropout) for name in ("gate_proj", "up_proj"))
+        activated = hax.named(ACTIVATIONS[self.spec.activation](gate.array), gate.axes)
+        return project(self, "down_proj", activated * up, dropout)
