@@ -9,7 +9,7 @@ It compares greedy answers, and the log-probs and gradients of Stepwell's packed
 sequences. Then, in place of training, every trainable weight is moved at random, which shows a swapped axis
 more surely. That policy's logits, with its adapters unmerged, are held against those of each folder that
 `export` writes, and the adapter's gradients against PEFT's. A gradient's difference is relative to its
-largest value. --record notes what transformers gave for the tests, which run without it.
+largest value. --record only notes what transformers gives, for the tests, which run without it.
 """
 
 import argparse
@@ -146,6 +146,14 @@ def relative_gap(ours: dict, theirs: dict) -> float:
     return max(float(abs(ours[name] - each).max() / abs(each).max()) for name, each in theirs.items())
 
 
+def record(jobs: dict, measured: list[dict]) -> None:
+    noted = json.loads(RECORD.read_text())
+    for (name, (*_, out)), theirs in zip(jobs.items(), measured, strict=True):
+        noted[name] = theirs | {"gradient": probes.sketch(load_file(f"{out}/full")).round(4).tolist()}
+    lines = (f'"{name}": {json.dumps(each)}' for name, each in noted.items())
+    RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
 def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("peer_python")
@@ -169,29 +177,22 @@ def main() -> int:
                 "save",
                 [(tiny.build_tiny_model(f"{to}-raw", **CASES[name]), to) for name, to in cases.items()],
             )
-        results, jobs, bench = [], [], Bench(scratch)
+        jobs = {name: [folder, {}, tempfile.mkdtemp(dir=scratch)] for name, folder in cases.items()}
+        if args.record:
+            record(jobs, peer("measure", list(jobs.values())))
+            return 0
+        results, bench, worst = {}, Bench(scratch), 0.0
         for name, folder in cases.items():
-            family = CASES.get(name, {}).get("family")
-            *result, exports = ours(
-                bench(custom_model(Source(folder), family)).path if family else Path(folder), bench
-            )
-            results.append(result)
-            jobs.append((folder, exports, tempfile.mkdtemp(dir=scratch)))
-
-        worst, record = 0.0, json.loads(RECORD.read_text())
-        for name, (found, gradients), theirs, job in zip(
-            cases, results, peer("measure", jobs), jobs, strict=True
-        ):
+            if family := CASES.get(name, {}).get("family"):
+                folder = bench(custom_model(Source(folder), family)).path
+            *results[name], jobs[name][1] = ours(Path(folder), bench)
+        for name, theirs in zip(jobs, peer("measure", list(jobs.values())), strict=True):
+            found, gradients = results[name]
             gaps = {kind: float(np.abs(np.subtract(found[kind], theirs[kind])).max()) for kind in found}
-            expected = {kind: load_file(f"{job[-1]}/{kind}") for kind in gradients}
-            gaps |= {f"{kind} gradients": relative_gap(gradients[kind], expected[kind]) for kind in gradients}
+            for kind, each in gradients.items():
+                gaps[f"{kind} gradients"] = relative_gap(each, load_file(f"{jobs[name][2]}/{kind}"))
             print(f"{name}: " + ", ".join(f"{kind} {gap:.1e}" for kind, gap in gaps.items()))
             worst = np.max([worst, *gaps.values()])
-            record[name] = {kind: theirs[kind] for kind in ("logprobs", "greedy")}
-            record[name]["gradient"] = probes.sketch(expected["full"]).round(4).tolist()
-    if args.record:
-        lines = (f'"{name}": {json.dumps(each)}' for name, each in record.items())
-        RECORD.write_text("{\n" + ",\n".join(lines) + "\n}\n")
     return 0 if worst < TOLERANCE else 1
 
 

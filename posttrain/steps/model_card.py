@@ -12,7 +12,7 @@ from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
 from posttrain.settings import Loss, Training
 from posttrain.steps.export import export
-from posttrain.steps.models import download
+from posttrain.steps.models import custom_model, download
 from posttrain.steps.on_policy import train_distill, train_grpo
 from posttrain.steps.train import train_dpo, train_sft
 
