@@ -4,7 +4,7 @@ To a sampler, a cache is any pytree whose arrays have one row for each sequence 
 rows, and never looks inside one. A token at position -1 is padding, and must leave the cache as it was.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +16,7 @@ from posttrain.nn import blockwise
 class KVCache(NamedTuple):
     keys: jax.Array  # [rows, layers, kv_heads, length, head_size]
     values: jax.Array
+    shared: jax.Array | None = None  # See `in_groups`.
 
     @staticmethod
     def empty(spec: Attention, layers: int, rows: int, length: int, dtype: str) -> "KVCache":
@@ -30,23 +31,51 @@ class KVCache(NamedTuple):
             return at.set(new.astype(old.dtype), mode="drop", wrap_negative_indices=False)
 
         write = jax.vmap(write_row)
-        return KVCache(write(self.keys, positions, keys), write(self.values, positions, values))
+        return self._replace(
+            keys=write(self.keys, positions, keys), values=write(self.values, positions, values)
+        )
 
     def attend(
         self, layer: jax.Array, positions: jax.Array, q: jax.Array, window: jax.Array, cap: float | None
     ) -> jax.Array:
         """Attend to one layer's cache, block by block, so that the cost follows the part that is in use."""
-        size, (rows, _, heads, _, head_size) = _block_size(), self.keys.shape
+        size, softmax, first = _block_size(), blockwise.RunningSoftmax.start(q), jnp.zeros((), int)
 
-        def key_block(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
-            start, shape = (0, layer, 0, number * size, 0), (rows, 1, heads, size, head_size)
-            k, v = (jax.lax.dynamic_slice(each, start, shape)[:, 0] for each in self)
-            distance = positions[:, None, None, :, None] - (number * size + jnp.arange(size))
-            return softmax.add(q, k, v, (distance >= 0) & (distance < window), cap)
+        def add_blocks(start: Any, stop: Any, q: jax.Array, positions: jax.Array, softmax: Any) -> Any:
+            """Add some blocks of keys. With fewer rows of queries, each reads the first row of its group."""
+            grouped = [each.reshape(len(q), -1, *each.shape[1:]) for each in (self.keys, self.values)]
+            shape = len(q), 1, 1, q.shape[1], size, self.keys.shape[-1]
 
-        blocks = jnp.maximum(positions.max(), 0) // size + 1
-        softmax = jax.lax.fori_loop(0, blocks, key_block, blockwise.RunningSoftmax.start(q))
+            def add(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
+                corner = 0, 0, layer, 0, number * size, 0
+                k, v = (jax.lax.dynamic_slice(each, corner, shape)[:, 0, 0] for each in grouped)
+                distance = positions[:, None, None, :, None] - (number * size + jnp.arange(size))
+                return softmax.add(q, k, v, (distance >= 0) & (distance < window), cap)
+
+            return jax.lax.fori_loop(start, stop, add, softmax)
+
+        if self.shared is not None:  # A group's rows have one query each, which are taken as one row's.
+            groups, first = len(self.shared), self.shared.min() // size
+            queries = q[:, :, :, 0].reshape(groups, -1, *q.shape[1:3], q.shape[4]).transpose(0, 2, 3, 1, 4)
+            start = blockwise.RunningSoftmax.start(queries)
+            softmax = jax.tree.map(
+                lambda x: x.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:4], -1),
+                add_blocks(0, first, queries, positions.reshape(groups, -1), start),
+            )
+        softmax = add_blocks(first, jnp.maximum(positions.max(), 0) // size + 1, q, positions, softmax)
         return softmax.out / softmax.total
+
+
+def in_groups(cache: Any, shared: jax.Array | None) -> Any:
+    """Split the rows into equal groups, of which each begins with as many equal tokens as `shared` says.
+
+    Attention reads those once for a group. With long prompts, reading them is most of a decoding step.
+    """
+
+    def is_kv(node: Any) -> bool:
+        return isinstance(node, KVCache)
+
+    return jax.tree.map(lambda x: x._replace(shared=shared) if is_kv(x) else x, cache, is_leaf=is_kv)
 
 
 def _block_size() -> int:

@@ -10,7 +10,7 @@ import numpy as np
 from jax.sharding import PartitionSpec
 from levanter.adaptor.lora import LowRankLinear
 
-from posttrain.nn import attention, devices, models
+from posttrain.nn import attention, devices, kv_cache, models
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.models import PyTree
 from posttrain.nn.unmerged import UnmergedLinear
@@ -30,12 +30,13 @@ class Rows(NamedTuple):
     token: Any  # the next input
     position: Any  # that token's
     remaining: Any  # how many more tokens it may sample; 0 if the row is free
+    prompt: Any  # the number of the prompt that its cache begins with
     key: Any
 
     @staticmethod
     def free(count: int) -> "Rows":
-        token, position, remaining = np.zeros((3, count), np.int32)
-        return Rows(token, position, remaining, np.zeros((count, 2), np.uint32))
+        token, position, remaining, prompt = np.zeros((4, count), np.int32)
+        return Rows(token, position, remaining, prompt, np.zeros((count, 2), np.uint32))
 
 
 class Decoding(NamedTuple):
@@ -46,6 +47,7 @@ class Decoding(NamedTuple):
     distribution: Distribution
     stops: np.ndarray
     fewest_busy: np.ndarray  # It returns as soon as fewer rows than this are busy.
+    shared: np.ndarray | None  # as for `kv_cache.in_groups`
 
 
 @eqx.filter_jit
@@ -98,12 +100,13 @@ def decode(fixed: Decoding, cache: Cache, precision: str) -> tuple[Draw, Cache]:
         number, rows, draws, cache = state
         busy = rows.remaining > 0
         context = attention.cached(jnp.where(busy, rows.position, -1)[:, None])
-        hidden, cache = model(rows.token[:, None], context, cache=cache)
+        hidden, cache = model(rows.token[:, None], context, cache=kv_cache.in_groups(cache, fixed.shared))
         logits = model.logits(hidden[:, 0])
         drawn = draw(logits, noise.gumbel(rows.key, rows.position, logits.shape[-1]), fixed.distribution)
         draws = jax.tree.map(lambda old, new: old.at[:, number].set(jnp.where(busy, new, -1)), draws, drawn)
         remaining = jnp.where(busy & ~jnp.isin(drawn.token, fixed.stops), rows.remaining - 1, 0)
-        return number + 1, Rows(drawn.token, rows.position + 1, remaining, rows.key), draws, _by_row(cache)
+        rows = rows._replace(token=drawn.token, position=rows.position + 1, remaining=remaining)
+        return number + 1, rows, draws, _by_row(kv_cache.in_groups(cache, None))
 
     blank = Draw(*(jnp.full((len(fixed.rows.token), BURST), -1, kind) for kind in (int, float, float)))
     *_, draws, cache = jax.lax.while_loop(goes_on, next_token, (0, fixed.rows, blank, cache))

@@ -7,10 +7,11 @@ Once no answer is waiting, the batch narrows as its answers end.
 All hosts of a gang must make the same calls, and all get every answer.
 """
 
+import math
 from collections.abc import Callable, Generator, Iterator, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
-from itertools import batched, chain, takewhile
+from itertools import batched, chain
 from pathlib import Path
 from typing import Any, Literal, NamedTuple
 
@@ -20,6 +21,7 @@ import numpy as np
 from executor import Hardware, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices
+from posttrain.planning.bin_packing import common_prefix
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.sampling_plan import SamplingPlan, plan_sampling
 from posttrain.sampling import noise, programs
@@ -98,6 +100,7 @@ class Sampler:
         self._plan = partial(plan_sampling, costs, hardware, prompts, group_size, oom_retries=oom_retries)
         self.plan, self._heartbeat = self._plan(length), heartbeat  # that of the longest prompt
         self._folder, self._vocab_size, self._precision = folder, costs.model.vocab_size, precision
+        self._group_size = group_size if group_size > 1 else 8  # Single answers may share a system prompt.
         self._sampling, self._stops, self._decode = sampling, list(stops), decode
 
     def sample(self, policy: Policy, prompts: Sequence[Prompt]) -> list[list[Answer]]:
@@ -111,7 +114,9 @@ class Sampler:
             self._check(prompt)
         if not prompts:
             return
-        heads = [list(prompt.tokens[:-1]) for prompt in prompts]  # Decoding reads a prompt's last token.
+        heads = [
+            np.array(prompt.tokens[:-1], np.int32) for prompt in prompts
+        ]  # Decoding reads the last token.
         plan, prefix = self._plan_call(prompts, heads)
         waves = self._prefilled(policy, plan, prompts, heads, prefix)
         distribution, stops = Distribution.of(self._sampling), np.array(self._stops, np.int32)
@@ -130,7 +135,7 @@ class Sampler:
                 sources = np.full(width, -1, np.int32)
                 for row, (source, answer) in zip(free, ready, strict=False):
                     sources[row], busy[row], waiting = source, answer, waiting - 1
-                    self._start(rows, row, prompts[answer.prompt], answer.sample)
+                    self._start(rows, row, prompts[answer.prompt], answer)
                 cache, ready = programs.copy_rows((prefilled, sources), cache), ready[len(free) :]
 
             fewest = len(busy)  # Decoding pauses as soon as a row can be refilled, or the batch can narrow.
@@ -139,8 +144,9 @@ class Sampler:
                 waves.close()
                 rows, busy, cache = _narrowed(plan, rows, busy, cache)
                 fewest = min(fewest, 1 + max((w for w in plan.widths if w < len(rows.token)), default=0))
+            shared = _shared_tokens(rows, heads, self._group_size)
             inputs = programs.Decoding(
-                policy, devices.shard_batch(rows), distribution, stops, np.asarray(fewest, np.int32)
+                policy, devices.shard_batch(rows), distribution, stops, np.asarray(fewest, np.int32), shared
             )
             draws, cache = programs.decode(inputs, cache, self._precision)
             draws, rows = jax.tree.map(np.asarray, draws), Rows(*map(np.copy, rows))
@@ -170,28 +176,29 @@ class Sampler:
     def _max_tokens(self, prompt: Prompt) -> int:
         return self._sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
 
-    def _plan_call(self, prompts: Sequence[Prompt], heads: list[list[int]]) -> tuple[SamplingPlan, list[int]]:
+    def _plan_call(
+        self, prompts: Sequence[Prompt], heads: list[np.ndarray]
+    ) -> tuple[SamplingPlan, np.ndarray]:
         """Return a plan for these prompts, and the prefix that is computed once, such as a system prompt."""
         needed, length = max(len(each.tokens) + self._max_tokens(each) for each in prompts), self.plan.length
         while length // 2 >= max(needed, _SHORTEST_CACHE):  # One long prompt must not slow every call.
             length //= 2
-        common = takewhile(lambda column: len(set(column)) == 1, zip(*heads, strict=False))
-        prefix = [column[0] for column in common]
+        prefix = heads[0][: min(common_prefix(heads[0], head) for head in heads)]
         plan = self._plan(length, prefix=len(prefix), longest=max(map(len, heads)))
-        return plan, prefix if plan.prefix_chunk else []
+        return plan, prefix if plan.prefix_chunk else prefix[:0]
 
     def _prefilled(
         self,
         policy: Policy,
         plan: SamplingPlan,
         prompts: Sequence[Prompt],
-        heads: list[list[int]],
-        prefix: list[int],
+        heads: list[np.ndarray],
+        prefix: np.ndarray,
     ) -> Generator[tuple[Cache, list[tuple[int, Answer]]]]:
         """Yield caches of a few prompts each, with their answers."""
         chips, size = jax.device_count(), plan.prefill_rows
         shared = programs.empty_cache(policy, chips, plan.length, self._precision)
-        if prefix:
+        if len(prefix):
             shared = self._prefill(policy, shared, [prefix] * chips, 0, (chips, plan.prefix_chunk))
 
         def read(wave: Sequence[int]) -> Cache:
@@ -206,7 +213,7 @@ class Sampler:
             yield read(wave), list(chain(*groups))
 
     def _prefill(
-        self, policy: Policy, cache: Cache, prompts: list[list[int]], start: int, shape: tuple[int, int]
+        self, policy: Policy, cache: Cache, prompts: list[np.ndarray], start: int, shape: tuple[int, int]
     ) -> Cache:
         for first in range(start, max(map(len, prompts)), size := shape[1]):
             tokens, positions = np.zeros(shape, np.int32), np.full(shape, -1, np.int32)
@@ -218,9 +225,13 @@ class Sampler:
             self._heartbeat()
         return cache
 
-    def _start(self, rows: Rows, row: int, prompt: Prompt, sample: int) -> None:
+    def _start(self, rows: Rows, row: int, prompt: Prompt, answer: Answer) -> None:
+        rows.prompt[row] = answer.prompt
         rows.token[row], rows.position[row] = prompt.tokens[-1], len(prompt.tokens) - 1
-        rows.remaining[row], rows.key[row] = self._max_tokens(prompt), noise.key_of(prompt.seeds[sample])
+        rows.remaining[row], rows.key[row] = (
+            self._max_tokens(prompt),
+            noise.key_of(prompt.seeds[answer.sample]),
+        )
 
     def _advance(self, rows: Rows, row: int, answer: Answer, draws: Draw) -> None:
         """Add a row's new tokens to its answer, as far as the first that ends it."""
@@ -268,6 +279,17 @@ def _narrowed(
     moved = {new: busy[old] for new, old in enumerate(kept.tolist()) if old in busy}
     narrower = programs.take_rows(cache, devices.shard_batch(on_chip.ravel()))
     return Rows(*(each[kept] for each in rows)), moved, narrower
+
+
+def _shared_tokens(rows: Rows, heads: list[np.ndarray], group_size: int) -> np.ndarray | None:
+    """Split the rows into groups, and count the tokens that every busy row shares with its group's first."""
+    size = math.gcd(len(rows.token) // jax.device_count(), group_size)
+    if size == 1:
+        return None
+    firsts, is_busy = np.repeat(rows.prompt[::size], size), rows.remaining > 0
+    pairs = set(zip(firsts[is_busy].tolist(), rows.prompt[is_busy].tolist(), strict=True))
+    fewest = min(common_prefix(heads[first], heads[own]) for first, own in pairs)
+    return np.full(len(rows.token) // size, fewest, np.int32)
 
 
 def context_length(folder: Path) -> int | None:

@@ -27,6 +27,9 @@ PROMPTS = [
     Prompt.group(_SYSTEM + _RANDOM.randint(24, 300, length).tolist(), 3, (7, 2, number))
     for number, length in enumerate([1, 33, 12, 2, 20])
 ]
+LONG = [
+    Prompt.group(_SYSTEM + _RANDOM.randint(24, 300, 30).tolist(), 2, (n,)) for n in range(4)
+]  # over a block
 
 
 @pytest.fixture(autouse=True)
@@ -76,9 +79,10 @@ def plain_answer(policy, prompt, seed):
     return tokens, logprobs, entropies
 
 
-def test_each_answer_is_what_its_prompt_and_seed_give_alone(folder, policy):
-    groups = sampler_of(folder).sample(policy, PROMPTS)
-    for prompt, group in zip(PROMPTS, groups, strict=True):
+@pytest.mark.parametrize("prompts", [PROMPTS, LONG], ids=["refilled", "read once for a group"])
+def test_each_answer_is_what_its_prompt_and_seed_give_alone(folder, policy, prompts):
+    groups = sampler_of(folder).sample(policy, prompts)
+    for prompt, group in zip(prompts, groups, strict=True):
         for seed, answer in zip(prompt.seeds, group, strict=True):
             tokens, logprobs, entropies = plain_answer(policy, prompt.tokens, seed)
             assert answer.tokens == tokens
@@ -131,7 +135,9 @@ def test_a_prompt_is_computed_once_and_finished_rows_are_refilled_and_then_dropp
 def test_one_long_prompt_does_not_shape_the_calls_without_it(folder):
     sampler = Sampler(folder, SAMPLING, "float32", STOPS, str, longest_prompt=4084, prompts=2)
     for tokens, length in [(9, 512), (501, 1024), (4084, 4096)]:
-        assert sampler._plan_call([Prompt([5] * tokens, [(0,)])], [[5] * (tokens - 1)])[0].length == length
+        assert (
+            sampler._plan_call([Prompt([5] * tokens, [(0,)])], [np.full(tokens - 1, 5)])[0].length == length
+        )
 
 
 def test_a_stop_string_ends_an_answer_at_the_token_that_completes_it(folder, policy):
