@@ -110,6 +110,15 @@ def test_a_time_limit_gives_notice_before_slurm_ends_the_job(fleet, cluster):
 
 
 @pytest.mark.slow
+def test_a_step_that_outlasts_the_time_limit_with_no_checkpoint_is_not_started_again(fleet):
+    project = fleet()
+    project.edit("stepwell.toml", '"main"', '"main", time = 1')
+    project.script("@step\ndef long(ctx): time.sleep(600)\nmain(long())")
+    step = project.finish(project.start("experiment.py", "--json"), status=1).steps["long"]
+    assert step["attempts"] == 1 and "time limit without saving a checkpoint" in step["error"]
+
+
+@pytest.mark.slow
 def test_status_gives_slurms_reason_and_the_queue_stays_within_its_cap(fleet, cluster):
     project = fleet(region_settings="max_jobs = 2")
     project.edit("stepwell.toml", '"main"', '"main", begin = "now+1hour"')

@@ -29,6 +29,11 @@ _TICK_SECONDS = 0.02
 _INVENTORY_SECONDS = 30
 _RETRY_SECONDS = 10
 
+_OUT_OF_TIME = (
+    "It reached the time limit without saving a checkpoint, so another attempt would only repeat that. "
+    "Raise the region's limit, or have the step checkpoint."
+)
+
 
 @dataclass(eq=False)
 class _Job:
@@ -36,6 +41,7 @@ class _Job:
     since: float = field(default_factory=time.monotonic)  # When it was submitted, and later when it was sent.
     message: int = 0  # The number of the message that carried it.
     has_begun: bool = False
+    has_saved: bool = False
     reason: str | None = None  # The last that was given for its wait.
 
     def __post_init__(self) -> None:
@@ -148,6 +154,7 @@ class AllocationPool:
             if (job := allocation.job) and job.id == id:
                 self._emit((id, event))
                 job.has_begun, allocation.last_needed = True, time.monotonic()
+                job.has_saved = isinstance(event, Update) and event.status.checkpointed
                 allocation.job = job if isinstance(event, Update) else None
         if (job := allocation.job) and not batch["is_open"] and batch["received"] <= job.message:
             self._waiting.insert(0, job)  # It was sent just as the agent closed.
@@ -157,6 +164,8 @@ class AllocationPool:
         allocation.reason = report.reason
         if report.state is State.UNKNOWN and allocation.has_started:
             allocation.is_open = False  # Its job's lease says whether that still runs.
+        elif report.is_out_of_time and (job := allocation.job) and job.has_begun and not job.has_saved:
+            self._lose(allocation, f"{report.reason}\n{_OUT_OF_TIME}", Outcome.FAILED)
         elif report.state in (State.ENDED, State.UNKNOWN):
             self._lose(allocation, report.reason, report.outcome)
 

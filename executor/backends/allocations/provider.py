@@ -43,6 +43,7 @@ class Report:
     state: State
     reason: str = ""  # What it waits for, or how it ended.
     outcome: Outcome = Outcome.LOST  # For a job that it was running when it ended.
+    is_out_of_time: bool = False
 
 
 class Provider(Protocol):

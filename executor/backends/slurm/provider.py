@@ -139,4 +139,5 @@ def _report(job: str, log: Path, state: str = "", reason: str = "") -> Report:
     if state == "FAILED" and not log.exists():
         detail = f"Its node cannot write to {log.parent}. Put the region's store on a shared file system."
     outcome = Outcome.OUT_OF_MEMORY if state == "OUT_OF_MEMORY" else Outcome.LOST
-    return Report(State.ENDED, f"Slurm job {job} has ended ({state or 'purged'}).\n{detail}".strip(), outcome)
+    reason = f"Slurm job {job} has ended ({state or 'purged'}).\n{detail}".strip()
+    return Report(State.ENDED, reason, outcome, is_out_of_time=state == "TIMEOUT")
