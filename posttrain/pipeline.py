@@ -23,6 +23,7 @@ from posttrain.settings import (
     PolicyLoss,
     Reading,
     Rewards,
+    Sampling,
     Training,
     added,
 )
@@ -277,6 +278,11 @@ class _OnPolicySteps(_SharedSteps):
 
     def arguments(self) -> dict[str, Any]:
         """Return what both training and evaluation take."""
+        if self.config.sampling != Sampling() and not self.config.prompts:
+            raise UsageError(
+                "`sampling` shapes only the answers to `prompts`, which is not set. Training samples with "
+                "the config's own max_tokens, stop and, in GRPO, temperature, and has no top_p or top_k."
+            )
         return {
             "model": self.model,
             "tokenizer": self.tokenizer,

@@ -41,47 +41,61 @@ def answer_weights(lengths: np.ndarray, normalization: Normalization, limit: int
 
 @dataclass(frozen=True)
 class PolicyGradient:
-    """A loss whose examples are tokens. Each array has a value for each."""
+    """A loss whose examples are distinct tokens: answers that begin alike have those tokens in common.
+
+    Such a token has one r. So its costs add up to two terms, for the advantages above and below 0.
+    """
 
     settings: PolicyLoss
+    merged: np.ndarray  # For each token of each answer: its number among the distinct tokens,
     advantages: np.ndarray
     weights: np.ndarray
-    sampled: np.ndarray  # the sampler's log-probs
-    reference: np.ndarray | None = None
-    old: np.ndarray | None = None  # the trainer's, before the first update on these tokens
+    sampled: np.ndarray  # and the sampler's log-prob.
+    reference: np.ndarray | None = None  # For each distinct token: the reference's log-prob,
+    old: np.ndarray | None = None  # and the trainer's, before the first update on these tokens.
 
     @staticmethod
     def loss(logprobs: Any, inputs: LossInputs) -> Any:
         from jax.lax import stop_gradient
 
-        return inputs["weight"] * _terms(logprobs, stop_gradient(logprobs), inputs)["loss"]
+        return _terms(logprobs, stop_gradient(logprobs), inputs)["loss"]
 
     def loss_inputs(self, indices: np.ndarray) -> LossInputs:
         settings, ones = self.settings, np.ones(len(indices))
+
+        def total(values: np.ndarray | None = None) -> np.ndarray:
+            return np.bincount(self.merged, values)[indices]
+
         inputs = {
-            "advantage": self.advantages[indices],
-            "weight": self.weights[indices],
-            "sampled": self.sampled[indices],
+            "above": total(self.weights * np.maximum(self.advantages, 0)),
+            "below": total(self.weights * np.minimum(self.advantages, 0)),
+            "sampled": total(self.sampled) / total(),
             "old": 0 * ones if self.old is None else self.old[indices],
             "is_reused": (self.old is not None) * ones,
             "lowest": (1 - settings.epsilon) * ones,
             "highest": (1 + settings.epsilon_high) * ones,
         }
         if self.reference is not None:
-            inputs |= {"reference": self.reference[indices], "beta": settings.beta * ones}
+            inputs |= {"reference": self.reference[indices], "beta": settings.beta * total(self.weights)}
         return inputs
 
     def metrics(self, indices: np.ndarray, logprobs: np.ndarray) -> dict[str, float]:
         if not len(indices):
             return {"loss": 0.0}
-        inputs, logprobs = self.loss_inputs(indices), logprobs.astype(float)
-        terms = _terms(logprobs, logprobs, inputs)
-        loss, gap = inputs["weight"] @ terms.pop("loss"), terms.pop("gap")
-        return {name: float(values.mean()) for name, values in terms.items()} | {
-            "loss": float(loss),
-            "sampling/sampling_logp_difference/mean": float(gap.mean()),
-            "sampling/sampling_logp_difference/max": float(gap.max()),
-        }
+        logprobs = logprobs.astype(float)
+        terms = _terms(logprobs, logprobs, self.loss_inputs(indices))
+        by_token = {name: values[self.merged] for name, values in terms.items()}
+        low, high = by_token["low"] & (self.advantages < 0), by_token["high"] & (self.advantages > 0)
+        gap = np.abs(by_token["old"] - self.sampled)
+        found = {
+            "loss": terms["loss"].sum(),
+            "clip_ratio/low_mean": low.mean(),
+            "clip_ratio/high_mean": high.mean(),
+            "clip_ratio/region_mean": (low | high).mean(),
+            "sampling/sampling_logp_difference/mean": gap.mean(),
+            "sampling/sampling_logp_difference/max": gap.max(),
+        } | ({"kl": by_token["kl"].mean()} if "kl" in terms else {})
+        return {name: float(value) for name, value in found.items()}
 
     def for_first_batch(self, indices: np.ndarray, score: Callable[[], np.ndarray]) -> "PolicyGradient":
         return self
@@ -92,20 +106,16 @@ class PolicyGradient:
 
 def _terms(logprobs: Any, constant: Any, inputs: LossInputs) -> dict[str, Any]:
     """Compute each token's loss and metrics, in JAX or NumPy. `constant` is `logprobs` with no gradient."""
-    xp, advantage = logprobs.__array_namespace__(), inputs["advantage"]
+    xp = logprobs.__array_namespace__()
     old = xp.where(inputs["is_reused"] > 0, inputs["old"], constant)
     ratio = xp.exp(logprobs - old)
-    low, high = (ratio < inputs["lowest"]) & (advantage < 0), (ratio > inputs["highest"]) & (advantage > 0)
-    clipped = xp.where(low, inputs["lowest"], xp.where(high, inputs["highest"], ratio))
-    terms = {
-        "loss": -xp.minimum(xp.exp(old - inputs["sampled"]), _MAX_CORRECTION) * clipped * advantage,
-        "gap": xp.abs(old - inputs["sampled"]),
-        "clip_ratio/low_mean": low,
-        "clip_ratio/high_mean": high,
-        "clip_ratio/region_mean": low | high,
-    }
+    low, high = ratio < inputs["lowest"], ratio > inputs["highest"]
+    above, below = xp.where(high, inputs["highest"], ratio), xp.where(low, inputs["lowest"], ratio)
+    correction = xp.minimum(xp.exp(old - inputs["sampled"]), _MAX_CORRECTION)
+    loss = -correction * (above * inputs["above"] + below * inputs["below"])
+    terms = {"loss": loss, "old": old, "low": low, "high": high}
     if "reference" in inputs:
-        distance = xp.where(inputs["weight"] > 0, inputs["reference"] - logprobs, 0)  # Padding may overflow.
+        distance = xp.where(inputs["beta"] > 0, inputs["reference"] - logprobs, 0)  # Padding may overflow.
         terms["kl"] = ratio * (xp.expm1(distance) - distance)
-        terms["loss"] = terms["loss"] + inputs["beta"] * terms["kl"]
+        terms["loss"] = loss + inputs["beta"] * terms["kl"]
     return terms

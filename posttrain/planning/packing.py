@@ -9,14 +9,13 @@ sequence's last token is only ever a target, so it takes no position in either l
 """
 
 from collections.abc import Sequence
-from itertools import batched
 from typing import NamedTuple
 
 import numpy as np
 
 from posttrain.data.token_cache import Example
 from posttrain.planning.bin_packing import SLOTS, Shape, assign_rows, common_prefix, measure
-from posttrain.planning.rollout_shapes import fill_rows
+from posttrain.planning.rollout_shapes import assign_answers
 
 
 class PackedRows(NamedTuple):
@@ -56,19 +55,17 @@ def pack(examples: Sequence[Example], shapes: Sequence[Shape]) -> list[MicroBatc
     return micro_batches
 
 
-def pack_by_token(examples: Sequence[Example], shapes: Sequence[Shape]) -> list[MicroBatch]:
+def pack_by_token(examples: Sequence[Example], shapes: Sequence[Shape], lanes: int = 1) -> list[MicroBatch]:
     """Pack sampled answers, one to an example, so that the answers to a prompt share it.
 
     `indices` is [rows, scored], and numbers the scored tokens of all the examples from first to last.
     """
-    largest = max(shapes, key=lambda shape: shape.length)
     starts, micro_batches = np.cumsum([0, *(example.scored for example in examples)]), []
-    for rows in batched(fill_rows(examples, largest), largest.rows):
-        holding = (s for s in shapes if all(r.tokens <= s.length and r.scored <= s.scored for r in rows))
-        packed, filled = empty_micro_batch(min(holding, key=lambda shape: shape.cost), by_token=True), 0
+    for shape, rows in assign_answers(examples, shapes, lanes):
+        packed, filled = empty_micro_batch(shape, by_token=True), 0
         for number, (group, *_) in enumerate(rows):
             row = PackedRows(*(array[number] for array in packed.rows))
-            filled += _lay_out([examples[index] for index in group], row, largest.shared)
+            filled += _lay_out([examples[index] for index in group], row, shape.shared)
             for answer_id, index in enumerate(group):
                 packed.indices[number, row.answer_ids == answer_id] = range(*starts[index : index + 2])
         micro_batches.append(packed._replace(filled=filled))

@@ -22,6 +22,7 @@ from posttrain.nn import models
 from posttrain.nn.logprobs import ForwardConfig, score_tokens
 from posttrain.planning.execution_plan import ExecutionPlan, Kernel
 from posttrain.planning.packing import pack_by_token
+from posttrain.planning.rollout_shapes import merge_tokens
 from posttrain.rollouts.alignment import starts_after, text_and_starts
 from posttrain.rollouts.calls import on_first_host
 from posttrain.rollouts.episodes import Turn, opened_reasoning
@@ -117,7 +118,8 @@ class LocalTeacher:
         # Whether the fused kernel can be used was decided for the student.
         kernel = Kernel.LARGE_BLOCKS if plan.attention == Kernel.FUSED else plan.attention
         forward = ForwardConfig(self.precision, kernel)
-        logprobs = score_tokens(*self._weights, pack_by_token(scored, [shape]), forward, plan.lanes)
+        distinct, merged = merge_tokens(scored)
+        logprobs = score_tokens(*self._weights, pack_by_token(distinct, [shape]), forward, plan.lanes)[merged]
         if not np.isfinite(logprobs).all():
             raise FloatingPointError(f"The teacher in {self.folder} gives log-probs that are not finite.")
         parts = np.split(logprobs, np.cumsum([example.scored for example in examples])[:-1])

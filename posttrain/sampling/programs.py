@@ -101,7 +101,7 @@ def decode(fixed: Decoding, cache: Cache, precision: str) -> tuple[Draw, Cache]:
         busy = rows.remaining > 0
         context = attention.cached(jnp.where(busy, rows.position, -1)[:, None])
         hidden, cache = model(rows.token[:, None], context, cache=kv_cache.in_groups(cache, fixed.shared))
-        logits = model.logits(hidden[:, 0])
+        logits = _logits(model, hidden[:, 0])
         drawn = draw(logits, noise.gumbel(rows.key, rows.position, logits.shape[-1]), fixed.distribution)
         draws = jax.tree.map(lambda old, new: old.at[:, number].set(jnp.where(busy, new, -1)), draws, drawn)
         remaining = jnp.where(busy & ~jnp.isin(drawn.token, fixed.stops), rows.remaining - 1, 0)
@@ -127,6 +127,12 @@ class _WeightsFirst(eqx.Module):
         axes = (*x.axes[:2], *outputs)
         out = hax.named(product.reshape([axis.size for axis in axes]), axes)
         return out if self.linear.bias is None else out + self.linear.bias
+
+
+def _logits(model: Decoder, hidden: jax.Array) -> jax.Array:
+    if jax.default_backend() != "cpu":
+        return model.logits(hidden)
+    return jax.lax.optimization_barrier(model.logits(model.head, hidden)).T  # as in `_WeightsFirst`
 
 
 def _model(policy: Policy, precision: str) -> Decoder:

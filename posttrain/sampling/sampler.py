@@ -100,6 +100,7 @@ class Sampler:
         self._plan = partial(plan_sampling, costs, hardware, prompts, group_size, oom_retries=oom_retries)
         self.plan, self._heartbeat = self._plan(length), heartbeat  # that of the longest prompt
         self._folder, self._vocab_size, self._precision = folder, costs.model.vocab_size, precision
+        self._compiled: set[tuple[int, int]] = set()
         self._group_size = group_size if group_size > 1 else 8  # Single answers may share a system prompt.
         self._sampling, self._stops, self._decode = sampling, list(stops), decode
 
@@ -119,9 +120,9 @@ class Sampler:
         ]  # Decoding reads the last token.
         plan, prefix = self._plan_call(prompts, heads)
         waves = self._prefilled(policy, plan, prompts, heads, prefix)
-        distribution, stops = Distribution.of(self._sampling), np.array(self._stops, np.int32)
         waiting = sum(len(prompt.seeds) for prompt in prompts)
         width = min((each for each in plan.widths if each >= waiting), default=plan.rows)
+        self._compile(policy, plan, width)
         rows, cache = Rows.free(width), programs.empty_cache(policy, width, plan.length, self._precision)
         busy: dict[int, Answer] = {}
         prefilled: Cache = None
@@ -144,12 +145,8 @@ class Sampler:
                 waves.close()
                 rows, busy, cache = _narrowed(plan, rows, busy, cache)
                 fewest = min(fewest, 1 + max((w for w in plan.widths if w < len(rows.token)), default=0))
-            shared = _shared_tokens(rows, heads, self._group_size)
-            inputs = programs.Decoding(
-                policy, devices.shard_batch(rows), distribution, stops, np.asarray(fewest, np.int32), shared
-            )
-            draws, cache = programs.decode(inputs, cache, self._precision)
-            draws, rows = jax.tree.map(np.asarray, draws), Rows(*map(np.copy, rows))
+            draws, cache = self._decode_burst(policy, rows, cache, heads, fewest)
+            rows = Rows(*map(np.copy, rows))
             self._heartbeat()
             for row, answer in list(busy.items()):
                 self._advance(rows, row, answer, draws)
@@ -175,6 +172,29 @@ class Sampler:
 
     def _max_tokens(self, prompt: Prompt) -> int:
         return self._sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
+
+    def _decode_burst(
+        self, policy: Policy, rows: Rows, cache: Cache, heads: list[np.ndarray], fewest_busy: int
+    ) -> tuple[Draw, Cache]:
+        inputs = programs.Decoding(
+            policy,
+            devices.shard_batch(rows),
+            Distribution.of(self._sampling),
+            np.array(self._stops, np.int32),
+            np.asarray(fewest_busy, np.int32),
+            _shared_tokens(rows, heads, self._group_size),
+        )
+        draws, cache = programs.decode(inputs, cache, self._precision)
+        return jax.tree.map(np.asarray, draws), cache
+
+    def _compile(self, policy: Policy, plan: SamplingPlan, widest: int) -> None:
+        """Compile for each width that a call may narrow to, so that no later step stops to do it."""
+        for width in plan.widths[plan.widths.index(widest) :]:
+            if (width, plan.length) not in self._compiled:
+                self._compiled.add((width, plan.length))
+                cache = programs.empty_cache(policy, width, plan.length, self._precision)
+                self._decode_burst(policy, Rows.free(width), cache, [], 1)
+                devices.trim_heap()
 
     def _plan_call(
         self, prompts: Sequence[Prompt], heads: list[np.ndarray]
@@ -288,7 +308,7 @@ def _shared_tokens(rows: Rows, heads: list[np.ndarray], group_size: int) -> np.n
         return None
     firsts, is_busy = np.repeat(rows.prompt[::size], size), rows.remaining > 0
     pairs = set(zip(firsts[is_busy].tolist(), rows.prompt[is_busy].tolist(), strict=True))
-    fewest = min(common_prefix(heads[first], heads[own]) for first, own in pairs)
+    fewest = min((common_prefix(heads[first], heads[own]) for first, own in pairs), default=0)
     return np.full(len(rows.token) // size, fewest, np.int32)
 
 

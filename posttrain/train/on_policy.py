@@ -21,7 +21,7 @@ from posttrain.objectives.policy_gradient import PolicyGradient, answer_weights
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import Workload
 from posttrain.planning.packing import pack_by_token
-from posttrain.planning.rollout_shapes import RolloutSizes, resident_bytes
+from posttrain.planning.rollout_shapes import RolloutSizes, merge_tokens, resident_bytes
 from posttrain.planning.schedule import Schedule
 from posttrain.rollouts.calls import Caller
 from posttrain.rollouts.episodes import Episode, Player, text_decoder
@@ -149,7 +149,7 @@ class RolloutBatches:
 
     def example_batch(self) -> Batch:
         one = np.zeros(1)
-        objective = PolicyGradient(self.loss, one, one, one, one if self.loss.beta else None)
+        objective = PolicyGradient(self.loss, np.arange(1), one, one, one, one if self.loss.beta else None)
         return Batch(objective, np.arange(1), [], BY_TOKEN, temperature=self.runner.settings.temperature)
 
     def batches(self, steps: range, policy: Callable[[], Policy]) -> Iterator[Batch]:
@@ -181,19 +181,21 @@ class RolloutBatches:
         limit = min(settings.budget, settings.max_turns * settings.max_tokens)
         weights = answer_weights(lengths, loss.normalization, limit)
         kept = [n for n in np.flatnonzero(lengths) if loss.beta or advantages[n].any()]
-        packed = pack_by_token([episodes[n].example() for n in kept], plan.training)
+        examples, merged = merge_tokens([episodes[n].example() for n in kept])
+        packed = pack_by_token(examples, plan.training, plan.lanes)
         reference = None
         if loss.beta:
             forward = ForwardConfig(plan.precision, plan.attention, temperature=settings.temperature)
             reference = score_tokens(*self._reference, packed, forward, plan.lanes)
         objective = PolicyGradient(
             loss,
+            merged,
             np.concatenate([[], *(advantages[n] for n in kept)]),
             np.repeat(weights[kept], lengths[kept]),
             np.concatenate([[], *(episodes[n].logprobs for n in kept)]),
             reference,
         )
-        tokens, reuses = np.arange(len(objective.weights)), [objective.reused] * (loss.iterations - 1)
+        tokens, reuses = np.unique(merged), [objective.reused] * (loss.iterations - 1)
         return Batch(objective, tokens, packed, BY_TOKEN, temperature=settings.temperature, reuses=reuses)
 
     def _is_masked(self, episode: Episode) -> bool:

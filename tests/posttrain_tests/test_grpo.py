@@ -20,7 +20,7 @@ import pytest
 from analysis.runs.metric_names import guess_rule
 from executor import UsageError
 from executor.identity.graph import Graph
-from posttrain import GrpoConfig, Lora, grpo
+from posttrain import GrpoConfig, Lora, Sampling, grpo
 from posttrain.train import update
 from posttrain.train.on_policy import RolloutBatches
 from tests.posttrain_tests import on_policy
@@ -161,8 +161,13 @@ def test_flat_groups_cost_no_pass_and_a_flat_start_is_reported(bench, config, tm
     run = rerun(bench, replace(config, rewards=[late], steps=2), tmp_path)
     (_, episodes), (first, second) = recorded[0], (each[3] for each in recorded[1])
     assert first.micro_batches == []
-    assert len(second.loss_inputs["weight"]) == sum(each.length for each in episodes[:8])
-    assert second.loss_inputs["weight"][0] == 1 / sum(each.length for each in episodes)
+    said = [each.turns[0].answer.tokens for each in episodes]
+    assert len(second.loss_inputs["above"]) == len(
+        {(*s[:n],) for s in said[:8] for n in range(1, len(s) + 1)}
+    )
+    assert second.loss_inputs["above"].sum() == pytest.approx(
+        sum(map(len, said[1:8:2])) / 2 / sum(map(len, said))
+    )
     assert values(run, "train/frac_reward_zero_std") == [1, 0.75]
     printed = capsys.readouterr().out
     assert printed.count("the rewards are flat") == 1
@@ -196,7 +201,10 @@ def test_an_episode_trains_only_the_models_own_tokens(bench, config, tmp_path, r
             f"?\n\nYou have {len(episode.turns)} turns."
         )
         assert episode.completion[1] == {"role": "user", "content": f"That was {len(episode.turns[0].text)}."}
-    assert inputs.loss_inputs["weight"][0] == 1 / sum(each.length for each in episodes)
+    lengths = np.reshape([each.length for each in episodes], (4, 8))
+    rewards = np.reshape([each.environment.score() for each in episodes], (4, 8))
+    above = (rewards - rewards.mean(axis=1, keepdims=True)).clip(0)
+    assert inputs.loss_inputs["above"].sum() == pytest.approx((above * lengths).sum() / lengths.sum())
     assert values(run, "train/sampling/sampling_logp_difference/max")[0] < 1e-4
     assert values(run, "train/reward") == [
         np.mean([len("".join(each.environment.said)) for each in episodes])
@@ -287,6 +295,7 @@ def test_only_what_changes_training_changes_its_hash(config):
         ({"adapter": Lora(dropout=0.1)}, "adapter.dropout must be 0"),
         ({"keep_best": "eval/val/loss"}, "one of eval/val/reward"),
         ({"num_generations": 4}, "Did you mean 'group_size'"),
+        ({"sampling": Sampling(top_p=0.9)}, "shapes only the answers to `prompts`"),
     ],
 )
 def test_a_bad_setting_is_refused_before_anything_runs(config, changes, message):

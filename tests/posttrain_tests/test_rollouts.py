@@ -18,15 +18,16 @@ from posttrain.data.chat import ChatTemplate, load_tokenizer
 from posttrain.data.formats import ChatExample
 from posttrain.data.prompt_cache import Question, open_prompts
 from posttrain.data.token_cache import Example
-from posttrain.objectives.policy_gradient import answer_weights, group_advantages
+from posttrain.objectives.policy_gradient import PolicyGradient, answer_weights, group_advantages
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.packing import pack_by_token
+from posttrain.planning.rollout_shapes import merge_tokens
 from posttrain.rollouts.calls import open_caller
 from posttrain.rollouts.episodes import Episode, Player, Turn, as_message
 from posttrain.rollouts.feedback import RewardCritic
 from posttrain.rollouts.rewards import RewardError, TrainerState
 from posttrain.sampling.sampler import Answer
-from posttrain.settings import Rewards, Rollouts
+from posttrain.settings import PolicyLoss, Rewards, Rollouts
 from posttrain.steps.on_policy import estimate_training
 from posttrain.steps.preview import preview
 from tests.posttrain_tests import on_policy
@@ -252,12 +253,31 @@ def test_packing_by_token_scores_each_token_once_after_its_own_prefix(shared):
         for at in np.flatnonzero(each.is_scored)
     ]
     found = {}
-    for _, rows, indices, *_ in pack_by_token(examples, [Shape(2, 40, 32, shared), Shape(2, 24, 16, shared)]):
+    left, merged = merge_tokens(examples)
+    for _, rows, indices, *_ in pack_by_token(left, [Shape(2, 40, 32, shared), Shape(2, 16, 8, shared)], 2):
         for row, at in zip(*np.nonzero(indices >= 0), strict=True):
             source = rows.sources[row, at]
             seen = rows.tokens[row, : source + 1][rows.subtree_end[row, : source + 1] > source]
             assert found.setdefault(indices[row, at], whole := [*seen, rows.targets[row, at]]) is whole
-    assert [found[n] for n in range(len(found))] == wanted
+    assert [found[n] for n in merged] == wanted
+    assert len(found) == len(set(map(tuple, wanted))) < len(wanted)
+
+
+def test_short_answers_are_spread_over_the_lanes_in_short_rows():
+    examples = [Example(np.arange(30), (np.full(11, n),)) for n in range(12)]
+    shapes = [Shape(1, length, length, True) for length in (240, 144, 96)]
+    assert [each.shape.length for each in pack_by_token(examples, shapes, lanes=2)] == [96, 96]
+    assert [each.shape.length for each in pack_by_token(examples[:11], shapes, lanes=1)] == [144]
+
+
+def test_a_token_that_answers_share_costs_what_it_would_in_each():
+    settings, merged = PolicyLoss(beta=0.3, iterations=2), np.array([0, 1, 2, 0, 1, 2, 0])
+    given = np.array([1, 1, 1, -2, -2, -2, 0.5]), np.linspace(0.1, 0.7, 7), np.full(7, -1.1)
+    reference, old, now = np.array([[-1, -2, -3], [-1, -1, -1], [-0.5, -1.5, -1.05]])
+    together = PolicyGradient(settings, merged, *given, reference, old).metrics(np.arange(3), now)
+    apart = PolicyGradient(settings, np.arange(7), *given, reference[merged], old[merged])
+    assert together == pytest.approx(apart.metrics(np.arange(7), now[merged]))
+    assert (together["clip_ratio/high_mean"], together["clip_ratio/low_mean"]) == (2 / 7, 1 / 7)
 
 
 def read(bench, config, data, **changes):

@@ -124,9 +124,10 @@ def test_a_prompt_is_computed_once_and_finished_rows_are_refilled_and_then_dropp
         rounds.append((int((np.asarray(fixed.rows.remaining) > 0).sum()), len(fixed.rows.token)))
         return decode(fixed, *rest)
 
+    (sampler := sampler_of(folder)).sample(policy, PROMPTS)  # to compile
     monkeypatch.setattr(programs, "prefill", counting_prefill)
     monkeypatch.setattr(programs, "decode", counting_decode)
-    sampler_of(folder).sample(policy, PROMPTS)
+    sampler.sample(policy, PROMPTS)
     assert sum(read) == len(_SYSTEM) + sum(len(each.tokens) - len(_SYSTEM) - 1 for each in PROMPTS)
     assert rounds == sorted(rounds, reverse=True) and rounds[0] == (4, 4)
     assert all(width == (4 if busy > 2 else 2) for busy, width in rounds) and rounds[-1][1] == 2
