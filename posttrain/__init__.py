@@ -6,13 +6,13 @@ Importing this package and building a graph load no numerical library; see docs/
 from posttrain.config import DistillConfig, DpoConfig, GrpoConfig, SftConfig
 from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
-from posttrain.pipeline import Pipeline, distill, dpo, grpo, sft
+from posttrain.pipeline import Pipeline, custom_model, distill, dpo, grpo, sft
 from posttrain.settings import Compute, Holdout, Lora, Loss, Reading, Sampling, Training
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
 from posttrain.steps.judge import judge
-from posttrain.steps.models import custom_model, download
+from posttrain.steps.models import download
 from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import cache_stats, tokenize, tokenize_evals, tokenize_suites
 from posttrain.steps.train import reference_logprobs, train_dpo, train_sft

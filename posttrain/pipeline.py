@@ -13,6 +13,7 @@ from posttrain.data.datasets import data_artifact, datasets_and_weights, named_d
 from posttrain.data.templates import template_text
 from posttrain.data.versions import has_only_single_turns
 from posttrain.endpoint.config import Endpoint
+from posttrain.hf.families import Family
 from posttrain.hub import HubModel
 from posttrain.settings import (
     PROJECTIONS,
@@ -30,7 +31,7 @@ from posttrain.settings import (
 from posttrain.steps.evaluate import evaluate
 from posttrain.steps.export import export
 from posttrain.steps.generate import generate
-from posttrain.steps.models import download
+from posttrain.steps.models import describe_model, download
 from posttrain.steps.on_policy import evaluate_rollouts, train_distill, train_grpo
 from posttrain.steps.publish import publish
 from posttrain.steps.tokenize import (
@@ -133,6 +134,14 @@ def distill(config: DistillConfig) -> Pipeline:
         **shared.arguments(),
     )
     return shared.on_policy_pipeline(train, teacher, tokenizer)
+
+
+def custom_model(model: str | os.PathLike | Artifact, family: Family) -> Step:
+    """Provide a model of your own `family`: a function from its config.json to its `Architecture`."""
+    source = _model_artifact(model)
+    if isinstance(source, Step) and source.function is download:  # which would refuse it
+        source = source.arguments["model"]
+    return describe_model(source, family)
 
 
 class _SharedSteps:

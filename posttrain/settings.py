@@ -15,10 +15,12 @@ Normalization = Literal["dapo", "dr_grpo", "grpo"]
 RewardScale = Literal["none", "group", "batch"]
 
 LINEAR_LAYERS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
+EXPERTS = "experts"  # the projections of all routed experts
 # The default, LINEAR_LAYERS, stands for a model's own projections. A name's place here seeds its dropout.
 PROJECTIONS = (
     *LINEAR_LAYERS,
     *("qkv_proj", "gate_up_proj", "in_proj_qkv", "in_proj_z", "in_proj_a", "in_proj_b", "out_proj"),
+    EXPERTS,
 )
 REFERENCE_FREE_LOSSES = ("sft", "simpo", "orpo")
 LOSSES = ("sigmoid", "robust", "hinge", "ipo", "sigmoid_norm", "apo_zero", *REFERENCE_FREE_LOSSES)

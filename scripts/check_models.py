@@ -31,7 +31,8 @@ from safetensors.numpy import load_file
 
 from executor import Source
 from posttrain import Lora, custom_model, export
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
+from posttrain.hf.weights import Weights
 from tests.posttrain_tests import probes, tiny
 from tests.posttrain_tests.stand_in import Bench
 
@@ -99,7 +100,7 @@ def measure(base, exports, out):
             exported = PeftModel.from_pretrained(load(base), folder, is_trainable=True)
             logprobs(exported)
             named = get_peft_model_state_dict(exported, gradients(exported), save_embedding_layers=False)
-            save_file({{k.removeprefix("base_model.model."): v for k, v in named.items()}}, out + "/LoRA")
+            save_file(named, out + "/LoRA")
         else:
             exported, original = load(folder), model.state_dict()
             assert type(exported) is type(model)
@@ -120,6 +121,11 @@ def logits_of(frozen: models.PyTree, trained: models.PyTree) -> jax.Array:
     return model.logits(model(np.array([TEXT]), context)[0])[0]
 
 
+def in_peft_format(tensors: dict, adapter: Lora, scratch: Path) -> dict:
+    peft.write_adapter(scratch, Weights({name: x.shape for name, x in tensors.items()}, tensors.get), adapter)
+    return load_file(scratch / peft.ADAPTER_WEIGHTS)
+
+
 def ours(folder: Path, bench: Bench) -> tuple[dict, dict, dict[str, str]]:
     """What Stepwell computes, its gradients, and the folders that it exports."""
     found, gradients, exports, rng = {}, {}, {}, np.random.RandomState(0)
@@ -132,7 +138,8 @@ def ours(folder: Path, bench: Bench) -> tuple[dict, dict, dict[str, str]]:
             start = models.init_adapters(base, adapter, np.asarray(0, np.uint32)) if adapter else base
             trained = jax.tree.map(lambda x: x + rng.normal(0, 0.01, x.shape).astype(np.float32), start)
             if adapter:
-                _, gradients[kind] = probes.logprobs_and_gradients(frozen, trained)
+                _, found_gradients = probes.logprobs_and_gradients(frozen, trained)
+                gradients[kind] = in_peft_format(found_gradients, adapter, bench.folder)
             run = Path(tempfile.mkdtemp(dir=bench.folder))
             folders.write_trained(run, models.to_hf_weights(trained), adapter)
             for written in sorted(bench(export(Source(folder), Source(run))).path.iterdir()):

@@ -7,9 +7,9 @@ from functools import cached_property
 from typing import Literal
 
 from executor import CannotRun
-from posttrain.hf.layers import ACTIVATIONS, Attention, DeltaNet, Experts, Layer, Shapes
+from posttrain.hf.layers import ACTIVATIONS, Attention, DeltaNet, Experts, Layer, Projection, Shapes
 from posttrain.hf.refusals import unsupported
-from posttrain.settings import LINEAR_LAYERS, Lora
+from posttrain.settings import EXPERTS, LINEAR_LAYERS, Lora
 
 # The names of the norms before and after the mixer, then before and after the feed-forward part.
 _NORMS: dict[str, tuple[str | None, ...]] = {
@@ -56,6 +56,10 @@ class Architecture:
     @cached_property
     def attention(self) -> list[Attention]:
         return [layer.mixer for layer in self.layers if isinstance(layer.mixer, Attention)]
+
+    @cached_property
+    def mixtures(self) -> list[Experts]:
+        return [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
 
     @property
     def window(self) -> int | None:
@@ -136,8 +140,7 @@ class Architecture:
     @cached_property
     def active_params(self) -> int:
         """The weights that one token passes through in the layers."""
-        mixtures = [layer.mlp for layer in self.layers if isinstance(layer.mlp, Experts)]
-        return sum(self.layer_params) - sum(each.idle_params(self.hidden_size) for each in mixtures)
+        return sum(self.layer_params) - sum(each.idle_params(self.hidden_size) for each in self.mixtures)
 
     @property
     def head_params(self) -> int:
@@ -145,32 +148,34 @@ class Architecture:
 
     def resolve(self, adapter: Lora) -> Lora:
         """Name the projections that an adapter targets here. The default stands for this model's own."""
+        experts = [EXPERTS] if self.mixtures else []
         if set(adapter.target_modules) == set(LINEAR_LAYERS):
-            return replace(adapter, target_modules=self._default_targets)
-        for name in sorted(set(adapter.target_modules) - self._params_per_rank.keys()):
+            usual = (name for name, each in self._projections.items() if each[0].adapted)
+            return replace(adapter, target_modules=(*usual, *experts))
+        if missing := set(adapter.target_modules) - {*self._projections, *experts}:
             raise CannotRun(
-                f"The model has no {name} for LoRA to target. Leave target_modules out, or choose among "
-                f"{', '.join(self._params_per_rank)}."
+                f"The model has no {min(missing)} for LoRA to target. Leave target_modules out, or choose "
+                f"among {', '.join([*self._projections, *experts])}."
             )
         return adapter
 
-    def adapter_params(self, adapter: Lora | None) -> int:
+    def adapter_params(self, adapter: Lora | None, active: bool = False) -> int:
+        """Count an adapter's weights, or only the `active` ones that one token passes through."""
         if adapter is None:
             return 0
-        return adapter.rank * sum(
-            map(self._params_per_rank.__getitem__, self.resolve(adapter).target_modules)
+        targets, rank = self.resolve(adapter).target_modules, adapter.rank
+        per_rank = sum(p.inputs + p.outputs for name in targets for p in self._projections.get(name, ()))
+        return rank * per_rank + sum(
+            (each.chosen if active else each.count) * each.adapter_params(self.hidden_size, rank)
+            for each in self.mixtures
+            if EXPERTS in targets
         )
 
     @cached_property
-    def _default_targets(self) -> tuple[str, ...]:
-        projections = (each for layer in self.layers for each in layer.projections(self.hidden_size).items())
-        return tuple({path.rpartition(".")[2]: None for path, each in projections if each.adapted})
-
-    @cached_property
-    def _params_per_rank(self) -> dict[str, int]:
-        counts: dict[str, int] = {}
+    def _projections(self) -> dict[str, list[Projection]]:
+        """The projections of all layers, by the last part of their names."""
+        found: dict[str, list[Projection]] = {}
         for layer in self.layers:
             for path, each in layer.projections(self.hidden_size).items():
-                name = path.rpartition(".")[2]
-                counts[name] = counts.get(name, 0) + each.inputs + each.outputs
-        return counts
+                found.setdefault(path.rpartition(".")[2], []).append(each)
+        return found

@@ -1,4 +1,4 @@
-"""Reads and writes Hugging Face model folders and PEFT adapters, one tensor at a time.
+"""Reads and writes Hugging Face model folders, one tensor at a time.
 
 A training step saves only what it trained: a PEFT adapter, or all the weights. `write_merged` combines that
 with the base model's folder into a whole model.
@@ -7,28 +7,20 @@ with the base model's folder into a whole model.
 import json
 import math
 import shutil
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable
 from contextlib import ExitStack
 from pathlib import Path
 
 import numpy as np
-from safetensors import safe_open
-from safetensors.numpy import load_file, save_file
 from threadpoolctl import threadpool_limits
 
 from executor import UsageError
-from posttrain.hf import tensor_names
+from posttrain.hf import peft, tensor_names
 from posttrain.hf.architecture import Architecture
 from posttrain.hf.families import describe
 from posttrain.hf.weights import Weights, open_weights, weight_files, write_weights
 from posttrain.settings import Lora
 
-type Tensors = dict[str, np.ndarray]
-
-ADAPTER_WEIGHTS = "adapter_model.safetensors"
-ADAPTER_CONFIG = "adapter_config.json"
-_PEFT_PREFIX = "base_model.model."
-_LORA_VARIANTS = ("use_dora", "rank_pattern", "alpha_pattern", "modules_to_save", "layers_to_transform")
 _TOKENIZER_FILES = ("tokenizer*", "special_tokens_map.json", "added_tokens.json", "vocab.*", "merges.txt")
 _PROCESSOR_FILES = "*processor_config.json"  # how a multimodal model reads images
 
@@ -77,28 +69,6 @@ def trained_folder(run: Path | None, checkpoint: str | None) -> Path | None:
     return kept[checkpoint]
 
 
-def read_lora_config(folder: Path) -> Lora | None:
-    if not (folder / ADAPTER_CONFIG).exists():
-        return None
-    config = read_json(folder / ADAPTER_CONFIG)
-    variants = [name for name in _LORA_VARIANTS if config.get(name)]
-    if config.get("peft_type") != "LORA" or variants or not (folder / ADAPTER_WEIGHTS).exists():
-        raise UsageError(
-            f"The adapter in {folder} is not plain LoRA in safetensors format "
-            f"({', '.join(variants) or config.get('peft_type')}). Merge it with PEFT, and use that model."
-        )
-    with safe_open(folder / ADAPTER_WEIGHTS, framework="numpy") as tensors:
-        targets = _target_modules(tensors.keys())
-    alpha = config["lora_alpha"] * (config["r"] ** 0.5 if config.get("use_rslora") else 1)
-    return Lora(config["r"], alpha, target_modules=tuple(targets))
-
-
-def read_adapter(folder: Path) -> Tensors:
-    """Load an adapter's tensors, named as the model's layers are, without PEFT's prefix."""
-    tensors = load_file(folder / ADAPTER_WEIGHTS)
-    return {name.removeprefix(_PEFT_PREFIX): tensor.astype(np.float32) for name, tensor in tensors.items()}
-
-
 def stop_tokens(base: Path, chat_stops: list[int]) -> list[int]:
     inherited = _generation_config(base).get("eos_token_id")
     stops = [*chat_stops, *(inherited if isinstance(inherited, list) else [inherited])]
@@ -132,30 +102,18 @@ def write_trained(out: Path, weights: Weights, adapter: Lora | None) -> None:
     """Save an adapter or all the weights. Each tensor is read once, in order of name."""
     if adapter is None:
         write_weights(out, *weights)
-        return
-    # safetensors writes an array's raw buffer, so a transposed view would come back scrambled.
-    named = {_PEFT_PREFIX + name: np.ascontiguousarray(weights.read(name)) for name in sorted(weights.shapes)}
-    save_file(named, out / ADAPTER_WEIGHTS, metadata={"format": "pt"})
-    config = {
-        "peft_type": "LORA",
-        "task_type": "CAUSAL_LM",
-        "r": adapter.rank,
-        "lora_alpha": adapter.alpha or adapter.rank,
-        "lora_dropout": adapter.dropout,
-        "bias": "none",
-        "inference_mode": True,
-        "target_modules": _peft_targets(weights.shapes),
-    }
-    write_json(out / ADAPTER_CONFIG, config)
+    else:
+        peft.write_adapter(out, weights, adapter)
 
 
 def write_merged(out: Path, base: Path, run: Path | None) -> None:
     """Write the merged model, in float32: bfloat16 would round away most of a small update."""
     out.mkdir(exist_ok=True)
+    origin, is_adapter = config_folder(base, run), run and peft.read_lora_config(run)
     # BLAS's threads spin between products, which slows any training run on the same machine.
     with threadpool_limits(1), ExitStack() as stack:
-        weights = stack.enter_context(open_weights(origin := config_folder(base, run)))
-        if run and read_lora_config(run):
+        weights = stack.enter_context(open_weights(base if is_adapter else origin))
+        if run and is_adapter:
             weights = weights._replace(read=merged_reader(weights, run))
         elif run and run != origin:
             weights = tensor_names.replaced(weights, stack.enter_context(open_weights(run)))
@@ -169,14 +127,14 @@ def write_merged(out: Path, base: Path, run: Path | None) -> None:
 
 def write_adapter(out: Path, run: Path, base_name: str, revision: str | None) -> None:
     out.mkdir()
-    shutil.copyfile(run / ADAPTER_WEIGHTS, out / ADAPTER_WEIGHTS)
-    shutil.copyfile(run / ADAPTER_CONFIG, out / ADAPTER_CONFIG)
+    shutil.copyfile(run / peft.ADAPTER_WEIGHTS, out / peft.ADAPTER_WEIGHTS)
+    shutil.copyfile(run / peft.ADAPTER_CONFIG, out / peft.ADAPTER_CONFIG)
     set_origin(out, base_name, revision)
 
 
 def set_origin(adapter: Path, base_name: str, revision: str | None) -> None:
     origin = {"base_model_name_or_path": base_name, "revision": revision}
-    write_json(adapter / ADAPTER_CONFIG, read_json(adapter / ADAPTER_CONFIG) | origin)
+    write_json(adapter / peft.ADAPTER_CONFIG, read_json(adapter / peft.ADAPTER_CONFIG) | origin)
 
 
 def write_chat_files(out: Path, base: Path, tokenizer: Path, template: str | None, stops: list[int]) -> None:
@@ -200,35 +158,27 @@ def _generation_config(base: Path) -> dict:
     return read_json(base / "generation_config.json") if (base / "generation_config.json").exists() else {}
 
 
-def _target_modules(names: Iterable[str]) -> list[str]:
-    return sorted({name.split(".")[-3] for name in names})
-
-
-def _peft_targets(names: Collection[str]) -> list[str] | str:
-    """A vision tower may have projections of the same names, so there a pattern picks the text model's."""
-    targets = _target_modules(names)
-    if any(".language_model." in name for name in names):
-        return rf".*language_model\..*\.({'|'.join(targets)})"
-    return targets
-
-
 def merged_reader(weights: Weights, run: Path, sign: int = 1) -> Callable[[str], np.ndarray]:
     """Return a reader of the weights plus the update of the adapter in `run`, or minus it."""
-    adapter = read_lora_config(run)
+    adapter = peft.read_lora_config(run)
     assert adapter
-    tensors, scale = read_adapter(run), np.float32(sign * (adapter.alpha or adapter.rank) / adapter.rank)
-    stored, factors = {tensor_names.standard_name(name): name for name in weights.shapes}, {}
+    tensors, scale = peft.read_adapter(run), np.float32(sign * (adapter.alpha or adapter.rank) / adapter.rank)
+    shapes, factors = tensor_names.standardized(weights).shapes, {}
     for layer in sorted({name.rpartition(".lora_")[0] for name in tensors}):
         a, b = (tensors.get(f"{layer}.lora_{side}.weight") for side in "AB")
-        name = stored.get(tensor_names.standard_name(f"{layer}.weight"), "")
-        if a is None or b is None or weights.shapes.get(name) != (len(b), a.shape[1]):
+        name = tensor_names.standard_name(layer)
+        name = name if name in shapes else f"{name}.weight"  # Fused experts have no suffix.
+        if a is None or b is None or shapes.get(name) != (*b.shape[:-1], a.shape[-1]):
             raise UsageError(f"The adapter in {run} is for another model: no layer matches {layer}.")
         factors[name] = b, a
 
     def merged(name: str) -> np.ndarray:
-        weight = weights.read(name).astype(np.float32)
-        if name in factors:
-            weight += scale * np.matmul(*factors[name])
+        weight, place = weights.read(name).astype(np.float32), tensor_names.place_of(name)
+        if place.name in factors:
+            b, a = factors[place.name]
+            weight += scale * (
+                b @ a if place.expert is None else place.within(b, len(weight)) @ a[place.expert]
+            )
         return weight
 
     return merged

@@ -142,6 +142,14 @@ class Experts:
             **({"shared_expert_gate.weight": (1, hidden)} if self.shared else {}),
         }
 
+    def lora_rank(self, rank: int) -> int:
+        """Return each expert's rank, so that a token's experts have about `rank` together."""
+        return max(1, rank // self.chosen)
+
+    def adapter_params(self, hidden: int, rank: int) -> int:
+        """Count the weights of one expert's adapters."""
+        return self.lora_rank(rank) * (2 * hidden + 3 * self.size)
+
     def idle_params(self, hidden: int) -> int:
         """Count the weights of the experts that a token is not given to."""
         return (self.count - self.chosen) * 3 * self.size * hidden

@@ -13,7 +13,8 @@ import ml_dtypes
 import numpy as np
 
 from executor import UsageError
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
+from posttrain.hf.tensor_names import standard_name
 from posttrain.hf.weights import Weights, open_weights
 from posttrain.settings import Lora
 
@@ -26,7 +27,7 @@ def merged_adapters(model: Path) -> Path | None:
     if (model / ALL_ADAPTERS).is_dir():
         return model / ALL_ADAPTERS
     with suppress(UsageError):  # Version 0.1.0 exported only the last stage's, beside the model.
-        if model.name == "merged" and folders.read_lora_config(model.with_name("adapter")):
+        if model.name == "merged" and peft.read_lora_config(model.with_name("adapter")):
             return model.with_name("adapter")
     return None
 
@@ -42,22 +43,22 @@ def open_without(folder: Path, adapters: Path | None) -> Iterator[Weights]:
 
 def write_all_adapters(out: Path, adapters: list[Path], origin: tuple[str, str | None] | None) -> None:
     """Write one adapter whose update is the sum of these. Its rank is the sum of theirs."""
+    stages = [(lora, peft.read_adapter(each)) for each in adapters if (lora := peft.read_lora_config(each))]
+    # Stages may spell a name differently. The last one's spelling is kept.
+    latest = {standard_name(name): (name, each) for _, tensors in stages for name, each in tensors.items()}
+    shapes = {name: each.shape for name, each in latest.values() if ".lora_" in name}
     stages = [
-        (lora, folders.read_adapter(each)) for each in adapters if (lora := folders.read_lora_config(each))
+        (lora, {latest[standard_name(n)][0]: x for n, x in tensors.items()}) for lora, tensors in stages
     ]
-    shapes = {
-        name: tensor.shape for _, tensors in stages for name, tensor in tensors.items() if ".lora_" in name
-    }
 
     def joined(name: str) -> np.ndarray:
-        axis, parts = int(".lora_B." in name), []
+        shape, is_b, parts = shapes[name], ".lora_B." in name, []
         for lora, tensors in stages:
-            blank = np.zeros(
-                (shapes[name][0], lora.rank) if axis else (lora.rank, shapes[name][1]), np.float32
-            )
-            scale = (lora.alpha or lora.rank) / lora.rank if axis else 1
-            parts.append(scale * tensors.get(name, blank))
-        return np.concatenate(parts, axis)
+            if name in tensors:
+                parts.append(tensors[name] * ((lora.alpha or lora.rank) / lora.rank if is_b else 1))
+            elif len(shape) == 2:  # All layers have one rank, but for the experts.
+                parts.append(np.zeros((shape[0], lora.rank) if is_b else (lora.rank, shape[1]), np.float32))
+        return np.concatenate(parts, axis=-1 if is_b else -2)
 
     out.mkdir(parents=True)
     folders.write_trained(out, Weights(shapes, joined), Lora(sum(lora.rank for lora, _ in stages)))
@@ -67,7 +68,7 @@ def write_all_adapters(out: Path, adapters: list[Path], origin: tuple[str, str |
 
 def origin_of(adapter: Path) -> tuple[str, str | None] | None:
     """Return the name and revision of the model that this adapter alone turns into the trained one."""
-    config = folders.read_json(adapter / folders.ADAPTER_CONFIG)
+    config = folders.read_json(adapter / peft.ADAPTER_CONFIG)
     return (name, config.get("revision")) if (name := config.get("base_model_name_or_path")) else None
 
 

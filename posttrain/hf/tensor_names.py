@@ -23,7 +23,7 @@ _FUSED_IN = {"gate_proj": ("gate_up_proj", 0), "up_proj": ("gate_up_proj", 1), "
 _FUSED_IN |= dict(zip(("w1", "w3", "w2"), _FUSED_IN.values(), strict=True))  # Mixtral's
 
 
-class _Place(NamedTuple):
+class Place(NamedTuple):
     """Where a stored tensor belongs: it is the tensor `name`, or one block of an expert's rows in it."""
 
     name: str
@@ -42,9 +42,9 @@ def standard_name(name: str) -> str:
 
 def standardized(stored: Weights) -> Weights:
     """View weights in the standard spelling."""
-    pieces: dict[str, dict[_Place, str]] = defaultdict(dict)
+    pieces: dict[str, dict[Place, str]] = defaultdict(dict)
     for name in stored.shapes:
-        place = _place(name)
+        place = place_of(name)
         pieces[place.name][place] = name
 
     def shape(name: str) -> tuple[int, ...]:
@@ -75,7 +75,7 @@ def replaced(base: Weights, trained: Weights) -> Weights:
     read_trained = functools.lru_cache(maxsize=2)(trained.read)  # A layer's experts take turns at two.
 
     def read(name: str) -> np.ndarray:
-        if (place := _place(name)).name not in trained.shapes:
+        if (place := place_of(name)).name not in trained.shapes:
             return base.read(name)
         if place.expert is None:
             return trained.read(place.name)
@@ -88,9 +88,9 @@ def replaced(base: Weights, trained: Weights) -> Weights:
     )
 
 
-def _place(name: str) -> _Place:
+def place_of(name: str) -> Place:
     name = standard_name(name)
     if (match := _ONE_EXPERT.fullmatch(name)) and match[3] in _FUSED_IN:
         fused, block = _FUSED_IN[match[3]]
-        return _Place(f"{match[1]}.{fused}", int(match[2]), block)
-    return _Place(name)
+        return Place(f"{match[1]}.{fused}", int(match[2]), block)
+    return Place(name)

@@ -4,7 +4,8 @@ from pathlib import Path
 
 import numpy as np
 
-from posttrain.hf.tensor_names import standardized
+from posttrain.hf.folders import read_architecture
+from posttrain.hf.tensor_names import standard_name, standardized
 from posttrain.hf.weights import open_weights
 
 # As a fraction of the median row's norm. SmolLM2's <|im_end|> is 0.015 from its nearest row in the base
@@ -18,11 +19,10 @@ def is_untrained(folder: Path, token: int) -> bool:
 
     Tokens that are never a target all get the same gradient, which is how they come to be alike.
     """
-    with open_weights(folder) as stored:
-        weights = standardized(stored)
-        head = weights.read(
-            "lm_head.weight" if "lm_head.weight" in weights.shapes else "model.embed_tokens.weight"
-        )
+    model = read_architecture(folder)
+    name = model.hf_name("model.embed_tokens.weight" if model.tied else "lm_head.weight")
+    with open_weights(folder) as weights:
+        head = standardized(weights).read(standard_name(name))
     norms, distances = np.empty(len(head)), np.empty(len(head))
     for start in range(0, len(head), _CHUNK_ROWS):
         rows = head[chunk := slice(start, start + _CHUNK_ROWS)].astype(np.float32)

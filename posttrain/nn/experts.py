@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from haliax import Axis, NamedArray, nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
+from levanter.adaptor.lora import LORA_R, LoraLinear, LowRankLinear
 
 from posttrain.hf import layers
 from posttrain.nn.blockwise import SAVEABLE
@@ -18,11 +19,26 @@ from posttrain.nn.devices import FSDP_AXES
 from posttrain.nn.grouped import grouped_product
 from posttrain.nn.linear import Dropout, blank_linear
 from posttrain.nn.mlp import ACTIVATIONS, Mlp
+from posttrain.nn.unmerged import UnmergedLinear
 
 
 class Experts(eqx.Module):
+    """The weights, [expert, outputs, inputs]. Adapters wrap them as they would a linear layer."""
+
     gate_up_proj: NamedArray
     down_proj: NamedArray
+    spec: layers.Experts = eqx.field(static=True)
+
+    def with_blank_adapters(self, rank: int, scale: float) -> "Experts":
+        narrow = Axis(LORA_R, rank)
+
+        def adapted(weight: NamedArray) -> LoraLinear:
+            *stack, outputs, inputs = weight.axes
+            a = nn.Linear(hax.zeros((*stack, narrow, inputs)), None, inputs, narrow)
+            b = nn.Linear(hax.zeros((*stack, outputs, narrow)), None, narrow, outputs)
+            return LoraLinear(weight, LowRankLinear(a, b, nn.Dropout(0), scale))
+
+        return hax.tree_util.tree_map(adapted, self)
 
 
 class Mixture(eqx.Module):
@@ -35,12 +51,12 @@ class Mixture(eqx.Module):
     @staticmethod
     def blank(spec: layers.Experts, embed: Axis) -> "Mixture":
         each, inner = Axis("expert", spec.count), Axis("mlp", spec.size)
-        experts = Experts(
-            hax.zeros((each, inner.resize(2 * spec.size), embed)), hax.zeros((each, embed, inner))
-        )
+        gate_up, down = hax.zeros((each, inner.resize(2 * spec.size), embed)), hax.zeros((each, embed, inner))
         shared = Mlp.blank(spec.shared, embed) if spec.shared else None
         shared_gate = blank_linear(embed, Axis("gate", 1)) if spec.shared else None
-        return Mixture(blank_linear(embed, each), experts, shared, shared_gate, spec)
+        return Mixture(
+            blank_linear(embed, each.alias("logit")), Experts(gate_up, down, spec), shared, shared_gate, spec
+        )
 
     def __call__(self, x: NamedArray, dropout: Dropout | None) -> NamedArray:
         by_row, specs = PartitionSpec("data"), hax.tree_util.tree_map(_partition_spec, self.experts)
@@ -63,15 +79,27 @@ class Mixture(eqx.Module):
 
     def _mix(self, experts: Experts, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
         """Give one device's tokens to their experts. Like any weights, those are gathered for one layer."""
-        gate_up, down = map(_gathered, (experts.gate_up_proj, experts.down_proj))
         order = jnp.argsort(chosen.ravel())
         back, sizes = jnp.argsort(order), (chosen.reshape(-1, 1) == jnp.arange(self.spec.count)).sum(axis=0)
         copies = _permute(jnp.repeat(x.reshape(-1, x.shape[-1]), self.spec.chosen, axis=0), order, back)
-        gate, up = jnp.split(checkpoint_name(grouped_product(copies, gate_up, sizes), SAVEABLE), 2, axis=-1)
+        gate, up = jnp.split(
+            checkpoint_name(_project(experts.gate_up_proj, copies, sizes), SAVEABLE), 2, axis=-1
+        )
         # Weighed before the last product, so that the backward pass has no need of that product's output.
         inner = ACTIVATIONS[self.spec.activation](gate) * up * _permute(shares.reshape(-1, 1), order, back)
-        out = _permute(grouped_product(inner.astype(x.dtype), down, sizes), back, order)
-        return out.reshape(*chosen.shape, -1).sum(axis=-2)
+        out = _permute(_project(experts.down_proj, inner.astype(x.dtype), sizes), back, order)
+        return out.reshape(*chosen.shape, -1).sum(axis=-2).astype(x.dtype)
+
+
+def _project(weight: NamedArray | LoraLinear | UnmergedLinear, x: jax.Array, sizes: jax.Array) -> jax.Array:
+    if isinstance(weight, NamedArray):
+        return grouped_product(x, _gathered(weight), sizes)
+    narrow = checkpoint_name(_project(weight.lora.lora_A.weight, x, sizes), SAVEABLE)
+    change = _project(weight.lora.lora_B.weight, narrow * weight.lora.scale, sizes)
+    # Rounded at once, the sum would lose most of an earlier stage's change.
+    return _project(weight.wrapped, x, sizes) + change.astype(
+        jnp.float32 if isinstance(weight, UnmergedLinear) else x.dtype
+    )
 
 
 def _partition_spec(weight: NamedArray) -> PartitionSpec:
@@ -79,6 +107,8 @@ def _partition_spec(weight: NamedArray) -> PartitionSpec:
 
 
 def _gathered(shard: NamedArray) -> jax.Array:
+    if "embed" not in shard.axis_names:
+        return shard.array
     return jax.lax.all_gather(shard.array, "data", axis=shard.axis_names.index("embed"), tiled=True)
 
 

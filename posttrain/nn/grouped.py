@@ -11,12 +11,16 @@ import jax.numpy as jnp
 from haliax.nn.ragged_dot import ragged_dot
 
 _TILES = 8, 32, 64, 96, 128, 192, 256  # A group's last rows are padded to one of these.
+_NARROWEST = 16
 
 
 def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
     """Multiply [rows, inputs], sorted into groups of these sizes, by [groups, outputs, inputs]."""
     if kernel := _accelerator_kernel():
-        return ragged_dot(x, weights.mT, sizes, implementation=kernel)
+        _, outputs, inputs = weights.shape  # An expert's adapter may be narrower than a kernel's block.
+        more_outputs, more_inputs = ((0, max(0, _NARROWEST - size)) for size in (outputs, inputs))
+        x, weights = jnp.pad(x, [(0, 0), more_inputs]), jnp.pad(weights, [(0, 0), more_outputs, more_inputs])
+        return ragged_dot(x, weights.mT, sizes, implementation=kernel)[:, :outputs]
     return _tiled(x, weights, sizes)
 
 

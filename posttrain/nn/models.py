@@ -22,14 +22,15 @@ from jax.sharding import NamedSharding
 from levanter.adaptor import lora
 
 from executor import UsageError
-from posttrain.hf import folders, stages
+from posttrain.hf import folders, peft, stages
 from posttrain.hf.tensor_names import standard_name, standardized
 from posttrain.hf.weights import Weights
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
+from posttrain.nn.experts import Experts
 from posttrain.nn.unmerged import UnmergedLinear
 from posttrain.planning.execution_plan import check_shardable
-from posttrain.settings import Lora
+from posttrain.settings import EXPERTS, Lora
 
 type PyTree = Any
 
@@ -73,7 +74,7 @@ def load_earlier_stages(folder: Path, dtype: str) -> Unmerged | None:
 
 def load_policy(base: Path, run: Path | None, dtype: str) -> tuple[PyTree, PyTree]:
     """Load `frozen` and `trained`. An adapter stays unmerged, as bfloat16 would round most of it away."""
-    if run and folders.read_lora_config(run):
+    if run and peft.read_lora_config(run):
         return load_cached(base, dtype), load_adapters(run, base)
     return _load_frozen(base, dtype, run) if run else load_cached(base, dtype), None
 
@@ -95,9 +96,10 @@ def _blank(folder: Path) -> PyTree:
 
 def load_adapters(run: Path, base: Path) -> PyTree:
     """Load the adapter in `run` for the model in `base`."""
-    adapter, tensors = folders.read_lora_config(run), folders.read_adapter(run)
+    adapter, tensors = peft.read_lora_config(run), peft.read_adapter(run)
     tensors = {standard_name(name): tensor for name, tensor in tensors.items()}
-    blank = eqx.filter_eval_shape(_blank_adapters, _blank(base), adapter)
+    expert_rank = next((x.shape[1] for name, x in tensors.items() if x.ndim == 3 and "lora_A" in name), None)
+    blank = eqx.filter_eval_shape(_blank_adapters, _blank(base), adapter, expert_rank)
     try:
         adapters = _load_sharded(blank, tensors.__getitem__, "float32")
         if unexpected := tensors.keys() - set(map(standard_name, to_hf_weights(adapters).shapes)):
@@ -123,11 +125,19 @@ def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> Py
     return hax.shard(jax.tree.unflatten(structure, nodes), FSDP_AXES)
 
 
-def _blank_adapters(base: Decoder, adapter: Lora) -> PyTree:
+def _blank_adapters(base: Decoder, adapter: Lora, expert_rank: int | None = None) -> PyTree:
     pattern, alpha = rf".*\.({'|'.join(adapter.target_modules)})$", adapter.alpha or adapter.rank
-    adapted = lora.loraize(
-        base, lora.LoraConfig(pattern, adapter.rank, alpha, zero_init_b=True), jax.random.key(0)
-    )
+    config = lora.LoraConfig(pattern, adapter.rank, alpha, zero_init_b=True)
+    adapted = lora.loraize(base, config, jax.random.key(0))
+
+    def adapt_experts(node: PyTree) -> PyTree:
+        if not isinstance(node, Experts) or EXPERTS not in adapter.target_modules:
+            return node
+        return node.with_blank_adapters(
+            expert_rank or node.spec.lora_rank(adapter.rank), alpha / adapter.rank
+        )
+
+    adapted = jax.tree.map(adapt_experts, adapted, is_leaf=lambda node: isinstance(node, Experts))
     return eqx.filter(lora.filter_lora_params(adapted), eqx.is_array)
 
 
@@ -141,8 +151,9 @@ def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
         if not isinstance(adapter, lora.LoraLinear):
             return layer
         if frozen is None:  # Trained weights are float32, so the adapter can be taken out before the cast.
-            weight = layer.weight - adapter.lora.merge().rearrange(layer.weight.axes)
-            layer = eqx.tree_at(lambda layer: layer.weight, layer, weight)
+            merged = layer if hax.is_named_array(layer) else layer.weight
+            weight = merged - adapter.lora.merge().rearrange(merged.axes)
+            layer = weight if layer is merged else eqx.tree_at(lambda layer: layer.weight, layer, weight)
         return UnmergedLinear(layer, adapter.lora)
 
     def is_layer(node: PyTree) -> bool:
@@ -250,7 +261,7 @@ def _hf_shape(weight: hax.NamedArray, owner: PyTree) -> tuple[int, ...]:
     shape = weight.array.shape[weight.has_axis("layer") :]
     if isinstance(owner, LayerNormBase):
         return (math.prod(shape),)
-    if not isinstance(owner, hax.nn.Linear):
+    if not isinstance(owner, hax.nn.Linear) or weight.has_axis("expert"):
         return shape
     outputs = hax.axis_size(owner.Out)
     return (outputs,) if weight is owner.bias else (outputs, hax.axis_size(owner.In))

@@ -31,7 +31,7 @@ class CostModel:
         """Count the FLOPs of matrix products. `attended` is the number of visible query-key pairs."""
         model = self.model
         layers, head = 2 * model.active_params * tokens, 2 * model.head_params * scored
-        adapters = 2 * model.adapter_params(self.adapter) * tokens
+        adapters = 2 * model.adapter_params(self.adapter, active=True) * tokens
         attention = sum(_mixing_flops(layer.mixer, tokens, attended) for layer in model.layers)
         if not self.trains:
             return layers + head + adapters + attention

@@ -181,7 +181,8 @@ def _plan_for_length(costs: CostModel, workload: Workload, hardware: Hardware, l
     lengths = [int((each.prompt_lengths + each.answer_lengths.max(axis=1)).max()) for each in sets]
     longest = max([*lengths, workload.rollouts.longest if workload.rollouts else 0])
     kernel = choose_kernel(costs.model, hardware, costs.precision, longest)
-    limits, compile_cost = ShapeLimits(hardware.chips, kernel.shares_prefixes, limit), 200
+    shared = kernel.shares_prefixes and costs.model.shares_prefixes(longest)
+    limits, compile_cost = ShapeLimits(hardware.chips, shared, limit), 200
     if hardware.device != "cpu":
         limits = limits._replace(multiple=min(kernel.block, 256), toll=512)
         compile_cost = 200_000 * hardware.chips

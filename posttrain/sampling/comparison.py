@@ -12,7 +12,7 @@ import jax
 import jax.numpy as jnp
 
 from executor import Context
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
 from posttrain.nn import devices, models
 from posttrain.sampling.programs import Policy
 from posttrain.sampling.sampler import Prompt, Sampler
@@ -67,7 +67,7 @@ def answers_before_and_after(
 
 
 def _before(base: Path, run: Path | None, dtype: str) -> Policy:
-    if not (run and folders.read_lora_config(run)):
+    if not (run and peft.read_lora_config(run)):
         return models.load_policy(base, None, dtype)
     frozen, adapters = models.load_policy(base, run, dtype)
     return frozen, jax.tree.map(jnp.zeros_like, adapters)  # the base model, with no second compilation

@@ -57,11 +57,11 @@ def export(
     After several stages of LoRA, `all_adapters/` has them all as one adapter for the first stage's model.
     """
     from posttrain.data.chat import ChatTemplate, load_tokenizer
-    from posttrain.hf import folders
+    from posttrain.hf import folders, peft
 
     base = folders.model_folder(model.path)
     trained = trained_weights(run, checkpoint) if run else folders.trained_folder(None, checkpoint)
-    if adapter_only and not (trained and folders.read_lora_config(trained)):
+    if adapter_only and not (trained and peft.read_lora_config(trained)):
         raise UsageError(
             "adapter_only needs a run that trained LoRA. Leave it out to export all the weights."
         )
@@ -79,10 +79,10 @@ def export(
 def _write_weights(
     out: Path, base: Path, origin: tuple[str, str | None], trained: Path | None, adapter_only: bool
 ) -> dict:
-    from posttrain.hf import folders, stages
+    from posttrain.hf import folders, peft, stages
     from posttrain.planning.execution_plan import saved_precision
 
-    adapter = trained if trained and folders.read_lora_config(trained) else None
+    adapter = trained if trained and peft.read_lora_config(trained) else None
     merged, earlier = out / "merged", stages.merged_adapters(base)
     if trained and not adapter:  # Another export's weights bring their own.
         earlier = stages.merged_adapters(trained) or earlier

@@ -12,7 +12,7 @@ from posttrain.endpoint.config import Endpoint
 from posttrain.hub import HubModel
 from posttrain.settings import Loss, Training
 from posttrain.steps.export import export
-from posttrain.steps.models import custom_model, download
+from posttrain.steps.models import describe_model, download
 from posttrain.steps.on_policy import train_distill, train_grpo
 from posttrain.steps.train import train_dpo, train_sft
 
@@ -33,7 +33,7 @@ def lineage(model: Artifact) -> tuple[HubModel | str, list[Stage]]:
         if run:
             stages.append([("method", "other"), ("run", _name(run))])
         model = model.arguments["model"]
-    if isinstance(model, Step) and model.function in (download, custom_model):
+    if isinstance(model, Step) and model.function in (download, describe_model):
         model = model.arguments["model"]
     return model if isinstance(model, HubModel) else _name(model), stages[::-1]
 
@@ -93,7 +93,7 @@ def _name(value: Any) -> str:
         )
     if isinstance(value, Endpoint):
         return value.model
-    if isinstance(value, Step) and value.function in (download, custom_model):
+    if isinstance(value, Step) and value.function in (download, describe_model):
         model = value.arguments["model"]
         return model.pinned if isinstance(model, HubModel) else _name(model)
     if isinstance(value, Artifact):

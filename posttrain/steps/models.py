@@ -24,7 +24,7 @@ def expected_architecture(model: Artifact) -> Architecture:
     """Describe a model without its weights, even if the step that makes it has not run."""
     while isinstance(model, Step) and not model.finished and _built_in(model) in ("download", "export"):
         model = model.arguments["model"]
-    if isinstance(model, Step) and not model.finished and _built_in(model) == "custom_model":
+    if isinstance(model, Step) and not model.finished and _built_in(model) == "describe_model":
         return describe(_config_of(model.arguments["model"]), model.arguments["family"])
     return describe(_config_of(model))
 
@@ -92,12 +92,12 @@ def download(ctx: Context, model: HubModel, weights: bool = True) -> dict:
     return _origin(model)
 
 
-def _estimate_custom(model: Artifact, family: Family) -> Estimate:
+def _estimate_describing(model: Artifact, family: Family) -> Estimate:
     return _fetching(2 * describe(_config_of(model), family).parameters)
 
 
-@step(version="1", warm="posttrain", estimate=_estimate_custom, notes=["commit"])
-def custom_model(ctx: Context, model: Artifact, family: Family) -> dict:
+@step(version="1", warm="posttrain", estimate=_estimate_describing, notes=["commit"])
+def describe_model(ctx: Context, model: Artifact, family: Family) -> dict:
     """Fetch or copy a model, and add to its config.json the architecture that `family` reads from it."""
     from posttrain.hf import folders
 
@@ -129,7 +129,7 @@ def _copy(folder: Path, patterns: list[str], out: Path) -> None:
 def _fetch_weights(model: HubModel, out: Path) -> None:
     from huggingface_hub import constants
 
-    from posttrain.hf.folders import ADAPTER_CONFIG, ADAPTER_WEIGHTS
+    from posttrain.hf.peft import ADAPTER_CONFIG, ADAPTER_WEIGHTS
     from posttrain.hf.stages import ALL_ADAPTERS
     from posttrain.hf.weights import weight_files
 

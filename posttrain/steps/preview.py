@@ -16,7 +16,7 @@ from posttrain.data.row_stats import RowStats
 from posttrain.data.tokenization import RowEncoder, Tokenized
 from posttrain.hub import HubModel
 from posttrain.steps.export import export
-from posttrain.steps.models import custom_model, download, fetch_from_hub
+from posttrain.steps.models import describe_model, download, fetch_from_hub
 from posttrain.steps.tokenize import tokenize, tokenize_prompts
 
 EXAMPLES_READ = 500
@@ -85,7 +85,7 @@ def _tokenizer(model: Any) -> Tokenizer:
     """Load the tokenizer that a model has or will have, without fetching or making its weights."""
     if (
         isinstance(model, Step)
-        and model.function in (download, custom_model)
+        and model.function in (download, describe_model)
         and not (model.finished and Path(model.url).is_dir())
     ):
         source = model.arguments["model"]

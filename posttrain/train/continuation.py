@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 
 from executor import Checkpoint, UsageError
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
 from posttrain.hf.weights import open_weights
 from posttrain.nn import models
 from posttrain.nn.models import PyTree
@@ -61,7 +61,7 @@ def check_continuable(run: Path, adapter: Lora | None) -> None:
             f"continue_from has no optimizer state: {run}. Give a training step, its output folder or a "
             f"checkpoint that it kept. Version 0.1.0 saved that state only in kept checkpoints. {_OTHERWISE}"
         )
-    earlier, given = (_describe(each) for each in (folders.read_lora_config(run), adapter))
+    earlier, given = (_describe(each) for each in (peft.read_lora_config(run), adapter))
     if earlier != given:
         raise UsageError(f"continue_from trained {earlier}, but `adapter` asks for {given}. {_OTHERWISE}")
 

@@ -12,7 +12,7 @@ from posttrain.data.prompt_cache import PromptSet
 from posttrain.data.token_cache import TRAIN
 from posttrain.endpoint.client import Client
 from posttrain.endpoint.config import Endpoint
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
 from posttrain.nn import devices, models
 from posttrain.objectives import scores
 from posttrain.planning.cost_model import CostModel
@@ -76,7 +76,7 @@ class OnPolicyRun:
             texts = scores.open_tasks(suites, scores.Objectives())
             evaluation = RolloutEvaluation(runner, held_out, texts, lambda _: state)
             architecture = folders.read_architecture(self.model)
-            adapter = folders.read_lora_config(run) if run else None
+            adapter = peft.read_lora_config(run) if run else None
             alone = CostModel(architecture, compute.precision)
             others = resident_bytes(alone, runner.sizes, PolicyLoss(), runner.critic.parameters, ctx.hardware)
             costs = CostModel(architecture, compute.precision, False, adapter, others)

@@ -6,7 +6,7 @@ import numpy as np
 
 from executor import Context
 from posttrain.data.token_cache import TokenDataset
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
 from posttrain.nn import devices, models
 from posttrain.nn.logprobs import UNSCORED, score_into, unscored
 from posttrain.planning.cost_model import CostModel
@@ -34,7 +34,7 @@ def score_sets(
     with devices.use_mesh():
         ctx.phase("loading")
         size = folders.read_architecture(folders.config_folder(model, run))
-        costs = CostModel(size, compute.precision, adapter=folders.read_lora_config(run) if run else None)
+        costs = CostModel(size, compute.precision, adapter=peft.read_lora_config(run) if run else None)
         plan = select_plan(ctx, costs, Workload(tuple(sets.values())), compute.micro_batch)
         frozen, trained = models.load_policy(model, run, compute.precision)
         ctx.phase("scoring")

@@ -25,7 +25,7 @@ def greedy_answers(folder):
 
 def logprobs_and_gradients(frozen, trained):
     """Each answer's log-prob, in packed rows, and the gradient of their sum under transformers' names."""
-    plan, pairs = plan_for(trained), probe_pairs()
+    plan, pairs = plan_for(trained, jax.device_count()), probe_pairs()
     forward = logprobs.ForwardConfig(plan.precision, plan.attention)
 
     def total(trained, frozen, rows):

@@ -14,7 +14,7 @@ from safetensors.numpy import load_file
 from executor import Checkpoint, Hardware, UsageError
 from posttrain import Lora, SftConfig, sft
 from posttrain.data.token_cache import TokenDataset
-from posttrain.hf import folders
+from posttrain.hf import folders, peft
 from posttrain.hf.families import describe
 from posttrain.nn import devices, models
 from posttrain.objectives.losses import Preference
@@ -172,6 +172,6 @@ def test_under_a_real_memory_cap_a_job_halves_its_micro_batch_and_ends_the_same(
     halved, whole = ExecutionPlan.load(Path(capped["path"])), ExecutionPlan.load(free.path)
     assert (halved.oom_retries, whole.oom_retries) == (1, 0)
     assert halved.training[0].length <= whole.training[0].length // 2
-    ours, theirs = (load_file(Path(each) / folders.ADAPTER_WEIGHTS) for each in (capped["path"], free.path))
+    ours, theirs = (load_file(Path(each) / peft.ADAPTER_WEIGHTS) for each in (capped["path"], free.path))
     for name, weight in theirs.items():
         assert np.linalg.norm(ours[name] - weight) < 0.01 * np.linalg.norm(weight), name

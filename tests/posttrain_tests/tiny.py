@@ -146,8 +146,8 @@ def execution_plan(shape=TREE, kernel=Kernel.SMALL_BLOCKS, precision="float32", 
     return ExecutionPlan("1 x cpu", 0, precision, kernel, lanes, recomputes, shape, shape, (shape,))
 
 
-def plan_for(model):
-    return execution_plan(replace(TREE, shared=model.architecture.shares_prefixes(TREE.length)))
+def plan_for(model, rows=1):
+    return execution_plan(replace(TREE, rows=rows, shared=model.architecture.shares_prefixes(TREE.length)))
 
 
 def probe_pairs():
@@ -178,7 +178,15 @@ def write_rows(file, rows):
 
 
 def build_tiny_model(
-    folder, seed=0, tied=True, template=CHATML, special_tokens=(), vision=None, family=None, **changes
+    folder,
+    seed=0,
+    tied=True,
+    template=CHATML,
+    special_tokens=(),
+    vision=None,
+    family=None,
+    spread=0.15,
+    **changes,
 ):
     """Writes a Hugging Face model folder and returns its path as text. `changes` go into its config.json."""
     folder = Path(folder)
@@ -220,7 +228,9 @@ def build_tiny_model(
         return "norm" in name and (not model.zero_centered_norms or "linear_attn" in name)
 
     shapes = model.weights() | ({VISION_WEIGHT: (3, 7)} if vision else {})
-    weights = {name: rng.normal(mean(name), 0.15, shape).astype(np.float32) for name, shape in shapes.items()}
+    weights = {
+        name: rng.normal(mean(name), spread, shape).astype(np.float32) for name, shape in shapes.items()
+    }
     save_file(weights, folder / "model.safetensors", metadata={"format": "pt"})
     return str(folder)
 

@@ -5,7 +5,7 @@ A family's defaults are those of its config class in transformers, which is too 
 
 from collections.abc import Callable
 
-from executor import UsageError
+from executor import CannotRun, UsageError
 from posttrain.hf import custom
 from posttrain.hf.architecture import Architecture
 from posttrain.hf.families import gemma, llama, mistral, olmo, phi3, qwen, qwen3_5, smollm3
@@ -48,6 +48,11 @@ def describe(config: dict, family: Family | None = None) -> Architecture:
     if config.get("quantization_config"):
         raise unsupported("The model is quantized. Use the unquantized model.")
     try:
-        return family(config)
+        architecture = family(config)
     except KeyError as error:
         raise UsageError(f"The model's config.json has no {error}.") from error
+    if not isinstance(architecture, Architecture):
+        raise CannotRun(
+            f"A family must return an Architecture, such as `decoder` gives, not {architecture!r}."
+        )
+    return architecture
