@@ -1,6 +1,7 @@
 """The `stepwell` command. Only the module of the command that is named gets imported."""
 
 import argparse
+import gc
 import importlib.util
 import io
 import keyword
@@ -35,6 +36,7 @@ _COMMANDS = {
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot write must not end a sweep.
         sys.stdout.reconfigure(errors="backslashreplace")
+    gc.set_threshold(100_000)  # Nearly all that a command makes lives to its end.
     _import_ours("stepwell_common")
     from stepwell_common import secrets
 

@@ -73,12 +73,18 @@ def is_secret_name(name: str) -> bool:
     return len(name) < 200 and _SECRET_NAME.search(_words(name)) is not None
 
 
+@functools.lru_cache(maxsize=4096)
+def _is_possible_name(name: str) -> bool:
+    return len(name) < 200 and _POSSIBLE_NAME.search(_words(name)) is not None
+
+
 def is_named_secret(name: str, value: str) -> bool:
     """Whether `value` is a secret, given its name. Under a name such as `ACME_TOKEN`, it must look random."""
     if is_secret_name(name):
         return True
-    if len(name) >= 200 or not _WORD.fullmatch(value) or not _POSSIBLE_NAME.search(words := _words(name)):
+    if not (_is_possible_name(name) and _WORD.fullmatch(value)):
         return False
+    words = _words(name)
     is_lookup_key = words.endswith("_key") and ("/" in value or (name.islower() and _DIGEST.fullmatch(value)))
     return bool(_RANDOM.search(value)) and not (is_lookup_key or _ORDINARY_NAME.search(words))
 
@@ -91,7 +97,7 @@ def is_secret_setting(name: str, value: str) -> bool:
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each secret that `text` gives away by itself. They may overlap."""
-    if len(text) < _MIN_LENGTH:
+    if len(text) < _MIN_LENGTH or _DIGEST.fullmatch(text):
         return
     for match in _TOKEN.finditer(text):
         if _BEFORE_TOKEN.search(text[max(0, match.start() - 12) : match.start()]):

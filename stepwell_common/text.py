@@ -56,6 +56,9 @@ def short_path(url: str) -> str:
 
 def table(rows: Sequence[Sequence[object]]) -> str:
     """Align cells in columns, one line for each row."""
-    cells = [[printable(str(cell)).translate(_IN_A_CELL) for cell in row] for row in rows]
-    widths = [max(map(len, column)) for column in zip(*cells, strict=True)]
-    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in cells)
+    columns = [list(map(str, column)) for column in zip(*rows, strict=True)]
+    for column in columns:
+        if not "".join(column).isprintable():
+            column[:] = (printable(cell).translate(_IN_A_CELL) for cell in column)
+    line = "  ".join(f"%-{max(map(len, column))}s" for column in columns)
+    return "\n".join((line % row).rstrip() for row in zip(*columns, strict=True))

@@ -52,9 +52,9 @@ class Flaky(LocalFileSystem):
     def unstrip_protocol(self, name):
         return f"flaky://{name}"
 
-    def cat_file(self, path, **kwargs):
+    def cat_file(self, path, start=None, end=None, **kwargs):
         _maybe_fail()
-        return Path(path).read_bytes()
+        return Path(path).read_bytes()[start:end]
 
     def ls(self, path, **kwargs):
         _maybe_fail()

@@ -95,6 +95,12 @@ class Memory(Files):
         folder, name = self._at(key)
         return folder.get(name)
 
+    def read_range(self, key, start, end):
+        return None if (data := self.read(key)) is None else data[start:end]
+
+    def write_blocks(self, key, blocks):
+        self.write(key, b"".join(blocks))
+
     def exists(self, key):
         return self.read(key) is not None
 

@@ -1,16 +1,19 @@
 """Read or follow a step's log, across its attempts and regions."""
 
+import codecs
+import functools
 import time
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from executor.store.appended import read_appended
+from executor.store.appended import BLOCK_BYTES, read_blocks
 from executor.store.drivers import live_drivers
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome
 from executor.store.stored_steps import StoredStep
 
 _POLL_SECONDS = 0.5
+_LONGEST_LINE = 2**20
 _DRIVER_TIMEOUT_SECONDS = 10
 
 
@@ -20,7 +23,7 @@ class LogChunk:
     region: str
     started: float
     text: str
-    state: str | None  # The attempt's state, on its last chunk. Earlier chunks end with a whole line.
+    state: str | None  # The attempt's state, on its last chunk. Others end with a line, unless it is huge.
 
 
 def read_logs(ledger: Ledger, hash: str, follow: bool) -> Iterator[LogChunk]:
@@ -32,18 +35,31 @@ def read_logs(ledger: Ledger, hash: str, follow: bool) -> Iterator[LogChunk]:
 
 
 def _chunks(ledger: Ledger, claim: Claim, follow: bool) -> Iterator[LogChunk]:
-    offset = 0
+    chunk = functools.partial(LogChunk, claim.attempt, claim.region, claim.started)
+    decoder, offset, rest = codecs.getincrementaldecoder("utf-8")("replace"), 0, ""
     while True:
         state = StoredStep(claim, ledger.ending(claim.hash, claim.attempt)).state
-        is_last = not follow or state != "running"
-        data = read_appended(ledger.files, claim.log, offset)
-        data = data if is_last else data[: data.rfind(b"\n") + 1]
-        offset += len(data)
-        text = data.decode(errors="replace")
-        yield LogChunk(claim.attempt, claim.region, claim.started, text, state if is_last else None)
-        if is_last:
+        for block in read_blocks(ledger.files, claim.log, offset):
+            offset += len(block)
+            rest += decoder.decode(block)
+            if len(block) == BLOCK_BYTES:
+                lines, rest = _split(rest)
+                yield chunk(lines, None)
+        if not follow or state != "running":
+            yield chunk(rest + decoder.decode(b"", final=True), state)
             return
+        lines, rest = _split(rest)
+        yield chunk(lines, None)
         time.sleep(_POLL_SECONDS)
+
+
+def _split(text: str) -> tuple[str, str]:
+    """Split off what can be passed on. Secrets are masked by the line, so only a huge line is cut."""
+    end = text.rfind("\n") + 1
+    if len(text) - end > _LONGEST_LINE:
+        last = max(end, len(text.rstrip("\r")) - 1)  # A progress bar's latest drawing stays behind.
+        end = text.rfind("\r", end, last) + 1 or text.rfind(" ", end, last) + 1 or last
+    return text[:end], text[end:]
 
 
 def _await(ledger: Ledger, hash: str, attempt: int) -> bool:

@@ -39,7 +39,7 @@ def member_statuses(source: str, ids: Container[str], others_if_driven: bool = F
             if member.id in ids or (others_if_driven and member.id in driven):
                 members.setdefault(member.id, member)
     users = Counter(hash for member in members.values() for hash in member.steps)
-    steps = {hash: step for hash, step in read_steps(ledger, users).items() if hash in users}
+    steps = {hash: step for hash, step in read_steps(ledger, users, abridged=True).items() if hash in users}
     paid = ledger.files.each(lambda step: Cost.of(charges(ledger, step.claim, step.ending)), steps.values())
     shares = {hash: Cost(it.known / users[hash], it.unpriced) for hash, it in zip(steps, paid, strict=True)}
 

@@ -4,6 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
+from executor import tracking
 from executor.cost.quotes import ExpectedFraction
 from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
@@ -14,10 +15,12 @@ from executor.driver.session import Session
 from executor.identity.graph import Graph
 from executor.plan.planner import Plan
 from executor.plan.state import State, StepState
-from executor.store.appended import read_appended
+from executor.store.appended import read_history
+from executor.store.derived import Derived
 from executor.store.launches import Member
-from executor.store.records import Outcome, history_rows
-from executor.tracking.runs import RunReader
+from executor.store.records import Outcome
+from executor.store.stored_steps import read_steps
+from executor.tracking.runs import MemberRun, run_reader
 from executor.worker.jobs import Pause
 
 
@@ -44,13 +47,21 @@ def histories(session: Session, plan: Plan, hash: str) -> list[History]:
         if not ending or claim.inputs != inputs or session.checker.changed(node, ending.reads, claim.id):
             continue
         if ending.outcome is (Outcome.DONE if finished else Outcome.PAUSED):
-            found.append(
-                History(finished, ending.progress, history_rows(read_appended(ledger.files, claim.history)))
-            )
+            found.append(History(finished, ending.progress, list(read_history(ledger.files, claim.history))))
     return found[::-1]
 
 
 def summaries(session: Session, members: Collection[Member]) -> list[dict[str, Any]]:
-    """Each member's final metrics and results, under the names that reports use."""
-    reader = RunReader(session.ledger, members, session.steps.used_attempts())
-    return [reader.summary(member, reader.history(member)) for member in members]
+    """Each finished member's final metrics and results, under the names that reports use."""
+    ledger, attempts = session.ledger, session.steps.used_attempts()
+    outputs = ([session.steps[hash].output for hash in member.steps] for member in members)
+    keys = [" ".join(f"{it.hash[:8]}{it.commit.id}" for it in each if it) for each in outputs]
+    cache = Derived("summaries", ledger.files.root, tracking.__path__)
+    known = cache.read()
+    unread = {key: member for key, member in zip(keys, members, strict=True) if key not in known}
+    hashes = {hash for member in unread.values() for hash in member.steps}
+    runs = list(map(run_reader(ledger, read_steps(ledger, hashes, attempts)), unread.values()))
+    read = dict(zip(unread, ledger.files.each(MemberRun.summary, runs), strict=True))
+    # One that was forced out a moment ago has lost its results, but its commits may yet be repeated.
+    cache.update({key: read[key] for key, run in zip(unread, runs, strict=True) if run.state == "finished"})
+    return [read[key] if key in read else known[key] for key in keys]

@@ -1,66 +1,84 @@
 """Report steps' status: their state, progress, cost and checkpoints."""
 
+import functools
 import time
 from typing import Any
 
 from executor.cost.prices import Cost, charges
 from executor.store import checkpoints
 from executor.store.drivers import live_drivers
-from executor.store.launches import read_launches
+from executor.store.launches import Launch, read_launches
 from executor.store.ledger import Ledger
 from executor.store.stored_steps import StoredStep, read_steps
 from stepwell_common.text import duration, local_time
 
+_local_time = functools.lru_cache(maxsize=1)(local_time)  # Many steps start in one second.
+
 
 def list_steps(ledger: Ledger) -> list[dict[str, Any]]:
     """A step that has started also has its `cost`, which unlike `usd` keeps the part that had a price."""
-    started = sorted(read_steps(ledger).values(), key=lambda step: step.claim.started)
-    costs = ledger.files.each(lambda step: Cost.of(charges(ledger, step.claim, step.ending)), started)
-    steps = {
-        step.claim.hash: summarize(ledger, step) | {"cost": cost}
-        for step, cost in zip(started, costs, strict=True)
-    }
-    drivers, launches = live_drivers(ledger), list(read_launches(ledger))
-    running = {it.launch: next((each for each in launches if each.name == it.launch), None) for it in drivers}
-    for launch in filter(None, [*running.values(), *launches[:1]]):
+    started = sorted(read_steps(ledger, abridged=True).values(), key=lambda step: step.claim.started)
+
+    def describe(step: StoredStep) -> dict[str, Any]:
+        return summarize(ledger, step) | {"cost": Cost.of(charges(ledger, step.claim, step.ending))}
+
+    steps = {step["hash"]: step for step in ledger.files.each(describe, started)}
+    drivers = live_drivers(ledger)
+    for launch in _current_launches(ledger, {driver.launch for driver in drivers}):
         for hash, (name, function) in launch.steps.items():
-            blank = {"name": name, "function": function, "hash": hash, "state": "planned", "attempts": 0}
-            steps[hash] = steps.get(hash, blank) | {"name": name}
+            if hash in steps:
+                steps[hash]["name"] = name
+            else:
+                steps[hash] = {"name": name, "function": function, "hash": hash}
+                steps[hash] |= {"state": "planned", "attempts": 0}
+    waiting = {hash: reason for driver in reversed(drivers) for hash, reason in driver.waiting.items()}
     for hash, step in steps.items():
-        step["usd"] = step.get("cost", Cost()).usd
-        reason = next((driver.waiting[hash] for driver in drivers if hash in driver.waiting), None)
-        if reason and step["state"] != "running":
-            step |= {"state": "waiting", "detail": reason}
+        step["usd"] = step["cost"].usd if "cost" in step else 0
+        if waiting.get(hash) and step["state"] != "running":
+            step |= {"state": "waiting", "detail": waiting[hash]}
         elif drivers and step["state"] == "planned":
             step["detail"] = "its inputs are not finished"
     return list(steps.values())
 
 
+def _current_launches(ledger: Ledger, running: set[str]) -> list[Launch]:
+    """The latest launch of each name that is `running`, and the latest of all. Oldest first."""
+    found: list[Launch] = []
+    for launch in read_launches(ledger):
+        found += [launch] if launch.name in running or not found else []
+        if not (running := running - {launch.name}):
+            break
+    return found[::-1]
+
+
 def summarize(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
-    claim, done = step.claim, step.ending if step.state == "done" else None
+    claim, state = step.claim, step.state
+    done = step.ending if state == "done" else None
     beat = {} if step.ending else ledger.read_json(claim.heartbeat) or {}
-    live = {key: beat.get(key) for key in ("loss", "seconds_left")} if step.state == "running" else {}
-    return {
+    summary = {
         "name": claim.name,
         "function": claim.function,
         "hash": claim.hash,
-        "state": step.state,
+        "state": state,
         "path": ledger.home(done.store).url(done.folder) if done else None,
         "result": done.result if done else None,
         "region": claim.region,
         "attempts": claim.attempt,
-        "started": local_time(claim.started),
-        "detail": _detail(step, beat),
-    } | live
+        "started": _local_time(int(claim.started)),
+        "detail": _detail(step, state, beat),
+    }
+    return (
+        summary | {key: beat.get(key) for key in ("loss", "seconds_left")} if state == "running" else summary
+    )
 
 
-def _detail(step: StoredStep, beat: dict[str, Any]) -> str:
+def _detail(step: StoredStep, state: str, beat: dict[str, Any]) -> str:
     claim, ending = step.claim, step.ending
-    if step.state == "stale":
+    if state == "stale":
         return "it or an input was replaced, or removed by gc"
     if ending and ending.error:
         return ending.error.splitlines()[-1][:100]
-    if ending and step.state == "done":
+    if ending and state == "done":
         took = duration(max(0, ending.ended - claim.started))
         return (
             f"kept from {claim.kept.hash[:12]}"
@@ -70,7 +88,7 @@ def _detail(step: StoredStep, beat: dict[str, Any]) -> str:
     if ending:
         return "at {} of {}".format(*ending.progress) if ending.progress else ""
     silence = time.time() - beat.get("time", claim.started)
-    left = beat.get("seconds_left") if step.state == "running" and silence <= claim.lease_seconds else None
+    left = beat.get("seconds_left") if state == "running" and silence <= claim.lease_seconds else None
     parts = [
         beat.get("phase"),
         beat.get("total") and f"{beat['done']}/{beat['total']}",

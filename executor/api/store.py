@@ -1,7 +1,7 @@
 """`Store`: list, inspect, cancel and garbage-collect the steps in a store."""
 
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Container, Iterator
 from typing import Any
 
 from executor.api import cancel, logs, lookup, provenance, status
@@ -16,7 +16,7 @@ from executor.store.launches import read_launches
 from executor.store.ledger import Ledger
 from executor.store.outputs import damage_to
 from executor.store.stored_steps import StoredStep, read_steps
-from executor.tracking import runs
+from executor.tracking import publish
 
 
 class Store:
@@ -68,7 +68,7 @@ class Store:
         return status.list_checkpoints(self._ledger, self._started(step))
 
     def logs(self, step: str, follow: bool = False) -> Iterator[logs.LogChunk]:
-        """One chunk for each attempt. With `follow`, more come as they are written, until the step ends."""
+        """Stream each attempt's log in chunks. With `follow`, go on until the step ends."""
         hash = self.find(step) if follow else self._started(step).claim.hash
         return logs.read_logs(self._ledger, hash, follow)
 
@@ -101,8 +101,8 @@ class Store:
         return found
 
 
-def refresh_runs(source: str) -> None:
-    """Bring a store's `runs/` up to date before they are read. Does nothing if `source` is not a store."""
+def refresh_runs(source: str, ids: Container[str] | None = None) -> None:
+    """Bring a store's runs, or those with these ids, up to date. Does nothing if `source` is not a store."""
     path = local_path(source)
     if (path is None or os.path.isdir(path)) and (ledger := Ledger.open(source)).exists():
-        runs.refresh_runs(ledger)
+        publish.refresh_runs(ledger, ids)

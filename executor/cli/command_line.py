@@ -10,11 +10,8 @@ from collections.abc import Callable, Iterator
 from typing import TYPE_CHECKING, Any
 
 from executor.config.settings import Settings, load_settings
-from executor.driver import background
-from executor.driver.display.summary import print_warnings, tally
 from executor.driver.interrupts import Interrupted
 from executor.errors import RunFailed, StoreError, UsageError
-from executor.plan.state import State
 from executor.store import space
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import printable
@@ -59,6 +56,8 @@ def exit_status(command: Callable[[argparse.Namespace], int], args: argparse.Nam
     try:
         may_detach = hasattr(args, "detach") and not (args.dry_run or args.debug)
         if may_detach and (args.detach or settings_from(args).regions):
+            from executor.driver import background
+
             background.split(args.detach, args.json)
         return command(args)
     except (UsageError, StoreError) as error:
@@ -99,6 +98,8 @@ def cost_as_json(session: "Session") -> dict[str, Any]:
 
 def raise_if_failed(session: "Session") -> None:
     """For a launch from Python code, which must not go on without its results."""
+    from executor.plan.state import State
+
     if failed := [each for each in session.steps.values() if each.state is State.FAILED]:
         raise RunFailed(
             "\n\n".join(f"{each.node.name} failed:\n{each.error}\nLog: {each.log}" for each in failed)
@@ -109,6 +110,9 @@ def raise_if_failed(session: "Session") -> None:
 
 def conclude(session: "Session") -> int:
     """Print how the launch went. Returns the exit status."""
+    from executor.driver.display.summary import print_warnings, tally
+    from executor.plan.state import State
+
     steps = session.steps.values()
     failed = [step.node.name for step in steps if step.state is State.FAILED]
     spent = session.spend.spent

@@ -6,6 +6,7 @@ walked here, because draccus would reset a nested dataclass's other fields to th
 """
 
 import dataclasses
+import functools
 import pkgutil
 import re
 import typing
@@ -164,6 +165,18 @@ def _is_config(hint: Any) -> bool:
 
 
 def _decode(hint: Any, current: Any, raw: Any, key: str) -> Any:
+    if type(raw) is str and hint in (int, float, bool, str):
+        return _decode_scalar(hint, raw, key)
+    return _decode_any(hint, current, raw, key)
+
+
+@functools.lru_cache(maxsize=4096)
+def _decode_scalar(hint: type, text: str, key: str) -> Any:
+    """A sweep gives each value to many members."""
+    return _decode_any(hint, None, text, key)
+
+
+def _decode_any(hint: Any, current: Any, raw: Any, key: str) -> Any:
     if isinstance(raw, Exact):
         return raw.value
     options = alternatives(hint)

@@ -27,6 +27,7 @@ MAX_DEPTH = 64
 _MAX_ITEMS_SHOWN = 100
 _BUILT_IN_PACKAGES = ("executor", "posttrain")
 _SCALARS = (str, int, float, types.NoneType)
+_UNCHANGED = (types.NoneType, bool, str, Enum, Artifact)
 _UNSET: Any = object()
 
 
@@ -56,7 +57,7 @@ def is_hashed(field: dataclasses.Field[Any], value: Any) -> bool:
 
 
 def is_instance_of_dataclass(value: Any) -> bool:
-    return dataclasses.is_dataclass(value) and not isinstance(value, type | Artifact)
+    return hasattr(type(value), "__dataclass_fields__") and not isinstance(value, (type, Artifact))
 
 
 @functools.cache
@@ -75,6 +76,8 @@ def type_hints(owner: Any) -> dict[str, Any]:
 
 def alternatives(hint: Any) -> list[Any]:
     """The members of a union type, or just `hint` if it is not one."""
+    if type(hint) is type:
+        return [hint]
     if isinstance(hint, typing.TypeAliasType):
         return alternatives(hint.__value__)
     if typing.get_origin(hint) in (typing.Union, types.UnionType):
@@ -98,11 +101,10 @@ def normalise(value: Any, hint: Any, where: str, sort: bool = False, depth: int 
     """Copy `value` into its canonical form, with its dicts sorted if `sort`."""
     if depth > MAX_DEPTH:
         raise UsageError(f"{where} contains itself, or is nested more than {MAX_DEPTH} deep. Flatten it.")
-    if value is None or isinstance(value, bool | str | Enum | Artifact):
+    if (type(value) is hint and hint in _SCALARS) or isinstance(value, _UNCHANGED):
         return value
-    options = {typing.get_origin(option) or option: option for option in alternatives(hint)}
     if isinstance(value, numbers.Real):
-        return _number(value, options)
+        return _number(value, _options(hint))
 
     def inner(item: Any, item_hint: Any) -> Any:
         return normalise(item, item_hint, where, sort or is_built_in(type(value)), depth + 1)
@@ -118,6 +120,7 @@ def normalise(value: Any, hint: Any, where: str, sort: bool = False, depth: int 
     if isinstance(value, tuple) and hasattr(value, "_fields"):
         hints = type_hints(type(value))
         return type(value)(*(inner(getattr(value, name), hints.get(name)) for name in value._fields))
+    options = _options(hint)
     if isinstance(value, dict | types.MappingProxyType):
         key_hint, value_hint = typing.get_args(options.get(dict) or options.get(Mapping)) or (Any, Any)
         pairs = [(inner(key, key_hint), inner(item, value_hint)) for key, item in value.items()]
@@ -134,6 +137,10 @@ def normalise(value: Any, hint: Any, where: str, sort: bool = False, depth: int 
         items = map(inner, value, item_hints(options.get(cls), len(value)))
         return (list if cls in (Sequence, Iterable) else cls)(items)
     return _copied(value)
+
+
+def _options(hint: Any) -> dict[Any, Any]:
+    return {typing.get_origin(option) or option: option for option in alternatives(hint)}
 
 
 def _copied(value: Any) -> Any:

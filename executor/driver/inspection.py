@@ -14,7 +14,7 @@ from executor.plan.planner import Plan, matching
 from executor.plan.state import State, StepState
 from executor.schedule.capacity import Task
 from executor.store.launches import Launch, Member, record_launch
-from executor.tracking.runs import publish_runs
+from executor.tracking.publish import publish_runs
 from stepwell_common import secrets
 
 

@@ -18,11 +18,11 @@ from executor.plan.state import State, StepTable
 from executor.plan.variants import ReadsChecker
 from executor.schedule.scheduler import Scheduler
 from executor.store import space
-from executor.store.appended import join_parts, read_appended
+from executor.store.appended import join_parts, read_blocks, read_history
 from executor.store.heartbeat import Status
 from executor.store.leases import Observer
 from executor.store.ledger import Commit, Ledger
-from executor.store.records import Claim, Ending, Outcome, history_rows
+from executor.store.records import Claim, Ending, Outcome
 from executor.worker.failures import output_shows_oom
 from executor.worker.jobs import ClaimLost, ContactLost, Died, Ended, Event, Job, Pause, Queued, Update
 from executor.worker.logs import wait_for_log
@@ -174,7 +174,7 @@ class Driver:
         if ending.outcome is not Outcome.PAUSED:
             return False
         target = pause.target(ending.progress[1] if ending.progress else 0)
-        rows = history_rows(read_appended(self._ledger.files, f"{ending.folder}.work/history.jsonl"))
+        rows = read_history(self._ledger.files, f"{ending.folder}.work/history.jsonl")
         return any(pause.metric in row and row["_step"] >= target for row in rows)
 
     def _handle(self, event: Event) -> None:
@@ -232,7 +232,7 @@ class Driver:
                 workspace.upload_logs()
                 workspace.close(committed=False)
             if outcome is Outcome.FAILED and "SIGABRT" in (cause or ""):  # Native code cannot raise.
-                log = read_appended(self._ledger.files, claim.log).decode(errors="replace")
+                log = b"".join(read_blocks(self._ledger.files, claim.log)).decode(errors="replace")
                 outcome = Outcome.OUT_OF_MEMORY if output_shows_oom(log) else outcome
             ending = self._ledger.end(claim.ending(outcome, error=cause))
             join_parts(self._ledger.files, claim.log)  # So that the path in its error leads somewhere.

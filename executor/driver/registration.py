@@ -10,7 +10,7 @@ from executor.store.drivers import DriverRegistration
 from executor.store.holds import Hold
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Ledger
-from executor.tracking.runs import publish_runs
+from executor.tracking.publish import publish_runs
 from executor.tracking.tracker import Tracker
 
 _PUBLISH_SECONDS = 60

@@ -4,10 +4,9 @@ The records are read one by one while others write, so each conclusion rests on 
 an attempt is over if its ending or its holder's death was seen, and retired if its marker was seen.
 """
 
-import dataclasses
 from collections import Counter, defaultdict
 from collections.abc import Callable
-from dataclasses import dataclass
+from typing import NamedTuple
 
 from executor.store import checkpoints
 from executor.store.leases import is_known_dead
@@ -17,8 +16,7 @@ from executor.store.records import Claim, Ending, Outcome, SavedCheckpoint
 _TWO_HEARTBEATS_SECONDS = 10
 
 
-@dataclass(frozen=True)
-class Attempt:
+class Attempt(NamedTuple):
     claim: Claim
     ending: Ending | None
     checkpoints: list[SavedCheckpoint]
@@ -47,15 +45,14 @@ def read_attempts(ledger: Ledger) -> list[Attempt]:
     heads = ledger.heads()
     numbers = [(hash, number + 1) for hash, head in heads.items() for number in range(head.attempt)]
     claims = list(filter(None, ledger.files.each(lambda item: ledger.claim(*item), numbers)))
-    marked = ledger.files.each(lambda item: ledger.is_retired(*item), numbers)
-    retired = dict(number for number, is_marked in zip(numbers, marked, strict=True) if is_marked)
 
     def read(claim: Claim) -> Attempt:
         # In this order: a holder may commit and then exit, and may checkpoint until it has ended.
-        is_dead = is_known_dead(claim.holder)
         ending = ledger.ending(claim.hash, claim.attempt)
+        if is_dead := not ending and is_known_dead(claim.holder):
+            ending = ledger.ending(claim.hash, claim.attempt)
         stopped = _last_write(ledger, claim, ending) if ending or is_dead else None
-        is_retired = claim.attempt <= retired.get(claim.hash, 0)
+        is_retired = claim.attempt <= heads[claim.hash].retired_up_to
         return Attempt(claim, ending, checkpoints.recorded(ledger, claim), stopped, is_retired)
 
     attempts = ledger.files.each(read, claims)
@@ -65,13 +62,14 @@ def read_attempts(ledger: Ledger) -> list[Attempt]:
     void = _resting_on_retired(attempts, lambda each: each.claim.hash in finished)
     continued = _continued(attempts)
     return [
-        dataclasses.replace(
-            each,
+        each._replace(
             is_current=each.key not in stale,
             is_void=each.key in void,
             is_replaced=each.key in void and each.claim.hash in finished,
             is_continued=each.key in continued,
         )
+        if each.key in stale or each.key in continued
+        else each
         for each in attempts
     ]
 
@@ -86,12 +84,14 @@ def _last_write(ledger: Ledger, claim: Claim, ending: Ending | None) -> float:
 
 def _resting_on_retired(attempts: list[Attempt], spreads: Callable[[Attempt], bool]) -> set[tuple[str, int]]:
     """The retired attempts, and those on a commit of only such attempts. `spreads` limits the recursion."""
+    if not (stack := [each for each in attempts if each.is_retired]):
+        return set()
     holders = Counter(each.claim.id for each in attempts)  # Several attempts may repeat one commit id.
     built_on = defaultdict(list)
     for each in attempts:
         for id in each.claim.inputs.values():
             built_on[id].append(each)
-    found, stack = set(), [each for each in attempts if each.is_retired]
+    found = set()
     while stack:
         if (each := stack.pop()).key not in found:
             found.add(each.key)
@@ -102,6 +102,8 @@ def _resting_on_retired(attempts: list[Attempt], spreads: Callable[[Attempt], bo
 
 
 def _continued(attempts: list[Attempt]) -> set[tuple[str, int]]:
+    retried = {each.claim.hash for each in attempts if each.claim.attempt > 1}
+    attempts = [each for each in attempts if each.claim.hash in retried]
     inherited = {
         (it.claim.hash, saved.id): it.claim.attempt for it in attempts for saved in it.claim.checkpoints
     }

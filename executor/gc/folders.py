@@ -7,11 +7,11 @@ import math
 import os
 import re
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from enum import StrEnum
+from typing import NamedTuple
 
 from executor.gc.attempts import Attempt
-from executor.store.files import Files, Stat, native
+from executor.store.files import Disk, Files, Stat, native
 from executor.store.holds import Retirement
 
 _DRAFT = re.compile(r"(checkpoints/)?\.draft-")  # A write of Stepwell's own that was cut off.
@@ -41,11 +41,11 @@ class Kind(StrEnum):
     SCRATCH = "scratch on this machine"
     FETCHED = "fetched to this machine"
 
-    @property
+    @functools.cached_property
     def rank(self) -> int:
         return list(Kind).index(self)
 
-    @property
+    @functools.cached_property
     def is_garbage(self) -> bool:
         return self.rank >= Kind.UNREACHED.rank
 
@@ -59,8 +59,7 @@ OPTIONAL = {
 }
 
 
-@dataclass(frozen=True)
-class Folder:
+class Folder(NamedTuple):
     """A classified folder. `owns` says whether its step wrote a file in it, given the relative path."""
 
     kind: Kind
@@ -80,7 +79,7 @@ def recorded(
     kind: Kind, attempt: Attempt, files: Files, key: str, sizes: dict[str, int], retires: Retirement | None
 ) -> Folder:
     """A folder whose files are on record. One that has grown or been edited since is somebody else's."""
-    path, latest = files.local(key), math.inf
+    latest = math.inf
     if attempt.stopped is not None and _is_original_since(files, attempt.stopped):
         latest = attempt.stopped + _CLOCK_SKEW_SECONDS
 
@@ -88,6 +87,7 @@ def recorded(
         if not stat.is_link:
             return stat.size <= sizes.get(name, -1) and stat.modified <= latest
         # Links out of a folder are never committed. What lies behind the others is listed under their name.
+        path = files.local(key)
         stays_inside = path and os.path.realpath(path / name).startswith(f"{os.path.realpath(path)}/")
         return bool(stays_inside) and (name in sizes or any(it.startswith(f"{name}/") for it in sizes))
 
@@ -103,9 +103,9 @@ def leftovers(
     Only its home store gets its output and checkpoints.
     """
     claim, stopped = attempt.claim, attempt.stopped or 0
-    was_copied = files.local("") and not _is_original_since(files, stopped)
 
     def is_from_attempt(_: str, stat: Stat) -> bool:
+        was_copied = isinstance(files, Disk) and not _is_original_since(files, stopped)
         return claim.started - 1 <= stat.modified <= stopped if was_copied else stat.changed <= stopped
 
     def is_left_over(name: str, stat: Stat) -> bool:
@@ -125,19 +125,26 @@ def leftovers(
 
 def journal(attempt: Attempt, files: Files) -> Callable[[str], bool]:
     """Whether the attempt is known to have created a file, given its key. The list is read on first use."""
+    keys: list[set[str]] = []
 
-    @functools.cache
-    def keys() -> set[str]:
-        found = set()
-        for line in (files.read(attempt.claim.journal) or b"").splitlines():
-            with contextlib.suppress(ValueError):  # A kill or a full disk cut it short.
-                found.add(f"{top(attempt.claim.folder)}/{native(json.loads(line))}")
-        return found
+    def is_listed(key: str) -> bool:
+        keys[:] = keys or [_journal(attempt, files)]
+        return key in keys[0]
 
-    return lambda key: key in keys()
+    return is_listed
+
+
+def _journal(attempt: Attempt, files: Files) -> set[str]:
+    found = set()
+    for line in (files.read(attempt.claim.journal) or b"").splitlines():
+        with contextlib.suppress(ValueError):  # A kill or a full disk cut it short.
+            found.add(f"{top(attempt.claim.folder)}/{native(json.loads(line))}")
+    return found
 
 
 def _is_original_since(files: Files, moment: float) -> bool:
     """Whether `files` is a store on a disk that was not copied since, which would give new file times."""
-    marker = files.local("stepwell-store.json")
-    return bool(marker and marker.exists() and marker.stat().st_ctime <= moment)
+    try:
+        return isinstance(files, Disk) and os.stat(files.url("stepwell-store.json")).st_ctime <= moment
+    except (FileNotFoundError, NotADirectoryError):
+        return False

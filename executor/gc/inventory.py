@@ -1,11 +1,10 @@
 """List a store's files, and assign each to a classified folder. Only folders that records name are read."""
 
-import dataclasses
 import re
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass, field
-from pathlib import Path, PurePosixPath
+from pathlib import Path
 
 from executor.declare.sources import cache_prefix
 from executor.gc.folders import Folder, Kind, recorded, top
@@ -64,7 +63,7 @@ def take_inventory(ledger: Ledger, roots: Roots | None = None, include: Collecti
         folders = by_root[folder.files.root, top(folder.key)]
         if other := folders.get(folder.key):
             first = min(other, folder, key=lambda each: each.kind.rank)
-            folder = dataclasses.replace(first, retires=merged([other.retires, folder.retires]))
+            folder = first._replace(retires=merged([other.retires, folder.retires]))
         folders[folder.key] = folder
     contents = [item for some in ledger.files.each(_sort_files, by_root.values()) for item in some]
     launches, running = [hold.launch for hold in holds], [claim.name for claim in liveness.running]
@@ -81,27 +80,30 @@ def _sort_files(folders: dict[str, Folder]) -> list[FolderFiles]:
     """Sort the files below one top-level folder. Each belongs to the innermost folder that holds it."""
     first = next(iter(folders.values()))
     files, root = first.files, top(first.key)
-    contents = {key: FolderFiles(folder) for key, folder in folders.items()}
-    kinds = (Kind.LOG, Kind.PARTIAL, Kind.FOREIGN)
-    logs, partial, foreign = (FolderFiles(Folder(kind, first.step, files, root)) for kind in kinds)
+    owned: dict[str, dict[str, int]] = {key: {} for key in folders}
+    others: dict[Kind, dict[str, int]] = {Kind.LOG: {}, Kind.PARTIAL: {}, Kind.FOREIGN: {}}
     for name, stat in files.stats(root).items():
-        key = f"{root}/{name}"
-        folder = next((folders[it] for it in map(str, PurePosixPath(key).parents) if it in folders), None)
+        key = parent = f"{root}/{name}"
         if _LOG.fullmatch(key):
-            logs.sizes[key] = stat.size
-        elif folder and folder.owns(key.removeprefix(f"{folder.key}/"), stat):
-            contents[folder.key].sizes[key] = stat.size
-        elif folder and folder.may_own(key.removeprefix(f"{folder.key}/"), stat):
-            partial.sizes[key] = stat.size
+            others[Kind.LOG][key] = stat.size
+            continue
+        while (parent := parent.rpartition("/")[0]) and parent not in folders:
+            pass
+        if parent and folders[parent].owns(key[len(parent) + 1 :], stat):
+            owned[parent][key] = stat.size
+        elif parent and folders[parent].may_own(key[len(parent) + 1 :], stat):
+            others[Kind.PARTIAL][key] = stat.size
         else:
-            foreign.sizes[key] = stat.size
-    return [item for item in (*contents.values(), logs, partial, foreign) if item.sizes]
+            others[Kind.FOREIGN][key] = stat.size
+    return [FolderFiles(folders[key], sizes) for key, sizes in owned.items() if sizes] + [
+        FolderFiles(Folder(kind, first.step, files, root), sizes) for kind, sizes in others.items() if sizes
+    ]
 
 
 def _cache_folders(liveness: Liveness) -> Iterator[Folder]:
     """The folders in this machine's cache that this store's records name. Other stores share the cache."""
     scratch, outputs, sources = map(_in_cache, ("scratch", "outputs", "sources"))
-    for each in liveness.attempts:
+    for each in liveness.attempts if scratch or outputs or sources else ():
         claim = each.claim
         for name in scratch.get(claim.id, ()):
             kind = Kind.IN_USE if each.stopped is None else Kind.SCRATCH
@@ -133,5 +135,5 @@ def _mark_if_used(item: FolderFiles) -> FolderFiles:
     if item.folder.kind is Kind.FETCHED:
         with cache.unless_used(item.lock) as is_free:
             if not is_free:
-                return FolderFiles(dataclasses.replace(item.folder, kind=Kind.IN_USE), item.sizes)
+                return FolderFiles(item.folder._replace(kind=Kind.IN_USE), item.sizes)
     return item

@@ -81,7 +81,8 @@ class Liveness:
         lasts = {(each.claim.hash, each.claim.origin): each for each in self.attempts}
         for each in self.attempts:
             yield from self._own_folders(each)
-            yield from self._checkpoint_folders(each, lasts[each.claim.hash, each.claim.origin] is each)
+            if each.checkpoints:
+                yield from self._checkpoint_folders(each, lasts[each.claim.hash, each.claim.origin] is each)
         for store in self._stores:
             yield from self._copy_folders(store)
 
@@ -93,9 +94,8 @@ class Liveness:
             return
         if made := attempt.commit:
             files = self._ledger.home(made.store)
-            yield recorded(
-                self._output_kind(attempt), attempt, files, made.folder, made.files, _retirement(attempt)
-            )
+            kind = self._output_kind(attempt)
+            yield recorded(kind, attempt, files, made.folder, made.files, _retirement(attempt))
         if not claim.kept:  # Otherwise the folders are another attempt's.
             created = (
                 (lambda key: True) if Kind.PARTIAL in self._include else journal(attempt, self._ledger.files)

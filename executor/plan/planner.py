@@ -9,12 +9,12 @@ from executor.plan.variants import ReadsChecker
 from executor.store.holds import collected
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.names import aliases, match_steps
-from executor.store.outputs import Output
+from executor.store.outputs import Output, intact_commits
 from executor.store.records import Outcome
 from stepwell_common.text import suggest
 
 NEW = "new"
-_MAX_SINKS_CHECKED = 256  # On a bucket, each check is two requests.
+_MAX_SINKS_CHECKED = 256  # On a bucket, each check may be two requests.
 
 
 @dataclass
@@ -51,7 +51,11 @@ def make_plan(
         plan = Plan(heads, replacing=replacing | {hash: heads[hash].attempt for hash in damaged})
         for hash in order:
             _decide(plan, graph, graph.nodes[hash], ledger, checker, damaged.get(hash))
-        used = {other for hash in plan.why for other in graph.nodes[hash].inputs}.union(checked_targets)
+        read = {other for hash in plan.why for other in graph.nodes[hash].inputs}
+        if not (checked or ledger.files.local("")):  # A worker will need the very records of what it reads.
+            ends = {hash: plan.commits[hash] for hash in set(checked_targets) - read if hash in plan.commits}
+            checked_targets = list(set(checked_targets) - intact_commits(ledger, ends))
+        used = read.union(checked_targets)
         unchecked = [hash for hash in used - checked if hash in plan.commits] if check_files else []
         outputs = [Output(ledger, hash, plan.commits[hash], graph.nodes[hash].name) for hash in unchecked]
         problems = dict(zip(unchecked, ledger.files.each(Output.damage, outputs), strict=True))
@@ -77,7 +81,7 @@ def _checked_targets(graph: Graph, targets: Sequence[str], ledger: Ledger) -> Se
 def _decide(
     plan: Plan, graph: Graph, node: Node, ledger: Ledger, checker: ReadsChecker, damage: str | None
 ) -> None:
-    head = plan.heads.get(node.hash, Head())
+    head = plan.heads.get(node.hash) or Head()
     waiting_for = [other for other in node.inputs if other not in plan.commits]
     inputs = {other: plan.commits[other].id for other in node.inputs if other in plan.commits}
     chosen = None if waiting_for else checker.choose(node, head, inputs, plan.replacing.get(node.hash, 0))

@@ -1,8 +1,8 @@
 """The state of each step in a launch. It lives in one `StepTable`, and changes only through its methods."""
 
 import time
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, field, replace
+from collections.abc import ItemsView, Iterator, Mapping, ValuesView
+from dataclasses import dataclass, replace
 from enum import StrEnum
 from typing import Any
 
@@ -13,6 +13,8 @@ from executor.store.heartbeat import Status
 from executor.store.ledger import Commit, Head, Ledger
 from executor.store.outputs import Output
 from executor.store.records import Ending, Outcome
+
+_NO_ATTEMPT, _HERE, _NO_STATUS = Head(), Place(), Status()
 
 
 class State(StrEnum):
@@ -32,14 +34,14 @@ class StepState:
     node: Node
     state: State = State.PLANNED
     why: str | None = None
-    head: Head = field(default_factory=Head)  # Its latest attempt in the store.
+    head: Head = _NO_ATTEMPT  # Its latest attempt in the store.
     region: str | None = None
-    place: Place = field(default_factory=Place)  # Where the plan expects it to run.
+    place: Place = _HERE  # Where the plan expects it to run.
     moved_bytes: int = 0  # What the plan expects to copy into its region.
     output: Output | None = None
     error: str | None = None
     log: str | None = None
-    status: Status = field(default_factory=Status)
+    status: Status = _NO_STATUS
     started: float = 0
     seconds: float = 0
     first_progress: tuple[float, int] | None = None
@@ -74,6 +76,15 @@ class StepTable(Mapping[str, StepState]):
     def __len__(self) -> int:
         return len(self._steps)
 
+    def __contains__(self, hash: object) -> bool:
+        return hash in self._steps
+
+    def values(self) -> ValuesView[StepState]:
+        return self._steps.values()
+
+    def items(self) -> ItemsView[str, StepState]:
+        return self._steps.items()
+
     def planned(self) -> list[StepState]:
         return [step for step in self._steps.values() if step.state is State.PLANNED]
 
@@ -89,14 +100,26 @@ class StepTable(Mapping[str, StepState]):
     def apply(self, plan: Plan) -> None:
         """Take in a new plan. What this launch has done, failed or skipped keeps that state."""
         for hash in (hash for hash in self._graph.nodes if hash in plan.commits or hash in plan.why):
-            step = self._steps.get(hash) or StepState(self._graph.nodes[hash])
-            changes: dict[str, Any] = {}
-            if commit := plan.commits.get(hash):
-                state = State.DONE if step.state is State.DONE else State.CACHED
-                changes = {"state": state, "output": Output(self._ledger, hash, commit, step.node.name)}
-            elif step.state not in (State.FAILED, State.SKIPPED):
-                changes = {"state": State.PLANNED, "output": None, "why": step.why or plan.why[hash]}
-            self._steps[hash] = replace(step, head=plan.heads.get(hash, Head()), **changes)
+            step, commit = self._steps.get(hash), plan.commits.get(hash)
+            node, head = step.node if step else self._graph.nodes[hash], plan.heads.get(hash, _NO_ATTEMPT)
+            if (
+                step
+                and step.state is State.CACHED
+                and step.output
+                and (step.output.commit, step.head) == (commit, head)
+            ):
+                continue
+            changes: dict[str, Any] = {"head": head}
+            if commit:
+                state = State.DONE if step and step.state is State.DONE else State.CACHED
+                changes |= {"state": state, "output": Output(self._ledger, hash, commit, node.name)}
+            elif not step or step.state not in (State.FAILED, State.SKIPPED):
+                changes |= {
+                    "state": State.PLANNED,
+                    "output": None,
+                    "why": (step and step.why) or plan.why[hash],
+                }
+            self._steps[hash] = replace(step, **changes) if step else StepState(node, **changes)
 
     def set_state(self, hash: str, state: State) -> None:
         self._update(hash, state=state)

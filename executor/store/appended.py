@@ -4,11 +4,17 @@ New bytes go up as parts, `<key>.parts/<start>-<end>`. Runs of parts are merged,
 log needs under a hundred requests. When the attempt ends, the whole file replaces its parts.
 """
 
+import itertools
 import os
-from pathlib import Path
+import sys
+from collections.abc import Iterator
+from typing import Any
 
-from executor.store.files import Files
+from executor.store.files import Disk, Files
+from executor.store.records import history_rows
 
+BLOCK_BYTES = 2**18
+_BUCKET_BLOCK_BYTES = 2**23
 _MERGED_AT_ONCE = 32
 
 
@@ -32,46 +38,71 @@ class Appender:
             count, kept = count // _MERGED_AT_ONCE, kept - (_MERGED_AT_ONCE - 1)
         merged = self._parts[kept:]
         start = merged[0][0] if merged else self._sent
-        with open(self._path, "rb") as file:
-            file.seek(start)
-            self._files.write(_part(self._key, (start, size)), file.read(size - start))
+        self._files.write_blocks(_part(self._key, (start, size)), self._blocks(start, size))
         self._parts[kept:], self._sent, self._uploads = [(start, size)], size, self._uploads + 1
         self._files.each(self._files.unlink, [_part(self._key, each) for each in merged])
 
     def finish(self) -> None:
         """Upload the whole file, after which it must not grow."""
         if os.path.exists(self._path):
-            self._files.write(self._key, Path(self._path).read_bytes())
+            self._files.write_blocks(self._key, self._blocks(0, os.path.getsize(self._path)))
             self._is_finished = True
             self._files.each(self._files.unlink, [_part(self._key, each) for each in self._parts])
 
+    def _blocks(self, start: int, end: int) -> Iterator[bytes]:
+        folder, name = os.path.split(self._path)
+        return read_blocks(Disk(folder), name, start, end)
 
-def read_appended(files: Files, key: str, offset: int = 0) -> bytes:
-    """Read a log or a history from `offset` on, whether its attempt is running, has ended or was killed."""
-    while (whole := files.read(key)) is None and not files.local(key):
+
+def read_blocks(files: Files, key: str, start: int = 0, end: int = sys.maxsize) -> Iterator[bytes]:
+    """Stream a log or a history, whether its attempt is running, has ended or was killed."""
+    while start < end:
+        stop = min(end, start + (BLOCK_BYTES if files.local("") else _BUCKET_BLOCK_BYTES))
+        data = _read_range(files, key, start, stop)
+        yield from (data[at : at + BLOCK_BYTES] for at in range(0, len(data), BLOCK_BYTES))
+        if (start := start + len(data)) < stop:
+            return
+
+
+def read_lines(files: Files, key: str, end: int = sys.maxsize) -> Iterator[bytes]:
+    """Stream blocks of whole lines. A last line that is being written, or was cut off, is left out."""
+    rest = b""
+    for block in read_blocks(files, key, end=end):
+        lines, newline, rest = (rest + block).rpartition(b"\n")
+        if newline:
+            yield lines + newline
+
+
+def read_history(files: Files, key: str, end: int = sys.maxsize) -> Iterator[dict[str, Any]]:
+    """Stream the rows in the first `end` bytes of a history."""
+    return itertools.chain.from_iterable(map(history_rows, read_lines(files, key, end)))
+
+
+def _read_range(files: Files, key: str, start: int, end: int) -> bytes:
+    while (whole := files.read_range(key, start, end)) is None and not files.local(""):
         names = files.names(f"{key}.parts")
         # Where a part and the one that it was merged into start alike, the longer comes later, and wins.
-        ends = dict(sorted((int(start), int(end)) for start, end in (name.split("-") for name in names)))
+        ends = dict(sorted((int(first), int(last)) for first, last in (name.split("-") for name in names)))
         chain, at = [], 0
         while at in ends:
             chain.append((at, at := ends[at]))
-        wanted = [part for part in chain if part[1] > offset]
-        parts = files.each(files.read, [_part(key, part) for part in wanted])
-        if (whole := files.read(key)) is not None:
+        parts = files.each(
+            lambda part: files.read_range(_part(key, part), max(0, start - part[0]), end - part[0]),
+            [part for part in chain if part[1] > start and part[0] < end],
+        )
+        if (whole := files.read_range(key, start, end)) is not None:
             break
         # A merge in the meantime takes parts away, and then the listing differs.
-        if (None not in parts and at == max(ends.values(), default=0)) or names == files.names(
-            f"{key}.parts"
-        ):
-            intact = parts[: parts.index(None)] if None in parts else parts
-            return b"".join(filter(None, intact))[offset - wanted[0][0] if wanted else 0 :]
-    return (whole or b"")[offset:]
+        is_complete = None not in parts and at == max(ends.values(), default=0)
+        if is_complete or names == files.names(f"{key}.parts"):
+            return b"".join(filter(None, parts[: parts.index(None)] if None in parts else parts))
+    return whole or b""
 
 
 def join_parts(files: Files, key: str) -> None:
     """Write the whole file for an attempt that was killed before it could."""
     if not files.local(key) and files.names(f"{key}.parts"):
-        files.write(key, read_appended(files, key))
+        files.write_blocks(key, read_blocks(files, key))
         files.remove(f"{key}.parts")
 
 

@@ -5,19 +5,25 @@ import contextlib
 import datetime
 import hashlib
 import itertools
+import os
 import sys
+import tempfile
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from executor.errors import StoreError, UsageError, require
 from executor.store import space
+from executor.store.cache import cache_root
 from executor.store.files import Disk, Files, Stat, Version, local_path, native, portable
 
 _RETRY_SECONDS = 900
 _SILENCE_SECONDS = 60  # On a socket. s3fs has such a limit of its own, and gcsfs has none.
 _PARALLEL_REQUESTS = 16
+_LARGEST_WRITE_BYTES = 2**24  # From memory.
+_MIN_FOLDERS_A_PAGE = 8  # With fewer, one page after another is slower than a listing of each.
 _MAX_SHARD_LISTINGS = 11  # Of the 16 that share a first digit.
 # Checksums come first, since a copy to another bucket keeps them.
 _STAMPS = ("md5Hash", "crc32c", "ETag", "etag", "generation", "LastModified", "mtime")
@@ -78,6 +84,17 @@ class Bucket(Files):
     def read(self, key: str) -> bytes | None:
         return self._request(lambda: self._fs.cat_file(self._path(key)), if_missing=None)
 
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        def read() -> bytes:
+            try:
+                return self._fs.cat_file(self._path(key), start=start, end=end)
+            except Exception as error:  # A range that starts at a file's end is an error in HTTP.
+                if getattr(error, "code", None) == 416 or "not satisfiable" in str(error).lower():
+                    return b""
+                raise
+
+        return self._request(read, if_missing=None)
+
     def exists(self, key: str) -> bool:
         # `fs.exists` answers False for some errors.
         return self.read(key) is not None
@@ -91,6 +108,15 @@ class Bucket(Files):
 
     def write(self, key: str, data: bytes) -> None:
         self._request(lambda: self._fs.pipe_file(self._new_path(key), data))
+
+    def write_blocks(self, key: str, blocks: Iterable[bytes]) -> None:
+        with tempfile.NamedTemporaryFile(dir=cache_root()) as file:
+            file.writelines(blocks)
+            file.flush()
+            if file.tell() <= _LARGEST_WRITE_BYTES:
+                self.write(key, Path(file.name).read_bytes())
+            else:
+                self._request(lambda: self._fs.put_file(file.name, self._new_path(key)))
 
     def create(self, key: str, data: bytes, durable: bool = False) -> bool:
         def attempt() -> bool:
@@ -126,6 +152,37 @@ class Bucket(Files):
     def versions(self, folder: str, names: Collection[str]) -> dict[str, Version]:
         found = self._find(folder) if names else {}
         return {name: _version(found[name]) for name in names if name in found}
+
+    def neighbouring_versions(self, wanted: Mapping[str, Collection[str]]) -> dict[str, dict[str, Version]]:
+        listed: dict[str, dict[str, Version]] = {}
+        left = sorted(wanted, key=lambda folder: self._path(f"{folder}/")) if self._is_flat else []
+        while len(left) >= _MIN_FOLDERS_A_PAGE:
+            paths = [self._path(f"{folder}/") for folder in left]
+            prefix = os.path.commonprefix(paths)  # noqa: RUF071
+            page, is_last = self._request(partial(self._page, prefix, paths[0][:-1]))
+            end = max(page, default="")
+            count = len(left) if is_last else sum(path < end and not end.startswith(path) for path in paths)
+            for folder in left[:count]:
+                infos = {name: page.get(self._path(f"{folder}/{name}")) for name in wanted[folder]}
+                listed[folder] = {name: _version(info) for name, info in infos.items() if info}
+            left = left[count:] if count >= _MIN_FOLDERS_A_PAGE else []
+        return listed
+
+    def _page(self, prefix: str, start: str) -> tuple[dict[str, dict[str, Any]], bool]:
+        """One page of the listing of `prefix`, from `start`, and whether it is the last. fsspec lists all."""
+        (name, _, prefix), start = prefix.partition("/"), start.partition("/")[2]
+        if self._service == "gcs":
+            page = self._fs.call("GET", "b/{}/o", name, prefix=prefix, startOffset=start, json_out=True)
+            infos = {
+                it["name"]: it
+                | {"size": int(it["size"]), "mtime": datetime.datetime.fromisoformat(it["updated"])}
+                for it in page.get("items", ())
+            }
+        else:
+            page = self._fs.call_s3("list_objects_v2", Bucket=name, Prefix=prefix, StartAfter=start)
+            infos = {it["Key"]: it | {"size": it["Size"]} for it in page.get("Contents", ())}
+        is_last = not (page.get("nextPageToken") or page.get("IsTruncated"))
+        return {f"{name}/{key}": info for key, info in infos.items()}, is_last
 
     def unlink(self, key: str) -> None:
         self._request(lambda: self._fs.rm_file(self._path(key)), if_missing=None)

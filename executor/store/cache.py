@@ -1,4 +1,4 @@
-"""This machine's cache: digests of big files, fetched files and attempts' scratch. It is safe to delete.
+"""This machine's cache: digests, derived values, fetched files and attempts' scratch. It is safe to delete.
 
 A process that uses a fetched folder holds a shared lock on it until it ends, which keeps `stepwell gc` away.
 Each lock is one byte of a single file, so that any number of them take one descriptor.
@@ -17,7 +17,7 @@ from executor.errors import UsageError
 from executor.store.digests import digest
 from executor.store.files import entries_in
 
-_EVICTABLE = ("outputs", "sources", "scratch")
+_EVICTABLE = ("outputs", "sources", "scratch", "derived")
 _SPARE_SHARE = 0.25  # Of the disk, which the cache leaves free.
 _used_here: set[Path] = set()  # A process's own locks do not block it, so they are tracked here.
 

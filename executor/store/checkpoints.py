@@ -4,10 +4,11 @@ A checkpoint exists once its record does. A new attempt pins, in its claim, the 
 predecessor had at that moment, so whatever a late holder writes afterwards is never seen.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from typing import Any
 
 from executor.store import copies
-from executor.store.appended import read_appended
+from executor.store.appended import read_history
 from executor.store.files import damage
 from executor.store.ledger import Ledger
 from executor.store.records import Claim, Outcome, SavedCheckpoint
@@ -80,9 +81,9 @@ def mark_damaged(ledger: Ledger, checkpoint: SavedCheckpoint, problem: str) -> N
     ledger.files.write(f"{checkpoint.folder}.damaged", problem.encode(errors="replace"))
 
 
-def history_at(ledger: Ledger, checkpoint: SavedCheckpoint) -> bytes:
+def history_at(ledger: Ledger, checkpoint: SavedCheckpoint) -> Iterator[dict[str, Any]]:
     """The rows that had been logged when a checkpoint was made."""
-    return read_appended(ledger.files, checkpoint.history)[: checkpoint.history_bytes]
+    return read_history(ledger.files, checkpoint.history, checkpoint.history_bytes)
 
 
 def record(ledger: Ledger, claim: Claim, saved: SavedCheckpoint, spent: list[SavedCheckpoint]) -> bool:

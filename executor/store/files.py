@@ -15,7 +15,7 @@ import stat
 import sys
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -23,6 +23,7 @@ from executor.errors import NoAccess
 
 _TICK_SECONDS, _COARSE_TICK_SECONDS = 0.05, 2.0
 _STALE_TRIES = 5
+_SMALL_BYTES = 2**15
 
 
 class Stat(NamedTuple):
@@ -68,13 +69,18 @@ def sizes_in(folder: str | Path) -> dict[str, int]:
     return {name: entry.stat().st_size for name, entry in entries_in(folder, follow_links=True)}
 
 
-def entries_in(folder: str | Path, follow_links: bool) -> Iterator[tuple[str, os.DirEntry[str]]]:
-    """Everything below `folder` that is not itself a folder, with its relative path."""
-    prefixes = [""]
+def entries_in(
+    folder: str | Path, follow_links: bool, lenient: bool = False
+) -> Iterator[tuple[str, os.DirEntry[str]]]:
+    """Everything below `folder` that is not itself a folder, with its relative path.
+
+    With `lenient`, a folder that cannot be read counts as empty.
+    """
+    prefixes, skipped = [""], OSError if lenient else (FileNotFoundError, NotADirectoryError)
     for prefix in prefixes:
         try:
             entries = list(os.scandir(f"{folder}/{prefix}"))
-        except (FileNotFoundError, NotADirectoryError):
+        except skipped:
             continue
         for entry in entries:
             if entry.is_dir(follow_symlinks=follow_links):
@@ -114,6 +120,10 @@ class Files(ABC):
         listings = self.each(self.names, {f"{folder}/{hash[:2]}" for hash in hashes})
         return itertools.chain.from_iterable(listings)
 
+    def neighbouring_versions(self, wanted: Mapping[str, Collection[str]]) -> dict[str, dict[str, Version]]:
+        """Like `versions`, by folder, for those of these folders that a few requests can list together."""
+        return {}
+
     def copy_on_server(self, home: "Files", folder: str, names: Collection[str], into: str) -> bool:
         """Copy files from `home` without passing them through this machine. False if that is impossible."""
         return False
@@ -126,6 +136,10 @@ class Files(ABC):
     def read(self, key: str) -> bytes | None: ...
 
     @abstractmethod
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
+        """Those bytes of a file that it has. `start` must not lie beyond its end."""
+
+    @abstractmethod
     def exists(self, key: str) -> bool: ...
 
     @abstractmethod
@@ -134,6 +148,10 @@ class Files(ABC):
     @abstractmethod
     def write(self, key: str, data: bytes) -> None:
         """Replace a file. Readers see the old content or the new."""
+
+    @abstractmethod
+    def write_blocks(self, key: str, blocks: Iterable[bytes]) -> None:
+        """Like `write`, for a file that need not fit in memory."""
 
     def mark(self, key: str) -> None:
         """Create an empty marker file."""
@@ -174,6 +192,18 @@ class Files(ABC):
     def fetch(self, folder: str, names: Iterable[str], target: Path) -> None: ...
 
 
+def _read(path: str) -> bytes:
+    """Read a file, with half the system calls of `open` if it is as small as a record."""
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        if len(data := os.read(descriptor, _SMALL_BYTES)) < _SMALL_BYTES and not os.read(descriptor, 1):
+            return data
+        os.lseek(descriptor, 0, os.SEEK_SET)
+        return io.FileIO(descriptor, closefd=False).readall()
+    finally:
+        os.close(descriptor)
+
+
 def _revalidate(folder: str) -> bool:
     """Open a folder, which makes NFS ask its server what has changed there. Returns whether it exists."""
     for is_last_try in (False, True):
@@ -198,9 +228,13 @@ class Disk(Files):
         return Path(self.url(key))
 
     def read(self, key: str) -> bytes | None:
+        return self._look_up(key, _read)
+
+    def read_range(self, key: str, start: int, end: int) -> bytes | None:
         def read(path: str) -> bytes:
-            with io.FileIO(path) as file:
-                return file.readall()
+            with open(path, "rb") as file:
+                file.seek(start)
+                return file.read(end - start)
 
         return self._look_up(key, read)
 
@@ -233,6 +267,16 @@ class Disk(Files):
 
     def write(self, key: str, data: bytes) -> None:
         os.replace(self._draft(key, data, durable=False), self.url(key))
+
+    def write_blocks(self, key: str, blocks: Iterable[bytes]) -> None:
+        draft = self._draft(key, b"", durable=False)
+        try:
+            with open(draft, "ab") as file:
+                file.writelines(blocks)
+        except BaseException:
+            os.unlink(draft)
+            raise
+        os.replace(draft, self.url(key))
 
     def mark(self, key: str) -> None:
         os.close(self._open_new(self.url(key), os.O_RDONLY))  # Another user may have made it already.
@@ -320,13 +364,13 @@ class Disk(Files):
             return {}
 
     def stats(self, folder: str) -> dict[str, Stat]:
-        found, top = {}, self.local(folder)
-        for parent, _, names in () if top.is_symlink() else top.walk():
-            for path in (parent / name for name in names):
-                with contextlib.suppress(FileNotFoundError):
-                    it = path.lstat()
-                    is_link = stat.S_ISLNK(it.st_mode)
-                    found[str(path.relative_to(top))] = Stat(it.st_size, it.st_mtime, it.st_ctime, is_link)
+        found, top = {}, self.url(folder)
+        for name, entry in () if os.path.islink(top) else entries_in(top, follow_links=False, lenient=True):
+            try:
+                it = entry.stat(follow_symlinks=False)
+            except FileNotFoundError:
+                continue
+            found[name] = Stat(it.st_size, it.st_mtime, it.st_ctime, entry.is_symlink())
         return found
 
     def versions(self, folder: str, names: Collection[str]) -> dict[str, Version]:

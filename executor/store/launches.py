@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import functools
 import os
 import time
 from collections.abc import Iterator
@@ -29,11 +30,16 @@ class Member:
 
     @property
     def id(self) -> str:
-        return digest(sorted(self.steps))[:16]
+        return _id_of(*self.steps)
 
     def scrubbed(self) -> Self:
         name = " ".join(secrets.scrub(secrets.mask(self.name).split(" ")))
-        return dataclasses.replace(self, name=name, config=secrets.scrub(self.config))
+        return type(self)(name, secrets.scrub(self.config), self.steps, self.group, self.optional)
+
+
+@functools.lru_cache(maxsize=2**17)
+def _id_of(*steps: str) -> str:
+    return digest(sorted(steps))[:16]
 
 
 @dataclass(frozen=True)

@@ -12,10 +12,9 @@ import dataclasses
 import json
 import re
 import time
-from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from executor.errors import StoreError, UsageError
 from executor.store import space
@@ -34,8 +33,7 @@ class Commit:
     id: str
 
 
-@dataclass(frozen=True)
-class Variant:
+class Variant(NamedTuple):
     """A done attempt, as its marker describes it."""
 
     commit: Commit
@@ -47,8 +45,7 @@ class Variant:
         return cls(Commit(ending.attempt, ending.id), _inputs_digest(ending.inputs), ending.reads)
 
 
-@dataclass(frozen=True)
-class Head:
+class Head(NamedTuple):
     """The latest attempt at a hash, and the done attempts that count. Attempt 0 means that there is none."""
 
     attempt: int = 0
@@ -63,6 +60,11 @@ class Head:
     @property
     def is_done(self) -> bool:
         return bool(self.variants) and self.variants[0].commit.attempt == self.attempt
+
+    @property
+    def commit(self) -> Commit | None:
+        """The latest attempt's commit, if it made one that counts."""
+        return self.variants[0].commit if self.is_done else None
 
     def built_on(self, inputs: dict[str, str]) -> list[Variant]:
         """The variants that were built on exactly these commits."""
@@ -151,22 +153,26 @@ class Ledger:
         wanted = None if hashes is None else set(hashes)
         names = self.files.sharded_names(self._folder, _SHARDS if wanted is None else wanted)
         latest: dict[str, tuple[int, str]] = {}
-        variants: dict[str, list[Variant]] = defaultdict(list)
+        variants: dict[str, tuple[Variant, ...]] = {}
         retired: dict[str, int] = {}
-        for name in (name for name in names if wanted is None or name[:64] in wanted):
-            match name.split("."):
-                case [hash, attempt, "claim" | "end" | "made" as kind, *marker] if attempt.isdigit():
-                    found = int(attempt), kind  # Within an attempt: claim, then end, then made.
-                    latest[hash] = max(found, latest.get(hash, found))
-                    if len(marker) >= 2:
-                        variants[hash].append(Variant(Commit(int(attempt), marker[0]), *marker[1:3]))
-                case [hash, attempt, "retired"] if attempt.isdigit():
-                    retired[hash] = max(int(attempt), retired.get(hash, 0))
+        for name in names if wanted is None else (name for name in names if name[:64] in wanted):
+            parts = name.split(".")
+            if len(parts) < 3 or not parts[1].isdigit():
+                continue
+            hash, attempt, kind = parts[0], int(parts[1]), parts[2]
+            if kind in ("claim", "end", "made") and (attempt, kind) > latest.get(hash, (0, "")):
+                latest[hash] = attempt, kind  # Within an attempt: claim, then end, then made.
+            if kind == "made" and len(parts) >= 5:
+                variants[hash] = (*variants.get(hash, ()), Variant(Commit(attempt, parts[3]), *parts[4:6]))
+            elif kind == "retired" and len(parts) == 3:
+                retired[hash] = max(attempt, retired.get(hash, 0))
         heads = {}
         for hash, (number, last) in latest.items():
-            counting = [each for each in variants[hash] if each.commit.attempt > retired.get(hash, 0)]
-            counting.sort(key=lambda each: -each.commit.attempt)
-            heads[hash] = Head(number, last != "claim", tuple(counting), retired.get(hash, 0))
+            counting, up_to = variants.get(hash, ()), retired.get(hash, 0)
+            if up_to or len(counting) > 1:
+                newest_first = sorted(counting, key=lambda each: -each.commit.attempt)
+                counting = tuple(each for each in newest_first if each.commit.attempt > up_to)
+            heads[hash] = Head(number, last != "claim", counting, up_to)
         unmarked = [hash for hash, (_, last) in latest.items() if last == "end"]
         endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
         return heads | {ending.hash: heads[ending.hash].after(ending) for ending in endings if ending}

@@ -44,9 +44,11 @@ def describe(files: Files, folder: str, sizes: Mapping[str, int], digests: Mappi
     return Manifest(dict(sizes), dict(digests), stamps)
 
 
-def verify(files: Files, folder: str, recorded: Manifest) -> str | None:
-    """What is wrong with a folder's files, if they are not as they were recorded."""
-    found = files.versions(folder, recorded.files)
+def verify(
+    files: Files, folder: str, recorded: Manifest, found: dict[str, Version] | None = None
+) -> str | None:
+    """What is wrong with a folder's files, if they are not as recorded. `found` saves a listing."""
+    found = files.versions(folder, recorded.files) if found is None else found
     sizes = {name: version.size for name, version in found.items()}
     if problem := Manifest(sizes).difference_from(recorded):
         return problem

@@ -3,13 +3,15 @@
 import contextlib
 import json
 import os
-from collections.abc import Callable
+from collections import defaultdict
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from executor.errors import StoreError
+from executor.store import finished
 from executor.store.artifacts import Artifact
 from executor.store.cache import cache_root
 from executor.store.copies import Copier
@@ -105,6 +107,26 @@ def damage_to(ledger: Ledger, made: Ending) -> str | None:
     if problem and (local := home.local(made.folder)) and _mend_links(local, made.folder):
         return verify(home, made.folder, manifest)
     return problem
+
+
+def intact_commits(ledger: Ledger, commits: Mapping[str, Commit]) -> set[str]:
+    """Those of many hashes whose outputs a few requests show to be intact. The others need a closer look."""
+    by_store: dict[str | None, list[Ending]] = defaultdict(list)
+    for made in finished.endings_of(ledger, commits).values() if len(commits) >= finished.MANY else ():
+        by_store[made.store].append(made)
+    intact = {made.hash for endings in by_store.values() for made in endings if not made.files}
+    for store, endings in by_store.items():
+        home = ledger.home(store)
+        found = home.neighbouring_versions({made.folder: made.files for made in endings if made.files})
+        listed = [
+            (home, it.folder, manifest_of(ledger, it), found[it.folder])
+            for it in endings
+            if it.folder in found
+        ]
+        problems = home.each(lambda each: verify(*each), listed)
+        whole = {folder for (_, folder, *_), problem in zip(listed, problems, strict=True) if not problem}
+        intact.update(made.hash for made in endings if made.folder in whole)
+    return intact
 
 
 def manifest_of(ledger: Ledger, made: Ending, complete: bool = False) -> Manifest:

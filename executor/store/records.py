@@ -32,6 +32,9 @@ class Outcome(StrEnum):
     SUPERSEDED = "superseded"  # One of its inputs was replaced.
 
 
+_OUTCOMES = {outcome.value: outcome for outcome in Outcome}
+
+
 @dataclass(frozen=True)
 class Record:
     def to_bytes(self) -> bytes:
@@ -44,15 +47,19 @@ class Record:
             values = json.loads(data or b"")
         except ValueError:
             return None
-        check_format(values["format"])
+        check_format(values.pop("format"))
         return cls.from_json(values)
 
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
-        for by_file in ("files", "digests", "stamps"):
-            if not "".join(values.get(by_file, ())).isascii():  # The writer may have had another locale.
+        if not "".join(values.get("files", ())).isascii():  # The writer may have had another locale.
+            for by_file in values.keys() & {"files", "digests", "stamps"}:
                 values = values | {by_file: {native(name): it for name, it in values[by_file].items()}}
-        return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
+        if values.keys() != cls.__dataclass_fields__.keys():
+            return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
+        record = object.__new__(cls)  # A frozen dataclass's `__init__` takes as long as parsing the JSON.
+        object.__setattr__(record, "__dict__", dict(values))
+        return record
 
 
 def check_format(found: int) -> None:
@@ -203,12 +210,13 @@ class Ending(Record):
     @classmethod
     def from_json(cls, values: dict[str, Any]) -> Self:
         usage = values.get("usage") and Usage.from_json(values["usage"])
-        return super().from_json(values | {"outcome": Outcome(values["outcome"]), "usage": usage})
+        return super().from_json(values | {"outcome": _OUTCOMES[values["outcome"]], "usage": usage})
 
 
 def history_rows(data: bytes | None) -> list[dict[str, Any]]:
     """The rows of a history file, less a last line that is still being written or was cut off."""
-    return list(map(json.loads, (data or b"").split(b"\n")[:-1]))
+    lines = (data or b"").rpartition(b"\n")[0]
+    return json.loads(b"[%s]" % lines.replace(b"\n", b","))  # One call is twice as fast as one a line.
 
 
 @functools.lru_cache(maxsize=256)

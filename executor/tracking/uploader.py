@@ -4,19 +4,22 @@ W&B cannot take a row back. So only settled rows are sent: those that a checkpoi
 will replay, and the rest once the step is done. The newest values meanwhile go to the run's summary.
 """
 
+import functools
+import itertools
 import json
 import os
 import signal
 import sys
 import threading
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from executor.store import checkpoints
-from executor.store.appended import read_appended
+from executor.store.appended import read_history
 from executor.store.digests import digest
 from executor.store.ledger import Ledger
-from executor.store.records import Claim, Outcome, history_rows
+from executor.store.records import Claim, Outcome
 from executor.tracking.tracker import SECONDS_TO_FINISH
 from stepwell_common import secrets
 
@@ -81,31 +84,34 @@ class Uploader:
         if claim.hash in self._open and self._open[claim.hash].origin != claim.origin:
             self._finish(claim.hash, None)
         ending = self._ledger.ending(claim.hash, claim.attempt)
-        data = read_appended(self._ledger.files, claim.history)
+        history = functools.partial(read_history, self._ledger.files, claim.history)
+        has_rows = any(history())
         cursor = self._cursor(claim)
-        sent = (self._ledger.read_json(cursor) or {}) if data else {}
-        if data and sent.get("attempt") != claim.attempt and not sent.get("deleted"):
+        sent = (self._ledger.read_json(cursor) or {}) if has_rows else {}
+        if has_rows and sent.get("attempt") != claim.attempt and not sent.get("deleted"):
             is_done = ending is not None and ending.outcome is Outcome.DONE
             opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
             hardware = claim.provenance["accelerator"] or "cpu"
             opened.outcome = ending.outcome if ending else None
             pruned = [_PRUNED] * (opened.outcome is Outcome.PAUSED)
             opened.run.tags = sorted({*opened.run.tags} - {_PRUNED} | {claim.region, hardware, *pruned})
-            for step, row in merged_by_step(data) if is_done else merged_by_step(self._settled(claim))[:-1]:
+            for step, row in merged_by_step(history()) if is_done else self._settled(claim):
                 if step >= opened.next_step:
                     opened.run.log(row, step=step, commit=True)
                     opened.next_step = step + 1
             if not is_done:
-                opened.run.summary.update({k: v for _, row in merged_by_step(data) for k, v in row.items()})
+                newest = {name: value for _, row in merged_by_step(history()) for name, value in row.items()}
+                opened.run.summary.update(newest)
             if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
                 self._finish(claim.hash, claim.attempt)
         if ending:
             self._up_to_date.add((claim.hash, claim.attempt))
 
-    def _settled(self, claim: Claim) -> bytes:
+    def _settled(self, claim: Claim) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The rows up to the newest checkpoint, less the last, whose step may be logged to again."""
         for last in checkpoints.saved_by(self._ledger, claim)[-1:]:
-            return checkpoints.history_at(self._ledger, last)
-        return b""
+            rows = merged_by_step(checkpoints.history_at(self._ledger, last))
+            yield from (row for row, _ in itertools.pairwise(rows))
 
     def _connect(self, claim: Claim, cursor: str, next_step: int) -> _OpenRun:
         import wandb
@@ -149,16 +155,12 @@ def run_id(claim: Claim) -> str:
     return f"{(claim.kept.maker if claim.kept else claim.hash)[:32]}-{claim.origin}"
 
 
-def merged_by_step(history: bytes) -> list[tuple[int, dict[str, Any]]]:
+def merged_by_step(history: Iterable[dict[str, Any]]) -> Iterator[tuple[int, dict[str, Any]]]:
     """Merge adjacent rows of one step. W&B's own step must rise, so the true one is a metric as well."""
-    rows: list[tuple[int, dict[str, Any]]] = []
-    for row in history_rows(history):
-        step = row[_STEP] = row.pop("_step")
-        if rows and rows[-1][1][_STEP] == step:
-            rows[-1][1].update(row)
-        else:
-            rows.append((max(step, rows[-1][0] + 1 if rows else 0), row))
-    return rows
+    position = -1
+    for step, rows in itertools.groupby(history, lambda row: row.pop("_step")):
+        position = max(step, position + 1)
+        yield position, {name: value for row in rows for name, value in row.items()} | {_STEP: step}
 
 
 def _serve(uploader: Uploader) -> str | None:

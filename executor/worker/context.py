@@ -21,6 +21,7 @@ from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.hardware.places import LOCAL
 from executor.store import checkpoints
+from executor.store.appended import read_lines
 from executor.store.digests import digest
 from executor.store.files import sizes_in
 from executor.store.heartbeat import Status
@@ -40,6 +41,7 @@ if TYPE_CHECKING:
     from concurrent.futures import Future
 
 _UPDATE_SECONDS = 0.2
+_ROUTINE = {"done", "loss", "charged"}  # Changes of status that the driver need not hear of at once.
 _SLOWEST_UPLOAD = 10**6  # Bytes per second.
 
 
@@ -201,7 +203,7 @@ class AttemptContext:
             self._open_keys.remove(key)
         self._check_inputs()  # Or a later run could resume from work done on an edited input.
         manifest, claim = self._workspace.publish(key), self._claim
-        history, reads = (claim.history, self._history.size), self._record_reads()
+        history, reads = (claim.history, self._history.close()), self._record_reads()
         self._pending = SavedCheckpoint(
             step, key, manifest.files, *history, keep, claim.store, reads, manifest.digests
         )
@@ -230,11 +232,12 @@ class AttemptContext:
         self._workspace.fresh_folder(self._claim.folder)
         self._workspace.reserve(to_bytes(self._job.how.resources.disk), self._claim.estimate or {})
         for last in self._saved[-1:]:
-            self._history.restore(checkpoints.history_at(self._ledger, last))
+            self._history.restore(read_lines(self._ledger.files, last.history, last.history_bytes))
 
     def finish(self) -> None:
         """Check the inputs and copy kept checkpoints to the output. Call it after the step."""
         self._is_finishing, self._last_active = True, time.monotonic()
+        self._history.close()
         self._record_pending(wait=True)
         self._check_inputs()
         for kept in checkpoints.labelled(self._saved) if self._gang.is_leader else ():
@@ -249,6 +252,7 @@ class AttemptContext:
     def save_partial_output(self) -> None:
         """Upload what an attempt that will not commit has in `out`, if that is only on this machine."""
         self._is_finishing, self._last_active = True, time.monotonic()
+        self._history.close()
         self._workspace.upload_partial_output()
 
     def is_stalled(self) -> bool:
@@ -310,11 +314,10 @@ class AttemptContext:
         return Outcome.PAUSED if min(status.done, logged_at) >= pause.target(status.total) else None
 
     def _update(self, **changes: Any) -> None:
-        before, self.status = self.status, dataclasses.replace(self.status, **changes)
-        self._longest_gap = max(self._longest_gap, time.monotonic() - self._last_active)
-        self._last_active = time.monotonic()
-        routine = {name: getattr(self.status, name) for name in ("done", "loss", "charged")}
-        is_routine = dataclasses.replace(before, **routine) == self.status
-        if not is_routine or self._last_active - self._last_emitted > _UPDATE_SECONDS:
+        before, now = vars(self.status), time.monotonic()
+        self.status = Status(**before | changes)
+        self._longest_gap, self._last_active = max(self._longest_gap, now - self._last_active), now
+        is_news = any(changes[name] != before[name] for name in changes.keys() - _ROUTINE)
+        if is_news or now - self._last_emitted > _UPDATE_SECONDS:
             self._last_emitted = self._last_active
             self._emit(Update(self._claim.hash, self.status))

@@ -2,11 +2,11 @@
 
 from executor.declare.context import Checkpoint, EarlierWork
 from executor.store import checkpoints
-from executor.store.appended import read_appended
+from executor.store.appended import read_history
 from executor.store.artifacts import Artifact
 from executor.store.ledger import Commit, Ledger
 from executor.store.outputs import Output
-from executor.store.records import Claim, history_rows
+from executor.store.records import Claim
 from executor.store.reuse import find_commit
 from executor.store.stored_steps import StoredStep
 from executor.worker.inputs import Input
@@ -19,15 +19,13 @@ def open_earlier(
     claim, inputs = old.claim, _inputs(ledger, workspace, old.claim)
     if old.state == "done":
         output = Input(ledger, claim.hash, Commit(claim.attempt, claim.id), claim.name, workspace.copier)
-        return EarlierWork(
-            output, [], history_rows(read_appended(ledger.files, claim.history)), inputs, watched
-        )
+        return EarlierWork(output, [], list(read_history(ledger.files, claim.history)), inputs, watched)
     if not (saved := checkpoints.intact(ledger, claim)):
         return None
     last = saved[-1]
     needed = [each for each in saved if each is last or each in checkpoints.labelled(saved)]
     fetched = [(each.keep, Checkpoint(each.step, workspace.fetch_checkpoint(each))) for each in needed]
-    history = history_rows(checkpoints.history_at(ledger, last))
+    history = list(checkpoints.history_at(ledger, last))
     return EarlierWork(None, fetched, history, inputs, watched)
 
 

@@ -1,13 +1,14 @@
 """A step's metric history, as JSON Lines."""
 
+import functools
+import io
 import json
 import math
 import operator
 import os
 import threading
 import time
-from collections.abc import Mapping
-from pathlib import Path
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from executor.errors import UsageError
@@ -16,6 +17,7 @@ from executor.store.records import history_rows
 from stepwell_common import secrets
 
 _SYSTEM_METRICS_SECONDS = 1.0
+_encode = json.JSONEncoder(check_circular=False).encode
 
 
 class History:
@@ -24,43 +26,71 @@ class History:
     def __init__(self, path: str | None) -> None:
         self.last_steps: dict[str, int] = {}  # The step at which each metric was last logged.
         self._path = path
+        self._file: io.FileIO | None = None  # Open during a burst of rows, as opening costs more than a row.
         self._started = time.monotonic()
         self._last_sample: tuple[float, int] | None = None
         self._lock = threading.Lock()
 
-    @property
-    def size(self) -> int:
+    def close(self) -> int:
+        """Close the file, which is when NFS sends it to its server. Returns its size."""
+        with self._lock:
+            self._close()
         return os.path.getsize(self._path) if self._path and os.path.exists(self._path) else 0
 
-    def restore(self, data: bytes) -> None:
-        """Start from the rows that were logged before a checkpoint, so that replayed steps appear once."""
-        data = data[: data.rfind(b"\n") + 1]
-        if self._path:
-            Path(self._path).write_bytes(data)
-        for row in history_rows(data):
-            self.last_steps |= dict.fromkeys(row, row["_step"])
-            self._started = time.monotonic() - row["_runtime"]
+    def restore(self, blocks: Iterable[bytes]) -> None:
+        """Start from the lines that were logged before a checkpoint, so that replayed steps appear once."""
+        for block in blocks:
+            self._write(block)
+            for row in history_rows(block):
+                self.last_steps |= dict.fromkeys(row, row["_step"])
+                self._started = time.monotonic() - row["_runtime"]
+        self.close()
 
     def append(self, metrics: Mapping[str, Any], step: int | None) -> dict[str, Any]:
-        row = secrets.mask_data({name: _metric_value(name, value) for name, value in metrics.items()})
+        values = _masked(metrics)
         with self._lock:
             step = self.last_steps.get("_step", -1) + 1 if step is None else operator.index(step)
-            times = {"_runtime": time.monotonic() - self._started, "_timestamp": time.time()}
-            row = {"_step": step} | times | self._system_metrics(step) | row | {"_step": step}
-            if self._path:
-                with open(self._path, "a") as file:
-                    file.write(json.dumps(row) + "\n")
+            now = time.monotonic()
+            system = self._system_metrics(step, now)
+            row = {"_step": step, "_runtime": now - self._started, "_timestamp": time.time(), **system}
+            row |= values
+            row["_step"] = step
+            self._write(f"{_encode(row)}\n".encode())
+            if system:
+                self._close()
             self.last_steps |= dict.fromkeys(row, step)
         return row
 
-    def _system_metrics(self, step: int) -> dict[str, float]:
-        now = time.monotonic()
+    def _write(self, data: bytes) -> None:
+        while self._path and data:
+            self._file = self._file or io.FileIO(self._path, "a")
+            data = data[self._file.write(data) :]
+
+    def _close(self) -> None:
+        file, self._file = self._file, None
+        if file:
+            file.close()
+
+    def _system_metrics(self, step: int, now: float) -> dict[str, float]:
         then, then_step = self._last_sample or (-math.inf, step)
         if now - then < _SYSTEM_METRICS_SECONDS or (self._last_sample and step <= then_step):
             return {}
         self._last_sample = now, step
         rate = {"throughput/steps_per_second": (step - then_step) / (now - then)} if step > then_step else {}
         return memory_metrics() | rate
+
+
+def _masked(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
+    """The metrics as JSON values, without secrets. Most rows are plain numbers under names seen before."""
+    is_plain = {int, float}.issuperset(map(type, metrics.values()))
+    if is_plain and _are_plain_names(tuple(metrics), secrets.known_values()):
+        return metrics
+    return secrets.mask_data({name: _metric_value(name, value) for name, value in metrics.items()})
+
+
+@functools.lru_cache(maxsize=64)
+def _are_plain_names(names: tuple[Any, ...], known_secrets: frozenset[str]) -> bool:
+    return all(isinstance(name, str) and secrets.mask_text(name, known_secrets) == name for name in names)
 
 
 def _metric_value(name: str, value: Any) -> Any:

@@ -5,19 +5,22 @@ import os
 import sys
 from collections.abc import Iterable
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from executor.declare.arguments import is_built_in
-from executor.identity.graph import Node
 from executor.identity.snapshot import OWN_PACKAGES
 from executor.store.ledger import Ledger
 from executor.store.records import Claim
 from executor.worker.provenance import normalize
 
+if TYPE_CHECKING:  # Commands that only read a store use this module too.
+    from executor.identity.graph import Node
+
 # What the built-in steps compute with. They also stand in where a record does not list a step's imports.
 NUMERICAL = ("jax", "jaxlib", "marin-levanter", "numpy", "optax", "tokenizers", "torch", "transformers")
 
 
-def imported_by(node: Node) -> list[str]:
+def imported_by(node: "Node") -> list[str]:
     """The distributions that a step's code, its program or a function among its arguments imports."""
     is_training = is_built_in(node.step.function) and not any(each.is_program for each in node.sources)
     return sorted({*distributions(node.packages), *(NUMERICAL if is_training else ())})

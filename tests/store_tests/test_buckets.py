@@ -10,7 +10,7 @@ import pytest
 
 from executor.errors import StoreError
 from executor.store import bucket as buckets
-from executor.store.appended import Appender, join_parts, read_appended
+from executor.store.appended import Appender, join_parts, read_blocks
 from executor.store.bucket import Bucket
 from executor.store.copies import Copier
 from tests.simulation import Memory
@@ -127,8 +127,8 @@ def test_a_growing_log_is_uploaded_a_few_times_over_and_reads_whole_at_any_momen
             text += line
             appender.sync()
             if beat % 31 == 0 or beat == 1023:
-                assert read_appended(files, "work/log.txt") == text
-                assert read_appended(files, "work/log.txt", len(text) - 3) == text[-3:]
+                assert b"".join(read_blocks(files, "work/log.txt")) == text
+                assert b"".join(read_blocks(files, "work/log.txt", len(text) - 3)) == text[-3:]
     assert len(files.names("work/log.txt.parts")) < 32 and files.written < 3 * len(text)
     appender.finish()
     assert files.read("work/log.txt") == text and not files.names("work/log.txt.parts")
