@@ -11,7 +11,6 @@ complete groups that have a finite mean.
 """
 
 import math
-import statistics
 from collections.abc import Container, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -107,7 +106,13 @@ class GroupScore[Key]:
 
     def stdev(self, metric: str) -> float | None:
         values = self.values.get(metric, [])
-        return statistics.stdev(values) if len(values) > 1 and all(map(math.isfinite, values)) else None
+        if len(values) < 2 or not all(map(math.isfinite, values)):
+            return None
+        # From the lowest, so that equal values give exactly 0, and the order of the runs cannot matter.
+        lowest = min(values)
+        offsets = [value - lowest for value in sorted(values)]
+        centre = mean(offsets)
+        return math.hypot(*(offset - centre for offset in offsets)) / math.sqrt(len(values) - 1)
 
 
 def rank[Key: Hashable](

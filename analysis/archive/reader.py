@@ -8,19 +8,15 @@ with a `runs/` folder, as a store has, is read there alone.
 import csv
 import json
 import os
-import re
-import zlib
-from collections.abc import Callable, Iterator
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Container, Iterator
 from contextlib import suppress
-from functools import cache, partial
-from importlib.util import find_spec
-from posixpath import basename
+from functools import partial
+from posixpath import basename, join
 from typing import Any
 
-import fsspec
-
 from analysis.archive.evaluations import join_evaluations
+from analysis.archive.json_lines import HistoryFile, open_text, read_rows
+from analysis.archive.locations import Location, locate
 from analysis.archive.redact import redact
 from analysis.errors import AnalysisError
 from analysis.runs.run import Row, Run, flatten, flatten_metrics, last_values, parse_non_finite
@@ -38,23 +34,24 @@ def read_archive(source: str | os.PathLike[str]) -> list[Run]:
     return join_evaluations(read_folders(source))
 
 
-def read_folders(source: str | os.PathLike[str]) -> list[Run]:
-    """Read each folder as a run of its own, even one that only evaluates another run again."""
+def read_folders(source: str | os.PathLike[str], names: Container[str] | None = None) -> list[Run]:
+    """Read each folder, or each with one of these `names`, as a run of its own.
+
+    That includes one that only evaluates another run again.
+    """
     source = os.fspath(source)
-    fs, root = _open(source)
-    if not fs.isdir(root):
+    fs, root = locate(source)
+    if not fs.is_folder(root):
         problem = (
             "is a file; `stepwell import` makes an archive of it" if fs.exists(root) else "does not exist"
         )
         raise AnalysisError(f"{source} {problem}. A source is an archive, a store or a report file.")
-    with ThreadPoolExecutor(16) as pool:  # on a bucket, each small file is a round trip
-        folders = _search(fs, root, pool)
-        return list(pool.map(lambda folder: _read_run(fs, folder, folders[folder], source), sorted(folders)))
+    folders = _search(fs, root, names)
+    return fs.each(lambda folder: _read_run(fs, folder, folders[folder], source), sorted(folders))
 
 
 def run_folders(source: str | os.PathLike[str]) -> list[str]:
-    with ThreadPoolExecutor(16) as pool:
-        return sorted(_search(*_open(os.fspath(source)), pool))
+    return sorted(_search(*locate(os.fspath(source))))
 
 
 def read_samples(run: Run) -> list[dict[str, str]]:
@@ -62,7 +59,7 @@ def read_samples(run: Run) -> list[dict[str, str]]:
     if not run.folder:
         return []
     folders = [run.folder, *(other["folder"] for other in run.metadata.get("also_evaluated_as", []))]
-    fs, paths = _open(run.folder)[0], [f"{_open(folder)[1]}/samples.json" for folder in folders]
+    fs, paths = locate(run.folder)[0], [f"{locate(folder)[1]}/samples.json" for folder in folders]
     path = next(filter(fs.exists, paths), None)
     samples = _read_json(fs, path) if path else []
     if not isinstance(samples, list) or not all(isinstance(sample, dict) for sample in samples):
@@ -75,39 +72,28 @@ def read_samples(run: Run) -> list[dict[str, str]]:
     return [{key: cell(sample, key) for key in ("prompt", "base", "tuned")} for sample in samples]
 
 
-def _open(url: str) -> tuple[Any, str]:
-    try:
-        fs, path = fsspec.core.url_to_fs(url)
-    except (ImportError, ValueError) as error:
-        raise AnalysisError(f"Cannot open {url}: {error}") from error
-    fs.invalidate_cache()  # a listing from before would hide what a live run has written since
-    return fs, path.rstrip("/") or "/"
-
-
-def _search(fs: Any, root: str, pool: ThreadPoolExecutor) -> dict[str, set[str]]:
+def _search(fs: Location, root: str, wanted: Container[str] | None = None) -> dict[str, Container[str]]:
     """Find each run's folder and the names in it, without entering runs or hidden folders."""
-    if fs.isdir(f"{root}/runs") and not fs.exists(f"{root}/{METADATA}"):
+    if fs.is_folder(f"{root}/runs") and not fs.exists(f"{root}/{METADATA}"):
         root = f"{root}/runs"
-    found, level = {}, [root]
+    found: dict[str, Container[str]] = {}
+    level = [root]
     for _ in range(MAX_DEPTH + 1):
         below = []
-        for folder, entries in zip(level, pool.map(partial(fs.ls, detail=True), level), strict=True):
-            names = {basename(entry["name"]) for entry in entries}
-            if names & {METADATA, *HISTORIES} or names >= {CONFIG, SUMMARY}:
-                found[folder] = names
+        for folder, entries in zip(level, fs.each(fs.entries, level), strict=True):
+            if entries.keys() & {METADATA, *HISTORIES} or entries.keys() >= {CONFIG, SUMMARY}:
+                found[folder] = entries
                 continue
             below += [
-                path
-                for entry in entries
-                if (path := entry["name"].rstrip("/")) != folder
-                and not basename(path).startswith((".", "__MACOSX"))
-                and (entry["type"] == "directory" or (entry.get("islink") and fs.isdir(path)))
+                join(folder, name)
+                for name, is_folder in entries.items()
+                if is_folder and not name.startswith((".", "__MACOSX")) and (wanted is None or name in wanted)
             ]
         level = below
     return found
 
 
-def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
+def _read_run(fs: Location, folder: str, names: Container[str], source: str) -> Run:
     def read(name: str) -> dict[str, Any]:
         return _read_object(fs, f"{folder}/{name}") if name in names else {}
 
@@ -119,7 +105,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
     state = str(metadata.get("state") or "finished").strip().lower()
     state = "finished" if state in FINISHED else state
     history = next((f"{folder}/{name}" for name in HISTORIES if name in names), None)
-    rows = partial(read_rows, fs, history, complete=state == "finished") if history else tuple
+    rows = HistoryFile(fs, history, complete=state == "finished") if history else tuple
     examples = next((f"{folder}/{name}" for name in PER_EXAMPLE if name in names), None)
     run_id = str(metadata.get("id") or basename(folder))
     return Run(
@@ -130,7 +116,7 @@ def _read_run(fs: Any, folder: str, names: set[str], source: str) -> Run:
         summary=parse_non_finite(flatten_metrics(summary)) or last_values(rows()),
         metadata=metadata,
         source=source,
-        folder=fs.unstrip_protocol(folder),
+        folder=fs.url(folder),
         rows=rows,
         system_rows=partial(_read_system, fs, f"{folder}/{SYSTEM}") if SYSTEM in names else tuple,
         examples=partial(read_rows, fs, examples, complete=True) if examples else tuple,
@@ -145,8 +131,8 @@ def unwrap_wandb_config(config: dict[str, Any]) -> dict[str, Any]:
     return config
 
 
-def _read_system(fs: Any, path: str) -> Iterator[Row]:
-    with fs.open(path, "rt", encoding="utf-8-sig", errors="replace", newline="") as file:
+def _read_system(fs: Location, path: str) -> Iterator[Row]:
+    with open_text(fs, path, errors="replace", newline="") as file:
         for cells in csv.DictReader(file):
             row = {}
             for name, cell in cells.items():
@@ -156,50 +142,15 @@ def _read_system(fs: Any, path: str) -> Iterator[Row]:
             yield row
 
 
-def _read_json(fs: Any, path: str) -> Any:
+def _read_json(fs: Location, path: str) -> Any:
     try:
-        return json.loads(fs.cat_file(path))
+        return json.loads(fs.read(path))
     except (ValueError, RecursionError, OSError) as error:
         raise AnalysisError(f"Cannot read {path} as JSON: {error}. Fix it, or fetch it again.") from error
 
 
-def _read_object(fs: Any, path: str) -> dict[str, Any]:
+def _read_object(fs: Location, path: str) -> dict[str, Any]:
     value = _read_json(fs, path)
     if not isinstance(value, dict | None):
         raise AnalysisError(f"{path} must hold a JSON object, not a {type(value).__name__}.")
     return value or {}
-
-
-@cache
-def _row_parser() -> Callable[[str], Any]:
-    """Pick the JSON parser. Parsing is most of a report's time, and pydantic's is four times as fast."""
-    if find_spec("pydantic_core") is None:
-        return json.loads
-    from pydantic_core import from_json
-
-    return partial(from_json, allow_inf_nan=True)
-
-
-def read_rows(fs: Any, path: str, complete: bool) -> Iterator[Row]:
-    """Read a JSON Lines history. Unless it must be `complete`, its last line may be cut off."""
-    line_number, parse = 0, _row_parser()
-    try:
-        with fs.open(path, "rt", compression="infer", encoding="utf-8-sig") as lines:
-            for line_number, line in enumerate(lines, 1):  # noqa: B007
-                if line.isspace():
-                    continue
-                try:
-                    row = parse(line)
-                except ValueError:
-                    if complete or line.endswith("\n"):
-                        raise
-                    return
-                if not isinstance(row, dict):
-                    raise ValueError("each line must be a JSON object")
-                yield flatten_metrics(row) if line.find("{", 1) > 0 else row
-    except (EOFError, ValueError, RecursionError, OSError, zlib.error) as error:
-        if complete or not isinstance(error, EOFError):
-            reason = re.sub(r"(:| at) line \d+ column.*", "", str(error))  # the parser saw only one line
-            raise AnalysisError(
-                f"{path} is damaged at line {max(line_number, 1)}: {reason}. Fix it, or fetch it again."
-            ) from error

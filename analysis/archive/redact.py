@@ -1,5 +1,6 @@
 """Removes secrets and e-mail addresses from what goes into archives and reports."""
 
+import functools
 import re
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -28,6 +29,8 @@ def redact(value: Any, secrets: Collection[str] = ()) -> Any:
     if isinstance(value, list):
         return [redact(item, secrets) for item in value]
     if isinstance(value, dict):
+        if {int, float}.issuperset(map(type, value.values())):  # As most rows of a history.
+            return dict(value)
         return {k: REMOVED if _is_secret(k, v) else redact(v, secrets) for k, v in value.items()}
     return value
 
@@ -42,6 +45,9 @@ def secret_values(value: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and (
-        is_secret_setting(key, value) or bool(value and _EMAIL_KEY.search(key))
-    )
+    return isinstance(value, str) and (is_secret_setting(key, value) or bool(value and _names_an_email(key)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _names_an_email(key: str) -> bool:
+    return _EMAIL_KEY.search(key) is not None

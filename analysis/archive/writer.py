@@ -134,7 +134,7 @@ def digest(text: str) -> str:
 
 def _compressed(rows: Iterable[Row], secrets: Sequence[str]) -> bytes:
     buffer = io.BytesIO()
-    with gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=6, mtime=0) as file:
+    with gzip.GzipFile(fileobj=buffer, mode="wb", compresslevel=1, mtime=0) as file:
         for row in rows:
             file.write(json.dumps(redact(row, secrets), default=str).encode() + b"\n")
     return buffer.getvalue()

@@ -3,13 +3,14 @@
 import csv
 import re
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
-from itertools import islice
+from itertools import islice, zip_longest
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
+from analysis.archive.json_lines import open_text
+from analysis.archive.locations import Local
 from analysis.errors import AnalysisError, require
 from analysis.runs.run import NUMBER
 
@@ -20,6 +21,8 @@ NUMBER_LIKE = re.compile(r"[(+\-−$€£']*\s?[\d.,][\d.,'\s]*(e[+-]?\d+)?\s?[%
 NAME_COLUMNS = ("run_id", "run", "run_name", "name")
 _SEPARATOR_LINE = re.compile(r'"?sep=([^"])"?[,;\t]*', re.IGNORECASE)  # Excel's
 _DECIMAL_POINT, _DECIMAL_COMMA = str.maketrans("−", "-"), str.maketrans("−,.", "-.,")
+_HAS_DECIMAL_COMMA = re.compile(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))(e[+-]?\d+)?", re.IGNORECASE)
+_PLAIN_DIGITS = re.compile(r"[\d.eE+-]*", re.ASCII)
 _MAX_TITLE_LINES, _MAX_TITLE_CELLS = 20, 2
 
 
@@ -57,13 +60,13 @@ class CsvFile:
 
     def parsed(self, name: str, cells: list[str]) -> list[Any]:
         """Parse a column as numbers, or else as text. A mix is refused, or its text would be lost."""
+        if not self.decimal_comma and _PLAIN_DIGITS.fullmatch("".join(cells)):
+            with suppress(ValueError):  # As for a date, or a dash that means "missing".
+                return [float(cell) if "." in cell else _number(cell) if cell else None for cell in cells]
         plain = [None if cell.lower() in MISSING else self.with_decimal_point(cell) for cell in cells]
         non_numeric = [i for i, cell in enumerate(plain) if cell is not None and not NUMBER.fullmatch(cell)]
         if not non_numeric:
-            return [
-                None if cell is None else int(cell) if cell.lstrip("+-").isdigit() else float(cell)
-                for cell in plain
-            ]
+            return [None if cell is None else _number(cell) for cell in plain]
         if 2 * len(non_numeric) > sum(cell is not None for cell in plain) and not all(
             NUMBER_LIKE.fullmatch(cells[i]) for i in non_numeric
         ):
@@ -75,10 +78,12 @@ class CsvFile:
         )
 
 
+def _number(cell: str) -> float:
+    return int(cell) if cell.lstrip("+-").isdigit() else float(cell)
+
+
 def read_csv(path: Path) -> CsvFile:
-    with fsspec.filesystem("file").open(
-        path, "rt", compression="infer", encoding="utf-8-sig", newline=""
-    ) as file:
+    with open_text(Local(), str(path), newline="") as file:
         lines = file.readlines()
     marks = ",;\t"
     if lines and (declared := _SEPARATOR_LINE.fullmatch(lines[0].rstrip("\r\n"))):
@@ -94,24 +99,22 @@ def read_csv(path: Path) -> CsvFile:
         raise AnalysisError(f"Cannot read {path} as CSV: {error}.") from error
     if all(NUMBER.fullmatch(name) for name in names if name):
         raise AnalysisError(f"{path}, line {first}: the first line must name the columns.")
+    unnamed = [i for i, name in enumerate(names) if i and not name]
     for line, cells in body:
-        if any(cells[len(names) :]) or any(
-            cell and not name for name, cell in zip(names[1:], cells[1:], strict=False)
-        ):
+        if any(cells[len(names) :]) or any(cells[i] for i in unnamed if i < len(cells)):
             raise AnalysisError(
                 f"{path}, line {line}: a value has no heading in line {first}. Name every column there."
             )
-    texts = [[cells[i] if i < len(cells) else "" for _, cells in body] for i in range(len(names))]
+    columns = zip_longest(names, *(cells for _, cells in body), fillvalue="")
+    texts = [list(column[1:]) for column in islice(columns, len(names))]
     # A spreadsheet that separates with semicolons may write 0,5 for a half. 1,234 alone could be either.
-    comma = any(
-        re.fullmatch(r"-?(0,\d+|\d+,(\d{1,2}|\d{4,}))(e[+-]?\d+)?", c, re.I) for t in texts for c in t
-    )
+    comma = any(any(map(_HAS_DECIMAL_COMMA.fullmatch, cells)) for cells in texts if "," in "".join(cells))
     return CsvFile(path, names, texts, [line for line, _ in body], comma)
 
 
 def _rows(lines: list[str], mark: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(lines, delimiter=mark, skipinitialspace=True)
-    return ((reader.line_num, [cell.strip() for cell in row]) for row in reader if any(map(str.strip, row)))
+    return ((reader.line_num, list(map(str.strip, row))) for row in reader if any(map(str.strip, row)))
 
 
 def _filled(cells: list[str]) -> int:

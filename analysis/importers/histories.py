@@ -4,12 +4,12 @@ import json
 import math
 import re
 from collections import Counter
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
-import fsspec
-
-from analysis.archive.reader import read_rows
+from analysis.archive.json_lines import open_content, read_rows
+from analysis.archive.locations import Local
 from analysis.errors import AnalysisError
 from analysis.importers.columns import NAME_COLUMNS, Columns, parquet_columns, read_csv
 from analysis.importers.imported_run import ImportedRun, chart_run_id, run_from_file
@@ -60,10 +60,9 @@ def _check_unique(names: list[str], path: Path) -> None:
 
 
 def read_json_history(path: Path) -> list[ImportedRun]:
-    fs = fsspec.filesystem("file")
     if suffix_of(path) != ".json":
-        return _split_into_runs(list(read_rows(fs, str(path), complete=True)), path)
-    with fs.open(path, "rb", compression="infer") as file:
+        return _split_into_runs(list(read_rows(Local(), str(path), complete=True)), path)
+    with open_content(Local(), str(path)) as file:
         try:
             content = json.load(file)
         except json.JSONDecodeError as error:
@@ -83,7 +82,7 @@ def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
         parse_non_finite({k: v for k, v in flatten_metrics(row).items() if v is not None}) for row in rows
     ]
     _pivot_long_format(rows)
-    names = {name.lower(): name for row in rows for name in row}
+    names = _names(rows)
     name_column = next((names[name] for name in NAME_COLUMNS if name in names), None)
     renamed: dict[str, str] = {}
     for alias, ours in AXES.items():
@@ -92,12 +91,19 @@ def _split_into_runs(rows: list[Row], path: Path) -> list[ImportedRun]:
     histories: dict[str | None, list[Row]] = {}
     for row in filter(None, rows):
         part = str(row.pop(name_column, "")) or None if name_column else None
-        histories.setdefault(part, []).append({renamed.get(key, key): value for key, value in row.items()})
+        histories.setdefault(part, []).append(
+            dict(zip(map(renamed.get, row, row), row.values(), strict=True))
+        )
     if rows and not any(
         as_number(v) is not None and k not in renamed for row in rows for k, v in row.items()
     ):
         raise AnalysisError(f"{path} has no column of numbers. Its first line must name the columns.")
     return [_history_run(path, history, part) for part, history in histories.items()]
+
+
+def _names(rows: list[Row]) -> dict[str, str]:
+    """Map the rows' keys in lower case to their spelling."""
+    return {name.lower(): name for name in dict.fromkeys(chain.from_iterable(rows))}
 
 
 def _history_run(path: Path, rows: list[Row], part: str | None) -> ImportedRun:
@@ -114,7 +120,7 @@ def _history_run(path: Path, rows: list[Row], part: str | None) -> ImportedRun:
 
 def _pivot_long_format(rows: list[Row]) -> None:
     """Turn (metric, value) rows, as MLflow and TensorBoard export them, into a column per metric."""
-    names = {name.lower(): name for row in rows for name in row}
+    names = _names(rows)
     key = next((names[name] for name in METRIC_COLUMNS if name in names), None)
     if key is None or "value" not in names:
         return

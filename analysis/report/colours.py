@@ -2,8 +2,6 @@
 
 import colorsys
 
-from plotly.colors import sample_colorscale
-
 from analysis.report.swept import is_number, swept_keys
 from analysis.runs.config import sort_by_settings
 from analysis.study.groups import Group, Study
@@ -26,10 +24,15 @@ def colours(study: Study) -> Colours:
         return {group: _colour(index) for index, group in enumerate(groups)}
     if len(groups) > 3 and len(keys) == 1 and all(is_number(group.settings.get(keys[0])) for group in groups):
         ordered = sorted(groups, key=lambda group: group.settings[keys[0]])
-        ramp = sample_colorscale(RAMP, len(ordered), colortype="tuple")
-        return dict(zip(ordered, map(_hex, ramp), strict=True))
+        return {group: _on_ramp(index / (len(ordered) - 1)) for index, group in enumerate(ordered)}
     # Not by rank, so that a group keeps its colour while a sweep goes on.
     return dict(zip(sort_by_settings(groups, lambda group: group.key), PALETTE, strict=False))
+
+
+def _on_ramp(share: float) -> str:
+    index = min(int(position := share * (len(RAMP) - 1)), len(RAMP) - 2)
+    ends = zip(*(bytes.fromhex(colour[1:]) for colour in RAMP[index : index + 2]), strict=True)
+    return _hex(tuple((low + (high - low) * (position - index)) / 255 for low, high in ends))
 
 
 def _colour(index: int) -> str:

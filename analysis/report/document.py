@@ -1,9 +1,8 @@
 """Wraps a page's content in one HTML document, with its controls, style and scripts."""
 
-from importlib.resources import files
+from importlib.util import find_spec
+from pathlib import Path
 from urllib.parse import quote
-
-from plotly.offline import get_plotlyjs
 
 from analysis.report.markup import Html, script_json, tag
 from analysis.report.page import Content
@@ -57,7 +56,7 @@ def document(content: Content, data: Html, revision: str, live_files: list[str] 
     scripts = {
         ' type="application/json" id="study"': data,
         ' type="application/json" id="following"': script_json(live),
-        ' id="plotly"': get_plotlyjs(),
+        ' id="plotly"': _plotly(),
         "": '"use strict";\n' + "".join(_asset(f"{name}.js") for name in SCRIPTS.split()),
     }
     head = [
@@ -74,8 +73,14 @@ def document(content: Content, data: Html, revision: str, live_files: list[str] 
     return b"".join(piece.encode(errors="replace") for piece in [*pieces, "</body></html>\n"])
 
 
+def _plotly() -> str:
+    """Read Plotly's script from its package. `get_plotlyjs` would spend longer on imports than on that."""
+    [folder] = find_spec("plotly").submodule_search_locations  # type: ignore[misc, union-attr]
+    return Path(folder, "package_data", "plotly.min.js").read_text(encoding="utf-8")
+
+
 def _asset(name: str) -> Html:
-    return Html(files(__package__).joinpath("browser", name).read_text(encoding="utf-8"))
+    return Html(Path(__file__).with_name("browser").joinpath(name).read_text(encoding="utf-8"))
 
 
 def _controls() -> Html:

@@ -22,6 +22,10 @@ _WAITING = """<!doctype html>
 """
 
 
+def selection_path(page: Path) -> Path:
+    return page.with_name(f"{page.stem}_selection.json")
+
+
 def stamp_file(page: Path) -> Path:
     return page.with_name(f"{page.stem}_live.js")
 

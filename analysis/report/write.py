@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Any
 
 from analysis.archive.files import write_bytes
 from analysis.errors import AnalysisError
-from analysis.report.live import end_updates, stamp_file, update_file
+from analysis.report.live import end_updates, selection_path, stamp_file, update_file
 from analysis.report.markup import script_json
 from analysis.report.progress import Progress
 from analysis.runs.run import Run
@@ -36,6 +36,7 @@ class Report:
     verdict: Verdict
     notices: list[Notice]
     revision: str  # A checksum of what the page says.
+    is_final: bool = True  # It shows no member as running or waiting.
 
 
 def write_report(
@@ -81,7 +82,7 @@ def write_study(
     data = script_json(content.data)
     update = f"{script_json(content.parts)}, {data}".encode()
     revision = f"{zlib.crc32(update):08x}"
-    report = Report(page, page.with_name(f"{page.stem}_selection.json"), verdict, found, revision)
+    report = Report(page, selection_path(page), verdict, found, revision, not (progress and progress.goes_on))
     live_files = [stamp_file(page).name, update_file(page).name] if is_live else None
     write_bytes(page, document(content, data, revision, live_files))
     write_bytes(report.selection, strict_json(selection).encode())

@@ -9,6 +9,7 @@ import json
 import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
+from functools import lru_cache
 from typing import Any
 
 from analysis.runs.run import Run, flatten
@@ -27,6 +28,7 @@ NOT_A_SETTING = re.compile(
 _NUMBER_AS_TEXT = re.compile(r"\d+(\.\d*)?e-\d+", re.IGNORECASE)
 # Digests that a store keeps beside the config. Runs that differ in one are different experiments.
 VERSIONS = ("code", "inputs")
+_encode = json.JSONEncoder(sort_keys=True, check_circular=False).encode
 
 
 def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
@@ -34,10 +36,14 @@ def settings(run: Run, ignore: Sequence[str] = ()) -> Settings:
     return {
         key: value
         for key, value in run.config.items()
-        if value is not None
-        and not (is_seed(key, value) or NOT_A_SETTING.fullmatch(key))
-        and not any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in ignore)
+        if value is not None and _is_setting(key, isinstance(value, bool), *ignore)
     }
+
+
+@lru_cache(maxsize=4096)
+def _is_setting(key: str, is_switch: bool, *ignore: str) -> bool:
+    is_ignored = any(fnmatchcase(key, pattern) or key.startswith(f"{pattern}.") for pattern in ignore)
+    return not (is_ignored or is_seed(key, is_switch or None) or NOT_A_SETTING.fullmatch(key))
 
 
 def versions(run: Run, ignore: Sequence[str] = ()) -> Settings:
@@ -51,7 +57,7 @@ def seeds(run: Run) -> Settings:
 
 def canonical(value: Any) -> str:
     """Serialize a value for comparison, ignoring key order and treating 1 and 1.0 as equal."""
-    return json.dumps(_normalized(value), sort_keys=True)
+    return _encode(_normalized(value))
 
 
 def _normalized(value: Any) -> Any:

@@ -7,15 +7,18 @@ demand and not kept: `rows` gives it as it was logged, `curves` as one series fo
 import math
 import operator
 import re
+import struct
+from abc import ABC, abstractmethod
 from array import array
 from bisect import bisect_left
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cache, cached_property
+from itertools import chain, repeat
 from typing import Any, NamedTuple
 
 type Row = dict[str, Any]
+type Numbers = tuple[tuple[str, ...], tuple[float, ...]]  # A row's keys, and its values.
 
 # W&B's `_step` counts calls to `log`. Where a trainer logs one of these, that is the training step.
 STEP_KEYS = ("train/global_step", "trainer/global_step", "global_step")
@@ -33,10 +36,24 @@ class Curve(NamedTuple):
     times: Sequence[float]
 
 
-class _Segment(NamedTuple):
-    """A metric's raw values in the rows that share one set of keys."""
+class History(ABC):
+    """A run's `rows` that can also be read in a form that is quicker to turn into curves."""
 
-    rows: list[int]
+    @abstractmethod
+    def numbers(self) -> Iterable[Row | Numbers]: ...
+
+
+class _Table(NamedTuple):
+    """The rows of a history that have numbers under the same keys: their indices, and those numbers."""
+
+    rows: Sequence[int]
+    columns: dict[str, Sequence[float]]
+
+
+class _Segment(NamedTuple):
+    """A metric's values in one table."""
+
+    rows: Sequence[int]
     curve: Curve
     is_sorted: bool
 
@@ -108,57 +125,89 @@ class Run:
 
     def curves(self) -> dict[str, Curve]:
         """Read every numeric metric of the history. Of values logged at one step, the last counts."""
-        rows = list(self.rows())
-        # Rows with the same keys are turned into columns together, which is several times faster.
-        shapes: dict[tuple[str, ...], list[int]] = {}
-        for index, row in enumerate(rows):
-            shapes.setdefault(tuple(row), []).append(index)
-        step_key = self.step_key or next((k for k in STEP_KEYS if any(k in keys for keys in shapes)), "_step")
-        steps, times = _steps(rows, step_key, self.step_offset), _times(rows)
+        tables = _tables(self.rows.numbers() if isinstance(self.rows, History) else self.rows())
+        logged = {name for table in tables for name in table.columns}
+        step_key = self.step_key or next((key for key in STEP_KEYS if key in logged), "_step")
+        steps, times = _steps(tables, step_key, self.step_offset), _times(tables)
         segments: dict[str, list[_Segment]] = {}
-        for names, indices in shapes.items():
-            at, when = array("d", [steps[i] for i in indices]), array("d", [times[i] for i in indices])
+        for rows, columns in tables:
+            at, when = (array("d", map(axis.__getitem__, rows)) for axis in (steps, times))
             is_sorted = all(map(operator.lt, at, at[1:]))
-            columns = zip(*(rows[i].values() for i in indices), strict=True)
-            for name, column in zip(names, columns, strict=True):
+            for name, column in columns.items():
                 if not name.startswith("_") and name != step_key:
-                    segments.setdefault(name, []).append(
-                        _Segment(indices, Curve(at, column, when), is_sorted)
-                    )
-        curves = {name: curve for name in segments if (curve := _join(segments[name])).steps}
+                    segments.setdefault(name, []).append(_Segment(rows, Curve(at, column, when), is_sorted))
+        curves = {name: _join(parts) for name, parts in segments.items()}
         return _system_curves(self.system_rows(), steps, times) | curves
 
 
-def _steps(rows: list[Row], key: str, offset: float) -> list[float]:
+def _tables(rows: Iterable[Row | Numbers]) -> list[_Table]:
+    """Turn the numbers of rows that have the same keys into columns. No row is kept, which saves time too."""
+    shapes: dict[tuple[str, ...], tuple[array[int], array[float]]] = {}
+    for index, row in enumerate(rows):
+        names, values = row if isinstance(row, tuple) else (tuple(row), row.values())
+        try:
+            packed = _packer(len(names))(*values)
+        except struct.error:
+            found = {
+                name: n for name, raw in zip(names, values, strict=True) if (n := as_number(raw)) is not None
+            }
+            names, packed = tuple(found), _packer(len(found))(*found.values())
+        indices, cells = shapes.get(names) or shapes.setdefault(names, (array("q"), array("d")))
+        indices.append(index)
+        cells.frombytes(packed)
+    return [
+        _Table(indices, {name: cells[column :: len(names)] for column, name in enumerate(names)})
+        for names, (indices, cells) in shapes.items()
+    ]
+
+
+@cache
+def _packer(count: int) -> Callable[..., bytes]:
+    return struct.Struct(f"{count}d").pack
+
+
+def _column(tables: list[_Table], key: str) -> "array[float]":
+    """Get each row's value under `key`, or NaN."""
+    values = array("d", [math.nan]) * sum(len(table.rows) for table in tables)
+    for rows, columns in tables:
+        for index, value in zip(rows, columns.get(key, ()), strict=False):
+            values[index] = value
+    return values
+
+
+def _steps(tables: list[_Table], key: str, offset: float) -> Sequence[float]:
     """Get each row's step. A row without one has the step of the row before."""
-    if not any(key in row for row in rows):
-        return [index + offset for index in range(len(rows))]
-    steps, step = [], 0.0
-    for row in rows:
-        if (logged := as_number(row.get(key))) is not None and math.isfinite(logged):
-            step = logged
-        steps.append(step + offset)
+    steps, step = _column(tables, key), 0.0
+    is_logged = any(key in table.columns for table in tables)
+    for index, logged in enumerate(steps):
+        step = index if not is_logged else logged if math.isfinite(logged) else step
+        steps[index] = step + offset
     return steps
 
 
-def _times(rows: list[Row]) -> list[float]:
-    key = "_runtime" if any("_runtime" in row for row in rows) else "_timestamp"
-    times = [math.nan if (time := as_number(row.get(key))) is None else time for row in rows]
-    start = min(filter(math.isfinite, times), default=0) if key == "_timestamp" else 0
-    return [time - start for time in times]
+def _times(tables: list[_Table]) -> Sequence[float]:
+    if any("_runtime" in table.columns for table in tables):
+        return _column(tables, "_runtime")
+    times = _column(tables, "_timestamp")
+    start = min(filter(math.isfinite, times), default=0)
+    return array("d", (time - start for time in times))
 
 
 def _join(segments: list[_Segment]) -> Curve:
     if len(segments) == 1 and segments[0].is_sorted:
-        with suppress(TypeError):  # some values are not numbers
-            return segments[0].curve._replace(values=array("d", segments[0].curve.values))
-    logged = sorted(point for segment in segments for point in zip(segment.rows, *segment.curve, strict=True))
-    points = {step: (value, time) for _, step, raw, time in logged if (value := as_number(raw)) is not None}
-    steps = sorted(points)
-    return Curve(steps, [points[step][0] for step in steps], [points[step][1] for step in steps])
+        return segments[0].curve
+    rows = array("q", chain.from_iterable(segment.rows for segment in segments))
+    parts = zip(*(segment.curve for segment in segments), strict=True)
+    columns = [array("d", chain.from_iterable(column)) for column in parts]
+    as_logged = sorted(range(len(rows)), key=rows.__getitem__)
+    last = dict(zip(map(columns[0].__getitem__, as_logged), as_logged, strict=True))
+    order = list(map(last.__getitem__, sorted(last)))
+    return Curve(*(array("d", map(column.__getitem__, order)) for column in columns))
 
 
-def _system_curves(samples: Iterable[Row], steps: list[float], times: list[float]) -> dict[str, Curve]:
+def _system_curves(
+    samples: Iterable[Row], steps: Sequence[float], times: Sequence[float]
+) -> dict[str, Curve]:
     """Interpolate a step for each system sample, since W&B logs those by the clock."""
     if not (samples := list(samples)):
         return {}
@@ -191,7 +240,7 @@ def as_number(value: Any) -> float | None:
 
 def parse_non_finite(row: Row) -> Row:
     """Convert a row's "NaN" and "Infinity" strings to floats."""
-    return {k: float(v) if isinstance(v, str) and v.lower() in NON_FINITE else v for k, v in row.items()}
+    return row | {k: float(v) for k, v in row.items() if isinstance(v, str) and v.lower() in NON_FINITE}
 
 
 def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
@@ -206,7 +255,10 @@ def flatten(tree: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
 
 def flatten_metrics(row: Row) -> Row:
     """Flatten a row or a summary, dropping W&B's images and tables, which `_type` marks."""
-    flat = flatten(row)
+    is_flat = {str}.issuperset(map(type, row)) and not any(map(isinstance, row.values(), repeat(dict)))
+    flat = dict(row) if is_flat else flatten(row)
+    if "._type" not in (keys := "\n".join(flat)) and "_wandb" not in keys:
+        return flat
     media = tuple(key.removesuffix("_type") for key in flat if key.endswith("._type"))
     return {key: value for key, value in flat.items() if not key.startswith((*media, "_wandb"))}
 

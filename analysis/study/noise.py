@@ -10,7 +10,7 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from statistics import NormalDist
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from analysis.errors import AnalysisError
 from analysis.ranking import Goal, Rule, nearly_equal
@@ -64,16 +64,38 @@ class Lead:
         return math.hypot(seeds * math.sqrt(1 - share + share / data), (self.sampling or 0) / math.sqrt(data))
 
 
+class _Spread(NamedTuple):
+    """The spread between seeds within some groups: the sum of squares, and its degrees of freedom."""
+
+    squares: float = 0
+    dof: int = 0
+
+    def plus(self, groups: Sequence[Group], metric: str) -> "_Spread":
+        squares, total = self
+        for group in groups:
+            if (stdev := group.score.stdev(metric)) is not None:
+                dof = len(group.score.values[metric]) - 1
+                # A product overflows to infinity, where a power would raise.
+                squares, total = squares + dof * stdev * stdev, total + dof
+        return _Spread(squares, total)
+
+    @property
+    def pooled(self) -> tuple[float, int]:
+        """The pooled variance, and its degrees of freedom."""
+        return self.squares / self.dof if self.dof else 0, self.dof
+
+
 class Leads:
     """Measures the leads of `first`, in rank order. A group of one run borrows the spread of `groups`."""
 
     def __init__(self, first: Group, groups: Sequence[Group], rule: Rule) -> None:
         self.why_unpaired = ""  # Said only where some run has per-example values.
         self._first, self._rule = first, rule
-        self._pooled = {goal.metric: _seed_variance(groups, goal.metric) for goal in rule.goals}
+        self._pooled = {goal.metric: _Spread().plus(groups, goal.metric).pooled for goal in rule.goals}
         self._own: dict[str, GroupExamples | None] = {}
         self._ids: dict[str, set[frozenset[frozenset[str]]]] = {}  # By metric: each group's sets of examples.
-        self._steady = [first]  # The groups measured so far, less those that diverged.
+        # Of the groups measured so far, less those that diverged.
+        self._steady = {goal.metric: _Spread().plus([first], goal.metric) for goal in rule.goals}
 
     @property
     def different_examples(self) -> bool:
@@ -84,7 +106,7 @@ class Leads:
         goal = next((goal for goal in self._rule.goals if _gap(*pair, goal)), self._rule.goal)
         metric, alpha = goal.metric, ALPHA / self._first.picked_from
         runs = len(self._first.score.values[metric]), len(rival.score.values[metric])
-        variance, dof = _seed_variance(pair, metric) if min(runs) > 1 else self._pooled[metric]
+        variance, dof = _Spread().plus(pair, metric).pooled if min(runs) > 1 else self._pooled[metric]
         lead = Lead(metric, _gap(*pair, goal), runs, alpha, goal != self._rule.goal, seed_dof=dof)
         if dof:
             lead = replace(
@@ -93,7 +115,7 @@ class Leads:
         if diverged := self._over_diverged(lead, rival, goal):
             lead = diverged
         else:
-            self._steady.append(rival)
+            self._steady = {name: spread.plus([rival], name) for name, spread in self._steady.items()}
         return self._paired(lead, rival) or _unpaired(lead, pair)
 
     def _over_diverged(self, lead: Lead, rival: Group, goal: Goal) -> Lead | None:
@@ -101,7 +123,7 @@ class Leads:
 
         Otherwise losses of 7 and 90 would spread so widely as to be within noise of 0.2.
         """
-        variance, dof = _seed_variance(self._steady, goal.metric)
+        variance, dof = self._steady[goal.metric].pooled
         if not (lead.size and lead.within_noise and variance):
             return None
         error = math.sqrt(variance * sum(1 / n for n in lead.runs))
@@ -158,16 +180,6 @@ class Leads:
 def _gap(first: Group, rival: Group, goal: Goal) -> float:
     a, b = first.score.signed_mean(goal), rival.score.signed_mean(goal)
     return 0 if a is None or b is None or nearly_equal(a, b) else abs(a - b)
-
-
-def _seed_variance(groups: Sequence[Group], metric: str) -> tuple[float, int]:
-    """Pool the variance between seeds over these groups. Returns it and its degrees of freedom."""
-    spreads = [
-        (len(g.score.values[metric]) - 1, s) for g in groups if (s := g.score.stdev(metric)) is not None
-    ]
-    total = sum(dof for dof, _ in spreads)
-    # A product overflows to infinity, where a power would raise.
-    return (sum(dof * spread * spread for dof, spread in spreads) / total if total else 0), total
 
 
 def _unpaired(lead: Lead, pair: tuple[Group, Group]) -> Lead:

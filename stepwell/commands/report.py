@@ -1,6 +1,7 @@
 """`stepwell report`: write an HTML page that compares runs, and its figures."""
 
 import contextlib
+import os
 import signal
 import sys
 from argparse import ArgumentParser, Namespace
@@ -36,6 +37,7 @@ def add_arguments(parser: ArgumentParser) -> None:
 def run(args: Namespace) -> int:
     if args.metric and not args.figures:
         raise AnalysisError("--metric chooses the curves of --figures. Add --figures FOLDER.")
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")  # Its threads spin as NumPy loads, and get no work.
     if args.watch:
         study, written = _watch(args)
     else:

@@ -125,3 +125,21 @@ def test_what_only_looks_like_a_secret_stays():
         "code": "api_key = read_key_from_file2(path)",
     }
     assert redact(config | {"hub": {"token": "abc"}}) == config | {"hub": {"token": "[removed]"}}
+
+
+def test_a_run_of_alike_rows_gives_the_same_curves_whatever_interrupts_it(tmp_path):
+    odd = [{"a": "NaN"}, {"a": math.inf}, {"a": None}, {"b": True}, {"c": 1}, {"a": {"d": 1}}, {'"': 2}, {}]
+    rows = [{"_step": n, "a": n / 3, "b": n} | (odd[n // 12] if n % 12 == 11 else {}) for n in range(96)]
+    rows += [{"b": n, "_step": n, '"': 1} for n in range(90, 110)] + [{"_step": 110}]
+    write_run(tmp_path, "a", rows)
+    (run,) = read_archive(tmp_path)
+    assert repr(run.curves()) == repr(logged(*run.rows()).curves())
+    a, b = dict(points(run, "a")), dict(points(run, "b"))
+    assert (a[10], a[23], 35 in a, b[47], len(b), points(run, "a.d")) == (
+        10 / 3,
+        math.inf,
+        False,
+        1,
+        110,
+        [(71, 1)],
+    )
