@@ -1,5 +1,6 @@
 """Builds a sweep's members into one graph, names them, and groups those that differ only in seeds."""
 
+import functools
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
@@ -64,7 +65,7 @@ class Members:
     def unique(self) -> list[Member]:
         return list(self._by_id.values())
 
-    @property
+    @functools.cached_property
     def groups(self) -> list[Group]:
         """The groups without duplicates, in an order that does not depend on the file's."""
         found: dict[frozenset[str], Group] = {}
@@ -77,6 +78,7 @@ class Members:
 
     def add(self, points: Sequence[Point], only: Sequence[str] = ()) -> None:
         self.points += points
+        vars(self).pop("groups", None)
         new: dict[str, tuple[Point, Any, dict[str, Any]]] = {}
         repeats = []
         for point in points:
@@ -121,14 +123,17 @@ class Members:
 
     def _group(self, config: dict[str, Any]) -> Group:
         key = {key: value_at(config, key) for key in self.keys if key not in self.mean_over}
-        return self._groups.setdefault(canonical(key), Group(secrets.scrub(key)))
+        if (index := canonical(key)) not in self._groups:
+            self._groups[index] = Group(secrets.scrub(key))
+        return self._groups[index]
 
     def _optional(self, steps: list[str]) -> list[str]:
-        patterns = [entry.text() for entry in self._winner_only]
+        if not (patterns := [entry.text() for entry in self._winner_only]):
+            return []
         optional: list[str] = []
         # An earlier stage's steps come finished, and may well have the same names.
         earlier = set(self.graph.upstream(hash for hash in steps if self.graph.nodes[hash].step.finished))
-        for node in (self.graph.nodes[hash] for hash in steps if hash not in earlier) if patterns else ():
+        for node in (self.graph.nodes[hash] for hash in steps if hash not in earlier):
             named = any(is_match(pattern, [node.step.name, node.function]) for pattern in patterns)
             if named or any(other in optional for other in node.inputs):
                 optional.append(node.hash)

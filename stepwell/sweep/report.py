@@ -10,20 +10,24 @@ import signal
 import subprocess
 import sys
 import threading
-from dataclasses import asdict, dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
 
+from analysis import errors
+from analysis.archive.locations import locate
 from analysis.errors import AnalysisError
 from analysis.ranking import Rule
-from analysis.report.live import Watcher, end_updates, write_waiting_page
-from executor.api import local_path, refresh_runs
+from analysis.report.live import Watcher, end_updates, selection_path, write_waiting_page
+from executor.api import Derived, digest, local_path, refresh_runs
 from stepwell_common.text import printable, short_path
 
 if TYPE_CHECKING:
     from analysis.report.downsampling import CurveCache
     from analysis.report.write import Report
     from analysis.study.significance import Verdict
+    from executor.api.session import StepState
     from stepwell.sweep.driver import SweepDriver
 
 _FOLLOW = "import sys; sys.path.insert(0, sys.argv[1]); from stepwell.sweep.report import follow; follow()"
@@ -73,7 +77,7 @@ class SweepReport:
                     start_new_session=True,
                 )
             assert self._follower.stdin
-            self._follower.stdin.write(json.dumps(asdict(self._request())).encode() + b"\n")
+            self._follower.stdin.write(json.dumps(vars(self._request())).encode() + b"\n")
             self._follower.stdin.flush()
 
     def stop_updates(self) -> None:
@@ -85,10 +89,10 @@ class SweepReport:
                 self._follower.kill()
                 self._follower.wait()
 
-    def finish(self) -> Path | None:
+    def finish(self, steps: Mapping[str, "StepState"]) -> Path | None:
         """Write the final page, and print its verdict and its path."""
         try:
-            written = _write(self._request())
+            verdict = self._write_unless_current(steps)
         except Exception as error:  # Days of training have succeeded, and the exit status must say so.
             cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
             print(printable(f"No report was written. {cause}"), file=sys.stderr)
@@ -96,10 +100,33 @@ class SweepReport:
                 end_updates(self.page, None)
             return None
         if self._driver.ranking:
-            self.verdict = written.verdict
+            self.verdict = verdict
             print(printable(f"\n{self.verdict}\n"))
         self.print_path()
         return self.page
+
+    def _write_unless_current(self, steps: Mapping[str, "StepState"]) -> "Verdict":
+        """Write the page, unless this machine last wrote it from the same attempts and it is untouched."""
+        from analysis.study.significance import Verdict
+
+        request, names = self._request(), [member.name for member in self._driver.members.unique]
+        # Attempts only ever count up, so if they are as before, nothing else has happened in between.
+        heads = [step.head for step in steps.values()]
+        attempts = [(it.attempt, it.retired_up_to, it.commit and it.commit.id) for it in heads]
+        sources = digest([vars(request), names, attempts])
+        written = Derived("reports", self._store, [Path(errors.__file__).parent, Path(__file__).parent])
+        match written.read().get(request.page):
+            case (before, files, verdict) if (before, files) == (sources, self._stamps()):
+                if _has_runs(request):
+                    return Verdict(**verdict)
+        report = _write(request)
+        if report.is_final and all(head.ended for head in heads):
+            written.update({request.page: (sources, self._stamps(), report.verdict.as_dict())})
+        return report.verdict
+
+    def _stamps(self) -> list[int]:
+        files = self.page, selection_path(self.page)
+        return [file.stat().st_ctime_ns for file in files if file.exists()]
 
     def _request(self) -> _Request:
         driver, members, selection = self._driver, self._driver.members, self._driver.sweep.selection
@@ -115,6 +142,12 @@ class SweepReport:
         )
 
 
+def _has_runs(request: _Request) -> bool:
+    """Whether the members' runs are still published. Writing the page brings back any that were deleted."""
+    fs, store = locate(request.store)
+    return fs.is_folder(runs := f"{store}/runs") and fs.entries(runs).keys() >= set(request.ids)
+
+
 def _write(request: _Request, live: "CurveCache | None" = None) -> "Report":
     from analysis.archive.reader import read_folders
     from analysis.report.write import write_study
@@ -123,10 +156,10 @@ def _write(request: _Request, live: "CurveCache | None" = None) -> "Report":
     from analysis.study.question import Question
     from stepwell.sweep.progress import with_progress
 
-    refresh_runs(request.store)
-    ids = set(request.ids)
-    runs = [run for run in read_folders(request.store) if run.id in ids]
-    runs, progress = with_progress(runs, [request.store], ids, set(request.pruned))
+    refresh_runs(request.store, ids := set(request.ids))
+    runs, progress = with_progress(
+        read_folders(request.store, ids), [request.store], ids, set(request.pruned)
+    )
     by = tuple(key for key in request.keys if any(run.get(key) is not None for run in runs))
     rule = Rule.of(**request.rule) if request.rule else None
     # The groups must be the sweep's own, even where it averages over files or over code.

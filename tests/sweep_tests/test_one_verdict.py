@@ -2,6 +2,7 @@
 
 import html
 import json
+import shutil
 from pathlib import Path
 
 from stepwell.cli import parse
@@ -57,3 +58,19 @@ def test_the_sweep_rank_and_the_page_agree_and_evaluating_again_adds_to_the_runs
     compared = command("compare", "lr1", "lr2", "--examples", "eval/test/loss")
     assert list(compared["config"]) == ["lr"]
     assert compared["examples"]["largest"][0]["text"] == "prompt 8"
+
+
+def test_a_cached_sweep_leaves_its_page_alone_until_that_or_a_run_changes(lab):
+    def is_written_again(*flags):
+        (stamp := reports / "sweep_live.js").write_text("")  # Writing the page also writes this.
+        assert lab.sweep(*flags).json["verdict"] == first["verdict"]
+        return bool(stamp.read_text())
+
+    lab.write("matrix: {lr: [4, 5]}\nbase: {steps: 2, seed: 1}\nselect: {maximize: score}")
+    reports = Path((first := lab.sweep().json)["report"]).parent
+    assert "lr=5" in first["verdict"]["headline"] and not is_written_again()
+    (reports / "sweep.html").write_text("")
+    assert is_written_again()
+    shutil.rmtree(reports.parent / "runs")
+    assert is_written_again()
+    assert is_written_again("--force", "lr5/export")
