@@ -312,7 +312,7 @@ class Driver:
             self._foreign_ended(seen)
         else:
             claim, status = seen
-            head = dataclasses.replace(self._steps[hash].head, attempt=claim.attempt, ended=False)
+            head = self._steps[hash].head._replace(attempt=claim.attempt, ended=False)
             self._steps.set_head(hash, head)
             self._update(hash, status, claim.region)
 

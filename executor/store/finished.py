@@ -54,5 +54,7 @@ def _key(hash: str, commit: Commit | Claim | Ending) -> str:
 
 
 def _encode(record: Claim | Ending) -> bytes:
-    left_out = {"identity": {}, "provenance": {}, "holder": {}} if isinstance(record, Claim) else {}
+    left_out: dict[str, object] = (
+        {"identity": {}, "provenance": {}, "holder": {}} if isinstance(record, Claim) else {}
+    )
     return marshal.dumps(json.loads(json.dumps(vars(record) | left_out, default=vars)))
