@@ -43,12 +43,17 @@ class KVCache(NamedTuple):
 
         def add_blocks(start: Any, stop: Any, q: jax.Array, positions: jax.Array, softmax: Any) -> Any:
             """Add some blocks of keys. With fewer rows of queries, each reads the first row of its group."""
-            grouped = [each.reshape(len(q), -1, *each.shape[1:]) for each in (self.keys, self.values)]
-            shape = len(q), 1, 1, q.shape[1], size, self.keys.shape[-1]
+            rows, shape = len(self.keys), (1, q.shape[1], size, self.keys.shape[-1])
+
+            def read(cache: jax.Array, number: jax.Array) -> jax.Array:
+                corner = layer, 0, number * size, 0
+                if len(q) == rows:  # XLA would copy the whole cache to give it an axis of length 1.
+                    return jax.lax.dynamic_slice(cache, (0, *corner), (rows, *shape))[:, 0]
+                grouped = cache.reshape(len(q), -1, *cache.shape[1:])
+                return jax.lax.dynamic_slice(grouped, (0, 0, *corner), (len(q), 1, *shape))[:, 0, 0]
 
             def add(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
-                corner = 0, 0, layer, 0, number * size, 0
-                k, v = (jax.lax.dynamic_slice(each, corner, shape)[:, 0, 0] for each in grouped)
+                k, v = read(self.keys, number), read(self.values, number)
                 distance = positions[:, None, None, :, None] - (number * size + jnp.arange(size))
                 return softmax.add(q, k, v, (distance >= 0) & (distance < window), cap)
 

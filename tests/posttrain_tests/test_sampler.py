@@ -133,6 +133,16 @@ def test_a_prompt_is_computed_once_and_finished_rows_are_refilled_and_then_dropp
     assert all(width == (4 if busy > 2 else 2) for busy, width in rounds) and rounds[-1][1] == 2
 
 
+@pytest.mark.parametrize("groups", [1, 2])
+def test_decoding_never_copies_the_cache(policy, groups):
+    cache, rows = programs.empty_cache(policy, 4, 4096, "float32"), programs.Rows.free(4)
+    fixed = programs.Decoding(
+        policy, rows, Distribution.of(SAMPLING), np.array(STOPS), np.array(1), np.zeros(groups, int)
+    )
+    memory = programs.decode.lower(fixed, cache, "float32").compile().compiled.memory_analysis()
+    assert memory.temp_size_in_bytes < jax.tree.leaves(cache)[0].nbytes / 4
+
+
 def test_one_long_prompt_does_not_shape_the_calls_without_it(folder):
     sampler = Sampler(folder, SAMPLING, "float32", STOPS, str, longest_prompt=4084, prompts=2)
     for tokens, length in [(9, 512), (501, 1024), (4084, 4096)]:
