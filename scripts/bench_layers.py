@@ -6,9 +6,9 @@ PEER_PYTHON is the interpreter of another environment, with torch, transformers 
 same random weights and the same adapter, and take the gradient of the same SFT batch, in float32 on this
 machine's CPU. Their losses must agree. The optimizer and compilation are left out.
 
-The peer computes logits for answers only. Its time is that of its fastest way: one example at a time, length-
-sorted fours or one padded batch, each with every implementation of experts that runs. The last table has the
-temporary memory of XLA's program for one sequence, with activation checkpointing.
+The peer computes logits for answers only, sorts the batch by length, and gets its fastest size of micro-batch.
+It is not compiled, and on a CPU it has no fused DeltaNet kernel. The last table has the temporary memory of
+XLA's program for one sequence, with activation checkpointing.
 """
 
 import argparse
@@ -61,7 +61,7 @@ MODELS = {
 }
 
 PEER = """
-import itertools, json, sys, time, torch
+import json, sys, time, torch
 from peft import PeftModel
 from transformers import AutoModelForCausalLM
 
@@ -86,21 +86,13 @@ def step(size):
         total += loss.item()
     return time.perf_counter() - start, total
 
-def timed(way):
-    if way[1]:
-        model.set_experts_implementation(way[1])
-    return step(way[0])
-
-# With adapters on the experts, "eager" and small batches take ten times as long, and are not tried.
-is_moe = hasattr(model.config, "num_experts_per_tok")
-ways = [(4, "grouped_mm"), (8, "grouped_mm")] if is_moe else [(1, None), (4, None), (8, None)]
-ways = json.loads(sys.argv[1]) if sys.argv[1:] else ways
-timed(ways[0])
-tried = sorted((timed(way), way) for way in ways)
-print(tried, file=sys.stderr)
-(seconds, loss), way = tried[0]
-seconds = min([seconds, *(timed(way)[0] for _ in range(rounds - 1))])
-print(json.dumps([seconds, loss, f"batches of {way[0]}" + (f", {way[1]}" if way[1] else "")]))
+# With adapters on the experts, "eager" takes over three times as long as "grouped_mm".
+if hasattr(model.config, "num_experts_per_tok"):
+    model.set_experts_implementation("grouped_mm")
+step(4)
+(seconds, loss), size = min((step(size), size) for size in (1, 2, 4, 8))
+seconds = min([seconds, *(step(size)[0] for _ in range(rounds - 1))])
+print(json.dumps([seconds, loss, f"micro-batches of {size}"]))
 """
 
 

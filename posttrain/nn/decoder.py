@@ -22,11 +22,12 @@ from posttrain.hf import layers
 from posttrain.hf.architecture import Architecture
 from posttrain.nn.attention import AXES, AttentionContext
 from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.call import Call
 from posttrain.nn.deltanet import GatedDeltaNet
 from posttrain.nn.experts import Mixture
 from posttrain.nn.linear import Dropout, blank_linear
 from posttrain.nn.mlp import Mlp
-from posttrain.nn.self_attention import Call, SelfAttention
+from posttrain.nn.self_attention import SelfAttention
 
 type Cache = Any  # See `kv_cache`.
 
@@ -69,7 +70,7 @@ class Layer(eqx.Module):
         )
         mixed, cache = self.mixer(before_mixer(x), call, cache)
         x += _scaled(after_mixer(mixed), self.architecture.residual_scale)
-        x += _scaled(after_mlp(self.mlp(before_mlp(x), call.dropout)), self.architecture.residual_scale)
+        x += _scaled(after_mlp(self.mlp(before_mlp(x), call)), self.architecture.residual_scale)
         return x, cache
 
 
@@ -134,7 +135,7 @@ class Decoder(eqx.Module):
         caches: list[Cache],
     ) -> tuple[jax.Array, list[Cache]]:
         stacks, period = self.model.stacks, self.architecture.period
-        repeats = len(self.architecture.layers) // period
+        repeats, frozen = len(self.architecture.layers) // period, jax.lax.stop_gradient(stacks)
         policy = jax.checkpoint_policies.save_only_these_names(
             *[] if activation_checkpointing else [SAVEABLE]
         )
@@ -145,7 +146,7 @@ class Decoder(eqx.Module):
             layer: Layer, x: NamedArray, number: jax.Array, cache: Cache
         ) -> tuple[NamedArray, Cache]:
             seeded = dropout and dropout.fold_in(layer.numbers.start + period * number)
-            return layer(x, Call(context, is_long, number, seeded), cache)
+            return layer(x, Call(context, is_long, frozen[layer.numbers.start], number, seeded), cache)
 
         def run_pattern(carry: tuple, inputs: tuple) -> tuple[tuple, None]:
             (x, caches), (weights, number) = carry, inputs  # As a carry, the cache is updated in place.

@@ -10,15 +10,15 @@ from haliax import Axis, NamedArray, nn
 
 from posttrain.hf import layers
 from posttrain.nn.attention import AXES
+from posttrain.nn.call import Call
 from posttrain.nn.delta_rule import gated_delta_rule
 from posttrain.nn.linear import blank_linear, project
-from posttrain.nn.self_attention import Call
 
 
 class RecurrentCache(NamedTuple):
     """What a stack of DeltaNet layers remembers. Its size does not depend on the number of tokens."""
 
-    state: jax.Array  # [rows, layers, key_heads, group, key_size, value_size], in float32
+    state: jax.Array  # [rows, layers, key_heads, group, value_size, key_size], in float32
     recent: jax.Array  # [rows, layers, conv_width - 1, channels]: the convolution's last inputs
 
 
@@ -29,14 +29,10 @@ class Convolution(eqx.Module):
 
     def __call__(self, recent: jax.Array, x: jax.Array, positions: jax.Array) -> tuple[jax.Array, jax.Array]:
         """Convolve [rows, tokens, channels]. Also returns the last inputs before any padding."""
-        taps, kept = self.weight.array[:, 0].T.astype(jnp.float32), recent.shape[1]
+        taps = self.weight.array[:, 0].T.astype(jnp.float32)
+        last = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(recent.shape[1])
         inputs = jnp.concatenate([recent, x], axis=1)
-        out = sum(
-            jnp.where(positions[..., None] >= kept - n, inputs[:, n : n + x.shape[1]], 0) * taps[n]
-            for n in range(kept + 1)
-        )
-        last = (positions >= 0).sum(axis=1)[:, None] + jnp.arange(kept)
-        return jnp.asarray(out), jnp.take_along_axis(inputs, last[..., None], axis=1)
+        return _convolve(inputs, taps, positions), jnp.take_along_axis(inputs, last[..., None], axis=1)
 
 
 class GatedDeltaNet(eqx.Module):
@@ -55,11 +51,11 @@ class GatedDeltaNet(eqx.Module):
     @staticmethod
     def blank(spec: layers.DeltaNet, depth: int, embed: Axis, norm_eps: float) -> "GatedDeltaNet":
         channels, heads = Axis("channel", spec.channels), Axis("heads", spec.value_heads)
-        size = Axis("head_size", spec.value_size)
-        inputs = (blank_linear(embed, axes) for axes in (channels, (heads, size), heads, heads))
+        size, values = Axis("head_size", spec.value_size), Axis("value", spec.value_heads * spec.value_size)
+        inputs = (blank_linear(embed, axes) for axes in (channels, values, heads, heads))
         return GatedDeltaNet(
             *inputs,
-            out_proj=blank_linear((heads, size), embed),
+            out_proj=blank_linear(values, embed),
             conv1d=Convolution(hax.zeros((channels, Axis("input", 1), Axis("tap", spec.conv_width)))),
             A_log=hax.zeros(heads),
             dt_bias=hax.zeros(heads),
@@ -70,7 +66,7 @@ class GatedDeltaNet(eqx.Module):
 
     def empty_cache(self, rows: int, length: int, dtype: str) -> RecurrentCache:
         spec, group = self.spec, self.spec.value_heads // self.spec.key_heads
-        state = jnp.zeros((rows, self.depth, spec.key_heads, group, spec.key_size, spec.value_size))
+        state = jnp.zeros((rows, self.depth, spec.key_heads, group, spec.value_size, spec.key_size))
         return RecurrentCache(state, jnp.zeros((rows, self.depth, spec.conv_width - 1, spec.channels), dtype))
 
     def __call__(
@@ -101,10 +97,39 @@ class GatedDeltaNet(eqx.Module):
             cache = RecurrentCache(
                 cache.state.at[:, call.number].set(state), cache.recent.at[:, call.number].set(recent)
             )
-        z = z.rearrange((*AXES, "heads", "head_size"))
-        gated = self.norm(hax.named(out.reshape(z.array.shape), z.axes)) * nn.silu(z.astype(jnp.float32))
+        normed = self.norm(hax.named(out, (*AXES, "key_head", "group", "head_size"))).array
+        gated = hax.named(normed.reshape(z.array.shape), z.axes) * nn.silu(z.astype(jnp.float32))
         return project(self, "out_proj", gated.astype(x.dtype), call.dropout), cache
 
 
 def _normalized(x: jax.Array) -> jax.Array:
     return x * jax.lax.rsqrt(jnp.square(x).sum(axis=-1, keepdims=True) + 1e-6)
+
+
+def _shifted(inputs: jax.Array, positions: jax.Array) -> list[jax.Array]:
+    """Return what each tap sees. It sees nothing from before its sequence's start."""
+    tokens = positions.shape[1]
+    reach = inputs.shape[1] - tokens
+    return [inputs[:, n : n + tokens] * (positions[..., None] >= reach - n) for n in range(reach + 1)]
+
+
+@jax.custom_vjp
+def _convolve(inputs: jax.Array, taps: jax.Array, positions: jax.Array) -> jax.Array:
+    out = sum(seen * tap for seen, tap in zip(_shifted(inputs, positions), taps, strict=True))
+    return jax.lax.optimization_barrier(out)  # or XLA would compute it again for each of its readers
+
+
+def _convolve_backward(saved: tuple, d_out: jax.Array) -> tuple:
+    """Differentiate in one pass. JAX's rule would make an array of this size for each tap."""
+    inputs, taps, positions = saved
+    reach, length = len(taps) - 1, inputs.shape[1]
+    later, at = (jnp.pad(x, [(0, 0), (reach, reach), (0, 0)]) for x in (d_out, positions[..., None]))
+    later = jax.lax.optimization_barrier(later)
+    d_inputs = sum(
+        later[:, n : n + length] * (at[:, n : n + length] >= n) * taps[reach - n] for n in range(reach + 1)
+    )
+    d_taps = jnp.stack([(seen * d_out).sum(axis=(0, 1)) for seen in _shifted(inputs, positions)])
+    return jnp.asarray(d_inputs, inputs.dtype), d_taps, None
+
+
+_convolve.defvjp(lambda *all: (_convolve(*all), all), _convolve_backward)

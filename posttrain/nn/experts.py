@@ -4,6 +4,9 @@ A token's result depends on no other token, so packing and the number of devices
 For the same reason there is no load-balancing loss, which would depend on what a micro-batch holds.
 """
 
+from functools import partial
+from typing import Any
+
 import equinox as eqx
 import haliax as hax
 import jax
@@ -15,11 +18,14 @@ from levanter.adaptor.lora import LORA_R, LoraLinear, LowRankLinear
 
 from posttrain.hf import layers
 from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.call import Call
 from posttrain.nn.devices import FSDP_AXES
-from posttrain.nn.grouped import grouped_product
-from posttrain.nn.linear import Dropout, blank_linear
+from posttrain.nn.grouped import Matrices, grouped_product
+from posttrain.nn.linear import blank_linear
 from posttrain.nn.mlp import ACTIVATIONS, Mlp
 from posttrain.nn.unmerged import UnmergedLinear
+
+_map = partial(jax.tree.map, is_leaf=hax.is_named_array)
 
 
 class Experts(eqx.Module):
@@ -38,7 +44,7 @@ class Experts(eqx.Module):
             b = nn.Linear(hax.zeros((*stack, outputs, narrow)), None, narrow, outputs)
             return LoraLinear(weight, LowRankLinear(a, b, nn.Dropout(0), scale))
 
-        return hax.tree_util.tree_map(adapted, self)
+        return _map(adapted, self)
 
 
 class Mixture(eqx.Module):
@@ -58,14 +64,25 @@ class Mixture(eqx.Module):
             blank_linear(embed, each.alias("logit")), Experts(gate_up, down, spec), shared, shared_gate, spec
         )
 
-    def __call__(self, x: NamedArray, dropout: Dropout | None) -> NamedArray:
-        by_row, specs = PartitionSpec("data"), hax.tree_util.tree_map(_partition_spec, self.experts)
-        per_device = jax.shard_map(
-            self._mix, in_specs=(specs, by_row, by_row, by_row), out_specs=by_row, check_vma=False
-        )
-        out = hax.named(per_device(self.experts, x.array, *self._route(x)), x.axes)
+    def __call__(self, x: NamedArray, call: Call) -> NamedArray:
+        inputs = x.array, *self._route(x)
+        if jax.device_count() == 1:
+
+            def in_place(weight: NamedArray, stack: NamedArray) -> Matrices:
+                return Matrices(weight.array, stack.array, call.number)
+
+            mixed = self._mix(_map(in_place, self.experts, call.stack.mlp.experts), *inputs)
+        else:  # Like any weights, the experts are gathered for one layer. Each device keeps its own tokens.
+            by_row = PartitionSpec("data")
+            mixed = jax.shard_map(
+                lambda shards, *inputs: self._mix(_map(_gathered, shards), *inputs),
+                in_specs=(_map(_partition_spec, self.experts), by_row, by_row, by_row),
+                out_specs=by_row,
+                check_vma=False,
+            )(self.experts, *inputs)
+        out = hax.named(mixed, x.axes)
         if self.shared_expert and self.shared_expert_gate:
-            out += nn.sigmoid(self.shared_expert_gate(x))["gate", 0] * self.shared_expert(x, dropout)
+            out += nn.sigmoid(self.shared_expert_gate(x))["gate", 0] * self.shared_expert(x, call)
         return out
 
     def _route(self, x: NamedArray) -> tuple[jax.Array, jax.Array]:
@@ -77,8 +94,8 @@ class Mixture(eqx.Module):
         shares = jnp.where(is_chosen, jax.nn.softmax(logits)[..., None, :], 0).sum(axis=-1)
         return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.spec.renormalized else shares
 
-    def _mix(self, experts: Experts, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
-        """Give one device's tokens to their experts. Like any weights, those are gathered for one layer."""
+    def _mix(self, experts: Any, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
+        """Sort copies of the tokens by expert, apply each expert to its run, and add up each token's copies."""
         order = jnp.argsort(chosen.ravel())
         back, sizes = jnp.argsort(order), (chosen.reshape(-1, 1) == jnp.arange(self.spec.count)).sum(axis=0)
         copies = _permute(jnp.repeat(x.reshape(-1, x.shape[-1]), self.spec.chosen, axis=0), order, back)
@@ -91,9 +108,9 @@ class Mixture(eqx.Module):
         return out.reshape(*chosen.shape, -1).sum(axis=-2).astype(x.dtype)
 
 
-def _project(weight: NamedArray | LoraLinear | UnmergedLinear, x: jax.Array, sizes: jax.Array) -> jax.Array:
-    if isinstance(weight, NamedArray):
-        return grouped_product(x, _gathered(weight), sizes)
+def _project(weight: Matrices | LoraLinear | UnmergedLinear, x: jax.Array, sizes: jax.Array) -> jax.Array:
+    if isinstance(weight, Matrices):
+        return grouped_product(x, weight, sizes)
     narrow = checkpoint_name(_project(weight.lora.lora_A.weight, x, sizes), SAVEABLE)
     change = _project(weight.lora.lora_B.weight, narrow * weight.lora.scale, sizes)
     # Rounded at once, the sum would lose most of an earlier stage's change.
@@ -106,10 +123,12 @@ def _partition_spec(weight: NamedArray) -> PartitionSpec:
     return hax.partitioning.pspec_for_axis(weight.axes, FSDP_AXES)
 
 
-def _gathered(shard: NamedArray) -> jax.Array:
+def _gathered(shard: NamedArray) -> Matrices:
     if "embed" not in shard.axis_names:
-        return shard.array
-    return jax.lax.all_gather(shard.array, "data", axis=shard.axis_names.index("embed"), tiled=True)
+        return Matrices.of(shard.array)
+    return Matrices.of(
+        jax.lax.all_gather(shard.array, "data", axis=shard.axis_names.index("embed"), tiled=True)
+    )
 
 
 @jax.custom_vjp

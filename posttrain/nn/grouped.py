@@ -5,6 +5,7 @@ JAX's `ragged_dot` would multiply every row by every matrix on a CPU or a GPU, a
 
 from collections.abc import Callable
 from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -14,14 +15,31 @@ _TILES = 8, 32, 64, 96, 128, 192, 256  # A group's last rows are padded to one o
 _NARROWEST = 16
 
 
-def grouped_product(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    """Multiply [rows, inputs], sorted into groups of these sizes, by [groups, outputs, inputs]."""
+class Matrices(NamedTuple):
+    """Each group's matrix, as `values`, [groups, outputs, inputs], and again as `stack[layer]`.
+
+    The gradient goes to `values`, but tiles read the stack. XLA can then skip slicing out the layer, which on
+    a CPU takes longer than the products do.
+    """
+
+    values: jax.Array
+    stack: jax.Array
+    layer: jax.Array | int
+
+    @staticmethod
+    def of(values: jax.Array) -> "Matrices":
+        return Matrices(values, jax.lax.stop_gradient(values)[None], 0)
+
+
+def grouped_product(x: jax.Array, matrices: Matrices, sizes: jax.Array) -> jax.Array:
+    """Multiply [rows, inputs], sorted into groups of these sizes, by each group's matrix."""
     if kernel := _accelerator_kernel():
+        weights = matrices.values
         _, outputs, inputs = weights.shape  # An expert's adapter may be narrower than a kernel's block.
         more_outputs, more_inputs = ((0, max(0, _NARROWEST - size)) for size in (outputs, inputs))
         x, weights = jnp.pad(x, [(0, 0), more_inputs]), jnp.pad(weights, [(0, 0), more_outputs, more_inputs])
         return ragged_dot(x, weights.mT, sizes, implementation=kernel)[:, :outputs]
-    return _tiled(x, weights, sizes)
+    return _tiled(x, *matrices, sizes)
 
 
 def _accelerator_kernel() -> str | None:
@@ -32,13 +50,13 @@ def _accelerator_kernel() -> str | None:
 
 
 @jax.custom_vjp
-def _tiled(x: jax.Array, weights: jax.Array, sizes: jax.Array) -> jax.Array:
-    return _map_tiles(lambda rows, group: rows @ weights[group].T, x, sizes, weights.shape[1])
+def _tiled(x: jax.Array, values: jax.Array, stack: jax.Array, layer: Any, sizes: jax.Array) -> jax.Array:
+    return _map_tiles(lambda rows, group: jnp.inner(rows, stack[layer, group]), x, sizes, stack.shape[2])
 
 
 def _tiled_backward(saved: tuple, d_out: jax.Array) -> tuple:
-    x, weights, sizes = saved
-    d_x = _map_tiles(lambda rows, group: rows @ weights[group], d_out, sizes, x.shape[1])
+    x, stack, layer, sizes = saved
+    d_x = _map_tiles(lambda rows, group: rows @ stack[layer, group], d_out, sizes, x.shape[1])
     x, d_out = _padded(x), _padded(d_out)
 
     def add_tile(
@@ -48,10 +66,16 @@ def _tiled_backward(saved: tuple, d_out: jax.Array) -> tuple:
         more = jnp.where(jnp.arange(size) < count, d_rows.T, 0) @ inputs
         return jax.lax.dynamic_update_index_in_dim(total, total[group] + more, group, 0)
 
-    return d_x, _fold_tiles(add_tile, jnp.zeros_like(weights), sizes, len(d_x)), None
+    return (
+        d_x,
+        _fold_tiles(add_tile, jnp.zeros(stack.shape[1:], stack.dtype), sizes, len(d_x)),
+        None,
+        None,
+        None,
+    )
 
 
-_tiled.defvjp(lambda *inputs: (_tiled(*inputs), inputs), _tiled_backward)
+_tiled.defvjp(lambda x, values, *rest: (_tiled(x, values, *rest), (x, *rest)), _tiled_backward)
 
 
 def _map_tiles(

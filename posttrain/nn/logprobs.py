@@ -129,6 +129,9 @@ def _take(hidden: jax.Array, sources: Any) -> jax.Array:
 def _take_backward(saved: tuple[jax.Array, jax.Array], d_taken: jax.Array) -> tuple[jax.Array, None]:
     """Differentiate by a product. JAX's rule is a scatter, which a deterministic GPU runs token by token."""
     places, sources = saved
+    if jax.default_backend() == "cpu":  # where the scatter is far faster
+        zeros = jnp.zeros((len(places), d_taken.shape[-1]), d_taken.dtype)
+        return jax.vmap(lambda at, values: zeros.at[at].add(values))(sources, d_taken), None
 
     def at(place: jax.Array) -> jax.Array:
         return jnp.einsum("rs,rse->re", (sources == place).astype(d_taken.dtype), d_taken)

@@ -8,7 +8,8 @@ import jax
 from haliax import Axis, NamedArray, nn
 
 from posttrain.hf import layers
-from posttrain.nn.linear import Dropout, blank_linear, project
+from posttrain.nn.call import Call
+from posttrain.nn.linear import blank_linear, project
 
 ACTIVATIONS = {
     "silu": jax.nn.silu,
@@ -34,10 +35,10 @@ class Mlp(eqx.Module):
         up = blank_linear(embed, inner, spec.bias)
         return Mlp(up, up, None, down, spec)
 
-    def __call__(self, x: NamedArray, dropout: Dropout | None) -> NamedArray:
+    def __call__(self, x: NamedArray, call: Call) -> NamedArray:
         if self.spec.fused:
-            gate, up = project(self, "gate_up_proj", x, dropout).unbind("half")
+            gate, up = project(self, "gate_up_proj", x, call.dropout).unbind("half")
         else:
-            gate, up = (project(self, name, x, dropout) for name in ("gate_proj", "up_proj"))
+            gate, up = (project(self, name, x, call.dropout) for name in ("gate_proj", "up_proj"))
         activated = hax.named(ACTIVATIONS[self.spec.activation](gate.array), gate.axes)
-        return project(self, "down_proj", activated * up, dropout)
+        return project(self, "down_proj", activated * up, call.dropout)

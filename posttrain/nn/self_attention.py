@@ -1,7 +1,6 @@
 """The attention layer: projections, norms and rotary embeddings around a kernel, or around the KV cache."""
 
 from collections.abc import Callable
-from typing import NamedTuple
 
 import equinox as eqx
 import haliax as hax
@@ -12,20 +11,12 @@ from haliax.nn.normalization import LayerNormBase
 
 from posttrain.hf import layers
 from posttrain.hf.rope import Rope
-from posttrain.nn.attention import AXES, AttentionContext
+from posttrain.nn.attention import AXES
+from posttrain.nn.call import Call
 from posttrain.nn.kv_cache import KVCache
 from posttrain.nn.linear import Dropout, blank_linear, project
 
 _GROUP = "kv_head", "q_heads_per_group"
-
-
-class Call(NamedTuple):
-    """What a layer is given besides its input."""
-
-    context: AttentionContext
-    is_long: jax.Array | bool  # for each token, whether its sequence is long enough to change LongRoPE
-    number: jax.Array  # the layer's place in its stack, and so in the stack's cache
-    dropout: Dropout | None
 
 
 class SelfAttention(eqx.Module):
