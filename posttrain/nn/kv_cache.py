@@ -39,35 +39,38 @@ class KVCache(NamedTuple):
         self, layer: jax.Array, positions: jax.Array, q: jax.Array, window: jax.Array, cap: float | None
     ) -> jax.Array:
         """Attend to one layer's cache, block by block, so that the cost follows the part that is in use."""
-        size, softmax, first = _block_size(), blockwise.RunningSoftmax.start(q), jnp.zeros((), int)
+        size, (rows, _, heads, length, head_size) = _block_size(), self.keys.shape
 
-        def add_blocks(start: Any, stop: Any, q: jax.Array, positions: jax.Array, softmax: Any) -> Any:
-            """Add some blocks of keys. With fewer rows of queries, each reads the first row of its group."""
-            rows, shape = len(self.keys), (1, q.shape[1], size, self.keys.shape[-1])
+        def read(cache: jax.Array, groups: int, start: jax.Array) -> jax.Array:
+            """Read a block of the first row of each group."""
+            corner, shape = (layer, 0, start, 0), (1, heads, size, head_size)
+            if groups == rows:  # XLA would copy the whole cache to give it an axis of length 1.
+                return jax.lax.dynamic_slice(cache, (0, *corner), (rows, *shape))[:, 0]
+            grouped = cache.reshape(groups, -1, *cache.shape[1:])
+            return jax.lax.dynamic_slice(grouped, (0, 0, *corner), (groups, 1, *shape))[:, 0, 0]
 
-            def read(cache: jax.Array, number: jax.Array) -> jax.Array:
-                corner = layer, 0, number * size, 0
-                if len(q) == rows:  # XLA would copy the whole cache to give it an axis of length 1.
-                    return jax.lax.dynamic_slice(cache, (0, *corner), (rows, *shape))[:, 0]
-                grouped = cache.reshape(len(q), -1, *cache.shape[1:])
-                return jax.lax.dynamic_slice(grouped, (0, 0, *corner), (len(q), 1, *shape))[:, 0, 0]
+        def add_keys(first: Any, end: Any, q: jax.Array, positions: jax.Array, softmax: Any) -> Any:
+            def add_block(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
+                start = jnp.minimum(wanted := first + number * size, length - size)
+                k, v = (read(each, len(q), start) for each in (self.keys, self.values))
+                keys_at = start + jnp.arange(size)
+                distance = positions[:, None, None, :, None] - keys_at
+                visible = (keys_at >= wanted) & (keys_at < end) & (distance >= 0) & (distance < window)
+                return softmax.add(q, k, v, visible, cap)
 
-            def add(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
-                k, v = read(self.keys, number), read(self.values, number)
-                distance = positions[:, None, None, :, None] - (number * size + jnp.arange(size))
-                return softmax.add(q, k, v, (distance >= 0) & (distance < window), cap)
+            return jax.lax.fori_loop(0, -((first - end) // size), add_block, softmax)
 
-            return jax.lax.fori_loop(start, stop, add, softmax)
-
+        softmax, shared = blockwise.RunningSoftmax.start(q), jnp.zeros((), int)
         if self.shared is not None:  # A group's rows have one query each, which are taken as one row's.
-            groups, first = len(self.shared), self.shared.min() // size
-            queries = q[:, :, :, 0].reshape(groups, -1, *q.shape[1:3], q.shape[4]).transpose(0, 2, 3, 1, 4)
+            groups, shared = len(self.shared), self.shared.min()
+            shared -= jnp.where(shared % size < size // 2, shared % size, 0)  # These are not worth a block.
+            queries = q.reshape(groups, -1, *q.shape[1:3], head_size).transpose(0, 2, 3, 1, 4)
             start = blockwise.RunningSoftmax.start(queries)
             softmax = jax.tree.map(
                 lambda x: x.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:4], -1),
-                add_blocks(0, first, queries, positions.reshape(groups, -1), start),
+                add_keys(0, shared, queries, positions.reshape(groups, -1), start),
             )
-        softmax = add_blocks(first, jnp.maximum(positions.max(), 0) // size + 1, q, positions, softmax)
+        softmax = add_keys(shared, jnp.maximum(positions.max(), 0) + 1, q, positions, softmax)
         return softmax.out / softmax.total
 
 

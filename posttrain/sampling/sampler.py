@@ -123,8 +123,8 @@ class Sampler:
         waiting = sum(len(prompt.seeds) for prompt in prompts)
         width = min((each for each in plan.widths if each >= waiting), default=plan.rows)
         self._compile(policy, plan, width)
-        rows, cache = Rows.free(width), programs.empty_cache(policy, width, plan.length, self._precision)
-        busy: dict[int, Answer] = {}
+        rows, busy = Rows.free(width), dict[int, Answer]()
+        cache: Cache = None
         prefilled: Cache = None
         ready: list[tuple[int, Answer]] = []  # those that can start, with their rows in `prefilled`
 
@@ -137,7 +137,7 @@ class Sampler:
                 for row, (source, answer) in zip(free, ready, strict=False):
                     sources[row], busy[row], waiting = source, answer, waiting - 1
                     self._start(rows, row, prompts[answer.prompt], answer)
-                cache, ready = programs.copy_rows((prefilled, sources), cache), ready[len(free) :]
+                cache, ready = self._filled(policy, plan, cache, prefilled, sources), ready[len(free) :]
 
             fewest = len(busy)  # Decoding pauses as soon as a row can be refilled, or the batch can narrow.
             if not waiting:
@@ -172,6 +172,15 @@ class Sampler:
 
     def _max_tokens(self, prompt: Prompt) -> int:
         return self._sampling.max_tokens if prompt.max_tokens is None else prompt.max_tokens
+
+    def _filled(
+        self, policy: Policy, plan: SamplingPlan, cache: Cache, prefilled: Cache, sources: np.ndarray
+    ) -> Cache:
+        if cache is None and jax.device_count() == 1:  # This saves writing it twice.
+            return programs.take_rows(prefilled, devices.shard_batch(sources.clip(0)))
+        if cache is None:
+            cache = programs.empty_cache(policy, len(sources), plan.length, self._precision)
+        return programs.copy_rows((prefilled, sources), cache)
 
     def _decode_burst(
         self, policy: Policy, rows: Rows, cache: Cache, heads: list[np.ndarray], fewest_busy: int
