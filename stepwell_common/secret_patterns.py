@@ -91,13 +91,26 @@ def is_named_secret(name: str, value: str) -> bool:
 
 def is_secret_setting(name: str, value: str) -> bool:
     """Like `is_named_secret`, for a config or a flag, where a plain `token` is a secret too."""
-    is_token = name.lstrip("-").rpartition(".")[2].lower() == "token"
-    return bool(value) and (is_token or is_named_secret(name, value))
+    return bool(value) and may_name_a_secret(name) and (_is_token(name) or is_named_secret(name, value))
+
+
+@functools.lru_cache(maxsize=4096)
+def may_name_a_secret(name: str) -> bool:
+    return _is_token(name) or is_secret_name(name) or _is_possible_name(name)
+
+
+def _is_token(name: str) -> bool:
+    return name.lstrip("-").rpartition(".")[2].lower() == "token"
+
+
+def has_no_shape(text: str) -> bool:
+    """Whether `text` is too short or too plain for a pattern to match, as most of a record's strings are."""
+    return len(text) < _MIN_LENGTH or _DIGEST.fullmatch(text) is not None
 
 
 def secret_spans(text: str) -> Iterator[tuple[int, int]]:
     """Yield the start and end of each secret that `text` gives away by itself. They may overlap."""
-    if len(text) < _MIN_LENGTH or _DIGEST.fullmatch(text):
+    if has_no_shape(text):
         return
     for match in _TOKEN.finditer(text):
         if _BEFORE_TOKEN.search(text[max(0, match.start() - 12) : match.start()]):

@@ -7,4 +7,4 @@ _SEED = re.compile(r"(^|[._-])seed$")
 
 def is_seed(key: str, value: object) -> bool:
     """Whether a key is `seed` or ends like `data_seed`. A switch such as `fix_seed: true` is a setting."""
-    return not isinstance(value, bool) and _SEED.search(key) is not None
+    return not isinstance(value, bool) and key.endswith("seed") and _SEED.search(key) is not None

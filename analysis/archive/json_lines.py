@@ -38,13 +38,15 @@ class _NumberParser:
     def __init__(self) -> None:
         self._names: tuple[str, ...] = ()
         self._alike = 0
+        self._parse: Callable[[str], tuple[float, ...]] | None = None
 
     def __call__(self, line: str) -> Any:
         if self._alike >= _ALIKE_IN_A_ROW:
             try:
-                return self._names, _parser_of(self._names)(line)
+                self._parse = self._parse or _parser_of(self._names)
+                return self._names, self._parse(line)
             except ValueError:
-                self._alike = 0
+                self._alike, self._parse = 0, None
         names = tuple(row) if isinstance(row := _row_parser()(line), dict) else ()
         self._names, self._alike = names, self._alike + 1 if names == self._names else 0
         return row
@@ -56,8 +58,8 @@ def _parser_of(names: tuple[str, ...]) -> Callable[[str], tuple[float, ...]]:
 
     fields = {f"field{index}": name for index, name in enumerate(names)}
     row = msgspec.defstruct("Row", [(it, float) for it in fields], rename=fields, forbid_unknown_fields=True)
-    decode = msgspec.json.Decoder(row).decode
-    return lambda line: msgspec.structs.astuple(decode(line))
+    decode, astuple = msgspec.json.Decoder(row).decode, msgspec.structs.astuple
+    return lambda line: astuple(decode(line))
 
 
 @cache

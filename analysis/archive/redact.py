@@ -5,7 +5,7 @@ import re
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from stepwell_common.secret_patterns import is_secret_setting
+from stepwell_common.secret_patterns import has_no_shape, is_secret_setting, may_name_a_secret
 from stepwell_common.secrets import mask_text
 
 REMOVED = "[removed]"
@@ -18,7 +18,8 @@ _EMAIL = re.compile(
 
 
 def redact_text(text: str, secrets: Collection[str] = ()) -> str:
-    text = mask_text(text, secrets, REMOVED)
+    if secrets or not has_no_shape(text):
+        text = mask_text(text, secrets, REMOVED)
     return _EMAIL.sub(REMOVED, text) if "@" in text else text
 
 
@@ -45,9 +46,11 @@ def secret_values(value: Any) -> Iterator[str]:
 
 
 def _is_secret(key: str, value: Any) -> bool:
-    return isinstance(value, str) and (is_secret_setting(key, value) or bool(value and _names_an_email(key)))
+    if not (isinstance(value, str) and value and _is_suspect(key)):
+        return False
+    return is_secret_setting(key, value) or _EMAIL_KEY.search(key) is not None
 
 
 @functools.lru_cache(maxsize=4096)
-def _names_an_email(key: str) -> bool:
-    return _EMAIL_KEY.search(key) is not None
+def _is_suspect(key: str) -> bool:
+    return may_name_a_secret(key) or _EMAIL_KEY.search(key) is not None

@@ -5,6 +5,7 @@ No metric is listed here, only patterns, and a name that fits none gets a tab af
 
 import re
 from collections.abc import Collection
+from functools import lru_cache
 
 from analysis.ranking import Goal, Rule
 
@@ -13,6 +14,7 @@ SIZES, OTHER, TIMING, SYSTEM = "Sample sizes", "Other", "Timing", "System"
 MAX_PREFIX_TABS = 8
 
 
+@lru_cache(maxsize=2**14)
 def _has(name: str, words: str) -> bool:
     return re.search(rf"(?:^|[^a-z])(?:{words})(?:$|[^a-z])", name.lower()) is not None
 

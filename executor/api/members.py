@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Container
 from dataclasses import dataclass
 
-from executor.cost.prices import Cost, charges
+from executor.cost.prices import Cost
 from executor.store.drivers import live_drivers
 from executor.store.files import local_path
 from executor.store.launches import Member, read_launches
 from executor.store.ledger import Ledger
 from executor.store.stored_steps import StoredStep, read_steps
+from executor.tracking.statuses import read_statuses
 
 
 @dataclass(frozen=True)
@@ -39,16 +40,16 @@ def member_statuses(source: str, ids: Container[str], others_if_driven: bool = F
             if member.id in ids or (others_if_driven and member.id in driven):
                 members.setdefault(member.id, member)
     users = Counter(hash for member in members.values() for hash in member.steps)
-    steps = {hash: step for hash, step in read_steps(ledger, users, abridged=True).items() if hash in users}
-    paid = ledger.files.each(lambda step: Cost.of(charges(ledger, step.claim, step.ending)), steps.values())
-    shares = {hash: Cost(it.known / users[hash], it.unpriced) for hash, it in zip(steps, paid, strict=True)}
+    statuses = read_statuses(ledger, users)
+    unfinished = {hash for hash, each in statuses.items() if each["state"] != "done"}
+    steps = read_steps(ledger, unfinished)
 
     def status(member: Member) -> MemberStatus:
-        started = [steps[hash] for hash in member.steps if hash in steps]
-        unfinished = [step for step in started if step.state != "done"]
-        current = min(unfinished, key=lambda step: step.state != "running", default=None)
+        own = (steps[hash] for hash in member.steps if hash in unfinished and hash in steps)
+        current = min(own, key=lambda step: step.state != "running", default=None)
         step, progress = (current.claim.function, _progress(ledger, current)) if current else (None, None)
-        cost = sum((shares[step.claim.hash] for step in started), Cost())
+        paid = [(statuses[hash]["cost"], users[hash]) for hash in member.steps if hash in statuses]
+        cost = Cost(sum(it.known / count for it, count in paid), sum(it.unpriced for it, _ in paid))
         return MemberStatus(member.id, member.name, member.id in driven, step, progress, cost)
 
     return list(ledger.files.each(status, members.values()))

@@ -3,11 +3,11 @@
 from collections.abc import Mapping
 from typing import Any
 
-from executor.api.status import summarize
 from executor.explain.reasons import reasons_for
 from executor.store.ledger import Ledger
 from executor.store.records import FORMAT, Claim
 from executor.store.stored_steps import StoredStep, read_steps
+from executor.tracking.statuses import summarize
 from stepwell_common.text import local_time
 
 

@@ -1,28 +1,18 @@
 """Report steps' status: their state, progress, cost and checkpoints."""
 
-import functools
-import time
 from typing import Any
 
-from executor.cost.prices import Cost, charges
 from executor.store import checkpoints
 from executor.store.drivers import live_drivers
 from executor.store.launches import Launch, read_launches
 from executor.store.ledger import Ledger
-from executor.store.stored_steps import StoredStep, read_steps
-from stepwell_common.text import duration, local_time
-
-_local_time = functools.lru_cache(maxsize=1)(local_time)  # Many steps start in one second.
+from executor.store.stored_steps import StoredStep
+from executor.tracking.statuses import read_statuses
 
 
 def list_steps(ledger: Ledger) -> list[dict[str, Any]]:
     """A step that has started also has its `cost`, which unlike `usd` keeps the part that had a price."""
-    started = sorted(read_steps(ledger, abridged=True).values(), key=lambda step: step.claim.started)
-
-    def describe(step: StoredStep) -> dict[str, Any]:
-        return summarize(ledger, step) | {"cost": Cost.of(charges(ledger, step.claim, step.ending))}
-
-    steps = {step["hash"]: step for step in ledger.files.each(describe, started)}
+    steps = read_statuses(ledger)
     drivers = live_drivers(ledger)
     for launch in _current_launches(ledger, {driver.launch for driver in drivers}):
         for hash, (name, function) in launch.steps.items():
@@ -49,54 +39,6 @@ def _current_launches(ledger: Ledger, running: set[str]) -> list[Launch]:
         if not (running := running - {launch.name}):
             break
     return found[::-1]
-
-
-def summarize(ledger: Ledger, step: StoredStep) -> dict[str, Any]:
-    claim, state = step.claim, step.state
-    done = step.ending if state == "done" else None
-    beat = {} if step.ending else ledger.read_json(claim.heartbeat) or {}
-    summary = {
-        "name": claim.name,
-        "function": claim.function,
-        "hash": claim.hash,
-        "state": state,
-        "path": ledger.home(done.store).url(done.folder) if done else None,
-        "result": done.result if done else None,
-        "region": claim.region,
-        "attempts": claim.attempt,
-        "started": _local_time(int(claim.started)),
-        "detail": _detail(step, state, beat),
-    }
-    return (
-        summary | {key: beat.get(key) for key in ("loss", "seconds_left")} if state == "running" else summary
-    )
-
-
-def _detail(step: StoredStep, state: str, beat: dict[str, Any]) -> str:
-    claim, ending = step.claim, step.ending
-    if state == "stale":
-        return "it or an input was replaced, or removed by gc"
-    if ending and ending.error:
-        return ending.error.splitlines()[-1][:100]
-    if ending and state == "done":
-        took = duration(max(0, ending.ended - claim.started))
-        return (
-            f"kept from {claim.kept.hash[:12]}"
-            if claim.kept and claim.kept.hash != claim.hash
-            else f"took {took}"
-        )
-    if ending:
-        return "at {} of {}".format(*ending.progress) if ending.progress else ""
-    silence = time.time() - beat.get("time", claim.started)
-    left = beat.get("seconds_left") if state == "running" and silence <= claim.lease_seconds else None
-    parts = [
-        beat.get("phase"),
-        beat.get("total") and f"{beat['done']}/{beat['total']}",
-        beat.get("loss") is not None and f"loss {beat['loss']:.4g}",
-        left is not None and f"{duration(left)} left",
-        silence > claim.lease_seconds and f"silent for {duration(silence)}",
-    ]
-    return ", ".join(part for part in parts if isinstance(part, str) and part)
 
 
 def list_checkpoints(ledger: Ledger, step: StoredStep) -> dict[str, Any]:

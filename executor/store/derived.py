@@ -18,6 +18,7 @@ from executor.store.cache import cache_root
 from executor.store.digests import digest
 from executor.store.files import Disk, entries_in
 
+MANY = 32  # Fewer records are read from the store as quickly.
 _MAX_FILES = 32
 _MAX_BYTES = 2**28
 _WITHOUT_A_CACHE = (OSError, StoreError, UsageError)
@@ -51,7 +52,8 @@ class Derived:
                 spent = list(sizes)
             elif len(sizes) >= _MAX_FILES:
                 spent, values = list(sizes), self.read() | dict(values)
-            disk.write(f"{self._folder}/{time.time_ns()}-{self._version}", marshal.dumps(dict(values)))
+            if len(data := marshal.dumps(dict(values))) <= _MAX_BYTES:
+                disk.write(f"{self._folder}/{time.time_ns()}-{self._version}", data)
             for name in spent:
                 disk.unlink(f"{self._folder}/{name}")
 

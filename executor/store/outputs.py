@@ -11,11 +11,12 @@ from pathlib import Path
 from typing import Any
 
 from executor.errors import StoreError
-from executor.store import finished
 from executor.store.artifacts import Artifact
 from executor.store.cache import cache_root
 from executor.store.copies import Copier
+from executor.store.derived import MANY
 from executor.store.digests import digest
+from executor.store.endings import endings_of
 from executor.store.fetched import cached
 from executor.store.files import Files, entries_in
 from executor.store.ledger import Commit, Ledger
@@ -112,7 +113,7 @@ def damage_to(ledger: Ledger, made: Ending) -> str | None:
 def intact_commits(ledger: Ledger, commits: Mapping[str, Commit]) -> set[str]:
     """Those of many hashes whose outputs a few requests show to be intact. The others need a closer look."""
     by_store: dict[str | None, list[Ending]] = defaultdict(list)
-    for made in finished.endings_of(ledger, commits).values() if len(commits) >= finished.MANY else ():
+    for made in endings_of(ledger, commits) if len(commits) >= MANY else ():
         by_store[made.store].append(made)
     intact = {made.hash for endings in by_store.values() for made in endings if not made.files}
     for store, endings in by_store.items():

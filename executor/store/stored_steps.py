@@ -4,7 +4,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
 
-from executor.store import finished
 from executor.store.leases import is_known_dead
 from executor.store.ledger import Head, Ledger
 from executor.store.records import Claim, Ending, Outcome
@@ -29,34 +28,25 @@ def read_steps(
     ledger: Ledger,
     hashes: Iterable[str] | None = None,
     attempts: Mapping[str, int] | None = None,
-    abridged: bool = False,
     heads: Mapping[str, Head] | None = None,
 ) -> dict[str, StoredStep]:
     """Read each of `hashes` that was ever attempted (by default, all), and everything upstream of them.
 
-    A launch passes the `attempts` that it uses, since someone else's variant may be later. With `abridged`,
-    finished steps' claims may lack their identity and provenance. `heads` saves a listing.
+    A launch passes the `attempts` that it uses, since someone else's variant may be later. Passing the
+    `heads` of `hashes` saves a listing.
     """
     found: dict[str, StoredStep] = {}
     asked: set[str] = set()
     wanted = None if hashes is None else set(hashes)
     while wanted is None or wanted:
         heads = ledger.heads(wanted) if heads is None else heads
-        steps = _read_finished(ledger, heads) if abridged and not attempts else {}
-        rest = [(hash, head, (attempts or {}).get(hash)) for hash, head in heads.items() if hash not in steps]
-        steps |= {
-            it.claim.hash: it for it in ledger.files.each(lambda each: _read(ledger, *each), rest) if it
-        }
-        found |= steps
+        steps = ledger.files.each(
+            lambda item: _read(ledger, *item, (attempts or {}).get(item[0])), heads.items()
+        )
+        found |= {step.claim.hash: step for step in steps if step}
         asked |= heads.keys() | (wanted or set())
-        wanted, heads = {other for step in steps.values() for other in step.claim.inputs} - asked, None
+        wanted, heads = {other for step in steps if step for other in step.claim.inputs} - asked, None
     return found | {hash: found[hash]._replace(stale=True) for hash in _stale(found)}
-
-
-def _read_finished(ledger: Ledger, heads: Mapping[str, Head]) -> dict[str, StoredStep]:
-    commits = {hash: commit for hash, head in heads.items() if (commit := head.commit)}
-    claims, endings = finished.claims_of(ledger, commits), finished.endings_of(ledger, commits)
-    return {hash: StoredStep(claims[hash], ending) for hash, ending in endings.items() if hash in claims}
 
 
 def _read(ledger: Ledger, hash: str, head: Head, attempt: int | None) -> StoredStep | None:

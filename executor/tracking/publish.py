@@ -6,13 +6,14 @@ from collections import defaultdict
 from collections.abc import Container, Iterable, Iterator, Mapping
 from typing import Any
 
-from executor.store import finished
+from executor.store.derived import MANY
 from executor.store.digests import digest
+from executor.store.endings import remember_endings
 from executor.store.launches import Member, read_launches
 from executor.store.ledger import Head, Ledger
-from executor.store.records import Claim, Ending
 from executor.store.stored_steps import read_steps
 from executor.tracking.runs import PER_EXAMPLE, SAMPLES, MemberRun, run_reader
+from executor.tracking.statuses import remember_statuses
 from stepwell_common import secrets
 
 _CONTENT_VERSION = 1  # Raise it when the same records would give another run, so that all are written again.
@@ -37,9 +38,9 @@ def publish_runs(ledger: Ledger, members: list[Member], attempts: Mapping[str, i
     run_of = run_reader(ledger, steps)
     ledger.files.each(lambda each: _publish(ledger, run_of(each[0]), *each), due)
     # While they are at hand, for `stepwell status` and the next launch.
-    done = [(step.claim, step.ending) for step in steps.values() if step.ending and step.state == "done"]
-    finished.remember(ledger, Claim, (claim for claim, _ in done))
-    finished.remember(ledger, Ending, (ending for _, ending in done))
+    if len(done := [step for step in steps.values() if step.state == "done"]) >= MANY:
+        remember_statuses(ledger, done)
+        remember_endings(ledger, [step.ending for step in done if step.ending])
 
 
 def _mark(head: Head, used: int | None) -> str | None:

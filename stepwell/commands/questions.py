@@ -1,5 +1,6 @@
 """What the analysis commands share: the flags that filter, group and rank runs, and printing."""
 
+import os
 import sys
 from argparse import ArgumentParser, Namespace
 from collections.abc import Callable
@@ -10,7 +11,6 @@ from analysis.ranking import RULE_OPTIONS
 from analysis.runs.filters import Condition
 from analysis.study.groups import Study, make_study
 from analysis.study.question import read_sources
-from executor.api import refresh_runs
 from stepwell_common.strict_json import strict_json
 from stepwell_common.text import printable
 
@@ -41,7 +41,7 @@ def load_runs(args: Namespace, on_source: Callable[[str], object] = str) -> tupl
 
     def refresh(source: str) -> None:
         on_source(source)
-        refresh_runs(source)
+        refresh_if_a_store(source)
 
     def keys(values: list[str]) -> tuple[str, ...]:
         return tuple(key.strip() for value in values for key in value.split(",") if key.strip())
@@ -57,6 +57,13 @@ def load_runs(args: Namespace, on_source: Callable[[str], object] = str) -> tupl
     )
     runs, in_files = read_sources(args.sources, refresh)
     return runs, in_files.merged_with(asked)
+
+
+def refresh_if_a_store(source: str) -> None:
+    if "://" in source or os.path.isdir(os.path.expanduser(f"{source}/records")):
+        from executor.api import refresh_runs  # A tenth of the time of an archive's report.
+
+        refresh_runs(source)
 
 
 def print_result(args: Namespace, document: Any, text: str) -> None:

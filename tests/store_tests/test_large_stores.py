@@ -6,9 +6,9 @@ import os
 import pytest
 
 from executor.api import Store
-from executor.store import bucket, finished
+from executor.store import bucket
 from executor.store.cache import cache_root
-from executor.store.derived import Derived
+from executor.store.derived import MANY, Derived
 from executor.store.files import Disk
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Commit
@@ -25,7 +25,7 @@ FACTS = {"provenance": {"sources": {}}}
 def shelf(tmp_path):
     shelf = Shelf(tmp_path / "outputs")
     shelf.data = shelf.make("data", **FACTS)
-    claims = [shelf.make(f"train{n}", shelf.data, **FACTS) for n in range(finished.MANY + 8)]
+    claims = [shelf.make(f"train{n}", shelf.data, **FACTS) for n in range(MANY + 8)]
     members = [Member(claim.name, {}, [shelf.data.hash, claim.hash]) for claim in claims]
     record_launch(shelf.ledger, Launch("sweep", {}, members))
     return shelf
@@ -90,7 +90,8 @@ def test_derived_values_survive_merging_and_damage_but_not_an_edit_to_their_code
 
 @pytest.mark.parametrize("service", ["bucket", "gcs_bucket"])
 def test_many_outputs_in_a_bucket_are_checked_in_one_listing(service, request, monkeypatch):
-    monkeypatch.setattr(finished, "MANY", 4)
+    for module in ("endings", "outputs"):
+        monkeypatch.setattr(f"executor.store.{module}.MANY", 4)
     monkeypatch.setattr(bucket, "_MIN_FOLDERS_A_PAGE", 2)
     shelf = Shelf(request.getfixturevalue(service))
     claims = [shelf.start(f"train{n}") for n in range(5)]
