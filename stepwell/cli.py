@@ -36,7 +36,8 @@ _COMMANDS = {
 def main() -> NoReturn:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A name that the locale cannot write must not end a sweep.
         sys.stdout.reconfigure(errors="backslashreplace")
-    gc.set_threshold(100_000)  # Nearly all that a command makes lives to its end.
+    # Nearly all that a command makes lives to its end. Those that read a whole store and exit never collect.
+    gc.set_threshold(0 if sys.argv[1:2] in (["status"], ["rank"], ["gc"]) else 100_000)
     _import_ours("stepwell_common")
     from stepwell_common import secrets
 

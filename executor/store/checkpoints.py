@@ -26,9 +26,9 @@ def saved_by(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
 def recorded(ledger: Ledger, claim: Claim) -> list[SavedCheckpoint]:
     """Every checkpoint of an attempt that has a record, including those that are no longer retained."""
     folder = f"{claim.work}/checkpoints"
-    names = sorted(name for name in ledger.files.names(folder) if name.endswith(".json"))
-    own = filter(None, (SavedCheckpoint.from_bytes(ledger.files.read(f"{folder}/{name}")) for name in names))
-    return [*claim.checkpoints, *own]
+    keys = [f"{folder}/{name}" for name in ledger.files.names(folder) if name.endswith(".json")]
+    own = [SavedCheckpoint.from_bytes(ledger.files.read(key)) for key in sorted(keys)]
+    return [*claim.checkpoints, *filter(None, own)]
 
 
 def retained(checkpoints: list[SavedCheckpoint]) -> list[SavedCheckpoint]:

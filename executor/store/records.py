@@ -14,6 +14,7 @@ from stepwell_common import secrets
 
 FORMAT = 1
 _UNSAFE = re.compile(r"[^A-Za-z0-9_.-]+")
+_decode = json.JSONDecoder().decode
 _encode = json.JSONEncoder(default=vars).encode
 
 
@@ -44,7 +45,7 @@ class Record:
     def from_bytes(cls, data: bytes | None) -> Self | None:
         """Parse a record. None if the file is missing, or if a power cut left it incomplete."""
         try:
-            values = json.loads(data or b"")
+            values = _decode((data or b"").decode())
         except ValueError:
             return None
         check_format(values.pop("format"))

@@ -1,7 +1,6 @@
 """A step's metric history, as JSON Lines."""
 
 import functools
-import io
 import json
 import math
 import operator
@@ -26,7 +25,7 @@ class History:
     def __init__(self, path: str | None) -> None:
         self.last_steps: dict[str, int] = {}  # The step at which each metric was last logged.
         self._path = path
-        self._file: io.FileIO | None = None  # Open during a burst of rows, as opening costs more than a row.
+        self._descriptor: int | None = None  # Open during a burst of rows, as opening costs more than a row.
         self._started = time.monotonic()
         self._last_sample: tuple[float, int] | None = None
         self._lock = threading.Lock()
@@ -63,13 +62,16 @@ class History:
 
     def _write(self, data: bytes) -> None:
         while self._path and data:
-            self._file = self._file or io.FileIO(self._path, "a")
-            data = data[self._file.write(data) :]
+            if self._descriptor is None:
+                self._descriptor = os.open(self._path, os.O_WRONLY | os.O_APPEND | os.O_CREAT, 0o666)
+            data = data[os.write(self._descriptor, data) :]
 
     def _close(self) -> None:
-        file, self._file = self._file, None
-        if file:
-            file.close()
+        descriptor, self._descriptor = self._descriptor, None
+        if descriptor is not None:
+            os.close(descriptor)
+
+    __del__ = _close
 
     def _system_metrics(self, step: int, now: float) -> dict[str, float]:
         then, then_step = self._last_sample or (-math.inf, step)

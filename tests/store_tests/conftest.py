@@ -1,3 +1,4 @@
+import gc
 import shutil
 import subprocess
 import sys
@@ -27,7 +28,9 @@ def stepwell(capfd, monkeypatch):
         assert finished.status == status, finished
         return finished
 
-    return run
+    thresholds = gc.get_threshold()
+    yield run
+    gc.set_threshold(*thresholds)
 
 
 @pytest.fixture
