@@ -6,7 +6,7 @@ PEER_PYTHON is the interpreter of another environment, with torch, transformers 
 same random weights and the same adapter, and take the gradient of the same SFT batch, in float32 on this
 machine's CPU. Their losses must agree. The optimizer and compilation are left out.
 
-The peer computes logits for answers only, sorts the batch by length, and gets its fastest size of micro-batch.
+The peer computes logits for answers only, sorts the batch by length, and gets its fastest micro-batch size.
 It is not compiled, and on a CPU it has no fused DeltaNet kernel. The last table has the temporary memory of
 XLA's program for one sequence, with activation checkpointing.
 """

@@ -95,7 +95,7 @@ class Mixture(eqx.Module):
         return chosen, shares / shares.sum(axis=-1, keepdims=True) if self.spec.renormalized else shares
 
     def _mix(self, experts: Any, x: jax.Array, chosen: jax.Array, shares: jax.Array) -> jax.Array:
-        """Sort copies of the tokens by expert, apply each expert to its run, and add up each token's copies."""
+        """Sort copies of the tokens by expert, apply the experts, and add up each token's copies."""
         order = jnp.argsort(chosen.ravel())
         back, sizes = jnp.argsort(order), (chosen.reshape(-1, 1) == jnp.arange(self.spec.count)).sum(axis=0)
         copies = _permute(jnp.repeat(x.reshape(-1, x.shape[-1]), self.spec.chosen, axis=0), order, back)

@@ -56,6 +56,8 @@ class CostModel:
         # A layer's weights are gathered or sliced out whole, and so is a head that is sharded or upcast.
         head = (chips > 1 or size != self.dtype_bytes) * model.head_params
         weights = size * (min(model.period, _LAYERS_IN_FLIGHT) * layer_params + head)
+        if hardware.device == "gpu" and model.mixtures:  # Its grouped products copy each expert twice.
+            weights += 2 * size * layer_params
         if not self.trains:
             return weights + activations + logits
 

@@ -8,14 +8,13 @@ import sys
 from pathlib import Path
 from unittest import mock
 
-from posttrain.nn import devices, grouped, logprobs, models  # isort: skip  (it keeps JAX off the network)
+from posttrain.nn import devices, logprobs, models  # isort: skip  (it keeps JAX off the network)
 
 import equinox as eqx
 import haliax as hax
 import jax
 import numpy as np
 from jax._src.cudnn import fused_attention_stablehlo as cudnn
-from jax._src.pallas.triton import gpu_info
 from jax.sharding import NamedSharding
 
 from posttrain import Lora
@@ -46,11 +45,7 @@ def program(frozen, trained, kernel):
     rows = devices.shard_batch(
         empty_micro_batch(Shape(jax.device_count(), 4096, 128, kernel.shares_prefixes)).rows
     )
-    backend, experts = ("tpu", "megablox") if kernel is Kernel.SPLASH else ("gpu", "triton")
-    with (
-        mock.patch("jax.default_backend", lambda: backend),
-        mock.patch.object(grouped, "_accelerator_kernel", lambda: experts),
-    ):
+    with mock.patch("jax.default_backend", lambda: "tpu" if kernel is Kernel.SPLASH else "gpu"):
         traced = jax.jit(jax.grad(loss)).trace(trained, frozen, rows)
     return traced.lower(lowering_platforms=(PLATFORMS[kernel],)).as_text()
 
@@ -59,7 +54,6 @@ if __name__ == "__main__":
     cudnn.check_cudnn_version = lambda: (
         91900
     )  # JAX's other checks stay, and take this for a GPU before Hopper.
-    gpu_info.get_device_kind = lambda: "NVIDIA H100"  # Triton's lowering asks which GPU it is for.
     with devices.use_mesh():
         frozen = eqx.filter_eval_shape(Decoder.init, folders.read_architecture(Path(sys.argv[1])))
         trained = eqx.filter_eval_shape(models.init_adapters, frozen, Lora(6, 9), np.asarray(0, np.uint32))

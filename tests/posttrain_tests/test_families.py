@@ -183,7 +183,7 @@ def test_a_real_hybrid_gets_a_quote_and_lowers_for_four_accelerators(public_data
     folder = real_model(public_data, name, project.folder / "model")
     write_examples(project.folder / "rows.jsonl")
     project.write("experiment.py", DRY_RUN)
-    assert project.run("--dry-run").steps["train_sft"]["quote"]["memory"] > 4 * PARAMETERS[name]
+    assert project.run("--dry-run").steps["train_sft"]["quote"]["memory_needed"] > 4 * PARAMETERS[name]
 
     command = [
         sys.executable,
@@ -197,7 +197,7 @@ def test_a_real_hybrid_gets_a_quote_and_lowers_for_four_accelerators(public_data
     subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
     tpu, gpu = ((folder / kernel).read_text() for kernel in command[-2:])
     assert "tpu_custom_call" in tpu
-    assert ("xla.gpu.triton" in gpu) == ("A3B" in name)
+    assert ("stablehlo.all_gather" in gpu) == ("A3B" in name)  # the experts
     assert "stablehlo.scatter" not in gpu
 
 

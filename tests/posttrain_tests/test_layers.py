@@ -1,5 +1,7 @@
 """The delta rule and grouped products against their definitions, gradients included."""
 
+from unittest import mock
+
 from posttrain.nn import devices, grouped  # isort: skip  (it keeps JAX off the network)
 
 import jax
@@ -45,15 +47,16 @@ def test_the_chunked_delta_rule_restarts_anywhere_and_survives_repeated_keys_and
     )
 
 
-@pytest.mark.parametrize("kernel", [None, pytest.param("megablox", marks=pytest.mark.slow)])
-def test_each_row_is_multiplied_by_its_own_matrix(kernel, monkeypatch):
-    monkeypatch.setattr(grouped, "_accelerator_kernel", lambda: kernel)  # On a CPU, Haliax interprets it.
+@pytest.mark.parametrize("backend", ["cpu", "gpu", pytest.param("tpu", marks=pytest.mark.slow)])
+def test_each_row_is_multiplied_by_its_own_matrix(backend, monkeypatch):
+    # Only for the choice: Haliax still sees a CPU, and interprets the TPU's kernel.
+    monkeypatch.setattr(grouped, "jax", mock.Mock(wraps=jax, default_backend=lambda: backend))
     sizes, rng = np.array([0, 300, 1, 0, 33, 8, 0], np.int32), np.random.RandomState(0)
     groups = np.repeat(np.arange(len(sizes)), sizes)
     with devices.use_mesh():
         assert_same_with_gradients(
             lambda x, weights: grouped.grouped_product(x, grouped.Matrices.of(weights), jnp.asarray(sizes)),
             lambda x, weights: jnp.einsum("ri,roi->ro", x, weights[groups]),
-            (rng.normal(size=(sizes.sum(), 6)), rng.normal(size=(len(sizes), 5, 6))),
-            atol=1e-4,
+            (rng.normal(size=(sizes.sum(), 40)), rng.normal(size=(len(sizes), 33, 40))),
+            atol=1e-3,
         )
