@@ -1,10 +1,11 @@
-"""Times one LoRA-DPO sweep three ways: with Stepwell, with TRL and with Levanter's `train_dpo`.
+"""Times one LoRA sweep with Stepwell, with TRL and, for DPO in float32, with Levanter's `train_dpo`.
 
-    scripts/run python scripts/bench_sweep.py PEER_PYTHON [--pairs short|long] [--json FILE]
+    scripts/run python scripts/bench_sweep.py PEER_PYTHON [--pairs short|long] [--method dpo|sft]
+        [--precision float32|bfloat16] [--only stepwell trl] [--runs 3] [--json FILE]
 
 PEER_PYTHON is the interpreter of another environment, with torch, transformers, peft and trl. The sweep is
 three learning rates by two seeds, on the CPU. Each member makes one pass over the same pairs, is scored on
-the same held-out pairs, and is exported as an adapter and as a merged model.
+the same held-out pairs, and is exported as an adapter and as a merged model. SFT trains on the chosen sides.
 
 Each contender is timed from its first process's start to its exit, one at a time, with the model on disk,
 empty caches and no network. The files in scripts/trainers say how each is set up. It needs Linux, and the
@@ -41,13 +42,23 @@ from posttrain.data import formats, readers
 from posttrain.data.chat import load_tokenizer
 from posttrain.data.fields import COLUMNS, map_columns
 from posttrain.data.rows import BadRow
-from scripts.trainers import Job, Member, marked_template, peer_command, run_peer, stepwell_dpo, with_fast_mkl
-from scripts.trainers.results import Result, comparison, details
+from scripts.trainers import (
+    Cost,
+    Job,
+    Member,
+    marked_template,
+    peer_command,
+    run_peer,
+    stepwell_sweep,
+    with_fast_mkl,
+)
+from scripts.trainers.results import Result, comparison, details, median_run
 
 PUBLIC_PAIRS = Path(__file__).resolve().parents[2] / "shared" / "data" / "preferences"
 MEMBERS = list(product((1e-5, 3e-5, 1e-4), (0, 1)))
 CONTENDERS = ("Stepwell", "TRL", "Levanter")
-MARGIN_TOLERANCE = 0.01  # in nats; one token more or less moves the margin by far more
+# In nats. One token more or less moves the margin by more.
+MARGIN_TOLERANCES = {"float32": 0.01, "bfloat16": 0.5}
 
 
 @dataclass(frozen=True)
@@ -58,7 +69,7 @@ class Size:
     held_out: int
     max_length: int
     rank: int = 8
-    trl_micro_batch: int = 1
+    trl_micro_batch: int = 1  # in pairs; SFT takes twice as many examples
 
 
 SIZES = {
@@ -71,6 +82,10 @@ SIZES = {
 }
 
 
+def length_of(chat: list[dict], tokenizer) -> int:
+    return len(tokenizer.apply_chat_template(chat, return_dict=False))
+
+
 def usable_pairs(file: str, tokenizer, max_length: int) -> Iterator[tuple[int, dict]]:
     """Each with the tokens of its longer side. No prompt comes twice, so no trainer will drop one."""
     seen = set()
@@ -78,19 +93,21 @@ def usable_pairs(file: str, tokenizer, max_length: int) -> Iterator[tuple[int, d
         with suppress(BadRow):
             [exchange] = formats.parse_pair(map_columns(row.value, {}))
             chosen, rejected = ([answer] for answer in exchange.answers)
-            chats = [exchange.prompt + chosen, exchange.prompt + rejected]
-            length = max(map(len, tokenizer.apply_chat_template(chats, return_dict=False)))
+            length = max(length_of(exchange.prompt + side, tokenizer) for side in (chosen, rejected))
             if length <= max_length and (prompt := exchange.digests()[0]) not in seen:
                 seen.add(prompt)
                 yield length, {"prompt": exchange.prompt, "chosen": chosen, "rejected": rejected}
 
 
-def prepare(model: Path, size: Size, folder: Path) -> tuple[Job, float]:
+def prepare(model: Path, size: Size, method: str, precision: str, folder: Path) -> tuple[Job, float]:
     """The job on the first pairs of the file that fit, and their mean length."""
     tokenizer, wanted = load_tokenizer(model), size.held_out + size.steps * size.batch_size
     pairs = list(islice(usable_pairs(size.data, tokenizer, size.max_length), wanted))
     if len(pairs) < wanted:
         sys.exit(f"{wanted} pairs are needed, and {len(pairs)} fit. Lower --steps or raise --max-length.")
+    if method == "sft":
+        examples = ({"prompt": pair["prompt"], "completion": pair["chosen"]} for _, pair in pairs)
+        pairs = [(length_of(each["prompt"] + each["completion"], tokenizer), each) for each in examples]
     files = {"held_out": pairs[: size.held_out], "train": pairs[size.held_out :]}
     for name, part in files.items():
         by_length = sorted(part, key=lambda each: each[0])
@@ -102,6 +119,8 @@ def prepare(model: Path, size: Size, folder: Path) -> tuple[Job, float]:
         members=MEMBERS,
         batch_size=size.batch_size,
         steps=size.steps,
+        method=method,
+        precision=precision,
         rank=size.rank,
         export=True,
         micro_batch=size.batch_size,
@@ -153,9 +172,14 @@ def arguments() -> tuple[argparse.Namespace, Size]:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("peer_python")
     parser.add_argument("--pairs", choices=SIZES, default="short", help="sets the defaults of the sizes")
+    parser.add_argument("--method", choices=["dpo", "sft"], default="dpo")
+    parser.add_argument("--precision", choices=MARGIN_TOLERANCES, default="float32")
+    parser.add_argument("--runs", type=int, default=1, help="contenders take turns, and the median counts")
+    parser.add_argument("--peer-runs", type=int, help="fewer runs for TRL and Levanter, which take longest")
+    parser.add_argument("--trl-compile", action="store_true", help="give TRL torch.compile; it needs g++")
     parser.add_argument("--model", default=DpoConfig.model, help="a Hub name or a folder: a Llama, in ChatML")
     parser.add_argument("--only", nargs="+", choices=[name.lower() for name in CONTENDERS])
-    parser.add_argument("--json", type=Path, metavar="FILE", help="written again as each contender finishes")
+    parser.add_argument("--json", type=Path, metavar="FILE", help="written again as each run finishes")
     sizes = parser.add_argument_group("sizes")
     for field in fields(Size):
         defaults = (f"{name}: {Path(str(getattr(size, field.name))).name}" for name, size in SIZES.items())
@@ -170,8 +194,17 @@ def arguments() -> tuple[argparse.Namespace, Size]:
         parser.error("Sizes must be positive, and --steps at least 2, since the first step is not steady.")
     if size.held_out % size.batch_size:  # Levanter would count the rows that fill a last batch in its loss.
         parser.error("--held-out must be a multiple of --batch-size.")
+    if args.method == "sft":
+        size = replace(size, trl_micro_batch=2 * size.trl_micro_batch)
     if size.batch_size % size.trl_micro_batch:
-        parser.error("--batch-size must be a multiple of --trl-micro-batch.")
+        parser.error("--batch-size must be a multiple of --trl-micro-batch, and for SFT of twice that.")
+    args.peer_runs = args.runs if args.peer_runs is None else args.peer_runs
+    if not 1 <= args.peer_runs <= args.runs:
+        parser.error("--runs must be at least 1, and --peer-runs from 1 to that.")
+    able = CONTENDERS if (args.method, args.precision) == ("dpo", "float32") else CONTENDERS[:2]
+    args.names = [name for name in CONTENDERS if name.lower() in args.only] if args.only else able
+    if "Levanter" in set(args.names) - set(able):
+        parser.error("Levanter is set up only for DPO in float32.")
     if args.json and not args.json.parent.is_dir():
         parser.error(f"There is no folder {args.json.parent}.")
     return args, size
@@ -196,57 +229,75 @@ def leave_the_network() -> None:
         sys.exit("The peers must run with no network. Put `unshare -rn` before the command.")
 
 
+def run_once(name: str, command: list[str], job: Job, folder: Path) -> tuple[list[Member], Cost, dict]:
+    if name != "Stepwell":
+        return *run_peer(with_fast_mkl(command, folder) if name == "TRL" else command, job, folder), {}
+    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
+        peak = pool.submit(peak_flops).result()
+    members, cost, figures = stepwell_sweep.run(job, folder)
+    return members, cost, figures | {"peak_flops": peak}
+
+
+def check_same_tokens(members: list[Member], job: Job) -> None:
+    if job.method == "sft":
+        is_same = len({member.scored_tokens for member in members}) == 1
+    else:
+        margins = [member.reference_margin for member in members]
+        is_same = max(margins) - min(margins) <= MARGIN_TOLERANCES[job.precision]
+    if not is_same:
+        sys.exit("The trainers did not score the same held-out tokens.")
+
+
 def main() -> int:
     args, size = arguments()
     model = model_folder(args.model)
     leave_the_network()
-    names = [name for name in CONTENDERS if not args.only or name.lower() in args.only]
     pythons = {"TRL": args.peer_python, "Levanter": sys.executable}
     # TRL pads to the longest row of a pass, so small passes waste least.
     # Levanter pads every row alike, and is no quicker for keeping its activations.
-    tuning = {"TRL": {"micro_batch": size.trl_micro_batch}, "Levanter": {"recompute": True}}
-    commands = {name: peer_command(name, pythons[name]) for name in names if name in pythons}
+    tuning = {
+        "TRL": {"micro_batch": size.trl_micro_batch, "compile": args.trl_compile},
+        "Levanter": {"recompute": True},
+    }
+    commands = {name: peer_command(name, pythons[name]) for name in args.names if name in pythons}
     versions = {name: versions_of(command) for name, command in commands.items()}
-    versions["Stepwell"] = {name: version(name) for name in stepwell_dpo.LIBRARIES}
+    versions["Stepwell"] = {name: version(name) for name in stepwell_sweep.LIBRARIES}
 
-    results, figures = {}, {}
+    runs: dict[str, list[Result]] = {name: [] for name in args.names}
     with tempfile.TemporaryDirectory() as scratch:
-        job, mean_length = prepare(model, size, Path(scratch))
+        job, mean_length = prepare(model, size, args.method, args.precision, Path(scratch))
         setting = (
-            f"{len(MEMBERS)} members of {size.steps} steps on {args.model}, in float32, at rank {size.rank}. "
-            f"Batches of {size.batch_size} pairs from {Path(size.data).name}, and {size.held_out} held out; "
-            f"their longer sides have {mean_length:.0f} tokens on average and {job.length} at most. "
+            f"{len(MEMBERS)} members of {size.steps} {job.method.upper()} steps on {args.model}, "
+            f"in {job.precision}, at rank {size.rank}. "
+            f"Batches of {size.batch_size} from {Path(size.data).name}, and {size.held_out} held out; "
+            f"an example's longest sequence has {mean_length:.0f} tokens on average, {job.length} at most. "
             f"{hardware()}, at a load of {os.getloadavg()[0]:.1f} before the run."
         )
         print(setting, end="\n\n", flush=True)
-        for name in names:
+        for number, name in product(range(args.runs), args.names):
+            if name in commands and number >= args.peer_runs:
+                continue
             # A folder at a time, since the exports of each take gigabytes.
             with tempfile.TemporaryDirectory(dir=scratch) as folder:
-                if name == "Stepwell":
-                    with ProcessPoolExecutor(1, get_context("spawn")) as pool:
-                        figures["peak_flops"] = pool.submit(peak_flops).result()
-                    members, cost, recorded = stepwell_dpo.run(job, Path(folder))
-                    figures |= recorded
-                else:
-                    command = with_fast_mkl(commands[name], Path(folder)) if name == "TRL" else commands[name]
-                    members, cost = run_peer(command, replace(job, **tuning[name]), Path(folder))
+                tuned = replace(job, **tuning.get(name, {}))
+                members, cost, figures = run_once(name, commands.get(name, []), tuned, Path(folder))
                 check_work(name, members, job)
-            result = results[name] = Result(members, cost, versions[name])
+            runs[name].append(result := Result(members, cost, versions[name], figures))
             summary = (
                 f"{cost.seconds:.0f} s, {result.step_seconds:.2f} s a step, {cost.peak_bytes / 1e9:.2f} GB"
             )
             print(f"{name}: {summary}", flush=True)
             if args.json:
-                record = {"setting": setting, "size": asdict(size), "results": results, "stepwell": figures}
+                record = {"setting": setting, "size": asdict(size), "runs": runs}
                 args.json.write_text(json.dumps(record, indent=2, default=asdict))
 
-    print(f"\n{comparison(results, job)}" + (f"\n\n{details(figures)}" if figures else ""))
+    print(f"\n{comparison(runs, job)}")
+    if "Stepwell" in runs:
+        print(f"\n{details(median_run(runs['Stepwell']).figures)}")
     print(
         "\nEach trainer draws its own adapter and order from a seed, so the losses are alike but not equal."
     )
-    margins = [member.reference_margin for result in results.values() for member in result.members]
-    if max(margins) - min(margins) > MARGIN_TOLERANCE:
-        sys.exit("The reference's margins differ, so the trainers did not score the same tokens.")
+    check_same_tokens([member for each in runs.values() for run in each for member in run.members], job)
     return 0
 
 

@@ -1,4 +1,4 @@
-"""Gives one DPO job to any of three trainers.
+"""Gives one training job to any of three trainers.
 
 A peer is a program in this folder that imports nothing of Stepwell's. It runs in an empty folder that holds
 `job.json`, trains every member in one process, and leaves `members.json`: the fields of a `Member` for each.
@@ -24,14 +24,16 @@ ALL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj
 
 @dataclass(frozen=True, kw_only=True)
 class Job:
-    """Float32, and AdamW on a cosine from `lr` to 0, with gradients clipped to a norm of 1."""
+    """AdamW on a cosine from `lr` to 0, with gradients clipped to a norm of 1."""
 
     model: str  # a folder
-    train: str  # JSON lines with prompt, chosen and rejected, each a list of turns
+    train: str  # JSON lines with prompt, then chosen and rejected or completion, each a list of turns
     held_out: str | None = None  # the same, scored after the last step
     members: list[tuple[float, int]]  # learning rate and seed
     batch_size: int
     steps: int
+    method: str = "dpo"  # or "sft"
+    precision: str = "float32"  # or "bfloat16"
     beta: float = 0.1
     weight_decay: float = 0.0
     rank: int | None = None  # None trains all the weights
@@ -40,8 +42,9 @@ class Job:
     export: bool = False  # the adapter and the merged model
 
     # How a peer goes about it
-    micro_batch: int  # pairs in one pass
+    micro_batch: int  # examples in one pass
     recompute: bool = False  # gradient checkpointing
+    compile: bool = False  # TRL: torch.compile each layer
     adapter: str | None = None  # TRL: a PEFT folder to start from
     length: int  # Levanter: that of every row
     template: str  # Levanter: see `marked_template`
@@ -54,6 +57,7 @@ class Member:
     held_out_loss: float | None
     reference_margin: float | None  # its mean log-prob of chosen less rejected, on the held-out pairs
     exports: list[str]
+    scored_tokens: int | None = None  # SFT: of the held-out examples
 
 
 @dataclass(frozen=True)
@@ -80,7 +84,7 @@ def marked_template(tokenizer) -> str:
 def peer_command(name: str, python: str) -> list[str]:
     # Not `resolve`, which would follow the link out of a virtual environment.
     python = os.path.abspath(python) if os.sep in python else python
-    return [python, str(Path(__file__).with_name(f"{name.lower()}_dpo.py"))]
+    return [python, str(Path(__file__).with_name(f"{name.lower()}_sweep.py"))]
 
 
 def with_fast_mkl(command: list[str], folder: Path) -> list[str]:
@@ -100,7 +104,10 @@ def run_peer(command: list[str], job: Job, folder: Path) -> tuple[list[Member], 
 
 def measure(command: list[str], folder: Path) -> Cost:
     """Runs `command` in `folder`, with empty caches. Its standard output is left in `folder / "stdout"`."""
-    private = {name: str(folder / "cache") for name in ("XDG_CACHE_HOME", "HF_HOME", "MARIN_PREFIX")}
+    private = {
+        name: str(folder / "cache")
+        for name in ("XDG_CACHE_HOME", "HF_HOME", "MARIN_PREFIX", "TORCHINDUCTOR_CACHE_DIR")
+    }
     env = os.environ | private | _FOR_ALL
     with open(folder / "stdout", "w") as out, open(folder / "stderr", "w") as errors:
         began, peak = time.perf_counter(), 0

@@ -11,10 +11,16 @@ class Result:
     members: list[Member]
     cost: Cost
     versions: dict[str, str]
+    figures: dict  # what only Stepwell records
 
     @property
     def step_seconds(self) -> float:
         return median(seconds for member in self.members for seconds in member.seconds[1:])
+
+
+def median_run(runs: list[Result]) -> Result:
+    """The run of median length. Of an even number, it is the slower of the middle two."""
+    return sorted(runs, key=lambda run: run.cost.seconds)[len(runs) // 2]
 
 
 def _table(rows: list[list[str]]) -> str:
@@ -22,7 +28,9 @@ def _table(rows: list[list[str]]) -> str:
     return "\n".join(f"| {' | '.join(row)} |" for row in [head, ["---"] * len(head), *body])
 
 
-def comparison(results: dict[str, Result], job: Job) -> str:
+def comparison(runs: dict[str, list[Result]], job: Job) -> str:
+    results = {name: median_run(each) for name, each in runs.items()}
+
     def row(label: str, cell) -> list[str]:
         return [label, *map(cell, results.values())]
 
@@ -35,7 +43,11 @@ def comparison(results: dict[str, Result], job: Job) -> str:
     return _table(
         [
             ["", *results],
-            row("Whole sweep", lambda r: f"{r.cost.seconds:.0f} s"),
+            [
+                "Each run",
+                *(", ".join(f"{r.cost.seconds:.0f}" for r in each) + " s" for each in runs.values()),
+            ],
+            row("Whole sweep (the median run, as below)", lambda r: f"{r.cost.seconds:.0f} s"),
             *ratio,
             row("Steady step (median after each member's first)", lambda r: f"{r.step_seconds:.2f} s"),
             row(
@@ -43,7 +55,9 @@ def comparison(results: dict[str, Result], job: Job) -> str:
                 lambda r: f"{r.cost.peak_bytes / 1e9:.2f} GB",
             ),
             *losses,
-            row("Reference's held-out margin", lambda r: f"{r.members[0].reference_margin:.3f}"),
+            row("Reference's held-out margin", lambda r: f"{r.members[0].reference_margin:.3f}")
+            if job.method == "dpo"
+            else row("Scored held-out tokens", lambda r: str(r.members[0].scored_tokens)),
             row("Versions", lambda r: ", ".join(map(" ".join, r.versions.items()))),
         ]
     )

@@ -18,7 +18,7 @@ type History = list[dict]
 
 def run(job: Job, folder: Path) -> tuple[list[Member], Cost, dict]:
     matrix = {
-        "experiment": "posttrain:dpo",
+        "experiment": f"posttrain:{job.method}",
         "base": {
             "model": job.model,
             "train_data": job.train,
@@ -26,7 +26,8 @@ def run(job: Job, folder: Path) -> tuple[list[Member], Cost, dict]:
             "adapter": {"rank": job.rank, "target_modules": list(job.target_modules)},
             "batch_size": job.batch_size,
             "steps": job.steps,
-            "beta": job.beta,
+            "precision": job.precision,
+            **({"beta": job.beta} if job.method == "dpo" else {}),
             "weight_decay": job.weight_decay,
             "warmup": 0,
             "eval_every": job.steps,
@@ -45,7 +46,7 @@ def run(job: Job, folder: Path) -> tuple[list[Member], Cost, dict]:
     members, histories = [], []
     for setting in job.members:
         own = {steps[hash]["function"]: steps[hash] for hash in by_setting[setting]["steps"]}
-        history = read_history(folder / "store", own["train_dpo"]["hash"])
+        history = read_history(folder / "store", own[f"train_{job.method}"]["hash"])
         evaluated = own["evaluate"]["result"]
         histories.append(history)
         members.append(
@@ -53,8 +54,9 @@ def run(job: Job, folder: Path) -> tuple[list[Member], Cost, dict]:
                 losses=_curve(history, "train/loss"),
                 seconds=_curve(history, "time/step"),
                 held_out_loss=evaluated["eval/val/loss"],
-                reference_margin=evaluated["eval/val/dpo_margin_ref"],
+                reference_margin=evaluated.get("eval/val/dpo_margin_ref"),
                 exports=[str(folder / own["export"]["path"] / name) for name in ("adapter", "merged")],
+                scored_tokens=own["cache_stats"]["result"]["sets"]["val"]["answer_tokens"],
             )
         )
     return members, cost, _figures(histories)

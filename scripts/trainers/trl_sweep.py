@@ -1,25 +1,24 @@
-"""Runs `job.json` with TRL's DPOTrainer.
+"""Runs `job.json` with TRL's DPOTrainer or SFTTrainer.
 
 The reference is scored once for all members. Each batch is sorted and cut into micro-batches, which gives the
-same gradient with less padding; that counts on a file that is in order of length. Nothing is compiled, since
-`torch.compile` would spend longer on these changing shapes than a short sweep takes.
+same gradient with less padding; that counts on a file that is in order of length.
 """
 
 import json
 import random
 import time
 from collections.abc import Iterator
+from functools import partial
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
 from types import SimpleNamespace
 
-import torch
 from datasets import Dataset
 from peer import serve
 from peft import LoraConfig, PeftModel, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer, TrainerCallback, set_seed
-from trl import DPOConfig, DPOTrainer
+from trl import DPOConfig, DPOTrainer, SFTConfig, SFTTrainer
 
 
 class Clock(TrainerCallback):
@@ -35,7 +34,10 @@ def read(file: str | None) -> Dataset | None:
 
 
 def new_model(job: SimpleNamespace, seed: int) -> PeftModel:
-    base = AutoModelForCausalLM.from_pretrained(job.model, dtype=torch.float32, attn_implementation="sdpa")
+    base = AutoModelForCausalLM.from_pretrained(job.model, dtype=job.precision, attn_implementation="sdpa")
+    if job.compile:  # Layers and members share the code, and so do all lengths.
+        for layer in base.model.layers:
+            layer.compile(dynamic=True)
     if job.adapter:
         return PeftModel.from_pretrained(base, job.adapter, is_trainable=True)
     set_seed(seed)
@@ -52,12 +54,13 @@ def shuffled(pairs: Dataset, batch_size: int, seed: int) -> Dataset:
 
 
 def train(job: SimpleNamespace, tokenizer, sets: dict, lr: float, seed: int) -> dict:
-    """The first member to train replaces `sets` by copies that have the reference's log-probs."""
+    """The first member to train replaces `sets` by copies with tokens and the reference's log-probs."""
     folder, clock = Path(f"lr{lr}_seed{seed}").absolute(), Clock()
-    settings = DPOConfig(
+    is_dpo, scored = job.method == "dpo", "ref_chosen_logps" in sets["train_dataset"].column_names
+    dpo = partial(DPOConfig, beta=job.beta, precompute_ref_log_probs=not scored)
+    settings = (dpo if is_dpo else SFTConfig)(
         str(folder),
         seed=seed,
-        beta=job.beta,
         learning_rate=lr,
         lr_scheduler_type="cosine",
         warmup_steps=0,
@@ -69,9 +72,8 @@ def train(job: SimpleNamespace, tokenizer, sets: dict, lr: float, seed: int) -> 
         gradient_accumulation_steps=job.batch_size // job.micro_batch,
         train_sampling_strategy="sequential",
         max_length=None,
-        precompute_ref_log_probs="ref_chosen_logps" not in sets["train_dataset"].column_names,
         gradient_checkpointing=job.recompute,
-        bf16=False,
+        bf16=job.precision == "bfloat16",
         use_cpu=True,
         dataloader_pin_memory=False,
         logging_steps=1,
@@ -79,12 +81,14 @@ def train(job: SimpleNamespace, tokenizer, sets: dict, lr: float, seed: int) -> 
         report_to=[],
         disable_tqdm=True,
     )
-    trainer = DPOTrainer(
+    trainer = (DPOTrainer if is_dpo else SFTTrainer)(
         model=new_model(job, seed), args=settings, processing_class=tokenizer, callbacks=[clock], **sets
     )
-    # TRL's own cache of these columns is keyed by the adapter's weights, so it would miss for each new seed.
     sets.update(train_dataset=trainer.train_dataset, eval_dataset=trainer.eval_dataset)
-    trainer.precompute_ref_logps = True
+    if (
+        is_dpo
+    ):  # TRL's own cache of these columns is keyed by the adapter, so it would miss for each new seed.
+        trainer.precompute_ref_logps = True
     if job.shuffle:
         trainer.train_dataset = shuffled(trainer.train_dataset, job.batch_size, seed)
     trainer.train()
@@ -94,10 +98,13 @@ def train(job: SimpleNamespace, tokenizer, sets: dict, lr: float, seed: int) -> 
         "losses": [row["loss"] for row in trainer.state.log_history if "loss" in row],
         "seconds": [end - start for start, end in pairwise(clock.marks)],
         "held_out_loss": held_out and trainer.evaluate()["eval_loss"],
-        "reference_margin": held_out
-        and mean(x["ref_chosen_logps"] - x["ref_rejected_logps"] for x in held_out),
+        "reference_margin": None,
         "exports": [],
     }
+    if held_out and is_dpo:
+        member["reference_margin"] = mean(x["ref_chosen_logps"] - x["ref_rejected_logps"] for x in held_out)
+    elif held_out:
+        member["scored_tokens"] = sum(label != -100 for x in held_out for label in x["labels"])
     if job.export:
         member["exports"] = adapter, merged = str(folder / "adapter"), str(folder / "merged")
         trainer.save_model(adapter)
