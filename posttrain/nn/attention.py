@@ -10,7 +10,6 @@ import haliax as hax
 import jax
 import jax.numpy as jnp
 from jax.sharding import PartitionSpec
-from levanter.layers.attention import AttentionBackend, AttentionMask, dot_product_attention
 
 from posttrain.hf.architecture import Architecture
 from posttrain.nn import blockwise
@@ -43,8 +42,7 @@ def packed(positions: Any, subtree_end: Any, kernel: Kernel, model: Architecture
     def within(window: int | None) -> Attend:
         match kernel:
             case Kernel.SPLASH:
-                mask = AttentionMask.causal().with_segment_ids(hax.named(subtree_end, AXES))
-                return _levanter(AttentionBackend.SPLASH, mask.with_sliding_window(window), cap)
+                return lambda q, k, v: _splash(q, k, v, subtree_end, window, cap)
             case Kernel.FUSED:  # chosen only in bfloat16, and with no soft cap
                 return lambda q, k, v: _cudnn(q, k, v, positions, subtree_end, window)
             case Kernel.SMALL_BLOCKS | Kernel.LARGE_BLOCKS:
@@ -57,36 +55,49 @@ def packed(positions: Any, subtree_end: Any, kernel: Kernel, model: Architecture
 def explicit(
     positions: jax.Array, keys_at: jax.Array, visible: jax.Array, model: Architecture
 ) -> AttentionContext:
-    """Build an attention context from a mask: `visible` is [batch, queries, keys]."""
+    """Build the context of plain attention, in float32, from a mask: `visible` is [batch, queries, keys]."""
 
     def within(window: int | None) -> Attend:
         near = positions[:, :, None] - keys_at[:, None, :] < window if window else True
-        mask = AttentionMask.explicit(hax.named(visible & near, (*AXES, "key_position")))
-        attend = _levanter(AttentionBackend.VANILLA, mask, model.soft_cap)
-        return lambda *qkv: attend(*(each.astype(jnp.float32) for each in qkv))  # It sums in their dtype.
+        mask, cap = (visible & near)[:, None, None], model.soft_cap
+
+        def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
+            scores = jnp.einsum("rhgqd,rhkd->rhgqk", q, k, preferred_element_type=jnp.float32)
+            weights = jax.nn.softmax(cap * jnp.tanh(scores / cap) if cap else scores, where=mask)
+            return jnp.einsum("rhgqk,rhkd->rhgqd", weights, v)
+
+        return attend
 
     return AttentionContext(positions, within(None), within(model.window))
 
 
-def _levanter(backend: AttentionBackend, mask: AttentionMask, cap: float | None) -> Attend:
-    def attend(q: jax.Array, k: jax.Array, v: jax.Array) -> jax.Array:
-        out = dot_product_attention(
-            "position",
-            "key_position",
-            "head_size",
-            hax.named(q, _QUERIES),
-            hax.named(k, _KEYS),
-            hax.named(v, _KEYS),
-            mask,
-            attention_dtype=q.dtype,
-            attn_backend=backend,
-            scaling_factor=1.0,
-            logits_soft_cap=cap,
-            inference=True,
-        )
-        return out.rearrange(_QUERIES).array
+def is_saved(primitive: Any, *_: object, **params: object) -> bool:
+    """The policy of `jax.checkpoint` without activation checkpointing. cuDNN's outputs cannot be tagged."""
+    is_tagged = primitive.name == "name" and params["name"] == blockwise.SAVEABLE
+    return is_tagged or primitive.name.startswith("dot_product_attention_fwd")
 
-    return attend
+
+def _splash(
+    q: jax.Array, k: jax.Array, v: jax.Array, segments: jax.Array, window: int | None, cap: float | None
+) -> jax.Array:
+    from levanter.layers import attention as levanter  # It takes seconds to import, and only a TPU needs it.
+
+    mask = levanter.AttentionMask.causal().with_segment_ids(hax.named(segments, AXES))
+    out = levanter.dot_product_attention(
+        "position",
+        "key_position",
+        "head_size",
+        hax.named(q, _QUERIES),
+        hax.named(k, _KEYS),
+        hax.named(v, _KEYS),
+        mask.with_sliding_window(window),
+        attention_dtype=q.dtype,
+        attn_backend=levanter.AttentionBackend.SPLASH,
+        scaling_factor=1.0,
+        logits_soft_cap=cap,
+        inference=True,
+    )
+    return out.rearrange(_QUERIES).array
 
 
 def _cudnn(

@@ -16,12 +16,10 @@ import jax
 import jax.numpy as jnp
 from haliax import Axis, AxisSpec, NamedArray, nn
 from haliax.nn.normalization import LayerNormBase
-from levanter.models.gemma import GemmaRMSNorm
 
 from posttrain.hf import layers
 from posttrain.hf.architecture import Architecture
-from posttrain.nn.attention import AXES, AttentionContext
-from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.attention import AXES, AttentionContext, is_saved
 from posttrain.nn.call import Call
 from posttrain.nn.deltanet import GatedDeltaNet
 from posttrain.nn.experts import Mixture
@@ -136,9 +134,7 @@ class Decoder(eqx.Module):
     ) -> tuple[jax.Array, list[Cache]]:
         stacks, period = self.model.stacks, self.architecture.period
         repeats, frozen = len(self.architecture.layers) // period, jax.lax.stop_gradient(stacks)
-        policy = jax.checkpoint_policies.save_only_these_names(
-            *[] if activation_checkpointing else [SAVEABLE]
-        )
+        policy = None if activation_checkpointing else is_saved
 
         # Where a loop does not keep layers apart, XLA might recompute them all at once, or not at all.
         @partial(jax.checkpoint, policy=policy, prevent_cse=period > 1)
@@ -183,10 +179,18 @@ class Decoder(eqx.Module):
         ]
 
 
+class _ZeroCenteredNorm(LayerNormBase):
+    """An RMS norm whose weight is stored less one, as Gemma's is. It scales before it rounds."""
+
+    def __call__(self, x: NamedArray) -> NamedArray:
+        wide = x.astype(jnp.float32)
+        normed = wide * hax.rsqrt(hax.mean(hax.square(wide), axis=self.axis) + self.eps)
+        return (normed * (1.0 + self.weight)).astype(x.dtype)
+
+
 def _norm(model: Architecture, axes: AxisSpec) -> LayerNormBase:
-    return (GemmaRMSNorm if model.zero_centered_norms else nn.RmsNorm).init(
-        axes, model.norm_eps, use_bias=False
-    )
+    kind = _ZeroCenteredNorm if model.zero_centered_norms else nn.RmsNorm
+    return kind.init(axes, model.norm_eps, use_bias=False)
 
 
 def _scaled(x: Any, scale: float) -> Any:

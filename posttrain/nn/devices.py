@@ -3,7 +3,7 @@
 import ctypes
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from typing import Any
@@ -16,6 +16,8 @@ from jax.experimental.mesh_utils import create_device_mesh
 from jax.sharding import NamedSharding, PartitionSpec
 
 from posttrain.hub import cache_folder
+
+type Lowered = Any  # what `lower` gives, on a function under `equinox.filter_jit`
 
 FSDP_AXES = {"embed": "data"}  # Weights, gradients and optimizer state are sharded along the hidden size.
 _BATCH_AXES = {"batch": "data"}
@@ -66,6 +68,12 @@ def compile_seconds() -> float:
 def compilations(function: Callable) -> int:
     """Count how often this process has compiled a function, or loaded it from the compilation cache."""
     return _compilations[f"jit({function.__name__})"]
+
+
+def compile_together(programs: Iterable[Lowered]) -> list[Any]:
+    """Compile ahead of the first call, in threads. Given a generator, it traces one as another compiles."""
+    with ThreadPoolExecutor() as pool:
+        return [each.compiled for each in pool.map(lambda program: program.compile(), programs)]
 
 
 def parallel_map[T, R](function: Callable[[T], R], items: Sequence[T]) -> list[R]:

@@ -12,10 +12,10 @@ import numpy as np
 
 from posttrain.data.token_cache import TokenDataset
 from posttrain.nn import attention
-from posttrain.nn.devices import parallel_map, replicated, shard_batch
+from posttrain.nn.devices import Lowered, parallel_map, replicated, shard_batch
 from posttrain.nn.linear import Dropout
 from posttrain.nn.models import PyTree, Unmerged, assemble
-from posttrain.planning.bin_packing import SLOTS
+from posttrain.planning.bin_packing import SLOTS, Shape
 from posttrain.planning.cost_model import LOGITS_PER_CHUNK
 from posttrain.planning.execution_plan import SCORING_BATCH, ExecutionPlan, Kernel
 from posttrain.planning.packing import MicroBatch, PackedRows, empty_micro_batch, pack
@@ -74,6 +74,11 @@ def unscored(examples: TokenDataset) -> np.ndarray:
     return np.full(examples.answer_lengths.shape, UNSCORED, np.float32)
 
 
+def lower_scoring(frozen: PyTree, trained: PyTree, shape: Shape, plan: ExecutionPlan) -> Lowered:
+    rows, forward = shard_batch(empty_micro_batch(shape).rows), ForwardConfig(plan.precision, plan.attention)
+    return _score.lower(frozen, trained, rows, forward)  # type: ignore[attr-defined]
+
+
 def score_into(
     logprobs: np.ndarray, frozen: PyTree, trained: PyTree, examples: TokenDataset, plan: ExecutionPlan
 ) -> Iterator[int]:
@@ -84,7 +89,7 @@ def score_into(
         return by_slot(np.asarray(_score(frozen, trained, shard_batch(each.rows), forward)), examples.answers)
 
     if plan.lanes > 1:  # Compile once here, or each lane would.
-        _score.lower(frozen, trained, shard_batch(empty_micro_batch(shape).rows), forward).compile()  # type: ignore[attr-defined]
+        lower_scoring(frozen, trained, shape, plan).compile()
     for first in range(0, len(examples), SCORING_BATCH):
         part = logprobs[first : first + SCORING_BATCH]
         packed = pack([examples[first + n] for n in range(len(part))], [shape]) if UNSCORED in part else []

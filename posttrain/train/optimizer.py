@@ -43,8 +43,15 @@ class Optimizer:
 
     def apply(self, state: TrainState, grads: PyTree, lr: float) -> tuple[TrainState, float]:
         """Take one step. Also returns the gradient's norm before clipping. `state` is donated."""
+        state, norm = _apply((grads, self._settings(lr)), state, self._factory)
+        return state, float(norm)
+
+    def lower(self, state: TrainState) -> devices.Lowered:
+        return _apply.lower((state.trained, self._settings(0)), state, self._factory)  # type: ignore[attr-defined]
+
+    def _settings(self, lr: float) -> dict:
         training = self._training
-        settings = devices.scalars(
+        return devices.scalars(
             lr=lr,
             max_grad_norm=training.max_grad_norm or math.inf,
             weight_decay=training.weight_decay,
@@ -52,8 +59,6 @@ class Optimizer:
             b2=training.adam_beta2,
             eps=training.adam_epsilon,
         )
-        state, norm = _apply((grads, settings), state, self._factory)
-        return state, float(norm)
 
 
 @eqx.filter_jit(donate="all")

@@ -19,6 +19,7 @@ import numpy as np
 from executor import Checkpoint, Context, UsageError
 from posttrain.hf import folders
 from posttrain.nn import devices, models
+from posttrain.nn.logprobs import lower_scoring
 from posttrain.objectives.losses import TrainingObjective
 from posttrain.planning import packing
 from posttrain.planning.cost_model import CostModel
@@ -110,10 +111,15 @@ class Trainer:
                 trained = models.load(model, "float32")
             self.state = self.optimizer.init(trained)
 
+        def other_programs(plan: ExecutionPlan) -> Iterator[devices.Lowered]:
+            for shape in dict.fromkeys(map(plan.shape_for, self.evaluator.sets.values())):
+                yield lower_scoring(self.frozen, self.state.trained, shape, plan)
+            yield self.optimizer.lower(self.state)
+
         def precompile(plan: ExecutionPlan) -> int:
             like = self.source.example_batch()
             inputs = self.gradient_inputs(1, like, like.objective)
-            return update.precompile(self.frozen, self.state.trained, inputs, plan)
+            return update.precompile(self.frozen, self.state.trained, inputs, plan, other_programs(plan))
 
         ctx.phase("compiling")
         self.costs = CostModel(architecture, compute.precision, True, adapter, self.source.resident_bytes)

@@ -1,8 +1,7 @@
 """The gradient of one batch, accumulated over its micro-batches."""
 
 import functools
-from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 from typing import NamedTuple
 
@@ -13,7 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 
-from posttrain.nn.devices import FSDP_AXES, compilations, parallel_map, replicated, shard_batch
+from posttrain.nn.devices import (
+    FSDP_AXES,
+    Lowered,
+    compilations,
+    compile_together,
+    parallel_map,
+    replicated,
+    shard_batch,
+)
 from posttrain.nn.linear import Dropout
 from posttrain.nn.logprobs import ForwardConfig, answer_logprobs, by_slot, token_logprobs
 from posttrain.nn.models import PyTree
@@ -52,13 +59,21 @@ class GradientInputs(NamedTuple):
     temperature: float = 1.0
 
 
-def precompile(frozen: PyTree, trained: PyTree, like: GradientInputs, plan: ExecutionPlan) -> int:
-    """Compile each micro-batch shape, and return the most temporary bytes that XLA needs for one."""
-    with ThreadPoolExecutor() as pool:  # One compiles while the next is traced.
-        empty = (empty_micro_batch(shape, like.answers == BY_TOKEN) for shape in plan.training)
-        calls = (_arguments(frozen, trained, trained, like, each, plan) for each in empty)
-        compiling = [pool.submit(_accumulate.lower(*call).compile) for call in calls]  # type: ignore[attr-defined]
-        return max(each.result().compiled.memory_analysis().temp_size_in_bytes for each in compiling)
+def precompile(
+    frozen: PyTree, trained: PyTree, like: GradientInputs, plan: ExecutionPlan, others: Iterable[Lowered] = ()
+) -> int:
+    """Compile each micro-batch shape, and `others` beside them. Return a shape's most temporary bytes."""
+
+    def programs() -> Iterator[Lowered]:
+        for shape in plan.training:
+            empty = empty_micro_batch(shape, like.answers == BY_TOKEN)
+            yield _accumulate.lower(*_arguments(frozen, trained, trained, like, empty, plan))  # type: ignore[attr-defined]
+        yield from others
+        yield _zeros.lower(trained)  # type: ignore[attr-defined]
+        yield from [_add.lower(trained, trained)] if plan.lanes > 1 else []  # type: ignore[attr-defined]
+
+    shapes = compile_together(programs())[: len(plan.training)]
+    return max(each.memory_analysis().temp_size_in_bytes for each in shapes)
 
 
 def compilations_so_far() -> int:

@@ -39,7 +39,7 @@ def sharded_shapes(tree, dtype):
 def program(frozen, trained, kernel):
     def loss(trained, frozen, rows):
         return logprobs.answer_logprobs(
-            frozen, trained, rows, logprobs.ForwardConfig("bfloat16", kernel)
+            frozen, trained, rows, logprobs.ForwardConfig("bfloat16", kernel, False)
         ).sum()
 
     rows = devices.shard_batch(

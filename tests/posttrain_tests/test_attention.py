@@ -106,7 +106,8 @@ def test_lowered_for_four_accelerators_no_head_has_a_quadratic_array_and_nothing
     for kernel in (Kernel.SPLASH, Kernel.FUSED, Kernel.LARGE_BLOCKS):
         program = (tmp_path / kernel).read_text()
         assert ("tpu_custom_call" in program) == (kernel is Kernel.SPLASH)
-        assert ("__cudnn$fmhaScaleBiasSoftmaxBackward" in program) == (kernel is Kernel.FUSED)
+        calls = re.findall(r"custom_call @\"?__cudnn\$fmhaScaleBias(\w+)", program)
+        assert sorted(calls) == ["Softmax", "SoftmaxBackward"] * (kernel is Kernel.FUSED)  # none is repeated
         assert "stablehlo.scatter" not in program or kernel is not Kernel.FUSED
         assert "4x4096x56xbf16" in program  # the MLP's activations
         quadratic = set(re.findall(r"<([\dx]*)4096x4096x", program))
