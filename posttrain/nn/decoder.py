@@ -23,7 +23,7 @@ from posttrain.nn.attention import AXES, AttentionContext, is_saved
 from posttrain.nn.call import Call
 from posttrain.nn.deltanet import GatedDeltaNet
 from posttrain.nn.experts import Mixture
-from posttrain.nn.linear import Dropout, blank_linear
+from posttrain.nn.linear import Dropout, blank_linear, unrounded_product
 from posttrain.nn.mlp import Mlp
 from posttrain.nn.self_attention import SelfAttention
 
@@ -168,7 +168,7 @@ class Decoder(eqx.Module):
     def logits(self, hidden: jax.Array, head: jax.Array | None = None) -> jax.Array:
         """Compute logits in float32. A caller with several chunks can gather `head` once and pass it."""
         head = self.head if head is None else head
-        logits = jnp.einsum("...e,ve->...v", hidden, head, preferred_element_type=jnp.float32)
+        logits = unrounded_product(hidden, head)
         logits, cap = _scaled(logits, self.architecture.logit_scale), self.architecture.logit_soft_cap
         return cap * jnp.tanh(logits / cap) if cap else logits
 

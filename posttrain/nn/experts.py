@@ -14,7 +14,6 @@ import jax.numpy as jnp
 from haliax import Axis, NamedArray, nn
 from jax.ad_checkpoint import checkpoint_name
 from jax.sharding import PartitionSpec
-from levanter.adaptor.lora import LORA_R, LoraLinear, LowRankLinear
 
 from posttrain.hf import layers
 from posttrain.nn.blockwise import SAVEABLE
@@ -22,6 +21,7 @@ from posttrain.nn.call import Call
 from posttrain.nn.devices import FSDP_AXES
 from posttrain.nn.grouped import Matrices, grouped_product
 from posttrain.nn.linear import blank_linear
+from posttrain.nn.lora import LoraLinear
 from posttrain.nn.mlp import ACTIVATIONS, Mlp
 from posttrain.nn.unmerged import UnmergedLinear
 
@@ -34,17 +34,6 @@ class Experts(eqx.Module):
     gate_up_proj: NamedArray
     down_proj: NamedArray
     spec: layers.Experts = eqx.field(static=True)
-
-    def with_blank_adapters(self, rank: int, scale: float) -> "Experts":
-        narrow = Axis(LORA_R, rank)
-
-        def adapted(weight: NamedArray) -> LoraLinear:
-            *stack, outputs, inputs = weight.axes
-            a = nn.Linear(hax.zeros((*stack, narrow, inputs)), None, inputs, narrow)
-            b = nn.Linear(hax.zeros((*stack, outputs, narrow)), None, narrow, outputs)
-            return LoraLinear(weight, LowRankLinear(a, b, nn.Dropout(0), scale))
-
-        return _map(adapted, self)
 
 
 class Mixture(eqx.Module):

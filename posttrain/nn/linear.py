@@ -7,10 +7,10 @@ import jax
 import jax.numpy as jnp
 from haliax import AxisSpec, NamedArray
 from jax.ad_checkpoint import checkpoint_name
-from levanter.adaptor.lora import LORA_R, LoraLinear
 
 from posttrain.nn.attention import AXES
 from posttrain.nn.blockwise import SAVEABLE
+from posttrain.nn.lora import RANK, LoraLinear
 from posttrain.settings import PROJECTIONS
 
 
@@ -47,9 +47,25 @@ def project(module: Any, name: str, x: NamedArray, dropout: Dropout | None) -> N
     dropped = dropout.fold_in(PROJECTIONS.index(name))(x) if dropout else x
     narrow = checkpoint_name(layer.lora.lora_A(dropped), SAVEABLE)
     plain = layer.wrapped(x)
-    factor = layer.lora.lora_B.weight.rearrange((*(axis.name for axis in plain.axes[2:]), LORA_R))
+    factor = layer.lora.lora_B.weight.rearrange((*(axis.name for axis in plain.axes[2:]), RANK))
     change = _lora_up(narrow.array * layer.lora.scale, factor.array)
     return checkpoint_name(plain + hax.named(change, plain.axes), SAVEABLE)
+
+
+@jax.custom_vjp
+def unrounded_product(x: jax.Array, weight: jax.Array) -> jax.Array:
+    """Multiply by a matrix of [outputs, inputs], and leave the result in float32."""
+    return jnp.einsum("...i,oi->...o", x, weight, preferred_element_type=jnp.float32)
+
+
+def _product_backward(saved: tuple[jax.Array, jax.Array], wide: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """Differentiate in the inputs' precision. JAX's rule would multiply in float32, which is slower."""
+    x, weight = saved
+    wide = wide.astype(x.dtype)
+    return (wide @ weight).astype(x.dtype), jnp.einsum("...o,...i->oi", wide, x).astype(weight.dtype)
+
+
+unrounded_product.defvjp(lambda *both: (unrounded_product(*both), both), _product_backward)
 
 
 @jax.custom_vjp

@@ -19,7 +19,6 @@ import numpy as np
 from haliax.nn.normalization import LayerNormBase
 from jax.experimental.multihost_utils import process_allgather
 from jax.sharding import NamedSharding
-from levanter.adaptor import lora
 
 from executor import UsageError
 from posttrain.hf import folders, peft, stages
@@ -28,6 +27,7 @@ from posttrain.hf.weights import Weights
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
 from posttrain.nn.experts import Experts
+from posttrain.nn.lora import LoraLinear, LowRankLinear
 from posttrain.nn.unmerged import UnmergedLinear
 from posttrain.planning.execution_plan import check_shardable
 from posttrain.settings import EXPERTS, Lora
@@ -114,41 +114,50 @@ def init_adapters(base: PyTree, adapter: Lora, seed: jax.typing.ArrayLike) -> Py
     """Initialize LoRA as PEFT does, with A uniform and B zero, so that learning rates carry over."""
     key, base = jax.random.key(seed), base.model if isinstance(base, Unmerged) else base
     adapters = _blank_adapters(base, base.architecture.resolve(adapter))
-    nodes, structure = jax.tree.flatten(adapters, is_leaf=lora.is_lora_param)
+    nodes, structure = jax.tree.flatten(adapters, is_leaf=lambda node: isinstance(node, LowRankLinear))
 
-    def initialized(node: PyTree, key: jax.Array) -> PyTree:
-        bound = hax.axis_size(node.lora_A.In) ** -0.5
-        weight = hax.random.uniform(key, node.lora_A.weight.axes, minval=-bound, maxval=bound)
-        return eqx.tree_at(lambda node: node.lora_A.weight, node, weight)
-
-    nodes = list(map(initialized, nodes, jax.random.split(key, len(nodes))))
+    keys, factors = jax.random.split(key, len(nodes)), [node.lora_A for node in nodes]
+    for size in {factor.weight.size for factor in factors}:  # Each draw is slow to compile, so few are made.
+        alike = [number for number, factor in enumerate(factors) if factor.weight.size == size]
+        bounds = np.array([hax.axis_size(factors[number].In) ** -0.5 for number in alike], np.float32)
+        draw = jax.vmap(functools.partial(jax.random.uniform, shape=(size,)))
+        for number, values in zip(
+            alike, draw(keys[np.array(alike)], minval=-bounds, maxval=bounds), strict=True
+        ):
+            blank = factors[number].weight
+            weight = hax.named(values.reshape(blank.array.shape), blank.axes)
+            nodes[number] = eqx.tree_at(lambda node: node.lora_A.weight, nodes[number], weight)
     return hax.shard(jax.tree.unflatten(structure, nodes), FSDP_AXES)
 
 
 def _blank_adapters(base: Decoder, adapter: Lora, expert_rank: int | None = None) -> PyTree:
-    pattern, alpha = rf".*\.({'|'.join(adapter.target_modules)})$", adapter.alpha or adapter.rank
-    config = lora.LoraConfig(pattern, adapter.rank, alpha, zero_init_b=True)
-    adapted = lora.loraize(base, config, jax.random.key(0))
+    targets, scale = adapter.target_modules, (adapter.alpha or adapter.rank) / adapter.rank
 
-    def adapt_experts(node: PyTree) -> PyTree:
-        if not isinstance(node, Experts) or EXPERTS not in adapter.target_modules:
-            return node
-        return node.with_blank_adapters(
-            expert_rank or node.spec.lora_rank(adapter.rank), alpha / adapter.rank
-        )
+    def adapter_of(path: tuple, layer: PyTree) -> LoraLinear | None:
+        if isinstance(owner := _at(base, path[:-1]), Experts) and EXPERTS in targets:
+            *stack, outputs, inputs = layer.axes
+            rank = expert_rank or owner.spec.lora_rank(adapter.rank)
+            return LoraLinear(None, LowRankLinear.blank(tuple(stack), inputs, outputs, rank, scale))
+        if isinstance(layer, hax.nn.Linear) and path[-1].name in targets:
+            stack = layer.weight.resolve_axis("layer")
+            return LoraLinear(None, LowRankLinear.blank(stack, layer.In, layer.Out, adapter.rank, scale))
+        return None
 
-    adapted = jax.tree.map(adapt_experts, adapted, is_leaf=lambda node: isinstance(node, Experts))
-    return eqx.filter(lora.filter_lora_params(adapted), eqx.is_array)
+    return jax.tree.map_with_path(adapter_of, base, is_leaf=_is_layer)
+
+
+def _is_layer(node: PyTree) -> bool:
+    return isinstance(node, hax.nn.Linear | hax.NamedArray | UnmergedLinear)
 
 
 def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
     """Combine `frozen` and `trained` into one model, cast to the compute precision."""
 
     def attach(layer: PyTree, adapter: PyTree) -> PyTree:
-        return lora.LoraLinear(layer, adapter.lora) if isinstance(adapter, lora.LoraLinear) else layer
+        return LoraLinear(layer, adapter.lora) if isinstance(adapter, LoraLinear) else layer
 
     def attach_earlier(layer: PyTree, adapter: PyTree) -> PyTree:
-        if not isinstance(adapter, lora.LoraLinear):
+        if not isinstance(adapter, LoraLinear):
             return layer
         if frozen is None:  # Trained weights are float32, so the adapter can be taken out before the cast.
             merged = layer if hax.is_named_array(layer) else layer.weight
@@ -156,15 +165,12 @@ def assemble(frozen: PyTree, trained: PyTree, dtype: str) -> PyTree:
             layer = weight if layer is merged else eqx.tree_at(lambda layer: layer.weight, layer, weight)
         return UnmergedLinear(layer, adapter.lora)
 
-    def is_layer(node: PyTree) -> bool:
-        return isinstance(node, hax.nn.Linear | hax.NamedArray | UnmergedLinear)
-
     frozen, earlier = frozen if isinstance(frozen, Unmerged) else (frozen, None)
     model, adapters = (trained, None) if frozen is None else (frozen, trained)
     if earlier is not None:
-        model = jax.tree.map(attach_earlier, model, earlier, is_leaf=is_layer)
+        model = jax.tree.map(attach_earlier, model, earlier, is_leaf=_is_layer)
     if adapters is not None:
-        model = jax.tree.map(attach, model, adapters, is_leaf=is_layer)
+        model = jax.tree.map(attach, model, adapters, is_leaf=_is_layer)
     return jax.tree.map(lambda leaf: leaf.astype(dtype) if eqx.is_inexact_array(leaf) else leaf, model)
 
 

@@ -8,10 +8,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import PartitionSpec
-from levanter.adaptor.lora import LowRankLinear
 
 from posttrain.nn import attention, devices, kv_cache, models
 from posttrain.nn.decoder import Decoder
+from posttrain.nn.lora import LowRankLinear
 from posttrain.nn.models import PyTree
 from posttrain.nn.unmerged import UnmergedLinear
 from posttrain.sampling import noise

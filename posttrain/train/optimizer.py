@@ -14,10 +14,10 @@ import jax
 import jax.numpy as jnp
 import optax
 from jax.sharding import PartitionSpec
-from levanter.adaptor.lora import LORA_R
 
 from executor import UsageError
 from posttrain.nn import devices, models
+from posttrain.nn.lora import RANK
 from posttrain.nn.models import PyTree
 from posttrain.settings import Training
 
@@ -90,7 +90,7 @@ def _apply(
     def updated(weight: hax.NamedArray, change: hax.NamedArray) -> hax.NamedArray:
         # Only matrices decay. An attention bias has several axes too, but no input axis.
         axes = {axis.name for axis in weight.axes} - {"layer"}
-        is_matrix = len(axes) > 1 and not axes.isdisjoint({"embed", LORA_R})
+        is_matrix = len(axes) > 1 and not axes.isdisjoint({"embed", RANK})
         decay = lr * settings["weight_decay"] if is_matrix else 0
         return hax.named(weight.array + (change.array - decay * weight.array), weight.axes)
 
