@@ -106,8 +106,18 @@ def write_trained(out: Path, weights: Weights, adapter: Lora | None) -> None:
         peft.write_adapter(out, weights, adapter)
 
 
-def write_merged(out: Path, base: Path, run: Path | None) -> None:
-    """Write the merged model, in float32: bfloat16 would round away most of a small update."""
+def write_merged(
+    out: Path, base: Path, run: Path | None, watch: Callable[[str, np.ndarray], None] = lambda *_: None
+) -> None:
+    """Write the merged model, in float32: bfloat16 would round away most of a small update.
+
+    `watch` is shown each tensor on its way.
+    """
+
+    def watched(name: str) -> np.ndarray:
+        watch(name, tensor := weights.read(name))
+        return tensor
+
     out.mkdir(exist_ok=True)
     origin, is_adapter = config_folder(base, run), run and peft.read_lora_config(run)
     # BLAS's threads spin between products, which slows any training run on the same machine.
@@ -117,7 +127,7 @@ def write_merged(out: Path, base: Path, run: Path | None) -> None:
             weights = weights._replace(read=merged_reader(weights, run))
         elif run and run != origin:
             weights = tensor_names.replaced(weights, stack.enter_context(open_weights(run)))
-        write_weights(out, *weights)
+        write_weights(out, weights.shapes, watched)
     config = read_json(origin / "config.json")
     config.pop("auto_map", None)
     for part in (config, *filter(None, map(config.get, ("text_config", "vision_config")))):

@@ -72,15 +72,23 @@ def origin_of(adapter: Path) -> tuple[str, str | None] | None:
     return (name, config.get("revision")) if (name := config.get("base_model_name_or_path")) else None
 
 
-def kept_in_bfloat16(trained: Path, base: Path) -> float:
-    """Measure how much of all stages' update survives a cast: the cast update, projected on the true one."""
+def write_and_measure(out: Path, base: Path, run: Path | None) -> float:
+    """Write the merged model, and return how much of all stages' update survives a cast to bfloat16.
+
+    That is the cast update, projected on the true one.
+    """
     kept = whole = 0.0
-    with open_weights(trained) as after, open_without(base, merged_adapters(base)) as before:
-        for name in (name for name, shape in after.shapes.items() if before.shapes.get(name) == shape):
-            rows = slice(None, None, max(1, after.shapes[name][0] // _MEASURED_ROWS))
-            new, old = (each.read(name)[rows].astype(np.float32) for each in (after, before))
+
+    def measure(name: str, after: np.ndarray) -> None:
+        nonlocal kept, whole
+        if before.shapes.get(name) == after.shape:
+            rows = slice(None, None, max(1, len(after) // _MEASURED_ROWS))
+            new, old = (each[rows].astype(np.float32) for each in (after, before.read(name)))
             kept += float(((_cast(new) - _cast(old)) * (new - old)).sum(dtype=float))
             whole += float(np.square(new - old).sum(dtype=float))
+
+    with open_without(base, merged_adapters(base)) as before:
+        folders.write_merged(out, base, run, measure)
     return round(min(max(kept / whole, 0.0), 1.0), 3) if whole else 1.0
 
 

@@ -1,5 +1,6 @@
 """The `export` step."""
 
+import functools
 import math
 import shutil
 from pathlib import Path
@@ -56,7 +57,6 @@ def export(
 
     After several stages of LoRA, `all_adapters/` has them all as one adapter for the first stage's model.
     """
-    from posttrain.data.chat import ChatTemplate, load_tokenizer
     from posttrain.hf import folders, peft
 
     base = folders.model_folder(model.path)
@@ -68,12 +68,22 @@ def export(
     result = _write_weights(ctx.out, base, _origin(model, base), trained, adapter_only)
 
     source = folders.tokenizer_folder(tokenizer.path) if tokenizer else base
-    loaded = load_tokenizer(source)
-    chat = ChatTemplate(loaded, chat_template) if chat_template or loaded.chat_template else None
+    versions = tuple((file.name, file.stat().st_ctime_ns) for file in sorted(source.glob("*")))
+    template, stops = _template_and_stops(source, versions, chat_template)
     for name in result["folders"]:
-        template, stops = (chat.template, chat.stop_tokens()) if chat else (None, [])
         folders.write_chat_files(ctx.out / name, base, source, template, stops)
     return result
+
+
+@functools.lru_cache(maxsize=4)  # A tokenizer is slow to load, and a sweep's members share one.
+def _template_and_stops(
+    source: Path, versions: tuple, chat_template: str | None
+) -> tuple[str | None, list[int]]:
+    from posttrain.data.chat import ChatTemplate, load_tokenizer
+
+    loaded = load_tokenizer(source)
+    chat = ChatTemplate(loaded, chat_template) if chat_template or loaded.chat_template else None
+    return (chat.template, chat.stop_tokens()) if chat else (None, [])
 
 
 def _write_weights(
@@ -103,9 +113,9 @@ def _write_weights(
         shutil.rmtree(merged)
         return {"folders": adapters, "serve": adapters[-1]}
 
-    folders.write_merged(merged, base, trained)
-    trained_cast = trained and not (adapter or earlier) and saved_precision(trained) == "bfloat16"
-    kept = 1.0 if trained_cast else stages.kept_in_bfloat16(merged, base)
+    kept = stages.write_and_measure(merged, base, trained)
+    if trained and not (adapter or earlier) and saved_precision(trained) == "bfloat16":
+        kept = 1.0  # It was trained on cast weights.
     has_every_stage = len(adapters) == (2 if earlier else 1)
     serve = adapters[-1] if kept < _ENOUGH_KEPT and has_every_stage else "merged"
     return {"folders": ["merged", *adapters], "kept_in_bfloat16": kept, "serve": serve}

@@ -2,6 +2,9 @@
 
 The reference is scored once for all members. Each batch is sorted and cut into micro-batches, which gives the
 same gradient with less padding; that counts on a file that is in order of length.
+
+`torch.compile` is off unless asked for. On short pairs and one core, compiling took about 100 CPU seconds,
+and made a step at most 6% faster.
 """
 
 import json
