@@ -28,7 +28,7 @@ from posttrain.planning.schedule import Schedule
 from posttrain.settings import Compute, Sampling, Training
 
 _PACKED_EXAMPLES = 1024  # A longer run is estimated from its start, and assumed to use its largest shape.
-_IMPORT_SECONDS = 7
+_IMPORT_SECONDS = 3
 _DISK_RATE = 4e8  # bytes per second, reading or writing
 _HOST_COPY_RATE = 2e9  # bytes per second, from one host's accelerators: a guess
 _CHECKPOINT_SECONDS = 600
