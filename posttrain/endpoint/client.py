@@ -48,7 +48,7 @@ class Client:
             request = self._request(messages=messages, temperature=0)
             key = json.dumps(["chat", endpoint.hashed_url, endpoint.revision, request], sort_keys=True)
             return self._ctx.memoize(
-                key, lambda: self._post(http, "chat/completions", request, _read_message)
+                key, lambda: self._without_key(self._post(http, "chat/completions", request, _read_message))
             )
 
         return self._each(reply_to, chats)
@@ -163,7 +163,11 @@ class Client:
             self._ctx.charge(self._uncharged.pop())
 
     def _excerpt(self, response: httpx.Response) -> str:
-        return repr((response.text.replace(self._key, "[secret]") if self._key else response.text)[:300])
+        return repr(self._without_key(response.text)[:300])
+
+    def _without_key(self, text: str) -> str:
+        """Mask the key, unless it is so short that it could be a verdict."""
+        return text.replace(self._key, "[secret]") if self._key and len(self._key) > 3 else text
 
     def _error(self, problem: str) -> EndpointError:
         return EndpointError(f"{self._endpoint.model} at {self._endpoint.url} {problem}")

@@ -100,7 +100,9 @@ def by_length(messages):
 def test_an_endpoint_is_paid_once_for_what_two_steps_share_and_its_key_is_not_stored(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("TINY_PASS", "open-sesame")
-    with serve(answer=by_length, key="open-sesame") as server:
+    with serve(
+        answer=lambda chat: f"Your key is open-sesame. {by_length(chat)}", key="open-sesame"
+    ) as server:
         by = Endpoint(server.url, "tiny", key_env="TINY_PASS", input_price=0, output_price=1e5)
         scored, paired = run([judge(samples_in(tmp_path), by, pairwise) for pairwise in (False, True)])
         assert scored.result["judge/win_rate"] == paired.result["judge/win_rate"] == 0.625
