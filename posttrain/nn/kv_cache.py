@@ -39,9 +39,9 @@ class KVCache(NamedTuple):
         self, layer: jax.Array, positions: jax.Array, q: jax.Array, window: jax.Array, cap: float | None
     ) -> jax.Array:
         """Attend to one layer's cache, block by block, so that the cost follows the part that is in use."""
-        size, (rows, _, heads, length, head_size) = _block_size(), self.keys.shape
+        rows, _, heads, length, head_size = self.keys.shape
 
-        def read(cache: jax.Array, groups: int, start: jax.Array) -> jax.Array:
+        def read(cache: jax.Array, groups: int, start: jax.Array, size: int) -> jax.Array:
             """Read a block of the first row of each group."""
             corner, shape = (layer, 0, start, 0), (1, heads, size, head_size)
             if groups == rows:  # XLA would copy the whole cache to give it an axis of length 1.
@@ -49,10 +49,12 @@ class KVCache(NamedTuple):
             grouped = cache.reshape(groups, -1, *cache.shape[1:])
             return jax.lax.dynamic_slice(grouped, (0, 0, *corner), (groups, 1, *shape))[:, 0, 0]
 
-        def add_keys(first: Any, end: Any, q: jax.Array, positions: jax.Array, softmax: Any) -> Any:
+        def add_keys(
+            first: Any, end: Any, size: int, q: jax.Array, positions: jax.Array, softmax: Any
+        ) -> Any:
             def add_block(number: jax.Array, softmax: blockwise.RunningSoftmax) -> blockwise.RunningSoftmax:
                 start = jnp.minimum(wanted := first + number * size, length - size)
-                k, v = (read(each, len(q), start) for each in (self.keys, self.values))
+                k, v = (read(each, len(q), start, size) for each in (self.keys, self.values))
                 keys_at = start + jnp.arange(size)
                 distance = positions[:, None, None, :, None] - keys_at
                 visible = (keys_at >= wanted) & (keys_at < end) & (distance >= 0) & (distance < window)
@@ -60,17 +62,18 @@ class KVCache(NamedTuple):
 
             return jax.lax.fori_loop(0, -((first - end) // size), add_block, softmax)
 
-        softmax, shared = blockwise.RunningSoftmax.start(q), jnp.zeros((), int)
+        softmax, shared, block = blockwise.RunningSoftmax.start(q), jnp.zeros((), int), _block_size()
         if self.shared is not None:  # A group's rows have one query each, which are taken as one row's.
             groups, shared = len(self.shared), self.shared.min()
-            shared -= jnp.where(shared % size < size // 2, shared % size, 0)  # These are not worth a block.
+            size = block * min(4, max(1, length // (3 * block)))  # Fewer rows are read, so more of each.
+            shared -= jnp.where(shared % size < block // 2, shared % size, 0)  # These are not worth a block.
             queries = q.reshape(groups, -1, *q.shape[1:3], head_size).transpose(0, 2, 3, 1, 4)
             start = blockwise.RunningSoftmax.start(queries)
             softmax = jax.tree.map(
                 lambda x: x.transpose(0, 3, 1, 2, 4).reshape(*q.shape[:4], -1),
-                add_keys(0, shared, queries, positions.reshape(groups, -1), start),
+                add_keys(0, shared, size, queries, positions.reshape(groups, -1), start),
             )
-        softmax = add_keys(shared, jnp.maximum(positions.max(), 0) + 1, q, positions, softmax)
+        softmax = add_keys(shared, jnp.maximum(positions.max(), 0) + 1, block, q, positions, softmax)
         return softmax.out / softmax.total
 
 
