@@ -86,11 +86,10 @@ def step(size):
         total += loss.item()
     return time.perf_counter() - start, total
 
-# With adapters on the experts, "eager" takes over three times as long as "grouped_mm".
 if hasattr(model.config, "num_experts_per_tok"):
-    model.set_experts_implementation("grouped_mm")
-step(4)
-(seconds, loss), size = min((step(size), size) for size in (1, 2, 4, 8))
+    model.set_experts_implementation("grouped_mm")  # With adapters, "eager" takes three times as long.
+step(1)
+(seconds, loss), size = min((step(size), size) for size in (1, 2, 4))
 seconds = min([seconds, *(step(size)[0] for _ in range(rounds - 1))])
 print(json.dumps([seconds, loss, f"micro-batches of {size}"]))
 """

@@ -117,7 +117,7 @@ class Decoder(eqx.Module):
             is_long = _last_positions(context.positions) + 2 > short_length if short_length else False
             return run(is_long, [None] * self.architecture.period)[0], None
         hidden, short = run(False, cache[0])
-        if len(cache) == 1:
+        if not short_length or len(cache) == 1:
             return hidden, [short]
         # Once a sequence outgrows LongRoPE's short length, all of its earlier tokens are read differently.
         long_hidden, long = run(True, cache[1])

@@ -8,6 +8,8 @@ Within a chunk, each u depends linearly on the earlier ones, so one triangular s
 state passes from chunk to chunk. Levanter's rule cannot restart in the middle of a row, as packing needs.
 """
 
+from functools import partial
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -26,7 +28,7 @@ def gated_delta_rule(
 
     Each key head serves a group of value heads. `q` and `k` are [rows, tokens, heads, key], `v` is [rows,
     tokens, heads, group, value], `g` and `beta` are [rows, tokens, heads, group], and `state` is [rows,
-    heads, group, value, key]. The state is zeroed before each token of `restarts`, [rows, tokens].
+    heads, group, key, value]. The state is zeroed before each token of `restarts`, [rows, tokens].
     """
     tokens = q.shape[1]
     size = min(tokens, 32 if jax.default_backend() == "cpu" else 64)
@@ -36,32 +38,31 @@ def gated_delta_rule(
         x = jnp.pad(x, [(0, -tokens % size * (axis == 1)) for axis in range(x.ndim)])
         return jnp.moveaxis(x.reshape(len(x), -1, size, *x.shape[2:]), (1, 2), (0, to))
 
-    q, k = (in_chunks(x, -2) for x in (q, k))
-    v, g, beta, restarts = (in_chunks(x, -1) for x in (v, g, beta, restarts[..., None, None]))
+    q, k, v = (in_chunks(x, -2) for x in (q, k, v))
+    g, beta, restarts = (in_chunks(x, -1) for x in (g, beta, restarts[..., None, None]))
 
     # Restarts are masks. As a decay of -inf, they would make NaN of the differences below.
     sequence, total = jnp.cumsum(restarts, axis=-1), jnp.cumsum(g, axis=-1)
     reaches = (sequence[..., :, None] == sequence[..., None, :]) & np.tri(size, dtype=bool)
     between = jnp.exp(jnp.where(reaches, total[..., :, None] - total[..., None, :], -jnp.inf))
-    since_start, until_end = jnp.where(sequence == 0, jnp.exp(total), 0)[..., None, :], between[..., -1:, :]
+    since_start, until_end = jnp.where(sequence == 0, jnp.exp(total), 0)[..., None], between[..., -1, :, None]
 
     def decayed_products(x: jax.Array) -> jax.Array:
         return jnp.einsum("...ik,...jk->...ij", x, k)[..., None, :, :] * between
 
     solver = _unit_lower_inverse(beta[..., None] * decayed_products(k)) * beta[..., None, :]
 
+    @partial(jax.checkpoint, prevent_cse=False)  # Only the state is saved. The rest is quicker to recompute.
     def next_chunk(state: jax.Array, chunk: tuple) -> tuple[jax.Array, jax.Array]:
-        # With tokens on the last axis, a group's states are one matrix, and no product needs a transpose.
         q, k, v, solver, scores, since_start, until_end = chunk
-        read, recalled = (since_start * jnp.einsum("rhgvk,rhik->rhgvi", state, x) for x in (q, k))
-        updates = jnp.einsum("rhgvj,rhgij->rhgvi", v - recalled, solver)
-        state = since_start[..., -1:] * state + jnp.einsum("rhgvj,rhjk->rhgvk", until_end * updates, k)
-        return state, read + jnp.einsum("rhgvj,rhgij->rhgvi", updates, scores)
+        q, k = q[:, :, None], k[:, :, None]
+        updates = solver @ (v - (since_start * k) @ state)
+        out = (since_start * q) @ state + scores @ updates
+        return since_start[..., -1:, :] * state + (until_end * k).mT @ updates, out
 
-    state, out = jax.lax.scan(
-        next_chunk, state, (q, k, v, solver, decayed_products(q), since_start, until_end)
-    )
-    out = jnp.moveaxis(out, (0, -1), (1, 2))
+    chunks = q, k, v, solver, decayed_products(q), since_start, until_end
+    state, out = jax.lax.scan(next_chunk, state, chunks)
+    out = jnp.moveaxis(out, (0, -2), (1, 2))
     return out.reshape(len(out), -1, *out.shape[3:])[:, :tokens], state
 
 
@@ -78,7 +79,7 @@ def _unit_lower_inverse(matrix: jax.Array) -> jax.Array:
     def joining(block: int) -> jax.Array:
         return jnp.where((row // block == column // block + 1) & (row // block % 2 == 1), matrix, 0)
 
-    inverse = np.eye(size, dtype=np.float32) - joining(1)
+    inverse = jnp.eye(size) - joining(1)
     for level in range(1, (size - 1).bit_length()):
         inverse -= _sandwich(inverse, joining(2**level))
     return inverse

@@ -18,7 +18,7 @@ from posttrain.nn.linear import blank_linear, project
 class RecurrentCache(NamedTuple):
     """What a stack of DeltaNet layers remembers. Its size does not depend on the number of tokens."""
 
-    state: jax.Array  # [rows, layers, key_heads, group, value_size, key_size], in float32
+    state: jax.Array  # [rows, layers, key_heads, group, key_size, value_size], in float32
     recent: jax.Array  # [rows, layers, conv_width - 1, channels]: the convolution's last inputs
 
 
@@ -52,9 +52,11 @@ class GatedDeltaNet(eqx.Module):
     def blank(spec: layers.DeltaNet, depth: int, embed: Axis, norm_eps: float) -> "GatedDeltaNet":
         channels, heads = Axis("channel", spec.channels), Axis("heads", spec.value_heads)
         size, values = Axis("head_size", spec.value_size), Axis("value", spec.value_heads * spec.value_size)
-        inputs = (blank_linear(embed, axes) for axes in (channels, values, heads, heads))
         return GatedDeltaNet(
-            *inputs,
+            in_proj_qkv=blank_linear(embed, channels),
+            in_proj_z=blank_linear(embed, values),
+            in_proj_a=blank_linear(embed, heads),
+            in_proj_b=blank_linear(embed, heads),
             out_proj=blank_linear(values, embed),
             conv1d=Convolution(hax.zeros((channels, Axis("input", 1), Axis("tap", spec.conv_width)))),
             A_log=hax.zeros(heads),
@@ -66,7 +68,7 @@ class GatedDeltaNet(eqx.Module):
 
     def empty_cache(self, rows: int, length: int, dtype: str) -> RecurrentCache:
         spec, group = self.spec, self.spec.value_heads // self.spec.key_heads
-        state = jnp.zeros((rows, self.depth, spec.key_heads, group, spec.value_size, spec.key_size))
+        state = jnp.zeros((rows, self.depth, spec.key_heads, group, spec.key_size, spec.value_size))
         return RecurrentCache(state, jnp.zeros((rows, self.depth, spec.conv_width - 1, spec.channels), dtype))
 
     def __call__(
@@ -132,4 +134,4 @@ def _convolve_backward(saved: tuple, d_out: jax.Array) -> tuple:
     return jnp.asarray(d_inputs, inputs.dtype), d_taps, None
 
 
-_convolve.defvjp(lambda *all: (_convolve(*all), all), _convolve_backward)
+_convolve.defvjp(lambda *inputs: (_convolve(*inputs), inputs), _convolve_backward)

@@ -71,7 +71,7 @@ class Mixture(eqx.Module):
             )(self.experts, *inputs)
         out = hax.named(mixed, x.axes)
         if self.shared_expert and self.shared_expert_gate:
-            out += nn.sigmoid(self.shared_expert_gate(x))["gate", 0] * self.shared_expert(x, call)
+            out += nn.sigmoid(self.shared_expert_gate(x).sum("gate")) * self.shared_expert(x, call)
         return out
 
     def _route(self, x: NamedArray) -> tuple[jax.Array, jax.Array]:

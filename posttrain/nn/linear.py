@@ -39,6 +39,12 @@ def blank_linear(inputs: AxisSpec, outputs: AxisSpec, bias: bool = False) -> hax
     return hax.nn.Linear(weight, hax.zeros(outputs) if bias else None, inputs, outputs)
 
 
+def halves(x: NamedArray) -> list[NamedArray]:
+    """Split a fused projection's output. The gradient of Haliax's `unbind` would be a scatter."""
+    others = [name for name in x.axis_names if name != "half"]
+    return [hax.named(each, others) for each in jnp.unstack(x.array, axis=x.axis_names.index("half"))]
+
+
 def project(module: Any, name: str, x: NamedArray, dropout: Dropout | None) -> NamedArray:
     """Apply a module's linear layer `name`, and its adapter if it has one."""
     layer = getattr(module, name)

@@ -1,5 +1,6 @@
 """The gated MLP."""
 
+from collections.abc import Callable
 from functools import partial
 
 import equinox as eqx
@@ -9,9 +10,9 @@ from haliax import Axis, NamedArray, nn
 
 from posttrain.hf import layers
 from posttrain.nn.call import Call
-from posttrain.nn.linear import blank_linear, project
+from posttrain.nn.linear import blank_linear, halves, project
 
-ACTIVATIONS = {
+ACTIVATIONS: dict[str, Callable[[jax.Array], jax.Array]] = {
     "silu": jax.nn.silu,
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_new": jax.nn.gelu,
@@ -37,7 +38,7 @@ class Mlp(eqx.Module):
 
     def __call__(self, x: NamedArray, call: Call) -> NamedArray:
         if self.spec.fused:
-            gate, up = project(self, "gate_up_proj", x, call.dropout).unbind("half")
+            gate, up = halves(project(self, "gate_up_proj", x, call.dropout))
         else:
             gate, up = (project(self, name, x, call.dropout) for name in ("gate_proj", "up_proj"))
         activated = hax.named(ACTIVATIONS[self.spec.activation](gate.array), gate.axes)

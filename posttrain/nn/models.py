@@ -253,7 +253,7 @@ def _set_layer(stack: jax.Array, layer: jax.Array, number: int) -> jax.Array:
 
 def _hf_names(model: Decoder, path: tuple) -> list[str]:
     """Return a weight's names in transformers: one for each layer, if it is a stack of layers."""
-    parts = [jax.tree_util.keystr([key], simple=True) for key in path]
+    parts = [jax.tree_util.keystr((key,), simple=True) for key in path]
     names = [".".join(parts)]
     if "stacked" in parts:
         depth = parts.index("stacked") + 1

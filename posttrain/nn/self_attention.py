@@ -14,7 +14,7 @@ from posttrain.hf.rope import Rope
 from posttrain.nn.attention import AXES
 from posttrain.nn.call import Call
 from posttrain.nn.kv_cache import KVCache
-from posttrain.nn.linear import Dropout, blank_linear, project
+from posttrain.nn.linear import Dropout, blank_linear, halves, project
 
 _GROUP = "kv_head", "q_heads_per_group"
 
@@ -39,18 +39,19 @@ class SelfAttention(eqx.Module):
         gate = [Axis("half", 2)] if spec.gated else []
         q, k = (blank_linear(embed, axes, spec.bias) for axes in [(kv, group, *gate, size), (kv, size)])
         qkv = blank_linear(embed, (Axis("heads", spec.heads + 2 * spec.kv_heads), size), spec.bias)
-        inputs = (None, None, None, qkv) if spec.fused else (q, k, k, None)
         output = blank_linear((Axis("heads", spec.heads), size), embed, spec.output_bias)
         spans = ((kv, group, size), (kv, size)) if spec.qk_norm == "all_heads" else (size, size)
         q_norm, k_norm = (norm(axes) if spec.qk_norm else None for axes in spans)
-        return SelfAttention(*inputs, output, q_norm, k_norm, specs)
+        if spec.fused:
+            return SelfAttention(None, None, None, qkv, output, q_norm, k_norm, specs)
+        return SelfAttention(q, k, k, None, output, q_norm, k_norm, specs)
 
     def empty_cache(self, rows: int, length: int, dtype: str) -> KVCache:
         return KVCache.empty(self.specs[0], len(self.specs), rows, length, dtype)
 
     def __call__(self, x: NamedArray, call: Call, cache: KVCache | None) -> tuple[NamedArray, KVCache | None]:
         q, k, v = self._project(x, call.dropout)
-        q, gate = q.unbind("half") if self.specs[0].gated else (q, None)
+        q, gate = halves(q) if self.specs[0].gated else (q, None)
         if self.q_norm and self.k_norm:
             q, k = self.q_norm(q), self.k_norm(k)
         q = q.rearrange(("batch", *_GROUP, "position", "head_size"))

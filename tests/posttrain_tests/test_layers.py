@@ -33,15 +33,15 @@ def test_the_chunked_delta_rule_restarts_anywhere_and_survives_repeated_keys_and
         def step(state, token):
             q, k, v, g, beta, restart = token
             state = jnp.where(restart[:, None, None, None, None], 0, jnp.exp(g)[..., None, None] * state)
-            update = beta[..., None] * (v - jnp.einsum("rhgvk,rhk->rhgv", state, k))
-            state += jnp.einsum("rhk,rhgv->rhgvk", k, update)
-            return state, jnp.einsum("rhgvk,rhk->rhgv", state, q)
+            update = beta[..., None] * (v - jnp.einsum("rhgkv,rhk->rhgv", state, k))
+            state += jnp.einsum("rhk,rhgv->rhgkv", k, update)
+            return state, jnp.einsum("rhgkv,rhk->rhgv", state, q)
 
         state, out = jax.lax.scan(step, state, [x.swapaxes(0, 1) for x in (q, k, v, g, beta, restarts)])
         return out.swapaxes(0, 1), state
 
     k /= np.linalg.norm(k, axis=-1, keepdims=True)
-    inputs = q, k, rng.normal(size=(2, tokens, 2, 3, 4)), g, beta, rng.normal(size=(2, 2, 3, 4, 5))
+    inputs = q, k, rng.normal(size=(2, tokens, 2, 3, 4)), g, beta, rng.normal(size=(2, 2, 3, 5, 4))
     assert_same_with_gradients(
         lambda *each: gated_delta_rule(*each[:5], restarts, each[5]), token_by_token, inputs, atol=1e-3
     )

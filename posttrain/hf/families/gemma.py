@@ -9,15 +9,15 @@ from posttrain.hf.families.common import alternate, attention, decoder, mlp
 from posttrain.hf.layers import Attention
 from posttrain.hf.rope import read_rope
 
-_GEMMA = {"head_dim": 256, "tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh"}
-_LATER = _GEMMA | {
+_GEMMA: dict = {"head_dim": 256, "tie_word_embeddings": True, "hidden_act": "gelu_pytorch_tanh"}
+_LATER: dict = _GEMMA | {
     "hidden_activation": "gelu_pytorch_tanh",
     "num_key_value_heads": 4,
     "query_pre_attn_scalar": 256,
     "sliding_window": 4096,
 }
-_GEMMA2 = _LATER | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
-_GEMMA3 = _LATER | {  # A multimodal checkpoint leaves out even its sizes, where they are these.
+_GEMMA2: dict = _LATER | {"attn_logit_softcapping": 50.0, "final_logit_softcapping": 30.0}
+_GEMMA3: dict = _LATER | {  # A multimodal checkpoint leaves out even its sizes, where they are these.
     "vocab_size": 262_208,
     "hidden_size": 2304,
     "intermediate_size": 9216,
@@ -48,7 +48,7 @@ def gemma3(config: dict) -> Architecture:
     local = config | {"rope_theta": config["rope_local_base_freq"], "rope_scaling": None}
     rope = read_rope(local, full.head_size, "sliding_attention")
     sliding = replace(full, window=config["sliding_window"], rope=rope)
-    mixers = alternate(config, full, sliding, lambda n: (n + 1) % config["sliding_window_pattern"])
+    mixers = alternate(config, full, sliding, lambda n: (n + 1) % config["sliding_window_pattern"] > 0)
     return _later_decoder(config, mixers)
 
 

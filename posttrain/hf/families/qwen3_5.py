@@ -38,5 +38,5 @@ def _hybrid(config: dict, feed_forward: Mlp | Experts) -> Architecture:
         value_size=config["linear_value_head_dim"],
         conv_width=config["linear_conv_kernel_dim"],
     )
-    mixers = alternate(config, full, linear, lambda number: (number + 1) % config["full_attention_interval"])
+    mixers = alternate(config, full, linear, lambda n: (n + 1) % config["full_attention_interval"] > 0)
     return decoder(config, mixers, feed_forward, zero_centered_norms=True)
