@@ -313,7 +313,7 @@ def measure_feature(name: str, size: int, root: Path, args: argparse.Namespace) 
         notes = [note]
         if baseline:
             plain = ours.run(f"plain.py {baseline}", 1)
-            notes.append(f"plain.py {baseline.split()[0]}: {plain.cpu:.2f} s, {plain.cpu / cost.cpu:.2g}×")
+            notes.append(f"plain.py {baseline.split()[0]}: {plain.cpu:.2f} s, {plain.cpu / cost.cpu:.2f}×")
         before = ["-"] * 3
         if old := earlier.get(label):
             before = [f"{old.cost.cpu:.2f}", f"{old.cost.megabytes:.0f}", f"{old.cost.cpu / cost.cpu:.1f}×"]

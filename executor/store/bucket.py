@@ -110,13 +110,17 @@ class Bucket(Files):
         self._request(lambda: self._fs.pipe_file(self._new_path(key), data))
 
     def write_blocks(self, key: str, blocks: Iterable[bytes]) -> None:
+        start, rest = bytearray(), iter(blocks)
+        for block in rest:
+            start += block
+            if len(start) > _LARGEST_WRITE_BYTES:
+                break
+        else:  # A small file needs no disk, which may be full.
+            return self.write(key, bytes(start))
         with tempfile.NamedTemporaryFile(dir=cache_root()) as file:
-            file.writelines(blocks)
+            file.writelines(itertools.chain([start], rest))
             file.flush()
-            if file.tell() <= _LARGEST_WRITE_BYTES:
-                self.write(key, Path(file.name).read_bytes())
-            else:
-                self._request(lambda: self._fs.put_file(file.name, self._new_path(key)))
+            return self._request(lambda: self._fs.put_file(file.name, self._new_path(key)))
 
     def create(self, key: str, data: bytes, durable: bool = False) -> bool:
         def attempt() -> bool:
@@ -179,7 +183,8 @@ class Bucket(Files):
                 for it in page.get("items", ())
             }
         else:
-            page = self._fs.call_s3("list_objects_v2", Bucket=name, Prefix=prefix, StartAfter=start)
+            payer = self._fs.req_kw
+            page = self._fs.call_s3("list_objects_v2", Bucket=name, Prefix=prefix, StartAfter=start, **payer)
             infos = {it["Key"]: it | {"size": it["Size"]} for it in page.get("Contents", ())}
         is_last = not (page.get("nextPageToken") or page.get("IsTruncated"))
         return {f"{name}/{key}": info for key, info in infos.items()}, is_last

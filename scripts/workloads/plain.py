@@ -92,7 +92,8 @@ def pull(project: str) -> None:
 
 def libraries() -> None:
     """Import what any training needs."""
-    import levanter.models.llama  # noqa: F401
+    import jax  # noqa: F401
+    import tokenizers  # noqa: F401
 
 
 def copy(model: str) -> None:
