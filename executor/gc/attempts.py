@@ -40,11 +40,14 @@ class Attempt(NamedTuple):
         return self.claim.hash, self.claim.attempt
 
 
-def read_attempts(ledger: Ledger) -> list[Attempt]:
-    """Every attempt in the store, in order within each hash."""
+def read_attempts(ledger: Ledger, abridged: bool = False) -> list[Attempt]:
+    """Every attempt in the store, in order within each hash. `abridged` claims take far less memory."""
     heads = ledger.heads()
     numbers = [(hash, number + 1) for hash, head in heads.items() for number in range(head.attempt)]
-    claims = list(filter(None, ledger.files.each(lambda item: ledger.claim(*item), numbers)))
+
+    def read_claim(number: tuple[str, int]) -> Claim | None:
+        claim = ledger.claim(*number)
+        return claim.abridged() if claim and abridged else claim
 
     def read(claim: Claim) -> Attempt:
         # In this order: a holder may commit and then exit, and may checkpoint until it has ended.
@@ -55,7 +58,7 @@ def read_attempts(ledger: Ledger) -> list[Attempt]:
         is_retired = claim.attempt <= heads[claim.hash].retired_up_to
         return Attempt(claim, ending, checkpoints.recorded(ledger, claim), stopped, is_retired)
 
-    attempts = ledger.files.each(read, claims)
+    attempts = ledger.files.each(read, filter(None, ledger.files.each(read_claim, numbers)))
     stale = _resting_on_retired(attempts, lambda each: True)
     finished = {each.claim.hash for each in attempts if each.commit and each.key not in stale}
     # Until a stale step is replaced, early cutoff may yet carry its commit over.

@@ -42,7 +42,7 @@ class Liveness:
     def __init__(
         self, ledger: Ledger, holds: list[HoldRecord], roots: Roots | None, include: Collection[Kind] = ()
     ) -> None:
-        self.attempts = read_attempts(ledger)
+        self.attempts = read_attempts(ledger, abridged=roots is None)
         self.running = [each.claim for each in self.attempts if each.stopped is None]
         self._is_idle = not (holds or self.running)
         self._ledger, self._include, self._collected = ledger, include, collected(ledger)

@@ -58,8 +58,12 @@ class Record:
                 values = values | {by_file: {native(name): it for name, it in values[by_file].items()}}
         if values.keys() != cls.__dataclass_fields__.keys():
             return cls(**{name: values[name] for name in cls.__dataclass_fields__ if name in values})
+        return cls._with_fields(dict(values))
+
+    @classmethod
+    def _with_fields(cls, fields: dict[str, Any]) -> Self:
         record = object.__new__(cls)  # A frozen dataclass's `__init__` takes as long as parsing the JSON.
-        object.__setattr__(record, "__dict__", dict(values))
+        object.__setattr__(record, "__dict__", fields)
         return record
 
 
@@ -128,6 +132,11 @@ class Claim(Record):
         checkpoints = list(map(SavedCheckpoint.from_json, values["checkpoints"]))
         kept = Kept(**values["kept"]) if values.get("kept") else None
         return super().from_json(values | {"checkpoints": checkpoints, "kept": kept})
+
+    def abridged(self) -> Self:
+        """A copy of a fraction of the size, with no identity, and no provenance but where its sources are."""
+        where = {key: self.provenance[key] for key in ("directory", "sources") if key in self.provenance}
+        return self._with_fields(vars(self) | {"identity": {}, "provenance": where})
 
     @property
     def folder(self) -> str:
