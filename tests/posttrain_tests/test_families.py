@@ -204,7 +204,7 @@ def test_a_real_hybrid_gets_a_quote_and_lowers_for_four_accelerators(public_data
 @pytest.mark.slow
 def test_sharded_over_four_devices_a_hybrid_has_the_same_gradients():
     test = f"{__file__}::test_packed_rows_have_the_gradients_that_transformers_gives_separate_ones[{HYBRID}]"
-    command = [sys.executable, "-m", "pytest", "-n0", "-q", test]
+    command = [sys.executable, "-m", "pytest", "-n0", "-q", "-m", "slow", test]
     subprocess.run(command, check=True, cwd=ROOT, env=os.environ | {"JAX_NUM_CPU_DEVICES": "4"})
 
 

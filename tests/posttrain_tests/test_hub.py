@@ -153,7 +153,7 @@ def test_a_published_export_is_downloaded_with_its_adapters(server, tmp_path):
 
 
 def test_another_architecture_is_refused_before_its_weights_are_fetched(server, tmp_path):
-    server.files["config.json"] = b'{"model_type": "mamba"}'
+    server.commit, server.files["config.json"] = "d" * 40, b'{"model_type": "mamba"}'
     with pytest.raises(UsageError, match="'mamba' is not supported"):
         run(download(HubModel("org/model")), store=tmp_path / "store")
     assert "model.safetensors" not in server.fetched
