@@ -49,7 +49,10 @@ class CostModel:
         """Return the peak bytes per chip that one micro-batch adds to `state_bytes`."""
         model, chips, hidden = self.model, hardware.chips, self.model.hidden_size
         size = 4 if hardware.device == "cpu" else self.dtype_bytes  # A CPU upcasts bfloat16.
-        widths, layer_params = [_widths(layer, hidden) for layer in model.layers], max(model.layer_params)
+        widths, layer_params = (
+            [_widths(layer, hidden, size) for layer in model.layers],
+            max(model.layer_params),
+        )
         activations = shape.length * size * max(each.forward for each in widths)
         # The logits of one chunk, and their exponentials or their gradient.
         logits = 8 * min(shape.scored * model.vocab_size, LOGITS_PER_CHUNK) + size * shape.scored * hidden
@@ -86,35 +89,34 @@ class CostModel:
 
 
 class _Widths(NamedTuple):
-    """How many activations a layer holds for each token."""
+    """How many activations a layer holds for each token, in units of `size` bytes."""
 
     forward: int  # at the peak of its forward pass
     backward: int  # and how many more in its backward pass
     kept: int  # between the two, if there is no activation checkpointing
 
 
-def _widths(layer: Layer, hidden: int) -> _Widths:
-    parts = _part_widths(layer.mixer, hidden), _part_widths(layer.mlp, hidden)
+def _widths(layer: Layer, hidden: int, size: int) -> _Widths:
+    parts = _part_widths(layer.mixer, hidden, size), _part_widths(layer.mlp, hidden, size)
     return _Widths(*map(sum, zip(_Widths(4 * hidden, hidden, hidden), *parts, strict=True)))
 
 
-def _part_widths(part: Attention | DeltaNet | Mlp | Experts, hidden: int) -> _Widths:
+def _part_widths(part: Attention | DeltaNet | Mlp | Experts, hidden: int, size: int) -> _Widths:
     match part:
         case Attention():
             queries, keys = part.heads * part.head_size, part.kv_heads * part.head_size
             gates = part.gated * queries
             return _Widths(3 * queries + gates, gates, 2 * (queries + keys) + gates + part.heads)
         case DeltaNet():  # It works in float32, and its backward pass needs the state of every chunk.
-            values = part.value_heads * part.value_size
-            return _Widths(
-                6 * part.channels, 8 * part.channels + part.state_size // 16, part.channels + values
-            )
+            backward = 18 * part.channels + part.state_size // 16
+            kept = part.channels + part.value_heads * part.value_size
+            return _Widths(6 * part.channels * 4 // size, backward * 4 // size, kept)
         case Mlp():
             return _Widths(2 * part.size, 2 * part.size, 2 * part.size)
         case Experts():  # Each token is copied for each of its experts.
             inner = 2 * (part.chosen * part.size + (part.shared.size if part.shared else 0))
             copies = 2 * part.chosen * hidden
-            return _Widths(inner + copies, 2 * inner + copies, inner + part.count + hidden)
+            return _Widths(inner + copies, 2 * inner + 3 * copies, inner + part.count + hidden)
 
 
 def _mixing_flops(mixer: Attention | DeltaNet, tokens: float, attended: float) -> float:
