@@ -16,15 +16,20 @@ temporary folder, and 8b a GPU of 40 GB. `--sizes toy` runs on a CPU.
 
 import argparse
 import json
+import math
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+import traceback
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -45,6 +50,10 @@ SHARING = {"XLA_PYTHON_CLIENT_PREALLOCATE": "false"}
 
 
 class Unfinished(Exception):
+    pass
+
+
+class Interrupted(Unfinished):
     pass
 
 
@@ -93,6 +102,8 @@ class Workspace:
             raise Unfinished("Stopped: the time is up.") from None
         except OSError as error:
             raise Unfinished(str(error)) from None
+        if done.returncode == 128 + signal.SIGTERM:
+            raise Interrupted("It was sent SIGTERM.")
         if done.returncode:
             print(done.stderr[-4000:], file=sys.stderr)
             raise Unfinished(f"It ended with status {done.returncode}. Its last output is above.")
@@ -102,9 +113,9 @@ class Workspace:
         return self.folder / step["path"]
 
     def history(self, step: dict) -> list[dict]:
-        """The rows that the step's attempts logged."""
-        files = sorted(self.output(step).parent.glob("*.work/history.jsonl"))
-        return [json.loads(line) for file in files for line in file.read_text().splitlines()]
+        """The rows that the step logged. An attempt's file begins with those that it resumed from."""
+        file = self.output(step).with_suffix(".work") / "history.jsonl"
+        return [json.loads(line) for line in file.read_text().splitlines()]
 
     def steady(self, step: dict, metric: str) -> float:
         """Sum a metric over the training steps after the first."""
@@ -132,6 +143,9 @@ class Check:
             part(self)
         except Unfinished as error:
             self.add(part.__name__.title(), str(error), False)
+        except Exception:  # The GPU is paid for, so the other parts still run.
+            traceback.print_exc()
+            self.add(part.__name__.title(), "It raised the error above.", False)
 
     def add(self, *row, **figures: object) -> None:
         self.report.add(self.name, *row, **figures)
@@ -145,17 +159,20 @@ class Check:
 
     def resume(self) -> None:
         def train(store: str, preempted: bool) -> dict:
-            return space.launch("dpo", f"preempted={preempted}", store=store, env=SHARING)["train_dpo"]
+            launch = partial(space.launch, "dpo", f"preempted={preempted}", store=store, env=SHARING)
+            with suppress(Interrupted):
+                return launch()["train_dpo"]
+            return launch()["train_dpo"]
 
         space = self.shallow
         with ThreadPoolExecutor() as pool:
             runs = list(pool.map(train, ("undisturbed", "preempted"), (False, True)))
         weights = {(space.output(run) / "adapter_model.safetensors").read_bytes() for run in runs}
         losses = {tuple(curve(space.history(run), "train/loss")) for run in runs}
-        processes = len({claim["holder"]["pid"] for claim in space.records(runs[1], "claim")})
-        is_same = len(weights) == len(losses) == 1
-        text = f"{'the same' if is_same else 'other'} weights and losses, from {processes} processes"
-        self.add("Resume", text, is_same and processes == 2)
+        claims, is_same = space.records(runs[1], "claim"), len(weights) == len(losses) == 1
+        has_resumed = len({claim["holder"]["pid"] for claim in claims}) == 2 and claims[-1]["checkpoints"]
+        text = f"{'the same' if is_same else 'other'} weights and losses" if has_resumed else "no resume"
+        self.add("Resume", f"{text}, in a new process", bool(is_same and has_resumed))
 
     def quote(self) -> None:
         inputs.write(self.whole.folder, self.whole.size)
@@ -176,6 +193,7 @@ class Check:
         quotes, usages = [], []
         for method in ("dpo", "sft"):
             step, quote = self.timed[f"train_{method}"], self.quoted[f"train_{method}"]["quote"]
+            expected = (quote["seconds"] or math.nan) / space.size.steps  # None for a GPU not in the table
             seconds, flops = (space.steady(step, name) for name in ("time/step", "throughput/flops"))
             usage, rate, count = (
                 space.records(step, "end")[-1]["usage"],
@@ -183,18 +201,20 @@ class Check:
                 space.size.steps - 1,
             )
             text = (
-                f"{seconds / count:.3f} s a step (quoted {quote['seconds'] / space.size.steps:.3f}), "
+                f"{seconds / count:.3f} s a step (quoted {expected:.3f}), "
                 f"{rate / 1e12:.3g} TFLOP/s, {rate / peak:.0%} of peak, "
                 f"{space.steady(step, 'throughput/padding') / count:.0%} padding"
             )
             plan = json.loads((space.output(step) / "profile.json").read_bytes())
             self.add(method.upper(), text, flops_per_second=rate, quote=quote, usage=usage, plan=plan)
-            quotes.append(quote["memory_needed"])
+            quotes.append(quote["memory_needed"] or 0)
             usages.append(usage["memory"] or 0)  # None if its process had a higher peak before.
         rate = space.size.batch_size * space.size.new_tokens / found["sampling_seconds"]
         self.add("Sampling", f"{rate:.0f} tokens/s", tokens_per_second=rate)
         text = f"training was quoted {max(quotes) / 1e9:.2f} GB, and took {max(usages) / 1e9:.2f} GB"
-        is_safe = max(usages) <= max(quotes) if found["peak_flops"] and any(usages) else None
+        is_safe = (
+            max(usages) <= max(quotes) if found["device"] != "cpu" and all(quotes) and any(usages) else None
+        )
         self.add("Memory", text, is_safe, quoted=max(quotes), measured=max(usages))
 
     def baseline(self) -> None:

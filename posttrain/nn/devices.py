@@ -2,6 +2,8 @@
 
 import ctypes
 import functools
+import math
+import time
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
@@ -23,7 +25,7 @@ FSDP_AXES = {"embed": "data"}  # Weights, gradients and optimizer state are shar
 _BATCH_AXES = {"batch": "data"}
 _FETCH_SECONDS = 3600
 _COMPILE_EVENTS = ("/jaxpr_to_mlir_module_duration", "/backend_compile_duration")
-_compile_times: list[float] = []
+_compile_spans: list[tuple[float, float]] = []
 _compilations: Counter[str] = Counter()
 
 # Async dispatch runs one CPU program at a time. Without it, each runs in the thread that calls it.
@@ -61,8 +63,11 @@ def is_low_precision(precision: str) -> bool:
 
 
 def compile_seconds() -> float:
-    """Return the time that this process has spent compiling so far."""
-    return sum(_compile_times)
+    """Return the time that this process has spent compiling so far. What overlaps counts once."""
+    total, reached = 0.0, -math.inf
+    for start, end in sorted(_compile_spans):
+        total, reached = total + max(0, end - max(start, reached)), max(end, reached)
+    return total
 
 
 def compilations(function: Callable) -> int:
@@ -112,6 +117,6 @@ def scalars(**values: float) -> dict[str, np.ndarray]:
 
 def _record_compilation(event: str, duration_secs: float, **details: str | int) -> None:
     if event.endswith(_COMPILE_EVENTS):
-        _compile_times.append(duration_secs)
+        _compile_spans.append(((now := time.perf_counter()) - duration_secs, now))
     if event.endswith(_COMPILE_EVENTS[-1]):
         _compilations[str(details.get("fun_name"))] += 1

@@ -37,8 +37,9 @@ def sample(
 
 
 def preempt(pair) -> float:
-    """Stand in for a metric, and send this worker a preemption notice before its first step."""
+    """Stand in for a metric, and signal the launch and this worker before the first step."""
     if (pair.chosen == pair.ref_chosen).all():
+        os.kill(os.getppid(), signal.SIGTERM)
         os.kill(os.getpid(), signal.SIGTERM)
     return pair.chosen
 

@@ -112,3 +112,8 @@ def test_lowered_for_four_accelerators_no_head_has_a_quadratic_array_and_nothing
         assert "4x4096x56xbf16" in program  # the MLP's activations
         quadratic = set(re.findall(r"<([\dx]*)4096x4096x", program))
         assert quadratic <= ({"1x", "1x1x", "4x1x"} if kernel is Kernel.FUSED else set())  # the masks
+
+
+def test_training_imports_neither_levanter_nor_transformers():
+    code = "import sys, posttrain.train.trainer; assert not {'levanter', 'transformers'} & sys.modules.keys()"
+    subprocess.run([sys.executable, "-c", code], check=True)

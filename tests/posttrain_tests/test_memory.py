@@ -20,7 +20,7 @@ from posttrain.nn import devices, models
 from posttrain.objectives.losses import Preference
 from posttrain.planning.bin_packing import Shape
 from posttrain.planning.cost_model import CostModel
-from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans, with_overhead
+from posttrain.planning.execution_plan import ExecutionPlan, Kernel, Workload, candidate_plans, with_overhead
 from posttrain.train import update
 from posttrain.train.plan_selection import select_plan
 from tests.posttrain_tests import tiny
@@ -113,6 +113,19 @@ def test_each_retry_halves_the_rows_once_however_often_the_step_resumes(tmp_path
     assert [length_after(retries, resuming=True) for retries in (1, 0)] == [second, second]
     assert length_after(2, resuming=True) <= second // 2
     assert length_after(4, resuming=None) == first  # on larger hardware
+
+
+def test_a_saved_plan_is_reused_unless_its_kernel_is_no_longer_the_choice(tmp_path):
+    load, ctx = load_of(pairs(8, 8, 4), 8), Context(tmp_path)
+    costs = CostModel(
+        folders.read_architecture(Path(tiny.build_tiny_model(tmp_path / "model"))), "float32", True
+    )
+    fresh = select_plan(ctx, costs, load, None)
+    saved, ctx.last_checkpoint = replace(fresh, lanes=3), Checkpoint(1, tmp_path)
+    saved.save(tmp_path)
+    assert select_plan(ctx, costs, load, None) == saved
+    replace(saved, attention=Kernel.FUSED).save(tmp_path)  # which 0.1.0 chose in float32 too
+    assert select_plan(ctx, costs, load, None) == fresh
 
 
 def test_a_step_that_was_given_an_accelerator_does_not_use_the_cpu_unasked(monkeypatch):
