@@ -26,7 +26,7 @@ _MAX_LANES = 4
 _NO_FUSED_KERNEL = re.compile("T4|V100|Tesla|Quadro|TITAN|GTX|RTX.20..(?! Ada)|RTX.50[5-9]0|RTX.PRO|GB10")
 _LONGEST_FUSED = 16384  # Its mask is quadratic: 2 GB for a pair of such sequences.
 # Besides arrays, a host's memory holds the interpreter, the libraries and the compiler's heap.
-_PROCESS_BYTES = 850 * 10**6
+_PROCESS_BYTES = 950 * 10**6
 _USABLE_MEMORY_FRACTION = 0.9
 
 
