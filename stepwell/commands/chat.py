@@ -64,6 +64,8 @@ def _talk(conversation: "Conversation", opening: list[dict]) -> None:
             continue
         asked, answer = [*messages, {"role": "user", "content": line}], ""
         try:
+            if any("\udc80" <= each <= "\udcff" for each in line):  # bytes that Python could not decode
+                raise UsageError(f"{line[:60]!a} is not {sys.stdin.encoding} text. Convert the input.")
             for piece in conversation.answer(asked):
                 print(printable(piece), end="", flush=True)
                 answer += piece
@@ -85,5 +87,5 @@ def _lines() -> Iterator[str]:
         print("/reset starts again, Ctrl-C stops an answer, and Ctrl-D leaves.", file=sys.stderr)
     with contextlib.suppress(EOFError):
         while True:
-            if line := input("> " if is_terminal else "").strip():
+            if line := input("> " if is_terminal else "").removeprefix("\ufeff").strip():
                 yield line

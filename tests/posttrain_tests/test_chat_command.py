@@ -27,11 +27,13 @@ def chat(monkeypatch, capsys):
 def test_a_conversation_remembers_its_turns_until_it_is_reset(chat, tmp_path):
     model = build_tiny_model(tmp_path)
     first, second = (chat(typed, model, "--temperature", 0) for typed in ("red cat\n", "\nmoon"))
-    assert chat("red cat\n/reset\nmoon\n", model, "--temperature", 0) == first + second
+    assert chat("\ufeffred cat\n/reset\nmoon\n", model, "--temperature", 0) == first + second
     both = chat("red cat\nmoon\n", model, "--temperature", 0)
     assert both.startswith(first) and both != first + second
     with pytest.raises(UsageError, match="there is room for 116"):
         chat("moon " * 200, model)
+    with pytest.raises(UsageError, match="Convert the input"):
+        chat("caf\udce9", model)
 
 
 @pytest.mark.slow
