@@ -77,7 +77,7 @@ class KVCache(NamedTuple):
         return softmax.out / softmax.total
 
 
-def in_groups(cache: Any, shared: jax.Array | None) -> Any:
+def in_groups(cache: Any, shared: jax.typing.ArrayLike | None) -> Any:
     """Split the rows into equal groups, of which each begins with as many equal tokens as `shared` says.
 
     Attention reads those once for a group. With long prompts, reading them is most of a decoding step.
