@@ -90,7 +90,7 @@ def merge_tokens(examples: Sequence[Example]) -> tuple[list[Example], np.ndarray
         previous, path = tokens, np.concatenate([path[:same], np.full(len(tokens) - same, -1)])
         answer, is_new = path[len(example.prompt) :], np.zeros(len(example.answers[0]), bool)
         is_new[example.is_scored] = answer[example.is_scored] < 0
-        answer[is_new], count = count + np.arange(is_new.sum()), count + is_new.sum()
+        answer[is_new], count = count + np.arange(is_new.sum()), count + int(is_new.sum())
         numbers[index] = answer[example.is_scored]
         if is_new.any():
             left.append(replace(example, is_scored=is_new))
