@@ -20,12 +20,13 @@ _MEAN_OF_SUITES = "lm_eval/macro_"  # A further suite changes these. Any other n
 
 def join_evaluations(runs: Sequence[Run]) -> list[Run]:
     """Fold each further evaluation into its run, which keeps its own name, config and values."""
-    shared_by = Counter(canonical(versions(run)) for run in runs)
+    code = {run: canonical(versions(run)) for run in runs}
+    shared_by = Counter(code.values())
 
     def precedence(run: Run) -> tuple[bool, int, str, int]:
         # The one that is most like the other runs comes first, so that it stays with its other seeds.
         created = str(run.metadata.get("created_at"))
-        return not run.metadata.get("group"), -shared_by[canonical(versions(run))], created, len(run.summary)
+        return not run.metadata.get("group"), -shared_by[code[run]], created, len(run.summary)
 
     joined = {run: run for run in runs}
     trainings: dict[str, list[Run]] = {}

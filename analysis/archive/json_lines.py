@@ -63,9 +63,16 @@ def _parser_of(names: tuple[str, ...]) -> Callable[[str], tuple[float, ...]]:
 
 
 @cache
-def _row_parser() -> Callable[[str], Any]:
+def _row_parser() -> Callable[[str | bytes], Any]:
     """Pick the JSON parser. msgspec's is four times as fast, but knows no NaN."""
     return import_module("msgspec.json").Decoder().decode if _has("msgspec") else json.loads
+
+
+def parse_json(data: bytes) -> Any:
+    try:
+        return _row_parser()(data)
+    except ValueError:
+        return json.loads(data)  # It also takes NaN, a byte order mark and UTF-16.
 
 
 @contextmanager

@@ -6,7 +6,6 @@ with a `runs/` folder, as a store has, is read there alone.
 """
 
 import csv
-import json
 import os
 from collections.abc import Container, Iterator
 from contextlib import suppress
@@ -15,7 +14,7 @@ from posixpath import basename, join
 from typing import Any
 
 from analysis.archive.evaluations import join_evaluations
-from analysis.archive.json_lines import HistoryFile, open_text, read_rows
+from analysis.archive.json_lines import HistoryFile, open_text, parse_json, read_rows
 from analysis.archive.locations import Location, locate
 from analysis.archive.redact import redact
 from analysis.errors import AnalysisError
@@ -144,7 +143,7 @@ def _read_system(fs: Location, path: str) -> Iterator[Row]:
 
 def _read_json(fs: Location, path: str) -> Any:
     try:
-        return json.loads(fs.read(path))
+        return parse_json(fs.read(path))
     except (ValueError, RecursionError, OSError) as error:
         raise AnalysisError(f"Cannot read {path} as JSON: {error}. Fix it, or fetch it again.") from error
 

@@ -163,7 +163,7 @@ def _group_runs(name: str, runs: list[Run], study: Study) -> list[Group]:
             guessed.intersection(differing_keys([run.config for run in runs] if guessed else []))
         ):
             study.averaged_over[label] = mixed
-        incomplete = any(_sweep_group_key(run, ignore) in unfinished for run in runs)
+        incomplete = bool(unfinished) and any(_sweep_group_key(run, ignore) in unfinished for run in runs)
         groups.append(Group(label, key, settings(runs[0], ignore), runs, incomplete))
 
     groups: list[Group] = []
@@ -203,6 +203,8 @@ def _split(runs: list[Run], ignore: Sequence[str]) -> tuple[list[list[Run]], lis
 
 def _unfinished_members(runs: list[Run]) -> list[Run]:
     """Find sweep members that never finished. A crash in W&B may be unrelated to the settings."""
+    if all(run.finished for run in runs):
+        return []
     members = [run for run in runs if _hashes(run) and run.metadata.get("group")]
     attempts = _partition(members, lambda run: [settings(run), seeds(run)])
     return [run for alike in attempts if not any(run.finished for run in alike) for run in alike]
@@ -230,16 +232,17 @@ def _partition(runs: Iterable[Run], key: Callable[[Run], Any]) -> list[list[Run]
 def _deduplicate(runs: list[Run], study: Study) -> list[Run]:
     """Drop duplicate runs, which would count as further seeds that agree perfectly."""
     # Of two copies, the one whose code most runs share is kept, so that it stays with its other seeds.
-    codes = Counter(canonical(versions(run)) for run in runs)
+    code = {run: canonical(versions(run)) for run in runs}
+    shared_by = Counter(code.values())
 
     def preference(run: Run) -> tuple[float | str, ...]:
         created = str(run.metadata.get("created_at") or "")
-        return run.finished, codes[canonical(versions(run))], len(_hashes(run)), run.last_step or 0, created
+        return run.finished, shared_by[code[run]], len(_hashes(run)), run.last_step or 0, created
 
     duplicates = {}
     for alike in _partition(runs, lambda run: [settings(run), seeds(run)]):
         originals: list[Run] = []
-        for run in sorted(alike, key=preference, reverse=True):
+        for run in sorted(alike, key=preference, reverse=True) if alike[1:] else ():
             if original := next((other for other in originals if _is_duplicate(run, other)), None):
                 duplicates[run] = f"the same work as {original.name} in {original.source}"
             else:

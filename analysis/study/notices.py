@@ -109,7 +109,7 @@ def _seeds(study: Study) -> Iterator[Notice]:
         yield Notice("seeds", "Different numbers of seeds", f"Finished runs: {text}.")
     repeating = []
     for group in study.ranked:
-        used = [canonical(seeds(run)) for run in group.finished if seeds(run)]
+        used = [canonical(own) for run in group.finished if (own := seeds(run))]
         if len(set(used)) < len(used) and not study.question.ignore:
             repeating.append(group.label)
     if repeating:

@@ -23,5 +23,6 @@ def run(args: Namespace) -> int:
         raise AnalysisError("Name the metric to rank by, with --maximize or --minimize.")
     lengths = {run: run.last_step or last_step(run.curves()) for run in study.runs}
     verdict, found = make_verdict(study), find_notices(study, lengths)
-    print_result(args, ranking_as_json(study, verdict, found), ranking_text(study, verdict, found))
+    document = args.json and ranking_as_json(study, verdict, found)
+    print_result(args, document, ranking_text(study, verdict, found))
     return 0
