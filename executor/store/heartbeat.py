@@ -43,6 +43,12 @@ class Status:
         except ValueError:
             return cls()
 
+    def changed(self, changes: dict[str, Any]) -> "Status":
+        """Like `dataclasses.replace`, which would take as long as the rest of `ctx.log`."""
+        status = object.__new__(Status)
+        vars(status).update(vars(self), **changes)
+        return status
+
     @property
     def charges(self) -> list[float | None]:
         return [*([self.charged] if self.charged else []), *([None] if self.has_unpriced_charge else [])]

@@ -315,9 +315,9 @@ class AttemptContext:
 
     def _update(self, **changes: Any) -> None:
         before, now = vars(self.status), time.monotonic()
-        self.status = Status(**before | changes)
+        self.status = self.status.changed(changes)
         self._longest_gap, self._last_active = max(self._longest_gap, now - self._last_active), now
-        is_news = any(changes[name] != before[name] for name in changes.keys() - _ROUTINE)
+        is_news = (rare := changes.keys() - _ROUTINE) and any(changes[name] != before[name] for name in rare)
         if is_news or now - self._last_emitted > _UPDATE_SECONDS:
             self._last_emitted = self._last_active
             self._emit(Update(self._claim.hash, self.status))

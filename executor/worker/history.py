@@ -16,7 +16,7 @@ from executor.store.records import history_rows
 from stepwell_common import secrets
 
 _SYSTEM_METRICS_SECONDS = 1.0
-_encode = json.JSONEncoder(check_circular=False).encode
+_NUMBERS = frozenset({int, float})
 
 
 class History:
@@ -51,10 +51,11 @@ class History:
             step = self.last_steps.get("_step", -1) + 1 if step is None else operator.index(step)
             now = time.monotonic()
             system = self._system_metrics(step, now)
-            row = {"_step": step, "_runtime": now - self._started, "_timestamp": time.time(), **system}
+            runtime = int((now - self._started) * 1e6) / 1e6  # Further digits only take time and room.
+            row = {"_step": step, "_runtime": runtime, "_timestamp": time.time(), **system}
             row |= values
             row["_step"] = step
-            self._write(f"{_encode(row)}\n".encode())
+            self._write(_line(row).encode())
             if system:
                 self._close()
             self.last_steps |= dict.fromkeys(row, step)
@@ -82,9 +83,25 @@ class History:
         return memory_metrics() | rate
 
 
+def _line(row: dict[str, Any]) -> str:
+    """A row as a line of JSON. Finite numbers go into a template, which takes half the time."""
+    values = tuple(row.values())
+    try:
+        if _NUMBERS.issuperset(map(type, values)) and math.isfinite(sum(values)):
+            return _template(*row) % values
+    except OverflowError:
+        pass
+    return json.dumps(row) + "\n"
+
+
+@functools.lru_cache(maxsize=64)
+def _template(*names: str) -> str:
+    return "{" + ", ".join(json.dumps(name).replace("%", "%%") + ": %r" for name in names) + "}\n"
+
+
 def _masked(metrics: Mapping[str, Any]) -> Mapping[str, Any]:
     """The metrics as JSON values, without secrets. Most rows are plain numbers under names seen before."""
-    is_plain = {int, float}.issuperset(map(type, metrics.values()))
+    is_plain = _NUMBERS.issuperset(map(type, metrics.values()))
     if is_plain and _are_plain_names(tuple(metrics), secrets.known_values()):
         return metrics
     return secrets.mask_data({name: _metric_value(name, value) for name, value in metrics.items()})

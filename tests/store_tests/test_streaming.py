@@ -102,6 +102,13 @@ def test_each_row_can_be_read_at_once_and_a_resume_keeps_those_before_the_checkp
     assert losses(second) == [3, 2.5, 1]
 
 
+@pytest.mark.parametrize("value", [1, -0.0, 1e-7, 1e22, 10**400, math.nan, -math.inf, True, None, "text"])
+def test_a_row_is_written_as_json_writes_it(tmp_path, value):
+    history = History(str(tmp_path / "history.jsonl"))
+    rows = [history.append({'top 1%s "é"': value}, step) for step in (0, 1)]
+    assert (tmp_path / "history.jsonl").read_bytes() == as_lines(rows)
+
+
 def test_a_name_that_turns_out_to_hold_a_secret_is_masked_from_then_on():
     history, metrics = History(None), {"score/q7Zr2mXw9kLp": 1}
     assert "score/q7Zr2mXw9kLp" in history.append(metrics, 0)
