@@ -266,7 +266,7 @@ def main() -> int:
     args = arguments()
     deadline, report = time.monotonic() + 60 * args.minutes, Report(args.json)
     parts = {*args.only, *["speed"] * bool({"baseline", "determinism"} & set(args.only))}
-    os.environ["HF_HUB_OFFLINE"] = "1"
+    os.environ |= {"HF_HUB_OFFLINE": "1", "STEPWELL_IGNORE_EDITS": "1"}  # Its stores are new anyway.
     os.environ["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT), os.environ.get("PYTHONPATH")]))
     if gpus():
         os.environ["CUDA_VISIBLE_DEVICES"] = os.environ.get("CUDA_VISIBLE_DEVICES", "0").partition(",")[0]

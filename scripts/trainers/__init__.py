@@ -18,6 +18,8 @@ import psutil
 
 # Stepwell asks for huge pages itself, so the peers get them too.
 _FOR_ALL = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "WANDB_MODE": "disabled"}
+# In a clone with edits to posttrain, a launch with an empty cache takes seconds to hash them.
+_FOR_ALL |= {"STEPWELL_IGNORE_EDITS": "1"}
 SAMPLE_SECONDS = 0.1
 ALL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
