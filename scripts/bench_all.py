@@ -110,6 +110,8 @@ def filled_store(project: Project) -> Iterator[Row]:
     with project.once() as is_new:
         if is_new:
             yield Row("script, cold", project.run("experiment.py", 1), f"steps {project.size}")
+    for reader in ("sizes", "records", "rank"):  # Or a long command's only run would time the disk.
+        project.run(f"plain.py {reader}", 1)
 
 
 @on_a_store
