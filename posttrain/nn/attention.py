@@ -114,9 +114,9 @@ def _cudnn(
         visible = jnp.arange(length)[:, None] < ends[:, None, :]
         if window:
             visible &= at[:, :, None] - at[:, None, :] < window
-        by_token = (each.reshape(rows, -1, length, head).swapaxes(1, 2) for each in (q, k, v))
+        q, k, v = (each.reshape(rows, -1, length, head).swapaxes(1, 2) for each in (q, k, v))
         out = jax.nn.dot_product_attention(
-            *by_token, mask=visible[:, None], scale=1.0, is_causal=True, implementation="cudnn"
+            q, k, v, mask=visible[:, None], scale=1.0, is_causal=True, implementation="cudnn"
         )
         return out.swapaxes(1, 2).reshape(rows, kv_heads, group, length, head)
 

@@ -168,7 +168,7 @@ def _target_logprobs(
 
         def with_slope(hidden: jax.Array, targets: jax.Array) -> tuple[jax.Array, jax.Array]:
             found, pull_back = jax.vjp(lambda hidden: of_chunk(head, hidden, targets), hidden)
-            return found, *pull_back(jnp.ones_like(found))
+            return found, pull_back(jnp.ones_like(found))[0]
 
         found, slope = chunks(with_slope, hidden, targets)
         return found, (slope.astype(found.dtype) * tangents[1]).sum(axis=-1)
