@@ -60,7 +60,8 @@ def test_steps_code_sources_and_secrets_travel_and_each_input_crosses_once(fleet
         8,
         EAST,
     )
-    steps = project.run(DB_PASS="hunter2-xyz").steps
+    # The listing lacks the source, which travels apart from the code.
+    steps = project.run(DB_PASS="hunter2-xyz", STEPWELL_UNTRACKED="[corpus.txt]").steps
     folder, shipped, secret = steps.pop("count")["result"]
     assert folder != str(project.folder) and secret == "zyx-2retnuh"
     assert shipped == ["experiment.py", "helper.py", "prompt.txt", "stepwell.toml"]
