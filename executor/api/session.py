@@ -1,10 +1,9 @@
 """Run a graph in rounds, as a sweep does, and read the metrics that its steps logged."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from executor import tracking
 from executor.cost.quotes import ExpectedFraction
 from executor.driver.budget.report import CostReport
 from executor.driver.display.graph import draw
@@ -18,10 +17,13 @@ from executor.plan.state import State, StepState
 from executor.store.appended import read_history
 from executor.store.derived import Derived
 from executor.store.launches import Member
+from executor.store.ledger import Head
 from executor.store.records import Outcome
 from executor.store.stored_steps import read_steps
 from executor.tracking.runs import MemberRun, run_reader
 from executor.worker.jobs import Pause
+
+_NO_ATTEMPT = Head()
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,22 @@ def histories(session: Session, plan: Plan, hash: str) -> list[History]:
     return found[::-1]
 
 
+def heads_of(session: Session, members: Iterable[Member]) -> list[Head]:
+    """The latest attempt at each step of these members, even one that this launch does not need."""
+    steps, hashes = session.steps, dict.fromkeys(hash for member in members for hash in member.steps)
+    others = session.ledger.heads(hash for hash in hashes if hash not in steps)
+    return [steps[hash].head if hash in steps else others.get(hash, _NO_ATTEMPT) for hash in hashes]
+
+
 def summaries(session: Session, members: Collection[Member]) -> list[dict[str, Any]]:
     """Each finished member's final metrics and results, under the names that reports use."""
     ledger, attempts = session.ledger, session.steps.used_attempts()
     outputs = ([session.steps[hash].output for hash in member.steps] for member in members)
-    keys = [" ".join(f"{it.hash[:8]}{it.commit.id}" for it in each if it) for each in outputs]
-    cache = Derived("summaries", ledger.files.root, tracking.__path__)
+    # A later attempt may repeat a commit under another name, which its metrics' names may hold.
+    keys = [
+        " ".join(f"{it.hash[:8]}.{it.commit.attempt}.{it.commit.id}" for it in each if it) for each in outputs
+    ]
+    cache = Derived("summaries", ledger.files.root)
     known = cache.read()
     unread = {key: member for key, member in zip(keys, members, strict=True) if key not in known}
     hashes = {hash for member in unread.values() for hash in member.steps}

@@ -14,6 +14,7 @@ from executor.gc.folders import Kind
 from executor.gc.inventory import FolderFiles, merged, take_inventory
 from executor.gc.liveness import Roots
 from executor.store import cache, fetched, holds, space
+from executor.store.derived import forget_derived
 from executor.store.ledger import Ledger
 
 _MAX_ROUNDS = 5
@@ -32,6 +33,7 @@ def collect(
         garbage = [item for item in take_inventory(ledger, roots, include).garbage if item.url in urls]
         if _retire(ledger, round, merged(item.folder.retires for item in garbage)):
             holds.drop_dead_holds(ledger)
+            forget_derived(ledger.files.root)
             return [item for item in garbage if _remove(item)]
     raise StoreError("Launches kept starting while gc was looking, so it removed nothing. Run it again.")
 

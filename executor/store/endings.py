@@ -24,7 +24,7 @@ def remember_endings(ledger: Ledger, endings: Collection[Ending]) -> None:
 
 
 def _copy(ledger: Ledger) -> Derived:
-    return Derived("endings", ledger.files.root, [])
+    return Derived("endings", ledger.files.root)
 
 
 def _key(hash: str, commit: Commit | Ending) -> str:

@@ -10,7 +10,6 @@ from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from executor.cost import prices
 from executor.cost.prices import Cost, charges
 from executor.store.derived import MANY, Derived
 from executor.store.ledger import Commit, Head, Ledger
@@ -76,7 +75,7 @@ def _recall(ledger: Ledger, heads: Mapping[str, Head]) -> dict[str, _Status]:
 
 
 def _derived(ledger: Ledger) -> Derived:
-    return Derived("statuses", ledger.files.root, [__file__, prices.__file__])
+    return Derived("statuses", ledger.files.root)
 
 
 def _key(hash: str, commit: Commit) -> str:

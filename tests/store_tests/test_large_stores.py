@@ -2,11 +2,13 @@
 
 import json
 import os
+import shutil
+import time
 
 import pytest
 
 from executor.api import Store
-from executor.store import bucket
+from executor.store import bucket, derived
 from executor.store.cache import cache_root
 from executor.store.derived import MANY, Derived
 from executor.store.files import Disk
@@ -77,15 +79,42 @@ def test_runs_that_are_up_to_date_cost_no_record_and_the_others_are_written_agai
 
 def test_derived_values_survive_merging_and_damage_but_not_an_edit_to_their_code(tmp_path):
     (code := tmp_path / "code.py").touch()
-    for number in range(70):
-        Derived("kind", "store", [code]).update({"latest": number, str(number): [number]})
-    files = sorted((cache_root() / "derived").glob("*/*"))
-    assert len(files) <= 32 and len(Derived("kind", "store", [code]).read()) == 71
-    files[-1].write_bytes(files[-1].read_bytes()[:-3])
-    assert Derived("kind", "store", [code]).read()["latest"] == 68
-    assert Derived("kind", "another store", [code]).read() == {}
     os.utime(code, (1, 1))
-    assert Derived("kind", "store", [code]).read() == {}
+    shutil.rmtree(cache_root() / "derived", ignore_errors=True)
+    for number in range(70):
+        Derived("kind", "store", [tmp_path]).update({"latest": number, str(number): [number]})
+    files = sorted((cache_root() / "derived").glob("*/*"))
+    assert len(files) <= 32 and len(Derived("kind", "store", [tmp_path]).read()) == 71
+    whole = files[-1].read_bytes()
+    for damaged in (whole[:-3], whole.replace(bytes([69]), bytes([96])), b"N"):
+        files[-1].write_bytes(damaged)
+        assert Derived("kind", "store", [tmp_path]).read()["latest"] == 68
+    assert Derived("kind", "another store", [tmp_path]).read() == {}
+    code.write_text("edited = True")
+    os.utime(code, (1, 1))
+    assert Derived("kind", "store", [tmp_path]).read() == {}
+
+
+def test_derived_values_go_with_age_beyond_a_total_size_and_with_gc(shelf, monkeypatch):
+    def stores_known():
+        return [store for store in ("a", "b", "c", shelf.files.root) if Derived("kind", store).read()]
+
+    def add(store, days_ago):
+        before = set(cache_root().glob("derived/*"))
+        Derived("kind", store).update({"value": bytes(1000)})
+        (folder,) = set(cache_root().glob("derived/*")) - before
+        os.utime(folder, (time.time() - days_ago * 86400,) * 2)
+
+    shutil.rmtree(cache_root() / "derived", ignore_errors=True)
+    monkeypatch.setattr(derived, "_MAX_TOTAL_BYTES", 2500)
+    add("a", days_ago=31)
+    add("b", days_ago=2)
+    assert stores_known() == ["b"]
+    add("c", days_ago=1)
+    add(shelf.files.root, days_ago=0)
+    assert stores_known() == ["c", shelf.files.root]
+    shelf.gc()
+    assert stores_known() == ["c"]
 
 
 @pytest.mark.parametrize("service", ["bucket", "gcs_bucket"])
