@@ -101,7 +101,7 @@ class Launch:
         finally:
             restore_imports()
             if report.was_live or not (args.dry_run or status is None):
-                page = report.finish(session.steps)
+                page = report.finish(session)
             if args.json:
                 document = _as_json(driver, session) | {"report": page and str(page)}
                 document["verdict"] = report.verdict and report.verdict.as_dict()

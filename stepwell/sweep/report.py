@@ -10,7 +10,6 @@ import signal
 import subprocess
 import sys
 import threading
-from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -27,7 +26,7 @@ if TYPE_CHECKING:
     from analysis.report.downsampling import CurveCache
     from analysis.report.write import Report
     from analysis.study.significance import Verdict
-    from executor.api.session import StepState
+    from executor.api.session import Session
     from stepwell.sweep.driver import SweepDriver
 
 _FOLLOW = "import sys; sys.path.insert(0, sys.argv[1]); from stepwell.sweep.report import follow; follow()"
@@ -89,10 +88,10 @@ class SweepReport:
                 self._follower.kill()
                 self._follower.wait()
 
-    def finish(self, steps: Mapping[str, "StepState"]) -> Path | None:
+    def finish(self, session: "Session") -> Path | None:
         """Write the final page, and print its verdict and its path."""
         try:
-            verdict = self._write_unless_current(steps)
+            verdict = self._write_unless_current(session)
         except Exception as error:  # Days of training have succeeded, and the exit status must say so.
             cause = error if isinstance(error, AnalysisError | OSError) else repr(error)
             print(printable(f"No report was written. {cause}"), file=sys.stderr)
@@ -105,22 +104,23 @@ class SweepReport:
         self.print_path()
         return self.page
 
-    def _write_unless_current(self, steps: Mapping[str, "StepState"]) -> "Verdict":
+    def _write_unless_current(self, session: "Session") -> "Verdict":
         """Write the page, unless this machine last wrote it from the same attempts and it is untouched."""
         from analysis.study.significance import Verdict
+        from executor.api.session import heads_of
 
-        request, names = self._request(), [member.name for member in self._driver.members.unique]
+        request, members = self._request(), self._driver.members.unique
         # Attempts only ever count up, so if they are as before, nothing else has happened in between.
-        heads = [step.head for step in steps.values()]
+        heads = heads_of(session, members)
         attempts = [(it.attempt, it.retired_up_to, it.commit and it.commit.id) for it in heads]
-        sources = digest([vars(request), names, attempts])
+        sources = digest([vars(request), [member.name for member in members], attempts])
         written = Derived("reports", self._store, [Path(errors.__file__).parent, Path(__file__).parent])
         match written.read().get(request.page):
             case (before, files, verdict) if (before, files) == (sources, self._stamps()):
                 if _has_runs(request):
                     return Verdict(**verdict)
         report = _write(request)
-        if report.is_final and all(head.ended for head in heads):
+        if report.is_final and all(head.ended or not head.attempt for head in heads):
             written.update({request.page: (sources, self._stamps(), report.verdict.as_dict())})
         return report.verdict
 

@@ -66,7 +66,9 @@ def test_a_cached_sweep_leaves_its_page_alone_until_that_or_a_run_changes(lab):
         assert lab.sweep(*flags).json["verdict"] == first["verdict"]
         return bool(stamp.read_text())
 
-    lab.write("matrix: {lr: [4, 5]}\nbase: {steps: 2, seed: 1}\nselect: {maximize: score}")
+    lab.write(
+        "matrix: {lr: [4, 5]}\nbase: {steps: 2, seed: 1}\nselect: {maximize: score, winner_only: export}"
+    )
     reports = Path((first := lab.sweep().json)["report"]).parent
     assert "lr=5" in first["verdict"]["headline"] and not is_written_again()
     (reports / "sweep.html").write_text("")
@@ -74,3 +76,5 @@ def test_a_cached_sweep_leaves_its_page_alone_until_that_or_a_run_changes(lab):
     shutil.rmtree(reports.parent / "runs")
     assert is_written_again()
     assert is_written_again("--force", "lr5/export")
+    lab.project.run("lr=4", "steps=2", "seed=1")  # It exports the loser, which the sweep has no need to plan.
+    assert is_written_again()
