@@ -45,7 +45,7 @@ class _NumberParser:
             try:
                 self._parse = self._parse or _parser_of(self._names)
                 return self._names, self._parse(line)
-            except ValueError:
+            except _parser_errors():
                 self._alike, self._parse = 0, None
         names = tuple(row) if isinstance(row := _row_parser()(line), dict) else ()
         self._names, self._alike = names, self._alike + 1 if names == self._names else 0
@@ -68,10 +68,16 @@ def _row_parser() -> Callable[[str | bytes], Any]:
     return import_module("msgspec.json").Decoder().decode if _has("msgspec") else json.loads
 
 
+@cache
+def _parser_errors() -> tuple[type[Exception], ...]:
+    """Older releases of msgspec, which another package may have installed, raise no `ValueError`."""
+    return (ValueError, import_module("msgspec").MsgspecError) if _has("msgspec") else (ValueError,)
+
+
 def parse_json(data: bytes) -> Any:
     try:
         return _row_parser()(data)
-    except ValueError:
+    except _parser_errors():
         return json.loads(data)  # It also takes NaN, a byte order mark and UTF-16.
 
 
@@ -115,7 +121,7 @@ def _read(fs: Location, path: str, complete: bool, parse: Callable[[str], Any]) 
             for line_number, line in enumerate(lines, 1):  # noqa: B007
                 try:
                     row = parse(line)
-                except ValueError:
+                except _parser_errors():
                     if line.isspace():
                         continue
                     try:
@@ -128,7 +134,11 @@ def _read(fs: Location, path: str, complete: bool, parse: Callable[[str], Any]) 
                     raise ValueError("each line must be a JSON object")
                 yield flatten_metrics(row) if isinstance(row, dict) and line.find("{", 1) > 0 else row
     except (EOFError, ValueError, RecursionError, OSError) as error:
-        if complete or not isinstance(error, EOFError):
+        is_cut_off = isinstance(error, EOFError)
+        if isinstance(error, UnicodeDecodeError):  # Raised for a whole chunk, before any of its lines.
+            line_number += 1 + error.object.count(b"\n", 0, error.start)
+            is_cut_off = error.reason == "unexpected end of data"
+        if complete or not is_cut_off:
             reason = re.sub(r"(:| at) line \d+ column.*", "", str(error))  # the parser saw only one line
             raise AnalysisError(
                 f"{path} is damaged at line {max(line_number, 1)}: {reason}. Fix it, or fetch it again."

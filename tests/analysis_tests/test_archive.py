@@ -6,6 +6,8 @@ import pytest
 
 import analysis
 from analysis import AnalysisError, Run, read_archive
+from analysis.archive import json_lines
+from analysis.archive.locations import Local
 from analysis.archive.redact import redact, redact_text
 from tests.analysis_tests.archives import history, write_run
 
@@ -143,3 +145,25 @@ def test_a_run_of_alike_rows_gives_the_same_curves_whatever_interrupts_it(tmp_pa
         110,
         [(71, 1)],
     )
+
+
+def test_bad_bytes_are_reported_at_their_line_unless_a_kill_cut_a_character(tmp_path):
+    def read(data, complete):
+        (path := tmp_path / "history.jsonl").write_bytes(b'{"loss": 1}\n' * 20_000 + data)
+        return list(json_lines.read_rows(Local(), str(path), complete))
+
+    cut = '{"note": "é'.encode()[:-1]
+    assert len(read(cut, complete=False)) == 20_000
+    for data, complete in ((cut, True), (b'{"note": "\xff"}\n{}\n', False)):
+        with pytest.raises(AnalysisError, match="damaged at line 20001:"):
+            read(data, complete)
+
+
+def test_nan_is_read_with_a_msgspec_whose_errors_are_no_value_errors(tmp_path, monkeypatch):
+    def refuse(_):
+        raise pytest.importorskip("msgspec").MsgspecError
+
+    monkeypatch.setattr(json_lines, "_row_parser", lambda: refuse)
+    (path := tmp_path / "history.jsonl").write_text('{"loss": NaN}')
+    rows = [json_lines.parse_json(path.read_bytes()), *json_lines.read_rows(Local(), str(path), True)]
+    assert [str(row["loss"]) for row in rows] == ["nan", "nan"]
