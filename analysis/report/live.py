@@ -15,7 +15,8 @@ from analysis.archive.files import write_bytes
 from analysis.errors import AnalysisError
 
 _MIN_SECONDS, _MAX_SECONDS = 2, 30
-_REST_FACTOR = 9  # Updates take at most a tenth of a core from the runs that they show.
+# Updates take at most a tenth of a core from the runs that they show, and slow ones down to a fiftieth.
+_REST_FACTOR, _MAX_REST_FACTOR = 9, 49
 _WAITING = """<!doctype html>
 <meta charset="utf-8"><meta http-equiv="refresh" content="1"><meta name="color-scheme" content="light dark">
 <title>Starting</title><p style="font: 14px system-ui; margin: 28px">The sweep is starting…</p>
@@ -71,7 +72,8 @@ class Watcher:
             before = time.process_time()
             self._try_update()
             # The first update also pays for imports, and for the runs that have finished.
-            rest = _REST_FACTOR * (time.process_time() - before) if turn else 0
+            spent = time.process_time() - before if turn else 0
+            rest = spent * min(_REST_FACTOR * max(spent, 1), _MAX_REST_FACTOR)
             seconds = max(rest, self._interval(time.monotonic() - started))
             announce(
                 self.page, revision=self.revision, time=time.time(), seconds=seconds, problem=self.problem
