@@ -16,6 +16,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from analysis.errors import AnalysisError
+from stepwell_common.numbers import to_float
 from stepwell_common.text import suggest
 from stepwell_common.yaml_file import Entry
 
@@ -136,7 +137,7 @@ def score_group[Key](key: Key, finals: Sequence[Mapping[str, Any]]) -> GroupScor
     for final in finals:
         for name, value in final.items():
             if isinstance(value, int | float):
-                values.setdefault(name, []).append(float(value))
+                values.setdefault(name, []).append(to_float(value))
     return GroupScore(key, len(finals), values, {name: mean(column) for name, column in values.items()})
 
 

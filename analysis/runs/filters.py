@@ -15,6 +15,7 @@ from typing import Any
 
 from analysis.errors import AnalysisError
 from analysis.runs.run import FIELDS, Run
+from stepwell_common.numbers import to_float
 from stepwell_common.text import suggest
 
 COMPARISONS = {"<": operator.lt, "<=": operator.le, ">": operator.gt, ">=": operator.ge}
@@ -73,7 +74,7 @@ def _matches(value: Any, text: str) -> bool:
 
 def _float(value: str | float) -> float | None:
     try:
-        return float(value)
+        return to_float(value)
     except ValueError:
         return None
 

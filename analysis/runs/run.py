@@ -17,6 +17,8 @@ from functools import cache, cached_property
 from itertools import chain, repeat
 from typing import Any, NamedTuple
 
+from stepwell_common.numbers import to_float
+
 type Row = dict[str, Any]
 type Numbers = tuple[tuple[str, ...], tuple[float, ...]]  # A row's keys, and its values.
 
@@ -234,7 +236,7 @@ def last_step(curves: Mapping[str, Curve]) -> float | None:
 def as_number(value: Any) -> float | None:
     """Convert a logged value to a float, or None. W&B sends NaN as text, and so does `default=str`."""
     if isinstance(value, (int, float)) or (isinstance(value, str) and NUMBER.fullmatch(value)):
-        return float(value)
+        return to_float(value)
     return None
 
 

@@ -10,6 +10,7 @@ import sys
 from collections.abc import Iterator
 from typing import Any
 
+from executor.errors import StoreError
 from executor.store.files import Disk, Files
 from executor.store.records import history_rows
 
@@ -64,18 +65,44 @@ def read_blocks(files: Files, key: str, start: int = 0, end: int = sys.maxsize) 
             return
 
 
-def read_lines(files: Files, key: str, end: int = sys.maxsize) -> Iterator[bytes]:
+def read_lines(files: Files, key: str, end: int = sys.maxsize, start: int = 0) -> Iterator[bytes]:
     """Stream blocks of whole lines. A last line that is being written, or was cut off, is left out."""
     rest = b""
-    for block in read_blocks(files, key, end=end):
+    for block in read_blocks(files, key, start, end):
         lines, newline, rest = (rest + block).rpartition(b"\n")
         if newline:
             yield lines + newline
 
 
+def read_rows(
+    files: Files, key: str, end: int = sys.maxsize, start: int = 0
+) -> Iterator[tuple[bytes, list[dict[str, Any]]]]:
+    """Stream a history in blocks of whole lines, each with its rows."""
+    lines_before = 0
+    for block in read_lines(files, key, end, start):
+        if (rows := _rows_or_none(block)) is None:
+            lines = enumerate(block.split(b"\n"), lines_before + 1)
+            number = next(number for number, line in lines if not _rows_or_none(line + b"\n"))
+            where = f"line {number} from byte {start}" if start else f"line {number}"
+            raise StoreError(
+                f"{files.url(key)} is damaged at {where}. Delete that line, or rerun its step with --force."
+            )
+        lines_before += len(rows)
+        yield block, rows
+
+
+def _rows_or_none(lines: bytes) -> list[dict[str, Any]] | None:
+    try:
+        rows = history_rows(lines)
+        is_whole = len(rows) == lines.count(b"\n") and all("_step" in row for row in rows)
+    except (ValueError, TypeError):
+        return None
+    return rows if is_whole else None
+
+
 def read_history(files: Files, key: str, end: int = sys.maxsize) -> Iterator[dict[str, Any]]:
     """Stream the rows in the first `end` bytes of a history."""
-    return itertools.chain.from_iterable(map(history_rows, read_lines(files, key, end)))
+    return itertools.chain.from_iterable(rows for _, rows in read_rows(files, key, end))
 
 
 def _read_range(files: Files, key: str, start: int, end: int) -> bytes:

@@ -10,7 +10,7 @@ from itertools import chain
 from operator import itemgetter
 from typing import IO, Any
 
-from executor.store.appended import BLOCK_BYTES, read_lines
+from executor.store.appended import BLOCK_BYTES, read_lines, read_rows
 from executor.store.files import Files
 from executor.store.records import history_rows
 
@@ -29,8 +29,8 @@ class StepHistory:
         self.clocks: dict[str, tuple[int, Any]] = {}  # Of `_runtime` and the like: the last step and value.
         self.is_sorted = True
         self._files, self._key, self._size, self._held = files, key, 0, b""
-        for block in read_lines(files, key):
-            self._scan(history_rows(block))
+        for block, rows in read_rows(files, key):
+            self._scan(rows)
             self._size += len(block)
             self._held = self._held + block if self._size <= _MAX_BYTES_HELD else b""
 

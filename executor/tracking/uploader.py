@@ -4,7 +4,6 @@ W&B cannot take a row back. So only settled rows are sent: those that a checkpoi
 will replay, and the rest once the step is done. The newest values meanwhile go to the run's summary.
 """
 
-import functools
 import itertools
 import json
 import os
@@ -12,14 +11,14 @@ import signal
 import sys
 import threading
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from executor.store import checkpoints
-from executor.store.appended import read_history
+from executor.store.appended import read_history, read_rows
 from executor.store.digests import digest
 from executor.store.ledger import Ledger
-from executor.store.records import Claim, Outcome
+from executor.store.records import Claim, Outcome, SavedCheckpoint
 from executor.tracking.tracker import SECONDS_TO_FINISH
 from stepwell_common import secrets
 
@@ -33,6 +32,16 @@ _KILLED = 255
 
 
 @dataclass
+class _Followed:
+    """What has been read of one attempt, so that a poll reads only what is new."""
+
+    attempt: int = 0
+    size: int = 0
+    newest: dict[str, Any] = field(default_factory=dict)  # The last value of each metric.
+    settled: SavedCheckpoint | None = None  # The rows up to this one have been sent.
+
+
+@dataclass
 class _OpenRun:
     """One open W&B run."""
 
@@ -41,6 +50,13 @@ class _OpenRun:
     cursor: str  # The key under which the store records how much has been uploaded.
     next_step: int
     outcome: Outcome | None = None  # Of its latest attempt.
+    followed: _Followed = field(default_factory=_Followed)
+
+    def send(self, rows: Iterable[tuple[int, dict[str, Any]]]) -> None:
+        for step, row in rows:
+            if step >= self.next_step:
+                self.run.log(row, step=step, commit=True)
+                self.next_step = step + 1
 
 
 class Uploader:
@@ -84,34 +100,40 @@ class Uploader:
         if claim.hash in self._open and self._open[claim.hash].origin != claim.origin:
             self._finish(claim.hash, None)
         ending = self._ledger.ending(claim.hash, claim.attempt)
-        history = functools.partial(read_history, self._ledger.files, claim.history)
-        has_rows = any(history())
+        has_rows = self._is_followed(claim) or any(read_history(self._ledger.files, claim.history))
         cursor = self._cursor(claim)
         sent = (self._ledger.read_json(cursor) or {}) if has_rows else {}
         if has_rows and sent.get("attempt") != claim.attempt and not sent.get("deleted"):
-            is_done = ending is not None and ending.outcome is Outcome.DONE
             opened = self._open.get(claim.hash) or self._connect(claim, cursor, sent.get("next_step", 0))
             hardware = claim.provenance["accelerator"] or "cpu"
             opened.outcome = ending.outcome if ending else None
             pruned = [_PRUNED] * (opened.outcome is Outcome.PAUSED)
             opened.run.tags = sorted({*opened.run.tags} - {_PRUNED} | {claim.region, hardware, *pruned})
-            for step, row in merged_by_step(history()) if is_done else self._settled(claim):
-                if step >= opened.next_step:
-                    opened.run.log(row, step=step, commit=True)
-                    opened.next_step = step + 1
-            if not is_done:
-                newest = {name: value for _, row in merged_by_step(history()) for name, value in row.items()}
-                opened.run.summary.update(newest)
+            if opened.outcome is Outcome.DONE:
+                opened.send(merged_by_step(read_history(self._ledger.files, claim.history)))
+            else:
+                self._follow(claim, opened)
             if ending and ending.outcome in (Outcome.DONE, Outcome.FAILED):
                 self._finish(claim.hash, claim.attempt)
         if ending:
             self._up_to_date.add((claim.hash, claim.attempt))
 
-    def _settled(self, claim: Claim) -> Iterator[tuple[int, dict[str, Any]]]:
-        """The rows up to the newest checkpoint, less the last, whose step may be logged to again."""
+    def _is_followed(self, claim: Claim) -> bool:
+        return claim.hash in self._open and self._open[claim.hash].followed.attempt == claim.attempt
+
+    def _follow(self, claim: Claim, opened: _OpenRun) -> None:
+        """Send an unfinished attempt's settled rows, and put its newest values in the summary."""
+        followed = opened.followed = opened.followed if self._is_followed(claim) else _Followed(claim.attempt)
         for last in checkpoints.saved_by(self._ledger, claim)[-1:]:
-            rows = merged_by_step(checkpoints.history_at(self._ledger, last))
-            yield from (row for row, _ in itertools.pairwise(rows))
+            if last != followed.settled:
+                rows = merged_by_step(checkpoints.history_at(self._ledger, last))
+                opened.send(row for row, _ in itertools.pairwise(rows))  # The last step may get more.
+                followed.settled = last
+        for block, new in read_rows(self._ledger.files, claim.history, start=followed.size):
+            for _, row in merged_by_step(new):
+                followed.newest |= row
+            followed.size += len(block)
+        opened.run.summary.update(followed.newest)
 
     def _connect(self, claim: Claim, cursor: str, next_step: int) -> _OpenRun:
         import wandb

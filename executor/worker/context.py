@@ -21,7 +21,7 @@ from executor.declare.sources import Source
 from executor.errors import UsageError
 from executor.hardware.places import LOCAL
 from executor.store import checkpoints
-from executor.store.appended import read_lines
+from executor.store.appended import read_rows
 from executor.store.digests import digest
 from executor.store.files import sizes_in
 from executor.store.heartbeat import Status
@@ -36,6 +36,7 @@ from executor.worker.limits import CpuWatch
 from executor.worker.usage import UsageTracker
 from executor.worker.workspace import Workspace
 from stepwell_common import secrets
+from stepwell_common.numbers import to_float
 
 if TYPE_CHECKING:
     from concurrent.futures import Future
@@ -134,7 +135,7 @@ class AttemptContext:
     def log(self, metrics: Mapping[str, Any], step: int | None = None) -> None:
         row = self._history.append(metrics, step)
         loss = row.get("train/loss", row.get("loss"))
-        self._update(loss=loss if isinstance(loss, int | float) else self.status.loss)
+        self._update(loss=to_float(loss) if isinstance(loss, int | float) else self.status.loss)
 
     def progress(self, done: int, total: int) -> None:
         self.usage_tracker.progress(int(done))
@@ -232,7 +233,7 @@ class AttemptContext:
         self._workspace.fresh_folder(self._claim.folder)
         self._workspace.reserve(to_bytes(self._job.how.resources.disk), self._claim.estimate or {})
         for last in self._saved[-1:]:
-            self._history.restore(read_lines(self._ledger.files, last.history, last.history_bytes))
+            self._history.restore(read_rows(self._ledger.files, last.history, last.history_bytes))
 
     def finish(self) -> None:
         """Check the inputs and copy kept checkpoints to the output. Call it after the step."""

@@ -12,7 +12,6 @@ from typing import Any
 
 from executor.errors import UsageError
 from executor.hardware.devices import memory_metrics
-from executor.store.records import history_rows
 from stepwell_common import secrets
 
 _SYSTEM_METRICS_SECONDS = 1.0
@@ -36,11 +35,11 @@ class History:
             self._close()
         return os.path.getsize(self._path) if self._path and os.path.exists(self._path) else 0
 
-    def restore(self, blocks: Iterable[bytes]) -> None:
+    def restore(self, blocks: Iterable[tuple[bytes, list[dict[str, Any]]]]) -> None:
         """Start from the lines that were logged before a checkpoint, so that replayed steps appear once."""
-        for block in blocks:
+        for block, rows in blocks:
             self._write(block)
-            for row in history_rows(block):
+            for row in rows:
                 self.last_steps |= dict.fromkeys(row, row["_step"])
                 self._started = time.monotonic() - row["_runtime"]
         self.close()

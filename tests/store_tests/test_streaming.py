@@ -4,15 +4,21 @@ import gzip
 import json
 import math
 import random
+import sys
 import tracemalloc
+from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 
+from analysis import read_archive
 from executor.api import logs
+from executor.errors import StoreError
 from executor.store import appended
 from executor.store.launches import Launch, Member, record_launch
 from executor.store.ledger import Ledger
 from executor.tracking.publish import refresh_runs
+from executor.tracking.uploader import Uploader
 from executor.worker.history import History
 from stepwell_common import secrets
 from tests.store_tests.attempts import Attempt
@@ -79,11 +85,58 @@ def test_publishing_and_resuming_a_longer_history_takes_no_more_memory(tmp_path,
         return peak_bytes(
             lambda: (
                 published(shelf, [claim]),
-                resumed.restore(appended.read_lines(shelf.files, claim.history)),
+                resumed.restore(appended.read_rows(shelf.files, claim.history)),
             )
         )
 
     assert peak(12_000) < 1.3 * peak(4000)
+
+
+@pytest.mark.parametrize("line", [b"", b"\0" * 9, b'{"_st{"_step": 4}', b"\xff", b"7", b'{"a": 1}'])
+def test_a_damaged_line_of_a_history_is_named(tmp_path, small_blocks, line):
+    claim = (shelf := Shelf(tmp_path)).make("train", **FACTS)
+    rows = as_lines({"_step": step, "loss": 0.5} for step in range(9))
+    shelf.files.write(claim.history, rows + line + b"\n" + rows)
+    with pytest.raises(StoreError, match=r"history\.jsonl is damaged at line 10\. Delete"):
+        published(shelf, [claim])
+
+
+def test_an_integer_that_no_float_holds_counts_as_infinite(tmp_path, stepwell):
+    (attempt := Attempt(Ledger.open(str(tmp_path / "running")))).ctx.log({"loss": 10**400})
+    assert attempt.ctx.status.loss == math.inf
+    claim = (shelf := Shelf(tmp_path / "outputs")).make("train", **FACTS)
+    shelf.files.write(claim.history, as_lines({"_step": n, "loss": 1, "big": -(10**400)} for n in range(12)))
+    assert set(read_archive(published(shelf, [claim]))[0].curves()["big"].values) == {-math.inf}
+    assert stepwell("rank", shelf.files.root, "--minimize", "loss", "--json").json["used"]
+
+
+def test_the_uploader_parses_only_the_new_rows_of_a_running_step(tmp_path, monkeypatch):
+    def poll():
+        parsed.clear()
+        uploader.sync(last=False)
+        return len(parsed)
+
+    def log(attempt, steps, loss):
+        for step in steps:
+            attempt.ctx.log({"loss": loss}, step)
+
+    parsed, sent, parse = [], [], appended.history_rows
+    monkeypatch.setattr(appended, "history_rows", lambda data: parsed.extend(rows := parse(data)) or rows)
+    run = Mock(tags=[], summary={}, offline=True, log=lambda row, step, commit: sent.append(step))
+    monkeypatch.setitem(sys.modules, "wandb", Mock(init=lambda **_: run))
+    first = Attempt(ledger := Ledger.open(str(tmp_path)))
+    facts, claim = {"accelerator": None, "config": {"lr": 1}}, Ledger.claim
+    monkeypatch.setattr(Ledger, "claim", lambda *of: (it := claim(*of)) and replace(it, provenance=facts))
+    uploader = Uploader(str(tmp_path), "project")
+    uploader.steps[first.claim.hash] = "train", None
+    log(first, range(4), 3)
+    with first.ctx.checkpoint(3):
+        pass
+    assert poll() and sent == [0, 1, 2] and not poll()
+    log(first, [4, 5], 2)
+    assert (poll(), run.summary["loss"], run.summary["global_step"]) == (2, 2, 5)
+    log(Attempt(ledger), [4], 1)
+    assert poll() and (sent, run.summary["loss"], run.summary["global_step"]) == ([0, 1, 2], 1, 4)
 
 
 def test_each_row_can_be_read_at_once_and_a_resume_keeps_those_before_the_checkpoint(tmp_path):
