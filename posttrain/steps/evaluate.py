@@ -5,7 +5,7 @@ from collections.abc import Callable
 from executor import Artifact, Context, Estimate, Hardware, Step, step
 from posttrain.settings import Compute, Loss, added
 from posttrain.steps.inputs import as_list, checked_model, small_files, trained_weights
-from posttrain.steps.models import expected_architecture, later_stage_version
+from posttrain.steps.models import expected_architecture, model_version
 from posttrain.steps.tokenize import estimate_stats, expected_sets
 
 _COMPUTE = Compute()
@@ -46,7 +46,7 @@ def describe_metrics(result: dict) -> str:
 @step(
     version="1",
     warm="posttrain",
-    version_for=later_stage_version,
+    version_for=model_version,
     estimate=_estimate,
     describe=describe_metrics,
 )

@@ -9,7 +9,7 @@ from posttrain.data.files import data_files
 from posttrain.data.versions import data_version
 from posttrain.settings import Compute, Sampling
 from posttrain.steps.inputs import trained_weights
-from posttrain.steps.models import expected_architecture, later_stage_version
+from posttrain.steps.models import expected_architecture, model_version
 
 _COMPUTE, _SAMPLING = Compute(), Sampling()
 
@@ -17,7 +17,7 @@ _COMPUTE, _SAMPLING = Compute(), Sampling()
 def _version(arguments: Mapping[str, Any]) -> str | None:
     files = [] if isinstance(arguments["prompts"], list) else [arguments["prompts"]]
     tokenizer = arguments["tokenizer"] or arguments["model"]
-    versions = data_version(files, {}, tokenizer, arguments["chat_template"]), later_stage_version(arguments)
+    versions = data_version(files, {}, tokenizer, arguments["chat_template"]), model_version(arguments)
     return versions[0] if versions[1] is None else f"{versions[0] or 1}+{versions[1]}"
 
 

@@ -2,6 +2,7 @@
 
 import functools
 import json
+import re
 import shutil
 from collections.abc import Mapping
 from pathlib import Path
@@ -13,11 +14,13 @@ from executor import Artifact, Context, Estimate, Source, Step, UsageError, step
 from posttrain.hf import custom
 from posttrain.hf.architecture import Architecture
 from posttrain.hf.families import Family, describe
+from posttrain.hf.families.gemma import misnames_gelu
 from posttrain.hub import HubModel, hub_config
 from posttrain.steps.tokenize import TOKENIZER_BYTES
 
 _SMALL_FILES = ["*.json", "*.jinja", "merges.txt", "vocab.txt", "tokenizer.model"]
 _DOWNLOAD_RATE = 1e8  # bytes per second
+_MAY_BE_GEMMA_1 = re.compile(r"gemma(?![-_]?[23](?!b))", re.IGNORECASE)  # gemma-2b, but not gemma-2-2b
 
 
 def expected_architecture(model: Artifact) -> Architecture:
@@ -35,13 +38,31 @@ def _config_of(model: Artifact) -> dict:
     return _config_at(model.url, model.pinned if isinstance(model, Source) else "")
 
 
-def later_stage_version(arguments: Mapping[str, Any]) -> str | None:
-    """Give a new version to the calls in which 0.1.0 rounded a model's merged adapters away."""
-    return (
-        "2"
-        if arguments["compute"].precision == "bfloat16" and _has_merged_adapters(arguments["model"])
-        else None
-    )
+def model_version(arguments: Mapping[str, Any]) -> str | None:
+    """Give a new version to the calls whose model 0.1.0 computed wrongly. These rules are, in effect, hashed.
+
+    It rounded merged adapters away in bfloat16, and gave Gemma 1 the exact GELU.
+    """
+    if _misnames_gelu(arguments["model"]):
+        return "3"
+    is_rounded = arguments["compute"].precision == "bfloat16" and _has_merged_adapters(arguments["model"])
+    return "2" if is_rounded else None
+
+
+def _misnames_gelu(model: Artifact) -> bool:
+    while isinstance(model, Step) and _built_in(model) in ("download", "export"):
+        model = model.arguments["model"]
+    if isinstance(model, HubModel):  # No other model's hash should have to wait for its config.json.
+        return bool(_MAY_BE_GEMMA_1.search(model.location)) and misnames_gelu(_latest_config(model.location))
+    try:
+        return isinstance(model, Source) and misnames_gelu(_read_config(model.url))
+    except (UsageError, ValueError):
+        return False  # The plan or the step reports it.
+
+
+@functools.cache
+def _latest_config(location: str) -> dict:
+    return hub_config(HubModel(location).pin())
 
 
 def _has_merged_adapters(model: Artifact) -> bool:
@@ -63,6 +84,10 @@ def _built_in(step: Step) -> str | None:
 
 @functools.cache  # `content` is there to be part of the key.
 def _config_at(url: str, content: str) -> dict:
+    return _read_config(url)
+
+
+def _read_config(url: str) -> dict:
     files, folder = fsspec.url_to_fs(url)
     for file in (f"{folder}/config.json", f"{folder}/merged/config.json"):
         if files.isfile(file):

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any
 from executor import Artifact, Context, Estimate, Hardware, Step, UsageError, step
 from posttrain.settings import Compute, Loss, Training, added
 from posttrain.steps.inputs import check_can_stop, checked_model, continued_folder
-from posttrain.steps.models import expected_architecture, later_stage_version
+from posttrain.steps.models import expected_architecture, model_version
 from posttrain.steps.tokenize import expected_sets
 
 if TYPE_CHECKING:
@@ -72,7 +72,7 @@ def estimate_training(
     return runtime_estimates.training(architecture, sets, training, compute, hardware)
 
 
-@step(version="1", warm="posttrain", version_for=later_stage_version, estimate=_estimate_reference)
+@step(version="1", warm="posttrain", version_for=model_version, estimate=_estimate_reference)
 def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: Compute = _COMPUTE) -> dict:
     """Compute the log-prob of every answer in `data`, once for all runs on this model and data."""
     from posttrain.data import token_cache
@@ -89,7 +89,7 @@ def reference_logprobs(ctx: Context, model: Artifact, data: Artifact, compute: C
 _trains_on_a_dataset = step(
     version="1",
     warm="posttrain",
-    version_for=later_stage_version,
+    version_for=model_version,
     estimate=estimate_training,
     incidental=_evaluation_only,
     curve_inputs=_curve_inputs,

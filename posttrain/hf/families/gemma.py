@@ -32,7 +32,13 @@ _GEMMA3: dict = _LATER | {  # A multimodal checkpoint leaves out even its sizes,
 
 def gemma(config: dict) -> Architecture:
     config = _GEMMA | config
-    return _decoder(config, attention(config), config["hidden_act"])
+    activation = "gelu_pytorch_tanh" if misnames_gelu(config) else config["hidden_act"]
+    return _decoder(config, attention(config), activation)
+
+
+def misnames_gelu(config: dict) -> bool:
+    """Whether this is a Gemma 1 that says "gelu". It was trained with the tanh approximation, not that."""
+    return (config.get("model_type"), config.get("hidden_act")) == ("gemma", "gelu")
 
 
 def gemma2(config: dict) -> Architecture:
