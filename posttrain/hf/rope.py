@@ -4,7 +4,10 @@ import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
+from executor import CannotRun
 from posttrain.hf.refusals import unsupported
+
+_DEFAULTS = {"rope_theta": 10_000.0, "partial_rotary_factor": 1.0}
 
 
 @dataclass(frozen=True)
@@ -28,13 +31,10 @@ def read_rope(config: dict, head_size: int, layer_type: str = "full_attention") 
 
 def rope_settings(config: dict, layer_type: str = "full_attention") -> dict:
     """Gather the settings that transformers 4 spreads over the config, and 5 keeps in `rope_parameters`."""
-    given = config.get("rope_parameters") or {}
-    given = (given.get(layer_type) or given) | (config.get("rope_scaling") or {})
-    context = config.get("max_position_embeddings")
+    given, context = _given_settings(config, layer_type), config.get("max_position_embeddings")
     settings = {
-        "rope_type": given.get("type") or "default",
-        "rope_theta": config.get("rope_theta") or 10_000.0,
-        "partial_rotary_factor": config.get("partial_rotary_factor") or 1.0,
+        "rope_type": "default",
+        **{name: config.get(name) or default for name, default in _DEFAULTS.items()},
         "original_max_position_embeddings": context,
     } | {name: value for name, value in given.items() if value is not None}
     if original := config.get("original_max_position_embeddings"):
@@ -42,6 +42,26 @@ def rope_settings(config: dict, layer_type: str = "full_attention") -> dict:
     if context:
         settings.setdefault("factor", context / settings["original_max_position_embeddings"])
     return settings
+
+
+def _given_settings(config: dict, layer_type: str) -> dict:
+    """Combine `rope_parameters` with `rope_scaling`, which model cards tell their readers to add."""
+    parameters, scaling = (config.get(name) or {} for name in ("rope_parameters", "rope_scaling"))
+    if layer_type in parameters:
+        return _typed(parameters[layer_type] or {}) | _typed(scaling)
+    for name, default in _DEFAULTS.items():
+        if scaling and parameters.get(name) not in (None, scaling.get(name) or config.get(name) or default):
+            raise CannotRun(
+                "The model's config.json has both rope_scaling and rope_parameters, so transformers would "
+                f"lose the {name} of the second. Move the settings of rope_scaling into rope_parameters."
+            )
+    return _typed(scaling or parameters)
+
+
+def _typed(settings: dict) -> dict:
+    """Give `type` its newer name."""
+    kind = settings.get("rope_type") or settings.get("type")
+    return settings | {"rope_type": kind} if kind else settings
 
 
 def _linear(frequencies: list[float], settings: dict) -> Rope:

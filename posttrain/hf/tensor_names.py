@@ -6,11 +6,14 @@ fused. The standard spelling has no prefix, and fused experts.
 
 import functools
 import re
+import zlib
 from collections import defaultdict
 from typing import NamedTuple
 
 import numpy as np
 
+from executor import UsageError
+from posttrain.hf.architecture import Architecture
 from posttrain.hf.weights import Weights
 
 _SPELLINGS = {
@@ -86,6 +89,25 @@ def replaced(base: Weights, trained: Weights) -> Weights:
     return Weights(
         {name: size for name, size in base.shapes.items() if standard_name(name) not in stale}, read
     )
+
+
+def check_tied_head(model: Architecture, standard: Weights) -> None:
+    """Refuse a tied model that stores a head of its own. transformers 5 would use it, and 4 would not."""
+    names = [standard_name(model.hf_name(f"{name}.weight")) for name in ("model.embed_tokens", "lm_head")]
+    if not (model.tied and names[1] in standard.shapes):
+        return
+
+    def checksum(name: str) -> int:  # so that the two are never held together
+        total = 0
+        for row in standard.read(name):
+            total = zlib.crc32(row.astype(np.float32).data, total)
+        return total
+
+    if checksum(names[0]) != checksum(names[1]):
+        raise UsageError(
+            "The model ties its head to its embeddings, but its weights hold a different lm_head. To use "
+            "that head, set tie_word_embeddings to false in config.json. Otherwise, remove the tensor."
+        )
 
 
 def place_of(name: str) -> Place:

@@ -22,7 +22,7 @@ from jax.sharding import NamedSharding
 
 from executor import UsageError
 from posttrain.hf import folders, peft, stages
-from posttrain.hf.tensor_names import standard_name, standardized
+from posttrain.hf.tensor_names import check_tied_head, standard_name, standardized
 from posttrain.hf.weights import Weights
 from posttrain.nn.decoder import Decoder
 from posttrain.nn.devices import FSDP_AXES, is_low_precision, mesh
@@ -52,7 +52,9 @@ def load(folder: Path, dtype: str, run: Path | None = None, without: Path | None
     blank = _blank(folders.config_folder(folder, run))
     try:
         with stages.open_without(run or folder, without) as weights:
-            return _load_sharded(blank, standardized(weights).read, dtype)
+            weights = standardized(weights)
+            check_tied_head(blank.architecture, weights)
+            return _load_sharded(blank, weights.read, dtype)
     except (KeyError, ValueError) as error:
         raise UsageError(f"The weights in {run or folder} do not match config.json: {error}") from error
 

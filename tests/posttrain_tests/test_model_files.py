@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 from safetensors.numpy import load_file, save_file
 
+from executor import UsageError
 from posttrain import Lora
 from posttrain.hf import folders, peft, stages, tensor_names
 from posttrain.hf.weights import Weights, open_weights
@@ -86,6 +87,18 @@ def test_the_experts_adapters_of_two_stages_merge_as_one(base, tmp_path):
     merged = weights_of(tmp_path / "merged")
     for name, weight in as_published({name: fused[name] + one[name] + two[name] for name in one}):
         np.testing.assert_allclose(merged[name], weight, atol=1e-4)
+
+
+def test_a_tied_model_may_store_a_copy_of_its_embeddings_but_no_other_head(tmp_path):
+    stored = weights_of(folder := Path(build_tiny_model(tmp_path, tied=True)))
+    head = stored["lm_head.weight"] = stored["model.embed_tokens.weight"].copy()
+    with devices.use_mesh():
+        save_file(stored, folder / "model.safetensors")
+        assert models.load(folder, "float32").lm_head is None
+        head[-1] += 1
+        save_file(stored, folder / "model.safetensors")
+        with pytest.raises(UsageError, match="set tie_word_embeddings to false"):
+            models.load(folder, "float32")
 
 
 def test_a_large_stack_of_layers_is_never_whole_on_the_host(tmp_path, monkeypatch):

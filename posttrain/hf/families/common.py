@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from typing import Any
 
+from executor import CannotRun
 from posttrain.hf.architecture import Architecture
 from posttrain.hf.layers import Attention, DeltaNet, Experts, Layer, Mlp
 from posttrain.hf.refusals import unsupported
@@ -34,6 +35,9 @@ def alternate[T](
 ) -> list[Attention | T]:
     """Give each layer `full` or `other`: by the config's `layer_types`, or else by the layer's number."""
     if types := config.get("layer_types"):
+        other_type = "linear_attention" if isinstance(other, DeltaNet) else "sliding_attention"
+        if unknown := set(types) - {"full_attention", other_type}:
+            raise unsupported(f"Layers of the type {min(unknown)!r} are not supported in this family.")
         return [full if each == "full_attention" else other for each in types]
     return [other if is_other(number) else full for number in range(config["num_hidden_layers"])]
 
@@ -45,14 +49,20 @@ def decoder(
     **changes: Any,
 ) -> Architecture:
     """Describe a whole model. Give one mixer and one MLP for all layers, or a list with one for each."""
-    if config.get("use_bidirectional_attention"):
+    if config.get("use_bidirectional_attention") or config.get("is_causal") is False:
         raise unsupported("The model uses bidirectional attention, so it is not a causal language model.")
     count = config["num_hidden_layers"]
     parts = (each if isinstance(each, Iterable) else [each] * count for each in (mixers, mlps))
+    layers = tuple(Layer(*both) for both in zip(*parts, strict=False))[:count]
+    if len(layers) < count:
+        raise CannotRun(
+            f"The model has {count} layers, but only {len(layers)} are described. Give `layer_types`, or a "
+            "family's list of layers, an entry for each."
+        )
     usual = Architecture(
         config["hidden_size"],
         config["vocab_size"],
-        tuple(Layer(*both) for both in zip(*parts, strict=False))[:count],
+        layers,
         tied=bool(config.get("tie_word_embeddings")),
         context=_context(config),
         norm_eps=config.get("rms_norm_eps", 1e-6),

@@ -16,6 +16,8 @@ def olmo3(config: dict) -> Architecture:
     config = {"rms_norm_eps": 1e-5, "rope_theta": 5e5, "sliding_window": 4096} | config
     full = attention(config, qk_norm="all_heads")
     # It was trained with YaRN on its full layers only, though some releases of transformers apply it to all.
-    unscaled = {"rope_theta": rope_settings(config, "sliding_attention")["rope_theta"]}
-    sliding = replace(full, window=config["sliding_window"], rope=read_rope(unscaled, full.head_size))
+    own = (config.get("rope_parameters") or {}).get("sliding_attention")
+    local = {"rope_theta": rope_settings(config, "sliding_attention")["rope_theta"], "rope_parameters": own}
+    local["max_position_embeddings"] = config.get("max_position_embeddings")
+    sliding = replace(full, window=config["sliding_window"], rope=read_rope(local, full.head_size))
     return decoder(config, alternate(config, full, sliding, lambda n: n % 4 != 3), mlp(config), norms="after")

@@ -6,6 +6,7 @@ For text, their multimodal rotary embedding is the ordinary one.
 from posttrain.hf.architecture import Architecture
 from posttrain.hf.families.common import alternate, attention, decoder, experts, mlp
 from posttrain.hf.layers import DeltaNet, Experts, Mlp
+from posttrain.hf.refusals import unsupported
 
 _DEFAULTS = {
     "head_dim": 256,
@@ -29,6 +30,8 @@ def moe(config: dict) -> Architecture:
 
 
 def _hybrid(config: dict, feed_forward: Mlp | Experts) -> Architecture:
+    if feed_forward.activation != "silu":  # In transformers, it also follows the convolution.
+        raise unsupported(f"Gated DeltaNet with the activation {feed_forward.activation!r} is not supported.")
     config = _DEFAULTS | config
     full = attention(config, qk_norm="each_head", gated=True)
     linear = DeltaNet(
