@@ -53,7 +53,8 @@ def make_plan(
             _decide(plan, graph, graph.nodes[hash], ledger, checker, damaged.get(hash))
         read = {other for hash in plan.why for other in graph.nodes[hash].inputs}
         if not (checked or ledger.files.local("")):  # A worker will need the very records of what it reads.
-            ends = {hash: plan.commits[hash] for hash in set(checked_targets) - read if hash in plan.commits}
+            finals = (hash for hash in set(checked_targets) - read if hash in plan.commits)
+            ends = {hash: plan.commits[hash] for hash in finals if not plan.heads[hash].lacks_records}
             checked_targets = list(set(checked_targets) - intact_commits(ledger, ends))
         used = read.union(checked_targets)
         unchecked = [hash for hash in used - checked if hash in plan.commits] if check_files else []

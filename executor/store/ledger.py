@@ -52,6 +52,7 @@ class Head(NamedTuple):
     ended: bool = True
     variants: tuple[Variant, ...] = ()  # Newest first.
     retired_up_to: int = 0
+    lacks_records: bool = False  # A claim or an ending has been deleted, so no copy may stand in for them.
 
     @property
     def retired(self) -> bool:
@@ -63,8 +64,8 @@ class Head(NamedTuple):
 
     @property
     def commit(self) -> Commit | None:
-        """The latest attempt's commit, if it made one that counts."""
-        return self.variants[0].commit if self.is_done else None
+        """The latest attempt's commit, if it made one that counts and is fully on record."""
+        return self.variants[0].commit if self.is_done and not self.lacks_records else None
 
     def built_on(self, inputs: dict[str, str]) -> list[Variant]:
         """The variants that were built on exactly these commits."""
@@ -74,7 +75,7 @@ class Head(NamedTuple):
     def after(self, ending: Ending) -> "Head":
         is_new = ending.outcome is Outcome.DONE and ending.attempt > self.retired_up_to
         variants = (Variant.of(ending), *self.variants) if is_new else self.variants
-        return Head(ending.attempt, True, variants, self.retired_up_to)
+        return Head(ending.attempt, True, variants, self.retired_up_to, self.lacks_records)
 
 
 def _inputs_digest(inputs: dict[str, str]) -> str:
@@ -155,6 +156,7 @@ class Ledger:
         latest: dict[str, tuple[int, str]] = {}
         variants: dict[str, tuple[Variant, ...]] = {}
         retired: dict[str, int] = {}
+        records: dict[str, int] = {}
         for name in names if wanted is None else (name for name in names if name[:64] in wanted):
             parts = name.split(".")
             if len(parts) < 3 or not parts[1].isdigit():
@@ -164,6 +166,8 @@ class Ledger:
                 latest[hash] = attempt, kind  # Within an attempt: claim, then end, then made.
             if kind == "made" and len(parts) >= 5:
                 variants[hash] = (*variants.get(hash, ()), Variant(Commit(attempt, parts[3]), *parts[4:6]))
+            elif kind in ("claim", "end"):
+                records[hash] = records.get(hash, 0) + 1
             elif kind == "retired" and len(parts) == 3:
                 retired[hash] = max(attempt, retired.get(hash, 0))
         heads = {}
@@ -172,7 +176,8 @@ class Ledger:
             if up_to or len(counting) > 1:
                 newest_first = sorted(counting, key=lambda each: -each.commit.attempt)
                 counting = tuple(each for each in newest_first if each.commit.attempt > up_to)
-            heads[hash] = Head(number, last != "claim", counting, up_to)
+            lacks_records = records.get(hash, 0) < 2 * number - (last == "claim")
+            heads[hash] = Head(number, last != "claim", counting, up_to, lacks_records)
         unmarked = [hash for hash, (_, last) in latest.items() if last == "end"]
         endings = self.files.each(lambda hash: self.ending(hash, heads[hash].attempt), unmarked)
         return heads | {ending.hash: heads[ending.hash].after(ending) for ending in endings if ending}

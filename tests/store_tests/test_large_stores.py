@@ -64,6 +64,16 @@ def test_status_reads_a_finished_step_once_and_still_sees_it_replaced(shelf, rec
     assert [step["name"] for step in store.steps() if step["state"] == "done"] == ["data"]
 
 
+@pytest.mark.parametrize("kind", ["claim", "end"])
+def test_the_cache_does_not_stand_in_for_a_record_that_was_deleted(shelf, kind):
+    store = Store(shelf.files.root)
+    before = store.steps()
+    (record,) = shelf.files.local("records").glob(f"*/{before[-1]['hash']}.1.{kind}")
+    record.unlink()
+    assert [hash for hash, head in shelf.ledger.heads().items() if head.lacks_records] == [before[-1]["hash"]]
+    assert before[-1] not in store.steps()
+
+
 def test_runs_that_are_up_to_date_cost_no_record_and_the_others_are_written_again(shelf, records_read):
     assert set(run_states(shelf).values()) == {"finished"}
     records_read.clear()
