@@ -119,7 +119,7 @@ async def exits(completion):
 @pytest.mark.parametrize(
     ("reward", "message"),
     [
-        (lambda **_: sys.exit(), r"exit\(None\) was called"),
+        (lambda **_: sys.exit(3), r"exit\(3\) was called"),
         (exits, r"exit\(0\) was called.* on the answer"),
         (lambda completion_texts: (1 / (len(t) - 2) for t in completion_texts), "ZeroDivisionError.*'bb'"),
         (lambda completions: [c.strip() for c in completions], "is a list of messages"),
