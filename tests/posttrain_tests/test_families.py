@@ -9,6 +9,8 @@ from dataclasses import replace
 from pathlib import Path
 from unittest import mock
 
+import equinox as eqx
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -18,10 +20,11 @@ from posttrain import Lora, Sampling, SftConfig, custom_model, distill, dpo, grp
 from posttrain.hf import folders
 from posttrain.hf.families import describe
 from posttrain.hf.families.llama import llama
-from posttrain.nn import devices, logprobs, models
+from posttrain.nn import attention, devices, logprobs, models
 from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import ExecutionPlan, Workload, candidate_plans
 from posttrain.rollouts import teachers
+from posttrain.sampling.sampler import Prompt, Sampler
 from tests.posttrain_tests import on_policy, probes, tiny
 from tests.posttrain_tests.histories import curve
 from tests.posttrain_tests.stand_in import Context
@@ -221,8 +224,8 @@ def test_a_hybrid_goes_through_two_stages_and_continues(bench, config, tmp_path)
     )
 
     more = {"precision": "bfloat16", "prompts": ("red cat?",), "sampling": Sampling(4, 0), "lm_eval": None}
-    second = bench(dpo(replace(config, model=sft(taught).export, adapter=None, lr=1e-3, **more)))
-    assert second.eval.result["eval/val/loss"] < 0.68
+    second = bench(dpo(replace(config, model=sft(taught).export, adapter=None, lr=1e-3, steps=48, **more)))
+    assert second.eval.result["eval/val/loss"] < 0.6
     assert tiny.VISION_WEIGHT in load_file(second.export.path / "merged" / "model.safetensors")
 
 
@@ -231,6 +234,34 @@ def test_grpo_samples_and_trains_the_same_hybrid(bench, tmp_path):
     model = on_policy.stopping_model(tmp_path / "hybrid", **FAMILIES[HYBRID])
     run = bench(grpo(replace(on_policy.grpo_config(tmp_path), model=model, steps=3)).train)
     assert max(gap for _, gap in curve(run.history, "train/sampling/sampling_logp_difference/max")) < 1e-4
+
+
+@pytest.mark.slow
+def test_a_recurrent_state_is_forked_after_a_shared_prefix_and_after_each_prompt(tmp_path):
+    folder, rng, length = built("qwen3_5", tmp_path), np.random.RandomState(0), 200
+    system = rng.randint(4, 300, 141).tolist()
+    tails = [rng.randint(4, 300, size).tolist() for size in (1, 2, 3, 40)]  # around the convolution's width
+    prompts = [Prompt.group(system + tail, 4, (n,)) for n, tail in enumerate(tails)]
+
+    @eqx.filter_jit
+    def plain_logprobs(model, tokens):
+        at = np.arange(length)[None]
+        context = attention.explicit(at, at, np.tri(length, dtype=bool)[None], model.architecture)
+        return jax.nn.log_softmax(model.logits(model(tokens[None], context)[0])[0])
+
+    with devices.use_mesh():
+        sizes = {"longest_prompt": 181, "prompts": 2, "group_size": 4}  # so that rows are used again
+        sampler = Sampler(folder, Sampling(9, temperature=1), "float32", range(200, 250), str, **sizes)
+        policy = models.load_policy(folder, None, "float32")
+        with mock.patch.object(sampler, "_prefill", wraps=sampler._prefill) as prefill:
+            groups = sampler.sample(policy, prompts)
+        assert prefill.call_args.args[3] == len(system)
+        for prompt, group in zip(prompts, groups, strict=True):
+            for answer in group:
+                tokens = np.array([*prompt.tokens, *answer.tokens])
+                plain = np.asarray(plain_logprobs(policy[0], np.pad(tokens, (0, length - len(tokens)))))
+                at = np.arange(len(prompt.tokens), len(tokens))
+                np.testing.assert_allclose(answer.logprobs, plain[at - 1, tokens[at]], atol=1e-4)
 
 
 @pytest.mark.slow
