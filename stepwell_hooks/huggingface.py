@@ -52,10 +52,8 @@ class StepwellCallback(TrainerCallback):
     @contextlib.contextmanager
     def training(self, trainer: Any, can_save: bool) -> Iterator[Snapshot | None]:
         """Surround a call of `train`. Yields the snapshot to resume from."""
-        self._trainer, self._stage = (
-            weakref.proxy(trainer),
-            _stage_of(trainer),
-        )  # `del trainer` frees the GPU.
+        self._trainer = weakref.proxy(trainer)  # So that `del trainer` frees the GPU.
+        self._stage = _stage_of(trainer)
         self._can_save, self._trainer_saved = can_save, False
         last, args = self._stage.resumes_from, trainer.args
         if trainer.is_world_process_zero() and not snapshots.is_private(args.output_dir):

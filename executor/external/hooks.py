@@ -15,6 +15,8 @@ from stepwell_hooks.snapshots import MANIFEST
 class Hooks:
     def __init__(self, ctx: AttemptContext, folder: Path) -> None:
         self._ctx, self.folder, self._published = ctx, folder, ""
+        last = ctx.last_checkpoint  # Later, it would be one that this attempt saved.
+        self._must_resume = last is not None and not ctx.rank and (last.path / MANIFEST).exists()
 
     def prepare(self, code: Code, words: Sequence[Sequence[object]]) -> dict[str, str]:
         """Make the folder that is shared with the hooks. Returns the variables that lead them to it."""
@@ -40,9 +42,7 @@ class Hooks:
 
     def check_resumed(self) -> None:
         """Nothing is recorded until the trainer resumes, so without that the result is the checkpoint's."""
-        last = self._ctx.last_checkpoint
-        is_expected = last and not self._ctx.rank and (last.path / MANIFEST).exists()
-        if is_expected and not (self.folder / stepwell_hooks.RESUMED_FILE).exists():
+        if self._must_resume and not (self.folder / stepwell_hooks.RESUMED_FILE).exists():
             raise UsageError(
                 "The program ended without reaching the call of train or fit that its checkpoint is from. "
                 "It must make the same calls each time, so make each one that it may skip a step of its own. "

@@ -29,9 +29,7 @@ class Caller:
     """
 
     pool: ThreadPoolExecutor
-    threads: list[
-        ThreadPoolExecutor
-    ]  # of one thread each, as an SQLite connection or a browser is tied to one
+    threads: list[ThreadPoolExecutor]  # of one thread each, as an SQLite connection is tied to one
     loop: asyncio.AbstractEventLoop
     heartbeat: Callable[[], None]
 
@@ -67,10 +65,8 @@ class Caller:
 
 @contextmanager
 def open_caller(heartbeat: Callable[[], None] = lambda: None) -> Iterator[Caller]:
-    pool, threads = (
-        ThreadPoolExecutor(_CONCURRENT_CALLS),
-        [ThreadPoolExecutor(1) for _ in range(_CONCURRENT_CALLS)],
-    )
+    pool = ThreadPoolExecutor(_CONCURRENT_CALLS)
+    threads = [ThreadPoolExecutor(1) for _ in range(_CONCURRENT_CALLS)]
     loop = asyncio.new_event_loop()
     thread = threading.Thread(target=loop.run_forever, daemon=True)
     thread.start()

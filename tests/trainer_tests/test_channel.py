@@ -54,6 +54,14 @@ def test_a_sigterm_to_every_process_saves_and_the_second_stage_resumes(project):
     assert Path(step["path"], "dpo").read_text() == "the best"
 
 
+def test_a_trainer_that_saves_and_is_never_stopped_finishes(project):
+    project.write("train.py", TRAINER)
+    project.script("main(command([sys.executable, 'train.py']))")
+    launch = project.start("experiment.py", "--json", STEPWELL_CHECKPOINT_SECONDS="0.2")
+    step = finished_step(finish(launch))
+    assert step["attempts"] == 1 and len(history(step)) == 6
+
+
 @pytest.mark.parametrize(
     ("calls", "error"),
     [
