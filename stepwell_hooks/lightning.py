@@ -57,10 +57,11 @@ class StepwellCallback(Callback):
         last = Snapshot(self.stage.resumes_from.folder, shutil.copy2)
         if trainer.is_global_zero:
             last.put_back()
+        self._saved, self._loops = last.load_rank(trainer.global_rank), checkpoint.pop("loops")["fit_loop"]
+        checkpoint["callbacks"].update(self._saved["monitors"])
         for key, state in checkpoint["callbacks"].items():
             if "dirpath" in state:  # Or `ModelCheckpoint` would forget its best models.
                 checkpoint["callbacks"][key] = last.moved(state)
-        self._saved, self._loops = last.load_rank(trainer.global_rank), checkpoint.pop("loops")["fit_loop"]
         _set_counters(trainer.fit_loop, self._loops)
         for epochs in (trainer.fit_loop.epoch_progress.total, trainer.fit_loop.epoch_progress.current):
             epochs.ready, epochs.started = epochs.ready - 1, epochs.started - 1  # This one starts again.
@@ -126,6 +127,7 @@ class StepwellCallback(Callback):
             "epoch_random": self._epoch_random,
             "latest": {name: value.cpu() for name, value in trainer.callback_metrics.items()},
             "sums": _running_sums(trainer),
+            "monitors": _monitor_states(trainer),
         }
         snapshot.save_rank(trainer.global_rank, state)
         self._is_saving = True
@@ -229,6 +231,12 @@ def _running_sums(trainer: Any) -> dict[str, tuple[Any, Any]]:
         if it.is_tensor and it.meta.on_epoch and not it.has_reset
         if it.meta.is_mean_reduction or it.meta.is_sum_reduction
     }
+
+
+def _monitor_states(trainer: Any) -> dict[str, Any]:
+    """Return this rank's best scores. Ranks vote on a new best model, and Lightning saves only rank 0's."""
+    states = {each.state_key: each.state_dict() for each in trainer.callbacks if hasattr(each, "monitor")}
+    return importlib.import_module(f"{_PACKAGE}.utilities").move_data_to_device(states, "cpu")
 
 
 def _generators(trainer: Any) -> list[Any]:
