@@ -11,7 +11,8 @@ def test_every_built_in_step_keeps_its_released_hash(lab):
     lab.write("train.py", "print(1)\n")
     shutil.rmtree(lab.folder / "model")
     lab.write("model/config.json", '{"model_type":"llama"}\n')
-    steps = lab.run("--dry-run", script="every_step.py").json["steps"]
+    # That model has no sizes, so the launch is refused, but only once every step is hashed.
+    steps = lab.run("--dry-run", script="every_step.py", status=2).json["steps"]
     pinned = (lab.folder / "hashes.txt").read_text().splitlines()
     assert {f"{step['function']} {step['hash'][:16]}" for step in steps} == set(pinned)
 
