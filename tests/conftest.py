@@ -6,10 +6,12 @@ import io
 import json
 import logging
 import os
+import pkgutil
 import re
 import signal
 import socket
 import struct
+import sys
 from pathlib import Path
 
 import pytest
@@ -30,6 +32,10 @@ FAST = {
     "sweep_tests": ["halving", "matrix"],
 }
 FAST_FILES = {Path(__file__).parent / folder / f"test_{name}.py" for folder in FAST for name in FAST[folder]}
+
+# Helpers get pytest's asserts. Hashing then takes them for tests, and does not analyse all in each `Graph`.
+HELPERS = {f"tests.{module.name}" for module in pkgutil.iter_modules([str(Path(__file__).parent)])}
+pytest.register_assert_rewrite(*(HELPERS | {"scripts"}) - set(sys.modules))
 
 
 def leave_the_network():

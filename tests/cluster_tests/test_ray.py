@@ -234,6 +234,7 @@ def test_dpo_trains_on_a_cluster_to_the_loss_that_it_reaches_locally(fleet):
     assert Path(steps["export"]["path"], "adapter/adapter_model.safetensors").stat().st_size
 
 
+@pytest.mark.slow
 def test_a_job_that_others_keep_from_starting_moves_on(fleet, cluster, tmp_path):
     whole = 'Resources(accelerator="H100:2", regions={})'
     other_team = trainer(
@@ -268,6 +269,7 @@ class TestConformance(RemoteConformance):
     pass
 
 
+@pytest.mark.slow
 def test_a_short_run_of_faults_loses_and_doubles_nothing(cluster, flaky, tmp_path):
     quick = {fault: weight for fault, weight in WEIGHTS.items() if not fault.endswith(("node", "head"))}
     run = FaultRun(cluster, tmp_path, flaky)

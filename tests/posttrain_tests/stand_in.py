@@ -101,24 +101,26 @@ class Bench:
         self.folder, self.finished = Path(folder), {}
 
     def __call__(self, steps):
-        return map_steps(steps, self._finished)
+        graph = Graph()
+        return map_steps(steps, lambda step: self._finished(step, graph))
 
     def arguments(self, step):
-        return self._resolved(dict(step.arguments))
+        return self._resolved(dict(step.arguments), Graph())
 
-    def _finished(self, step):
-        [hash] = Graph().add([step])
+    def _finished(self, step, graph):
+        [hash] = graph.add([step])
         if hash not in self.finished:
             shutil.rmtree(self.folder / hash, ignore_errors=True)
-            self.finished[hash] = Context(self.folder / hash).run(step.function, self.arguments(step))
+            arguments = self._resolved(dict(step.arguments), graph)
+            self.finished[hash] = Context(self.folder / hash).run(step.function, arguments)
             self.finished[hash].hash = hash
         return self.finished[hash]
 
-    def _resolved(self, value):
+    def _resolved(self, value, graph):
         if isinstance(value, dict):
-            return {name: self._resolved(item) for name, item in value.items()}
+            return {name: self._resolved(item, graph) for name, item in value.items()}
         if isinstance(value, list):
-            return list(map(self._resolved, value))
+            return [self._resolved(item, graph) for item in value]
         if isinstance(value, Source):
             return value.pinned_to(value.pin())
-        return self._finished(value) if isinstance(value, Step) else value
+        return self._finished(value, graph) if isinstance(value, Step) else value

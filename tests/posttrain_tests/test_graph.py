@@ -25,9 +25,9 @@ def base(tmp_path):
 
 
 def hashes(config):
-    pipeline = dpo(config)
+    pipeline, graph = dpo(config), Graph()
     return {
-        field.name: Graph().add([getattr(pipeline, field.name)])[0]
+        field.name: graph.add([getattr(pipeline, field.name)])[0]
         for field in fields(pipeline)
         if getattr(pipeline, field.name)
     }

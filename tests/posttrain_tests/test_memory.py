@@ -164,6 +164,7 @@ main(squeezed(dict(train.arguments)))
 """
 
 
+@pytest.mark.slow
 def test_under_a_real_memory_cap_a_job_halves_its_micro_batch_and_ends_the_same(bench, tmp_path):
     rows = [{"prompt": each["prompt"], "completion": each["chosen"]} for each in tiny.tiny_pairs(64)]
     config = SftConfig(
