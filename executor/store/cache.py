@@ -50,7 +50,12 @@ def use(folder: Path) -> None:
     _used_here.add(folder)
     with contextlib.suppress(OSError):  # Where locks do not work, gc cannot get its own either.
         _lock(folder, fcntl.LOCK_SH)
-        os.utime(folder)  # For the order of eviction.
+        os.utime(_use_marker(folder))
+
+
+def _use_marker(folder: Path) -> Path:
+    """The path whose mtime orders eviction. Touching a source's folder would fail the steps that watch it."""
+    return Path(f"{folder}.json") if folder.parent.name == "sources" else folder
 
 
 def release_all() -> None:
@@ -71,7 +76,8 @@ def make_room(needed: int) -> None:
     for folder in (each for kind in _EVICTABLE for each in cache_folder(kind).iterdir()):
         with contextlib.suppress(OSError):
             if folder.is_dir() and ".draft-" not in folder.name and not folder.name.startswith("tmp"):
-                folders[folder] = folder.stat().st_mtime
+                marker = _use_marker(folder)
+                folders[folder] = (marker if marker.exists() else folder).stat().st_mtime
     for folder in sorted(folders, key=folders.__getitem__):
         with unless_used(folder) as is_free:
             if is_free:

@@ -182,6 +182,15 @@ def test_a_regional_copy_that_was_changed_is_made_again(tmp_path, name):
         (folder / name).write_text("54321")
 
 
+def test_steps_that_share_a_fetched_source_do_not_disturb_each_other(bucket):
+    open_files(bucket).write("data/a", b"aa")
+    source = Source(f"{bucket}/data")
+    first, second = (source.pinned_to(source.pin()) for _ in range(2))
+    first.watch()
+    assert first.path == second.path
+    first.check_unchanged()
+
+
 def test_a_step_whose_source_changes_and_changes_back_commits_nothing(tmp_path):
     (tmp_path / "data").mkdir()
     (tmp_path / "data/a").write_text("aa")
