@@ -113,17 +113,17 @@ class Conformance:
 
 class RemoteConformance(Conformance):
     @pytest.mark.slow
-    def test_the_budget_stops_a_job_whose_coordinator_is_dead(self, fleet):
+    def test_the_budget_stops_a_job_whose_coordinator_is_dead(self, fleet, tmp_path):
         project = trainer(fleet("prices = { H100 = 3600 }\nlease_seconds = 40"), ONE_GPU)
         launch = project.start("experiment.py", "--budget", 60)
         holding(project)
         coordinators = psutil.Process(launch.pid).children()
         launch.kill()
         until(lambda: all(map(is_gone, coordinators)))
-        assert not list(project.folder.rglob("*.1.end"))
-        (ending,) = until(lambda: time.sleep(1) or list(project.folder.rglob("*.1.end")), seconds=180)
+        assert not list(tmp_path.rglob("*.1.end"))
+        (ending,) = until(lambda: time.sleep(1) or list(tmp_path.rglob("*.1.end")), seconds=180)
         assert json.loads(ending.read_bytes())["outcome"] == "stopped"
-        assert list(project.folder.rglob("*-step-3.json"))
+        assert list(tmp_path.rglob("*-step-3.json"))
 
     @pytest.mark.slow
     def test_the_doctor_passes_and_leaves_nothing(self, fleet):
