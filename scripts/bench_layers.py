@@ -38,6 +38,7 @@ from posttrain.planning.cost_model import CostModel
 from posttrain.planning.execution_plan import Workload, candidate_plans
 from posttrain.planning.packing import pack
 from posttrain.train import update
+from scripts.trainers import FOR_ALL, with_fast_mkl
 from tests.posttrain_tests.tiny import build_tiny_model
 
 ADAPTER, BATCH_SIZE, LENGTHS = Lora(rank=16), 8, (1024, 4096, 16384)
@@ -132,7 +133,8 @@ def measure(name: str, scratch: Path, peer_python: str, rounds: int) -> tuple[st
         rounds,
     )
     quiet = os.environ | {"HF_HUB_OFFLINE": "1", "HF_HUB_DISABLE_PROGRESS_BARS": "1"}
-    output = subprocess.check_output([peer_python, "-c", PEER], input=json.dumps(job).encode(), env=quiet)
+    command = with_fast_mkl([peer_python, "-c", PEER], scratch)
+    output = subprocess.check_output(command, input=json.dumps(job).encode(), env=quiet)
     their_seconds, their_loss, way = json.loads(output)
     assert abs(loss - their_loss) < 1e-3, (loss, their_loss)
 
@@ -154,6 +156,8 @@ def main() -> None:
     parser.add_argument("--model", nargs="+", choices=MODELS, default=list(MODELS))
     parser.add_argument("--rounds", type=int, default=3, help="each side's best of these counts (3)")
     args = parser.parse_args()
+    if not FOR_ALL.items() <= os.environ.items():  # Huge pages are asked for when a process starts.
+        os.execve(sys.executable, sys.orig_argv, os.environ | FOR_ALL)
     with tempfile.TemporaryDirectory() as scratch, devices.use_mesh():
         rows = [measure(name, Path(scratch), args.peer_python, args.rounds) for name in args.model]
     times, memory = zip(*rows, strict=True)

@@ -14,6 +14,7 @@ import json
 import os
 import subprocess
 import sys
+import tempfile
 import time
 from collections.abc import Callable
 from pathlib import Path
@@ -75,8 +76,9 @@ def serve(name: str) -> None:
         print(json.dumps([time.perf_counter() - wall, time.process_time() - cpu, tokens]), flush=True)
 
 
-def main() -> None:
+def main(scratch: Path) -> None:
     from huggingface_hub import snapshot_download
+    from trainers import FOR_ALL, with_fast_mkl
 
     from posttrain import DpoConfig
     from posttrain.data.chat import ChatTemplate, load_tokenizer
@@ -98,12 +100,13 @@ def main() -> None:
         prompts = [[100 + number, *prompt[1:]] for number, prompt in enumerate(prompts)]
     job = json.dumps({"folder": folder, "prompts": prompts, "tokens": 64, "rank": args.rank})
 
-    env, pipe = os.environ | {"HF_HUB_OFFLINE": "1"}, subprocess.PIPE
+    env, pipe = os.environ | FOR_ALL | {"HF_HUB_OFFLINE": "1"}, subprocess.PIPE
+    pythons = {"stepwell": [sys.executable], "transformers": with_fast_mkl([args.peer_python], scratch)}
     workers = {
         name: subprocess.Popen(
-            [python, __file__, "--serve", name], stdin=pipe, stdout=pipe, env=env, text=True
+            [*python, __file__, "--serve", name], stdin=pipe, stdout=pipe, env=env, text=True
         )
-        for name, python in (("stepwell", sys.executable), ("transformers", args.peer_python))
+        for name, python in pythons.items()
     }
     rounds: dict[str, list] = {name: [] for name in workers}
     for number in range(args.rounds + 1):
@@ -120,4 +123,5 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    serve(sys.argv[2]) if sys.argv[1:2] == ["--serve"] else main()
+    with tempfile.TemporaryDirectory() as scratch:
+        serve(sys.argv[2]) if sys.argv[1:2] == ["--serve"] else main(Path(scratch))

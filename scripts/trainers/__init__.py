@@ -17,9 +17,9 @@ from pathlib import Path
 import psutil
 
 # Stepwell asks for huge pages itself, so the peers get them too.
-_FOR_ALL = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "WANDB_MODE": "disabled"}
+FOR_ALL = {"GLIBC_TUNABLES": "glibc.malloc.hugetlb=1", "WANDB_MODE": "disabled"}
 # In a clone with edits to posttrain, a launch with an empty cache takes seconds to hash them.
-_FOR_ALL |= {"STEPWELL_IGNORE_EDITS": "1"}
+FOR_ALL |= {"STEPWELL_IGNORE_EDITS": "1"}
 SAMPLE_SECONDS = 0.1
 ALL_PROJECTIONS = ("q_proj", "k_proj", "v_proj", "o_proj", "gate_proj", "up_proj", "down_proj")
 
@@ -110,7 +110,7 @@ def measure(command: list[str], folder: Path) -> Cost:
         name: str(folder / "cache")
         for name in ("XDG_CACHE_HOME", "HF_HOME", "MARIN_PREFIX", "TORCHINDUCTOR_CACHE_DIR")
     }
-    env = os.environ | private | _FOR_ALL
+    env = os.environ | private | FOR_ALL
     with open(folder / "stdout", "w") as out, open(folder / "stderr", "w") as errors:
         began, peak = time.perf_counter(), 0
         with psutil.Popen(command, cwd=folder, env=env, stdout=out, stderr=errors) as process:
