@@ -1,6 +1,5 @@
 """An experiment of trivial steps, for sweeps, and as a script with MEMBERS in the environment."""
 
-import inspect
 import os
 import random
 from dataclasses import dataclass
@@ -8,7 +7,7 @@ from dataclasses import dataclass
 from executor import Artifact, Context, Step, main, run, step
 
 # In 0.1.0, which --before can name, every step was warm and there was no such option.
-warm_step = step(warm=True) if "warm" in inspect.signature(step).parameters else step
+warm_step = step(warm=True) if hasattr(step(lambda ctx: None), "warm") else step
 
 
 @dataclass(frozen=True)
