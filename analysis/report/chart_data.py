@@ -1,5 +1,6 @@
 """Builds the data that the page's script draws from: runs, groups, curves and charts of final values."""
 
+import functools
 import re
 from collections import Counter
 from collections.abc import Collection
@@ -13,7 +14,7 @@ from analysis.report.sweep_charts import sweep_charts
 from analysis.runs.config import format_value
 from analysis.runs.metric_names import assign_tabs, is_evaluation, is_loss
 from analysis.runs.run import Run
-from analysis.study.groups import Group, Study
+from analysis.study.groups import Study
 from analysis.study.notices import batch_size
 
 PLANNED_STEPS = re.compile(r"(.*\.)?(steps|num_train_steps|max_steps|train_steps|total_steps)")
@@ -39,7 +40,7 @@ def run_keys(study: Study) -> dict[Run, str]:
 def page_data(study: Study, curves: Curves, colour: Colours) -> dict[str, Any]:
     """Build the data. A series is [run, steps, times, values], whose steps and times index `axes`."""
     run_index, keys = {run: index for index, run in enumerate(study.runs)}, run_keys(study)
-    planned = {run: _planned_steps(run, group, study, curves) for group in study.groups for run in group.runs}
+    planned = _planned_steps(study, curves)
     short = legend_labels(study.groups)
     axes: dict[str, int] = {}
 
@@ -72,21 +73,29 @@ def page_data(study: Study, curves: Curves, colour: Colours) -> dict[str, Any]:
     }
 
 
-def _planned_steps(run: Run, group: Group, study: Study, curves: Curves) -> float:
-    """Find the step that is 100% of a run. For one that stopped early, that is its planned end."""
-    own = curves.lengths[run] or 1
-    if run.finished:
-        return own
-    if siblings := [length for other in group.finished if (length := curves.lengths[other])]:
-        return max(own, *siblings)
-    stated = [
-        run.metadata.get("planned_steps"),
-        *(v for k, v in run.config.items() if PLANNED_STEPS.fullmatch(k)),
-    ]
-    if steps := [value for value in stated if isinstance(value, int | float) and value >= own]:
-        return max(steps)
-    batch = batch_size(run)
-    return max(
-        (length or 1) * ((batch_size(other) or batch) / batch if batch else 1)
-        for other, length in curves.lengths.items()
-    )
+def _planned_steps(study: Study, curves: Curves) -> dict[Run, float]:
+    """Find the step that is 100% of each run. For one that stopped early, that is its planned end."""
+
+    @functools.cache
+    def longest_at(batch: float | None) -> float:
+        """The study's longest run, as a number of steps at this batch size."""
+        return max(
+            (length or 1) * ((batch_size(other) or batch) / batch if batch else 1)
+            for other, length in curves.lengths.items()
+        )
+
+    def planned(run: Run, longest_sibling: float) -> float:
+        own = curves.lengths[run] or 1
+        if run.finished:
+            return own
+        if longest_sibling:
+            return max(own, longest_sibling)
+        stated = [
+            run.metadata.get("planned_steps"),
+            *(v for k, v in run.config.items() if PLANNED_STEPS.fullmatch(k)),
+        ]
+        steps = [value for value in stated if isinstance(value, int | float) and value >= own]
+        return max(steps) if steps else longest_at(batch_size(run))
+
+    longest = {it: max((curves.lengths[run] or 0 for run in it.finished), default=0) for it in study.groups}
+    return {run: planned(run, longest[group]) for group in study.groups for run in group.runs}

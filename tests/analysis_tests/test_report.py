@@ -5,9 +5,11 @@ import numpy as np
 import pytest
 
 from analysis import AnalysisError, Question, Rule, read_archive, write_report
-from analysis.report.downsampling import downsample
+from analysis.report.chart_data import page_data
+from analysis.report.downsampling import collect_curves, downsample
 from analysis.runs.metric_names import assign_tabs, guess_rule
 from analysis.runs.run import Curve
+from analysis.study.groups import make_study
 from tests.analysis_tests.archives import history, write_run, write_sweep
 
 
@@ -45,6 +47,21 @@ def test_a_sweep_in_which_nothing_finished_still_gets_a_report(tmp_path):
         write_report(read_archive(tmp_path / "archive"), tmp_path / "x.html", question).verdict.status
         == "none"
     )
+
+
+def test_a_run_that_stopped_early_is_drawn_against_its_planned_end(tmp_path):
+    for name, last, config, state in [
+        ("whole", 100, {"lr": 1, "batch_size": 8, "seed": 0}, "finished"),
+        ("sibling", 10, {"lr": 1, "batch_size": 8, "seed": 1}, "failed"),
+        ("stated", 10, {"lr": 2, "batch_size": 8, "max_steps": 70}, "failed"),
+        ("same batch", 10, {"lr": 3, "batch_size": 8}, "failed"),
+        ("double batch", 10, {"lr": 4, "batch_size": 16}, "failed"),
+    ]:
+        write_run(tmp_path, name, history([2, 1], steps=[0, last]), config, state=state)
+    study = make_study(read_archive(tmp_path), Question(by=("lr",)))
+    data = page_data(study, collect_curves(study.runs), {group: "red" for group in study.groups})
+    lengths = {run["name"]: run["length"] for run in data["runs"]}
+    assert lengths == {"whole": 100, "sibling": 100, "stated": 70, "same batch": 100, "double batch": 50}
 
 
 def test_a_history_that_an_export_lost_is_pointed_out(tmp_path):
