@@ -59,7 +59,7 @@ def test_a_run_that_stopped_early_is_drawn_against_its_planned_end(tmp_path):
     ]:
         write_run(tmp_path, name, history([2, 1], steps=[0, last]), config, state=state)
     study = make_study(read_archive(tmp_path), Question(by=("lr",)))
-    data = page_data(study, collect_curves(study.runs), {group: "red" for group in study.groups})
+    data = page_data(study, collect_curves(study.runs), dict.fromkeys(study.groups, "red"))
     lengths = {run["name"]: run["length"] for run in data["runs"]}
     assert lengths == {"whole": 100, "sibling": 100, "stated": 70, "same batch": 100, "double batch": 50}
 
