@@ -297,6 +297,8 @@ def main() -> int:
     print(
         "\nEach trainer draws its own adapter and order from a seed, so the losses are alike but not equal."
     )
+    if job.method == "sft":
+        print("Stepwell's held-out loss is a mean over tokens, and TRL's is a mean over micro-batches.")
     check_same_tokens([member for each in runs.values() for run in each for member in run.members], job)
     return 0
 
